@@ -1,0 +1,65 @@
+"""Fast Apache Beam transforms that get data into and out of TFRecord files."""
+
+from typing import TYPE_CHECKING, Any
+
+from ._codecs.choice import codec_for_path, with_codec_suffix
+from ._decode import decode_examples, decode_sequence_examples
+from ._encode import encode_examples, encode_sequence_examples
+from ._errors import Damage, DamageError, DataError, Error, FileError, OptionError
+from ._reader import read_record_batches, read_records
+from ._writer import TFRecordWriter
+
+if TYPE_CHECKING:
+    from .transforms import (
+        ExamplesToRecordBatches,
+        ParquetToTFRecord,
+        ReadAllFromTFRecord,
+        ReadFromTFRecord,
+        ReadParquetBatches,
+        RecordBatchToExamples,
+        RowsToRecordBatches,
+        ShuffleRecords,
+        SplitExamples,
+        WriteToTFRecord,
+    )
+
+__all__ = [
+    "Damage",
+    "DamageError",
+    "DataError",
+    "Error",
+    "ExamplesToRecordBatches",
+    "FileError",
+    "OptionError",
+    "ParquetToTFRecord",
+    "ReadAllFromTFRecord",
+    "ReadFromTFRecord",
+    "ReadParquetBatches",
+    "RecordBatchToExamples",
+    "RowsToRecordBatches",
+    "ShuffleRecords",
+    "SplitExamples",
+    "TFRecordWriter",
+    "WriteToTFRecord",
+    "codec_for_path",
+    "decode_examples",
+    "decode_sequence_examples",
+    "encode_examples",
+    "encode_sequence_examples",
+    "read_record_batches",
+    "read_records",
+    "with_codec_suffix",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The transforms load on first use, because Beam takes a second or two to import."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import transforms
+
+    return getattr(transforms, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,83 @@
+"""The codec table. A new codec is one module and one row."""
+
+from . import deflate, plain, snappy, standard_library, zstd
+from .codec import Codec, Compressor
+
+NONE = Codec(
+    name="none",
+    aliases=("uncompressed", ""),
+    suffixes=(),
+    levels=range(0),
+    default_level=0,
+    compressor=Compressor,
+    decompress=plain.decompress,
+    starts_like=plain.starts_like,
+    tensorflow_name="",
+)
+GZIP = Codec(
+    name="gzip",
+    aliases=(),
+    suffixes=(".gz", ".gzip"),
+    levels=range(-1, 10),
+    default_level=6,
+    compressor=deflate.GzipCompressor,
+    decompress=deflate.decompress_gzip,
+    starts_like=deflate.starts_like_gzip,
+    tensorflow_name="GZIP",
+)
+ZLIB = Codec(
+    name="zlib",
+    aliases=(),
+    suffixes=(".zlib", ".zz", ".deflate"),
+    levels=range(-1, 10),
+    default_level=6,
+    compressor=deflate.ZlibCompressor,
+    decompress=deflate.decompress_zlib,
+    starts_like=deflate.starts_like_zlib,
+    tensorflow_name="ZLIB",
+)
+ZSTD = Codec(
+    name="zstd",
+    aliases=("zstandard",),
+    suffixes=(".zst", ".zstd"),
+    levels=zstd.LEVELS,
+    default_level=3,
+    compressor=zstd.ZstdCompressor,
+    decompress=zstd.decompress,
+    starts_like=zstd.starts_like,
+)
+BZIP2 = Codec(
+    name="bzip2",
+    aliases=(),
+    suffixes=(".bz2",),
+    levels=range(1, 10),
+    default_level=9,
+    compressor=standard_library.Bzip2Compressor,
+    decompress=standard_library.decompress_bzip2,
+    starts_like=standard_library.starts_like_bzip2,
+)
+XZ = Codec(
+    name="xz",
+    aliases=(),
+    suffixes=(".xz", ".lzma"),
+    levels=range(10),
+    default_level=6,
+    compressor=standard_library.XzCompressor,
+    decompress=standard_library.decompress_xz,
+    starts_like=standard_library.starts_like_xz,
+)
+SNAPPY = Codec(
+    name="snappy",
+    aliases=(),
+    suffixes=(".snappy",),
+    levels=range(0),
+    default_level=0,
+    compressor=snappy.SnappyCompressor,
+    decompress=snappy.decompress,
+    starts_like=snappy.starts_like,
+    tensorflow_name="SNAPPY",
+)
+
+# In the order that bytes are tested. An uncompressed file can start with any magic, so its CRC
+# comes first; Snappy has no magic, so it comes last.
+CODECS = {codec.name: codec for codec in (NONE, GZIP, ZLIB, ZSTD, BZIP2, XZ, SNAPPY)}

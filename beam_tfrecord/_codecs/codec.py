@@ -1,0 +1,133 @@
+"""What a codec provides, and the pieces that codecs are built from."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from .._byte_stream import Bytes, ByteStream
+from .._records import Records
+
+Write: TypeAlias = Callable[[Bytes], None]
+
+# The most that one step of decompression returns, however well the file compresses.
+OUTPUT_BYTES = 1 << 20
+JOB_BYTES = 1 << 20
+
+_T = TypeVar("_T")
+
+
+class StreamError(Exception):
+    """The compressed bytes are damaged. `position` lies in the damaged unit, where it is known."""
+
+    def __init__(self, reason: str, position: int | None = None) -> None:
+        super().__init__(reason)
+        self.position = position
+
+
+def cut_short(name: str) -> StreamError:
+    return StreamError(f"the {name} stream stops before its end, so the file is cut")
+
+
+def read_exactly(source: ByteStream, size: int, name: str) -> memoryview:
+    data = source.read(size)
+    if len(data) < size:
+        raise cut_short(name)
+    return data
+
+
+class Compressor:
+    """Compresses nothing. Codecs override it."""
+
+    def __init__(self, write: Write, level: int, threads: int) -> None:
+        self._write, self._level = write, level
+
+    def add(self, framed: memoryview, records: Records) -> None:
+        """`framed` holds `records` with their headers and CRCs."""
+        self._write(framed)
+
+    def finish(self) -> None:
+        pass
+
+    def release(self) -> None:
+        """Stops any threads, whether or not the stream was finished."""
+
+
+class ParallelCompressor(Compressor, Generic[_T]):
+    """Compresses jobs on threads, and stores their results in order.
+
+    Jobs are cut by position in the stream, so the bytes depend on neither threads nor batches.
+    """
+
+    def __init__(self, write: Write, level: int, threads: int) -> None:
+        super().__init__(write, level, threads)
+        self._pool = ThreadPoolExecutor(threads, "compress") if threads > 1 else None
+        self._running: deque[tuple[Future[_T], int]] = deque()
+        self._running_bytes = 0
+        self._threads = threads
+        self._pending: list[memoryview] = []
+        self._pending_bytes = 0
+
+    def start_job(self, data: Bytes) -> None:
+        raise NotImplementedError
+
+    def store(self, result: _T) -> None:
+        raise NotImplementedError
+
+    def add(self, framed: memoryview, records: Records) -> None:
+        while self._pending_bytes + len(framed) >= JOB_BYTES:
+            cut = JOB_BYTES - self._pending_bytes
+            self._hold(framed[:cut])
+            self._start_pending()
+            framed = framed[cut:]
+        self._hold(framed)
+
+    def _hold(self, data: memoryview) -> None:
+        if data:
+            self._pending.append(data)
+            self._pending_bytes += len(data)
+
+    def _start_pending(self) -> None:
+        pending, self._pending, self._pending_bytes = self._pending, [], 0
+        self.start_job(pending[0] if len(pending) == 1 else b"".join(pending))
+
+    def _submit(self, job: Callable[..., _T], data: Bytes, *arguments: Any) -> None:
+        if self._pool is None:
+            self.store(job(data, *arguments))
+            return
+        self._running.append((self._pool.submit(job, data, *arguments), len(data)))
+        self._running_bytes += len(data)
+        # Enough stays queued to keep the threads busy while the next batch is made.
+        limit = (8 + 4 * self._threads) * JOB_BYTES
+        while self._running and (self._running[0][0].done() or self._running_bytes > limit):
+            self._store_oldest()
+
+    def _store_oldest(self) -> None:
+        future, size = self._running.popleft()
+        self._running_bytes -= size
+        self.store(future.result())
+
+    def finish(self) -> None:
+        if self._pending:
+            self._start_pending()
+        while self._running:
+            self._store_oldest()
+
+    def release(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    aliases: tuple[str, ...]
+    suffixes: tuple[str, ...]  # the first is the one that we add
+    levels: range  # empty if it has none
+    default_level: int
+    compressor: type[Compressor]
+    # Takes the record size limit too, since a block may be as large as a record.
+    decompress: Callable[[ByteStream, int], Iterator[Bytes]]
+    starts_like: Callable[[bytes], bool]
+    tensorflow_name: str | None = None

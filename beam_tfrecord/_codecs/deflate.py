@@ -1,0 +1,145 @@
+"""gzip and zlib.
+
+We write one member, because TensorFlow can lose records from several. Its blocks are compressed
+apart, each primed with the bytes before it and ended by a flush, so that threads can share them.
+"""
+
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import zstandard
+from isal import isal_zlib
+from zlib_ng import zlib_ng
+
+from .._byte_stream import Bytes, ByteStream
+from .._errors import first_line
+from . import plain
+from .codec import OUTPUT_BYTES, ParallelCompressor, StreamError, Write, cut_short
+
+_WINDOW_BYTES = 1 << 15
+_RAW, _ZLIB, _GZIP = -15, 15, 31
+_LAST_BLOCK = b"\x03\x00"
+# Deflate, no flags, no time and an unknown system, so that equal records give equal files.
+_GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
+_ZLIB_HEADER = b"\x78\x9c"
+_STORED_BLOCK_BYTES = 0xFFFF
+_INPUT_BYTES = 1 << 17
+
+
+def _will_not_compress(data: Bytes) -> bool:
+    """zstd finds that out some fifty times as fast as deflate does."""
+    probe = zstandard.ZstdCompressor(level=1)
+    sample = data[: 1 << 12]
+    if len(probe.compress(sample)) < 0.7 * len(sample):
+        return False
+    return len(probe.compress(data)) > 0.995 * len(data)
+
+
+def _stored_blocks(data: Bytes) -> bytes:
+    pieces: list[Bytes] = []
+    for start in range(0, len(data), _STORED_BLOCK_BYTES):
+        block = memoryview(data)[start : start + _STORED_BLOCK_BYTES]
+        pieces += [struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF), block]
+    return b"".join(pieces)
+
+
+def _deflate(data: Bytes, window: bytes, level: int) -> bytes:
+    if level == 0 or _will_not_compress(data):
+        return _stored_blocks(data)
+    library: Any = isal_zlib if level == 1 else zlib_ng
+    primed = {"zdict": window} if window else {}
+    stream = library.compressobj(level, library.DEFLATED, _RAW, **primed)
+    return bytes(stream.compress(data) + stream.flush(library.Z_SYNC_FLUSH))
+
+
+class _DeflateCompressor(ParallelCompressor[bytes]):
+    _window = b""
+
+    def start_job(self, data: Bytes) -> None:
+        self._submit(_deflate, data, self._window, self._level)
+        self._window = bytes(data[-_WINDOW_BYTES:])
+
+    def store(self, result: bytes) -> None:
+        self._write(result)
+
+
+class GzipCompressor(_DeflateCompressor):
+    def __init__(self, write: Write, level: int, threads: int) -> None:
+        super().__init__(write, level, threads)
+        self._crc = self._size = 0
+        write(_GZIP_HEADER)
+
+    def start_job(self, data: Bytes) -> None:
+        super().start_job(data)
+        self._crc = zlib_ng.crc32(data, self._crc)
+        self._size += len(data)
+
+    def finish(self) -> None:
+        super().finish()
+        self._write(_LAST_BLOCK + struct.pack("<II", self._crc, self._size & 0xFFFFFFFF))
+
+
+class ZlibCompressor(_DeflateCompressor):
+    def __init__(self, write: Write, level: int, threads: int) -> None:
+        super().__init__(write, level, threads)
+        self._adler = 1
+        write(_ZLIB_HEADER)
+
+    def start_job(self, data: Bytes) -> None:
+        super().start_job(data)
+        self._adler = zlib_ng.adler32(data, self._adler)
+
+    def finish(self) -> None:
+        super().finish()
+        self._write(_LAST_BLOCK + struct.pack(">I", self._adler))
+
+
+def starts_like_gzip(head: bytes) -> bool:
+    return head.startswith(_GZIP_HEADER[:3])
+
+
+def starts_like_zlib(head: bytes) -> bool:
+    """Its magic fits one file in a thousand, so the first record's header must confirm it."""
+    stream = zlib_ng.decompressobj(_ZLIB)
+    try:
+        start = stream.decompress(head, plain.HEADER_BYTES)
+    except zlib_ng.error:
+        return False
+    return plain.starts_like(start) or (stream.eof and not start)
+
+
+def decompress_gzip(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+    return _inflate(source, _GZIP, "gzip")
+
+
+def decompress_zlib(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+    return _inflate(source, _ZLIB, "zlib")
+
+
+def _inflate(source: ByteStream, container: int, name: str) -> Iterator[bytes]:
+    while not source.at_end():
+        stream = zlib_ng.decompressobj(container)
+        while not stream.eof:
+            data, before = source.peek(1)[:_INPUT_BYTES], stream.copy()
+            try:
+                output = stream.decompress(data, OUTPUT_BYTES)
+            except zlib_ng.error as error:
+                yield _salvage(before, data)
+                cause = first_line(error).rpartition(": ")[2]
+                raise StreamError(f"the {name} stream is damaged ({cause})") from None
+            if not (data or output or stream.eof):
+                raise cut_short(name)
+            source.skip(len(data) - len(stream.unused_data if stream.eof else stream.unconsumed_tail))
+            yield output
+
+
+def _salvage(stream: Any, data: memoryview) -> bytes:
+    """What precedes the damage. A call that fails returns nothing, so this goes byte by byte."""
+    pieces = []
+    with suppress(zlib_ng.error):
+        pieces.append(stream.decompress(b""))
+        for position in range(len(data)):
+            pieces.append(stream.decompress(data[position : position + 1]))
+    return b"".join(pieces)

@@ -1,0 +1,18 @@
+"""No compression."""
+
+from collections.abc import Iterator
+
+from .._byte_stream import Bytes, ByteStream
+from .._kernels import framing
+
+HEADER_BYTES = 12
+
+
+def starts_like(head: bytes) -> bool:
+    stored = int.from_bytes(head[8:HEADER_BYTES], "little")
+    return len(head) >= HEADER_BYTES and framing.masked_crc(head[:8]) == stored
+
+
+def decompress(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+    while data := source.read(len(source.peek(1))):
+        yield data

@@ -1,0 +1,98 @@
+"""The two skippable frames that end our zstd files. docs/codecs.md gives their layout.
+
+The second is the standard seekable format's table. The first adds what splitting needs: the
+promise that each frame holds whole records, their counts, and a CRC over both frames.
+"""
+
+import struct
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays import Indices, offsets_of
+from .._byte_stream import Bytes, ByteStream, file_chunks
+from .._kernels import framing
+
+COUNTS_MAGIC = 0x184D2A5B
+MAX_FRAMES = 1 << 24  # 64 TiB of records
+
+_TABLE_MAGIC = 0x184D2A5E
+_SEEKABLE_MAGIC = 0x8F92EAB1
+_NAME_AND_VERSION = b"TFRecord\x01\x00\x00\x00"
+_COUNTS_HEADER = struct.Struct("<II12sI")  # magic, size, name and version, CRC of what follows
+_FRAME_HEADER = struct.Struct("<II")
+_FOOTER = struct.Struct("<IBI")  # entries, flags, magic
+
+
+@dataclass(frozen=True)
+class SeekTable:
+    """Where each frame starts, and the last one ends."""
+
+    positions: Indices  # in the file
+    offsets: Indices  # after decompression
+    records: Indices
+
+
+def build(frames: list[tuple[int, int, int]], padding: int = 0) -> bytes:
+    """`frames` holds each one's compressed size, size and record count."""
+    columns = np.array(frames, "<u4")
+    counts = columns[:, 2].tobytes() + bytes(padding)
+    counts_size = _COUNTS_HEADER.size + len(counts)
+    entries = columns[:, :2].tobytes() + struct.pack("<II", counts_size, 0)
+    entries += _FOOTER.pack(len(frames) + 1, 0, _SEEKABLE_MAGIC)
+    checked = counts + _FRAME_HEADER.pack(_TABLE_MAGIC, len(entries)) + entries
+    size = counts_size - _FRAME_HEADER.size
+    return _COUNTS_HEADER.pack(COUNTS_MAGIC, size, _NAME_AND_VERSION, framing.masked_crc(checked)) + checked
+
+
+def counts_frame_size(frames: int) -> int:
+    return _COUNTS_HEADER.size + 4 * frames
+
+
+def _table_size(frames: int) -> int:
+    return _FRAME_HEADER.size + 8 * (frames + 1) + _FOOTER.size
+
+
+def take(source: ByteStream, frames: int) -> SeekTable | None:
+    """Reads the trailer of so many frames. None unless every byte of it is right."""
+    header = source.peek(_FRAME_HEADER.size)
+    padding = int.from_bytes(header[4:8], "little") + _FRAME_HEADER.size - counts_frame_size(frames)
+    if padding not in (0, 1):
+        return None
+    size = counts_frame_size(frames) + padding + _table_size(frames)
+    trailer = source.read(size)
+    if len(trailer) < size or frames == 0:
+        return None
+    counts = _words(trailer, _COUNTS_HEADER.size, frames)
+    sizes = _words(trailer, size - _table_size(frames) + _FRAME_HEADER.size, 2 * frames)
+    columns = sizes[0::2], sizes[1::2], counts
+    if build(np.stack(columns, axis=1).tolist(), padding) != trailer:
+        return None
+    return SeekTable(*map(offsets_of, columns))
+
+
+def _words(data: Bytes, start: int, count: int) -> NDArray[np.uint32]:
+    return np.frombuffer(data, "<u4", count, start)
+
+
+def read(file: BinaryIO, size: int) -> SeekTable | None:
+    """The table of a file that we wrote, if it is whole and was not joined to another."""
+    tail_size = _FOOTER.size + 8
+    if size < tail_size:
+        return None
+    file.seek(size - tail_size)
+    tail = b"".join(file_chunks(file, tail_size))
+    if len(tail) < tail_size:
+        return None
+    entries, _, magic = _FOOTER.unpack(tail[8:])
+    if magic != _SEEKABLE_MAGIC or not 1 < entries <= MAX_FRAMES:
+        return None
+    start = size - _table_size(entries - 1) - int.from_bytes(tail[:4], "little")
+    if start < 0:
+        return None
+    file.seek(start)
+    source = ByteStream(file_chunks(file, size - start))
+    table = take(source, entries - 1)
+    return table if table is not None and table.positions[-1] == start and source.at_end() else None

@@ -1,0 +1,141 @@
+"""The three things called Snappy. We write TensorFlow's, and read all.
+
+    TensorFlow's   (big-endian compressed size, raw block), repeated
+    Hadoop's       big-endian uncompressed total, then such blocks until it is reached; repeated
+    framed         (type, three-byte size, masked CRC32C, data), repeated, after a magic chunk
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Literal
+
+import snappy
+
+from .._byte_stream import Bytes, ByteStream
+from .._kernels import framing
+from .codec import ParallelCompressor, StreamError, cut_short, read_exactly
+
+# TensorFlow refuses a block of more than this, although its own writer makes them.
+TENSORFLOW_BLOCK_LIMIT = 1 << 18
+# Half of that, so that the block fits TensorFlow's buffers even if it grows when compressed.
+_BLOCK_BYTES = TENSORFLOW_BLOCK_LIMIT // 2
+_FRAMED_MAGIC = b"\xff\x06\x00\x00sNaPpY"
+_FRAMED_CHUNK_LIMIT = 1 << 16
+_COMPRESSED_CHUNK, _PLAIN_CHUNK, _FIRST_SKIPPABLE_CHUNK = 0x00, 0x01, 0x80
+_BEST_RATIO = 22  # three bytes can copy 64
+_BLOCK_ALLOWANCE = 1 << 26  # a block may hold this much besides the largest record
+
+
+def _compress(data: Bytes) -> bytes:
+    pieces = []
+    for start in range(0, len(data), _BLOCK_BYTES):
+        block = snappy.compress(bytes(data[start : start + _BLOCK_BYTES]))
+        pieces += [struct.pack(">I", len(block)), block]
+    return b"".join(pieces)
+
+
+class SnappyCompressor(ParallelCompressor[bytes]):
+    def start_job(self, data: Bytes) -> None:
+        self._submit(_compress, data)
+
+    def store(self, result: bytes) -> None:
+        self._write(result)
+
+
+def form_of(head: bytes) -> Literal["tensorflow", "hadoop", "framed"]:
+    if head.startswith(_FRAMED_MAGIC):
+        return "framed"
+    # A raw block starts with its size, which TensorFlow never leaves at zero.
+    return "hadoop" if head == bytes(4) or head[4:5] == b"\0" else "tensorflow"
+
+
+def starts_like(head: bytes) -> bool:
+    form = form_of(head)
+    if form == "framed" or head == bytes(4):
+        return True
+    total = 2**32
+    if form == "hadoop":
+        while head.startswith(bytes(4)):  # Empty files, joined.
+            head = head[4:]
+        total, head = int.from_bytes(head[:4], "big"), head[4:]
+    size = _plausible_size(head[4:10], int.from_bytes(head[:4], "big"))
+    return size is not None and 0 < size <= total
+
+
+def _plausible_size(start: Bytes, compressed: int) -> int | None:
+    """The size that a raw block claims, if a block of `compressed` bytes can have it."""
+    size = 0
+    for position, byte in enumerate(start[:5]):
+        size |= (byte & 0x7F) << 7 * position
+        if byte < 0x80:
+            fits = 0 < compressed <= 32 + size + size // 6 and size <= _BEST_RATIO * compressed
+            return size if fits else None
+    return None
+
+
+def _read_block(source: ByteStream, compressed: int, limit: int) -> bytes:
+    start = source.peek(5)
+    if len(start) < min(compressed, 5):
+        raise cut_short("Snappy")
+    size = _plausible_size(start, compressed)
+    if size is None:
+        raise StreamError("a Snappy block states sizes that cannot be true")
+    if size > limit:
+        raise StreamError(f"a Snappy block claims {size:,} bytes, and at most {limit:,} may follow")
+    try:
+        return bytes(snappy.uncompress(bytes(read_exactly(source, compressed, "Snappy"))))
+    except snappy.UncompressError:
+        raise StreamError("a Snappy block is damaged") from None
+
+
+def _read_size(source: ByteStream) -> int:
+    return int.from_bytes(read_exactly(source, 4, "Snappy"), "big")
+
+
+def decompress(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+    form = form_of(bytes(source.peek(len(_FRAMED_MAGIC))[: len(_FRAMED_MAGIC)]))
+    limit = max_record_bytes + _BLOCK_ALLOWANCE
+    while not source.at_end():
+        if form == "tensorflow":
+            yield _read_block(source, _read_size(source), limit)
+        elif form == "framed":
+            yield _read_framed_chunk(source)
+        else:
+            remaining = _read_size(source)
+            while remaining:
+                block = _read_block(source, _read_size(source), min(remaining, limit))
+                remaining -= len(block)
+                yield block
+
+
+def _read_framed_chunk(source: ByteStream) -> Bytes:
+    header = read_exactly(source, 4, "Snappy")
+    chunk_type, size = header[0], int.from_bytes(header[1:], "little")
+    if chunk_type >= _FIRST_SKIPPABLE_CHUNK:
+        skipped = read_exactly(source, size, "Snappy")
+        if chunk_type < 0xFE and _is_data_chunk(skipped):
+            raise StreamError("a Snappy chunk's type is damaged")
+        return b""
+    if chunk_type > _PLAIN_CHUNK or size < 4:
+        raise StreamError("a Snappy chunk's header is damaged")
+    stored = int.from_bytes(read_exactly(source, 4, "Snappy"), "little")
+    data: Bytes
+    if chunk_type == _COMPRESSED_CHUNK:
+        data = _read_block(source, size - 4, _FRAMED_CHUNK_LIMIT)
+    else:
+        data = read_exactly(source, size - 4, "Snappy")
+    if framing.masked_crc(data) != stored:
+        raise StreamError("a Snappy chunk's CRC is wrong")
+    return data
+
+
+def _is_data_chunk(chunk: memoryview) -> bool:
+    """One flipped bit turns data into a chunk to be skipped. Its CRC gives it away."""
+    stored, body = int.from_bytes(chunk[:4], "little"), chunk[4:]
+    if framing.masked_crc(body) == stored:
+        return True
+    try:
+        data = _read_block(ByteStream([body]), len(body), _FRAMED_CHUNK_LIMIT)
+    except StreamError:
+        return False
+    return framing.masked_crc(data) == stored

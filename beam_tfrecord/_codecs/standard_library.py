@@ -1,0 +1,73 @@
+"""bzip2 and xz, as Beam writes them."""
+
+import bz2
+import lzma
+from collections.abc import Callable, Iterator
+
+from .._byte_stream import Bytes, ByteStream
+from .._errors import first_line
+from .._records import Records
+from .codec import Compressor, StreamError, Write, cut_short
+
+# Sixteen times what `xz -9` needs. A header can ask for 4 GiB.
+_XZ_MEMORY_BYTES = 1 << 30
+# Small, because what a failing call has decompressed is lost.
+_STEP_BYTES = 1 << 16
+
+
+class _StreamCompressor(Compressor):
+    _open: Callable[[int], bz2.BZ2Compressor | lzma.LZMACompressor]
+
+    def __init__(self, write: Write, level: int, threads: int) -> None:
+        super().__init__(write, level, threads)
+        self._stream = type(self)._open(level)
+
+    def add(self, framed: memoryview, records: Records) -> None:
+        self._write(self._stream.compress(framed))
+
+    def finish(self) -> None:
+        self._write(self._stream.flush())
+
+
+class Bzip2Compressor(_StreamCompressor):
+    _open = staticmethod(bz2.BZ2Compressor)
+
+
+class XzCompressor(_StreamCompressor):
+    _open = staticmethod(lambda level: lzma.LZMACompressor(preset=level))
+
+
+def starts_like_bzip2(head: bytes) -> bool:
+    return head.startswith(b"BZh") and head[3:4].isdigit()
+
+
+def starts_like_xz(head: bytes) -> bool:
+    return head.startswith(b"\xfd7zXZ\x00")
+
+
+def decompress_bzip2(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+    return _decompress(source, bz2.BZ2Decompressor, "bzip2")
+
+
+def decompress_xz(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+    return _decompress(source, lambda: lzma.LZMADecompressor(memlimit=_XZ_MEMORY_BYTES), "xz")
+
+
+def _decompress(
+    source: ByteStream, new: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor], name: str
+) -> Iterator[bytes]:
+    following = b""
+    while following or not source.at_end():
+        stream = new()
+        while not stream.eof:
+            hungry = stream.needs_input
+            data = following or (source.read_some(_STEP_BYTES) if hungry else b"")
+            following = b""
+            try:
+                output = stream.decompress(data, _STEP_BYTES)
+            except (OSError, lzma.LZMAError) as error:
+                raise StreamError(f"the {name} stream is damaged ({first_line(error)})") from None
+            if hungry and not (data or output or stream.eof):
+                raise cut_short(name)
+            yield output
+        following = stream.unused_data

@@ -1,0 +1,147 @@
+"""Zstandard, written as frames of whole records and a seek table.
+
+A file cut between two frames is still valid zstd. So our first frame opens with two empty
+blocks, which every decoder ignores and no encoder writes, to say that a table must follow.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import zstandard
+
+from .._byte_stream import Bytes, ByteStream
+from .._errors import first_line
+from .._records import Records, framed_offsets
+from . import seek_table
+from .codec import ParallelCompressor, StreamError, Write, cut_short, read_exactly
+
+LEVELS = range(-(1 << 17), zstandard.MAX_COMPRESSION_LEVEL + 1)
+FRAME_BYTES = 4 << 20
+# Beam's reader fails if a frame ends exactly where one of its reads does.
+BEAM_READ_BYTES = 16 << 20
+
+_MAGIC = b"\x28\xb5\x2f\xfd"
+_MAX_HEADER_BYTES = 18
+_EMPTY_BLOCK = bytes(3)
+_TABLE_FOLLOWS = 2 * _EMPTY_BLOCK
+_RUN_LENGTH_BLOCK = 1
+_HAS_CHECKSUM = 0x04
+
+
+def _compress(data: Bytes, level: int, records: int) -> tuple[bytes, int, int]:
+    frame = zstandard.ZstdCompressor(level=level, write_checksum=True).compress(data)
+    return frame, len(data), records
+
+
+class ZstdCompressor(ParallelCompressor[tuple[bytes, int, int]]):
+    def __init__(self, write: Write, level: int, threads: int) -> None:
+        super().__init__(write, level, threads)
+        self._pending_records = 0
+        self._frames: list[tuple[int, int, int]] = []
+        self._position = 0
+
+    def add(self, framed: memoryview, records: Records) -> None:
+        offsets, start = framed_offsets(records), 0
+        while start < len(records):
+            full = offsets[start] + FRAME_BYTES - self._pending_bytes
+            end = min(len(records), int(np.searchsorted(offsets, full)))
+            self._hold(framed[offsets[start] : offsets[end]])
+            self._pending_records += end - start
+            if self._pending_bytes >= FRAME_BYTES:
+                self._start_pending()
+            start = end
+
+    def start_job(self, data: Bytes) -> None:
+        records, self._pending_records = self._pending_records, 0
+        self._submit(_compress, data, self._level, records)
+
+    def store(self, result: tuple[bytes, int, int]) -> None:
+        frame, size, records = result
+        blocks = b"" if self._frames else _TABLE_FOLLOWS
+        if (self._position + len(frame) + len(blocks)) % BEAM_READ_BYTES == 0:
+            blocks += _EMPTY_BLOCK
+        header = zstandard.frame_header_size(frame)
+        self._write(frame[:header] + blocks)
+        self._write(memoryview(frame)[header:])
+        self._frames.append((len(frame) + len(blocks), size, records))
+        self._position += len(frame) + len(blocks)
+
+    def finish(self) -> None:
+        super().finish()
+        if not self._frames:
+            self.store(_compress(b"", self._level, 0))
+        counts_end = self._position + seek_table.counts_frame_size(len(self._frames))
+        self._write(seek_table.build(self._frames, padding=int(counts_end % BEAM_READ_BYTES == 0)))
+
+
+def _is_skippable(head: Bytes) -> bool:
+    return head[1:4] == b"\x2a\x4d\x18" and head[0] & 0xF0 == 0x50
+
+
+def starts_like(head: bytes) -> bool:
+    return head.startswith(_MAGIC) or _is_skippable(head)
+
+
+def decompress(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+    return decompress_frames(source, whole_file=True)
+
+
+def decompress_frames(source: ByteStream, whole_file: bool) -> Iterator[bytes]:
+    context = zstandard.ZstdDecompressor()
+    awaiting_table = 0  # the frames since one that announced a table
+    while head := source.peek(_MAX_HEADER_BYTES + len(_TABLE_FOLLOWS)):
+        start = source.position
+        try:
+            if awaiting_table and int.from_bytes(head[:4], "little") == seek_table.COUNTS_MAGIC:
+                if seek_table.take(source, awaiting_table) is None:
+                    raise StreamError("the zstd seek table is damaged or cut")
+                awaiting_table = 0
+            elif _is_skippable(head):
+                size = int.from_bytes(read_exactly(source, 8, "zstd")[4:], "little")
+                if not source.discard(size):
+                    raise cut_short("zstd")
+            else:
+                header = _read_header(source)
+                if whole_file and source.peek(len(_TABLE_FOLLOWS))[:6] == _TABLE_FOLLOWS:
+                    if awaiting_table:
+                        raise StreamError("a cut zstd file was joined to another")
+                    awaiting_table = 1
+                elif awaiting_table:
+                    awaiting_table += 1
+                yield from _decompress_frame(source, header, context)
+        except StreamError as error:
+            raise StreamError(str(error), start) from None
+        except zstandard.ZstdError as error:
+            cause = first_line(error).rpartition(": ")[2]
+            if "too much memory" in cause:
+                cause = "its window is over 128 MiB; recompress without --long"
+            raise StreamError(f"a zstd frame cannot be read ({cause})", start) from None
+    if awaiting_table:
+        raise StreamError("the zstd seek table is missing, so the file is cut")
+
+
+def _read_header(source: ByteStream) -> bytes:
+    head = bytes(source.peek(_MAX_HEADER_BYTES)[:_MAX_HEADER_BYTES])
+    if not head.startswith(_MAGIC[: len(head)]):
+        raise StreamError("the bytes where a zstd frame should start are something else")
+    if len(head) <= len(_MAGIC):
+        raise cut_short("zstd")
+    return bytes(read_exactly(source, zstandard.frame_header_size(head), "zstd"))
+
+
+def _decompress_frame(
+    source: ByteStream, header: bytes, context: zstandard.ZstdDecompressor
+) -> Iterator[bytes]:
+    """The library cannot limit its output, but one block gives 128 KiB at most."""
+    stream = context.decompressobj()
+    stream.decompress(header)
+    is_last = False
+    while not is_last:
+        fields = int.from_bytes(source.peek(3)[:3], "little")
+        is_last, block_type, size = bool(fields & 1), fields >> 1 & 3, fields >> 3
+        stored = 1 if block_type == _RUN_LENGTH_BLOCK else size
+        yield stream.decompress(read_exactly(source, 3 + stored, "zstd"))
+    if header[4] & _HAS_CHECKSUM:
+        yield stream.decompress(read_exactly(source, 4, "zstd"))
+    if not stream.eof:
+        raise StreamError("a zstd frame is damaged")

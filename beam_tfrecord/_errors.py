@@ -1,0 +1,87 @@
+"""The library's errors.
+
+Each can be built from a message alone, because Beam does so to add the step's name.
+"""
+
+from typing import NamedTuple
+
+
+class Error(Exception):
+    """The base of every error that this library raises on purpose."""
+
+
+class OptionError(Error, ValueError):
+    """An argument is unknown, out of range, or contradicts another."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be found, read or written."""
+
+
+class DataError(Error, ValueError):
+    """A file, column or value cannot be converted."""
+
+
+class Damage(NamedTuple):
+    """A place where a TFRecord file is damaged.
+
+    `record` counts from 0. `offset` is that of the record's header, after decompression.
+    """
+
+    path: str
+    record: int
+    offset: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: record {self.record}, offset {self.offset}: {self.reason}"
+
+
+class DamageError(DataError):
+    """A TFRecord file is cut, corrupt, or not a TFRecord file. `damage` says where."""
+
+    def __init__(self, message: str, damage: Damage | None = None) -> None:
+        super().__init__(message)
+        self.damage = damage
+
+
+class RowError(DataError):
+    """One row or record of a batch is at fault, and the others may be fine."""
+
+    def __init__(self, reason: str, row: int = -1, subject: str = "", unit: str = "row") -> None:
+        self.reason, self.row, self.subject, self.unit = reason, row, subject, unit
+        super().__init__(self._describe(f"{unit} {row}" if row >= 0 else ""))
+
+    def _describe(self, position: str) -> str:
+        place = ", ".join(filter(None, [self.subject, position]))
+        return f"{place}: {self.reason}" if place else self.reason
+
+    def without_position(self) -> str:
+        return self._describe("")
+
+    def moved(self, row: int, path: str = "") -> "RowError":
+        """The same error, numbered within a larger batch or a file."""
+        subject = ": ".join(filter(None, [path, self.subject]))
+        return RowError(self.reason, row, subject, self.unit)
+
+
+class BadValue(Exception):
+    """A value in a flat array is at fault. Callers turn its index into a row."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(index, reason)
+        self.index, self.reason = index, reason
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, short enough to stand inside one of ours."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return text.strip().split("\n")[0][:300].rstrip(".") or type(error).__name__
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuses an optional argument that is not a whole number of at least `least`."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise OptionError(f"{name} must be a whole number of at least {least}, not {value!r}.")

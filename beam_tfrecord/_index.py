@@ -1,0 +1,95 @@
+"""DALI's index of an uncompressed file: an `offset length` line for each framed record."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from . import _storage as storage
+from ._arrays import Indices, from_numbers, numbers
+from ._byte_stream import file_chunks
+from ._errors import DataError
+from ._records import FRAMING_BYTES, Records, framed_offsets
+from ._staging import staged
+
+SUFFIXES = (".idx", ".index", ".tfindex")
+
+_MAX_LINE_BYTES = 64
+_MAX_OFFSET = 2**60
+
+
+def find_index(path: str) -> str | None:
+    """`x.tfrecord.idx` or `x.idx`, or the same with another index suffix."""
+    stems = dict.fromkeys([path, re.sub(r"\.tfrecords?$", "", path)])
+    names = (stem + suffix for stem in stems for suffix in SUFFIXES)
+    return next((name for name in names if storage.find_file(name)), None)
+
+
+def write_index(batches: Iterable[Records], path: str) -> int:
+    """Returns the number of records."""
+    from pyarrow import csv
+
+    options = csv.WriteOptions(include_header=False, delimiter=" ")
+    position = count = 0
+    with staged(path) as temporary, storage.create(temporary) as file:
+        for records in batches:
+            offsets = framed_offsets(records) + position
+            columns = [from_numbers(offsets[:-1]), from_numbers(np.diff(offsets))]
+            lines = pa.BufferOutputStream()
+            csv.write_csv(pa.Table.from_arrays(columns, ["offset", "length"]), lines, options)
+            file.write(lines.getvalue())
+            position, count = int(offsets[-1]), count + len(records)
+    return count
+
+
+def index_entries(path: str) -> Iterator[tuple[Indices, Indices]]:
+    """Runs of offsets and lengths, checked to follow each other from offset 0."""
+    with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
+        yield from parse_index(path, file_chunks(file, size=storage.read_size(path)))
+
+
+def parse_index(path: str, chunks: Iterable[bytes]) -> Iterator[tuple[Indices, Indices]]:
+    end = 0
+    for text in _whole_lines(path, chunks):
+        offsets, lengths = _parse_lines(path, text)
+        if len(offsets) == 0:
+            continue
+        in_range = (lengths >= FRAMING_BYTES) & (lengths < _MAX_OFFSET) & (offsets < _MAX_OFFSET)
+        if not in_range.all() or offsets[0] != end or (np.diff(offsets) != lengths[:-1]).any():
+            raise DataError(f"{path}: its records do not follow each other.")
+        end = int(offsets[-1] + lengths[-1])
+        yield offsets, lengths
+
+
+def _whole_lines(path: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
+        text, _, rest = (rest + chunk).rpartition(b"\n")
+        if len(rest) > _MAX_LINE_BYTES:
+            raise _not_an_index(path)
+        yield text
+    yield rest
+
+
+def _parse_lines(path: str, text: bytes) -> tuple[Indices, Indices]:
+    from pyarrow import csv
+
+    if not text.strip():
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    types = {"offset": pa.int64(), "length": pa.int64()}
+    try:
+        table = csv.read_csv(
+            pa.BufferReader(text),
+            csv.ReadOptions(column_names=list(types), use_threads=False),
+            csv.ParseOptions(delimiter=" ", quote_char=False),
+            csv.ConvertOptions(column_types=types, null_values=[]),
+        )
+    except (pa.ArrowInvalid, UnicodeDecodeError):
+        raise _not_an_index(path) from None
+    offsets, lengths = (numbers(pa.concat_arrays(column.chunks)) if len(table) else np.zeros(0, np.int64) for column in table.columns)
+    return offsets, lengths
+
+
+def _not_an_index(path: str) -> DataError:
+    return DataError(f"{path}: it is not an index, which has an offset and a length on each line.")

@@ -1,0 +1,460 @@
+"""Parses tf.Example and tf.SequenceExample records into columns. wire.pxd draws the layout.
+
+A record takes two steps. The first finds the last entry of each key, since that one wins. The
+second parses those that are wanted and appends their values.
+"""
+
+import os
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdlib cimport free, realloc
+from libc.string cimport memcpy, memset
+
+from .buffers cimport Records, borrow_new, borrow_records, load64, store64
+from .key_table cimport Key, KeyTable, Slot, find_slot, make_room, same_key
+from .wire cimport *
+
+cdef enum:
+    MAX_FEATURES = 100_000
+    # Each column has an offset for every row, so rare names cost far more than their bytes.
+    FREE_CELLS = 1 << 26
+    CELLS_PER_INPUT_BYTE = 16
+
+cdef uint64_t SEED = int.from_bytes(os.urandom(8), "little")
+
+
+class Malformed(Exception):
+    """Its argument is the row."""
+
+
+class WrongKind(Exception):
+    """Its arguments are the row, the name, the kind found and the kind expected."""
+
+
+class HasFeatureLists(Exception):
+    """Its argument is the row."""
+
+
+class TooManyFeatures(Exception):
+    """Its arguments are the row and the number of names so far."""
+
+
+cdef struct Growable:
+    uint8_t* data
+    int64_t size
+    int64_t capacity
+    int64_t owner  # index in Decoder.buffers; 0 before the first allocation
+
+
+# Maps rows to values, rows to steps, or steps to values. The buffers stay empty for as long as
+# every item is present and has exactly one child.
+cdef struct Level:
+    int64_t length
+    Growable offsets
+    Growable present
+
+
+cdef struct Column:
+    Key key
+    bint wanted
+    bint merged          # the entry has several values, so `value` is the whole entry
+    int kind
+    int32_t successor    # the column that came next last time
+    int32_t next_in_row
+    int64_t first_row
+    int64_t last_row
+    Cursor value
+    int64_t count        # of values
+    Growable values
+    Growable byte_offsets
+    Level cells          # rows or steps -> values
+    Level rows           # rows -> steps, in a feature list
+
+
+cdef inline void push64(Growable* buffer, int64_t value) noexcept nogil:
+    store64(buffer.data + buffer.size, value)
+    buffer.size += 8
+
+
+cdef inline int64_t take_varints(Cursor run, uint8_t* out) noexcept nogil:
+    """Parses a packed run into `out`. Returns the count, or -1 if it is malformed."""
+    cdef int64_t count = 0, i, start, stop
+    cdef uint64_t ends, value = 0
+    # Find all the last bytes in a window first: no value then waits for the one before it.
+    while run.end - run.at >= 72:
+        ends = 0
+        for i in range(8):
+            value = ~load64(run.at + 8 * i) & 0x8080808080808080ULL
+            ends |= (value * 0x0002040810204081ULL) >> 56 << 8 * i
+        start = 0
+        while ends:
+            stop = trailing_zeros(ends) + 1
+            if stop - start > 8:
+                break
+            value = load64(run.at + start) & (0x7F7F7F7F7F7F7F7FULL >> (64 - 8 * (stop - start)))
+            value -= (value & 0x7F007F007F007F00ULL) >> 1
+            value = (value & 0x00003FFF00003FFFULL) | (value & 0x3FFF00003FFF0000ULL) >> 2
+            store64(out + 8 * count, (value & 0x0FFFFFFFULL) | (value >> 32) << 28)
+            count += 1
+            start = stop
+            ends &= ends - 1
+        run.at += start
+        if ends or start == 0:  # Nine or ten bytes, as negative numbers take.
+            if not take_varint(&run, &value):
+                return -1
+            store64(out + 8 * count, value)
+            count += 1
+    while run.at < run.end:
+        if not take_varint(&run, &value):
+            return -1
+        store64(out + 8 * count, value)
+        count += 1
+    return count
+
+
+cdef bint holds_feature_lists(Cursor lists) noexcept nogil:
+    """Whether an Example's unknown field 2 begins as a SequenceExample's does."""
+    cdef Cursor entry, part
+    if take_field(&lists, &entry) != ENTRY_TAG:
+        return False
+    return take_field(&entry, &part) in (KEY_TAG, VALUE_TAG)
+
+
+@cython.final
+cdef class Decoder:
+    cdef Records records
+    cdef int64_t row
+    cdef bint sequences
+    cdef bint discover     # no names were asked for, so all are wanted
+    cdef KeyTable table
+    cdef Column* columns   # column 0 stands for the start of a record, and for ignored names
+    cdef int32_t count
+    cdef int32_t capacity
+    cdef int32_t previous
+    cdef int32_t first_in_row
+    cdef Growable scratch
+    cdef object allocate
+    cdef list buffers
+    cdef list keep
+
+    def __dealloc__(self):
+        free(self.columns)
+        free(self.table.slots)
+
+    cdef int malformed(self) except -1 with gil:
+        raise Malformed(self.row)
+
+    cdef int wrong_kind(self, Column* column, int kind) except -1 with gil:
+        raise WrongKind(self.row, column.key.name[:column.key.size], kind, column.kind)
+
+    cdef int refuse(self, bint too_many) except -1 with gil:
+        raise TooManyFeatures(self.row, self.count) if too_many else HasFeatureLists(self.row)
+
+    # Memory
+
+    cdef inline int reserve(self, Growable* buffer, int64_t extra) except -1 nogil:
+        if buffer.size + extra > buffer.capacity:
+            self.grow(buffer, buffer.size + extra)
+        return 0
+
+    cdef int grow(self, Growable* buffer, int64_t needed) except -1 with gil:
+        """Sizes a buffer for the whole batch, judging by the share that has been read."""
+        cdef const int64_t* offsets = self.records.offsets
+        cdef int64_t done = min(self.row + 1, self.records.count)
+        cdef double whole = offsets[self.records.count] - offsets[0] + 16.0 * self.records.count
+        cdef double share = (offsets[done] - offsets[0] + 16.0 * done + 1) / (whole + 1)
+        cdef int64_t capacity = max(<int64_t>(1.125 * needed / share), 2 * buffer.capacity) + 64
+        owner = self.allocate(capacity)
+        cdef uint8_t* data = borrow_new(owner, capacity, [])
+        if buffer.owner:
+            memcpy(data, buffer.data, buffer.size)
+            self.buffers[buffer.owner] = owner
+        else:
+            buffer.owner = len(self.buffers)
+            self.buffers.append(owner)
+        buffer.data, buffer.capacity = data, capacity
+        return 0
+
+    cdef int pad(self, Level* level, int64_t length) except -1 nogil:
+        """Adds absent items up to `length`, and makes room for one more."""
+        cdef int64_t i, missing = length - level.length
+        if level.offsets.size == 0:
+            self.reserve(&level.offsets, 8 * level.length + 8)
+            self.reserve(&level.present, level.length + 1)
+            for i in range(level.length + 1):
+                push64(&level.offsets, i)
+            memset(level.present.data, 1, level.length)
+            level.present.size = level.length
+        self.reserve(&level.offsets, 8 * missing + 8)
+        self.reserve(&level.present, missing + 1)
+        for i in range(missing):
+            push64(&level.offsets, load64(level.offsets.data + level.offsets.size - 8))
+            level.present.data[level.length + i] = 0
+        level.present.size = level.length = length
+        return 0
+
+    cdef inline int add_item(self, Level* level, int64_t index, int64_t end) except -1 nogil:
+        if level.offsets.size or index != level.length or end != index + 1:
+            self.pad(level, index)
+            push64(&level.offsets, end)
+            level.present.data[index] = 1
+            level.present.size += 1
+        level.length += 1
+        return 0
+
+    # Step one: find each key's last entry
+
+    cdef int32_t add_column(self, Key key, bint wanted) except -1 nogil:
+        cdef Column* columns
+        if self.count == self.capacity:
+            columns = <Column*>realloc(self.columns, (2 * self.count + 64) * sizeof(Column))
+            if columns == NULL:
+                raise MemoryError
+            self.columns, self.capacity = columns, 2 * self.count + 64
+        cdef Column* column = &self.columns[self.count]
+        memset(column, 0, sizeof(Column))
+        column.key, column.wanted, column.first_row, column.last_row = key, wanted, self.row, -1
+        self.count += 1
+        return self.count - 1
+
+    cdef int32_t look_up(self, Key key, bint asked_for) except -1 nogil:
+        if not make_room(&self.table):
+            raise MemoryError
+        cdef Slot* slot = find_slot(&self.table, &key)
+        if slot.key.name != NULL:
+            return slot.number
+        cdef int64_t size = self.records.offsets[self.records.count] - self.records.offsets[0]
+        if self.discover:
+            if (self.count > MAX_FEATURES
+                    or self.count * self.records.count > FREE_CELLS + CELLS_PER_INPUT_BYTE * size):
+                self.refuse(True)
+        elif self.count > MAX_FEATURES and not asked_for:
+            return 0
+        slot.number = self.add_column(key, self.discover or asked_for)
+        slot.key = key
+        self.table.count += 1
+        return slot.number
+
+    cdef int find_entries(self, Cursor entries, bint is_list) except -1 nogil:
+        cdef Cursor entry, rest, part, value
+        cdef int64_t tag, values
+        cdef int32_t number, previous = self.previous
+        cdef Key key
+        cdef Column* column
+        key.is_list = is_list
+        while entries.at < entries.end:
+            tag = take_field(&entries, &entry)
+            if tag != ENTRY_TAG:
+                if tag < 0:
+                    self.malformed()
+                continue
+            key.name, key.size, values = entry.at, 0, 0
+            value.at = value.end = entry.at
+            rest = entry
+            while rest.at < rest.end:
+                tag = take_field(&rest, &part)
+                if tag == KEY_TAG:
+                    key.name, key.size = part.at, part.end - part.at
+                elif tag == VALUE_TAG:
+                    value = part
+                    values += 1
+                elif tag < 0:
+                    self.malformed()
+
+            # Most files keep one order of keys, which saves the look-up.
+            number = self.columns[previous].successor
+            if not same_key(&self.columns[number].key, &key):
+                number = self.columns[number].successor  # One key may be left out, for a null.
+                if not same_key(&self.columns[number].key, &key):
+                    number = self.look_up(key, False)
+                    self.columns[previous].successor = number
+            previous = number
+            column = &self.columns[number]
+            if column.wanted:
+                if column.last_row != self.row:
+                    column.last_row = self.row
+                    column.next_in_row = self.first_in_row
+                    self.first_in_row = number
+                column.merged = values > 1
+                column.value = entry if values > 1 else value
+        self.previous = previous
+        return 0
+
+    # Step two: append the values
+
+    cdef int merge_values(self, Column* column) except -1 nogil:
+        """protobuf merges repeated messages as if their bytes were joined."""
+        cdef Cursor entry = column.value, part
+        self.scratch.size = 0
+        self.reserve(&self.scratch, entry.end - entry.at)
+        while entry.at < entry.end:
+            if take_field(&entry, &part) == VALUE_TAG:
+                memcpy(self.scratch.data + self.scratch.size, part.at, part.end - part.at)
+                self.scratch.size += part.end - part.at
+        column.value = Cursor(self.scratch.data, self.scratch.data + self.scratch.size)
+        return 0
+
+    cdef inline int append_list(self, Column* column, Cursor items) except -1 nogil:
+        cdef Cursor run
+        cdef int64_t tag, size, count
+        cdef Growable* values = &column.values
+        while items.at < items.end:
+            tag = take_field(&items, &run)
+            if tag < 0:
+                self.malformed()
+            size = run.end - run.at
+            if column.kind == INT64:
+                if (tag == LIST_TAG or tag == LONE_INT64_TAG) and size:
+                    self.reserve(values, 8 * size)
+                    if size == 1 and run.at[0] < 0x80:
+                        push64(values, run.at[0])
+                        column.count += 1
+                        continue
+                    count = take_varints(run, values.data + values.size)
+                    if count < 0:
+                        self.malformed()
+                    values.size += 8 * count
+                    column.count += count
+            elif tag == LIST_TAG or tag == LONE_FLOAT_TAG and column.kind == FLOAT:
+                self.reserve(values, size + 1)
+                memcpy(values.data + values.size, run.at, size)
+                values.size += size
+                if column.kind == FLOAT:
+                    if size & 3:
+                        self.malformed()
+                    column.count += size >> 2
+                else:
+                    self.reserve(&column.byte_offsets, 16 if column.count == 0 else 8)
+                    if column.count == 0:
+                        push64(&column.byte_offsets, 0)
+                    push64(&column.byte_offsets, values.size)
+                    column.count += 1
+        return 0
+
+    cdef inline int append_feature(self, Column* column, Cursor feature, int64_t cell) except -1 nogil:
+        cdef Cursor rest = feature, items
+        cdef const uint8_t* field
+        cdef int64_t tag, kind = NO_KIND, fields = 0
+        # The kinds are a oneof: lists of one kind add up, and another kind starts afresh.
+        while rest.at < rest.end:
+            field = rest.at
+            tag = take_field(&rest, &items)
+            fields += 1
+            if tag < 0:
+                self.malformed()
+            if tag & 7 == DELIMITED and tag >> 3 <= INT64 and tag >> 3 != kind:
+                kind, feature.at = tag >> 3, field
+        if kind == NO_KIND:
+            return 0
+        if kind != column.kind:
+            if column.kind != NO_KIND:
+                self.wrong_kind(column, kind)
+            column.kind = kind
+        if fields == 1:
+            self.append_list(column, items)
+        else:
+            self.append_lists(column, feature)
+        return self.add_item(&column.cells, cell, column.count)
+
+    cdef int append_lists(self, Column* column, Cursor feature) except -1 nogil:
+        cdef Cursor items
+        while feature.at < feature.end:
+            if take_field(&feature, &items) == column.kind << 3 | DELIMITED:
+                self.append_list(column, items)
+        return 0
+
+    cdef int append_steps(self, Column* column) except -1 nogil:
+        cdef Cursor steps = column.value, feature
+        cdef int64_t tag, step = column.cells.length
+        while steps.at < steps.end:
+            tag = take_field(&steps, &feature)
+            if tag == STEP_TAG:
+                self.append_feature(column, feature, step)
+                step += 1
+            elif tag < 0:
+                self.malformed()
+        if step != column.cells.length:
+            self.pad(&column.cells, step)
+        return self.add_item(&column.rows, self.row, step)
+
+    cdef int decode_record(self, Cursor record) except -1 nogil:
+        cdef Cursor body
+        cdef int64_t tag
+        cdef Column* column
+        self.previous = self.first_in_row = 0
+        while record.at < record.end:
+            tag = take_field(&record, &body)
+            if tag == FEATURES_TAG or tag == FEATURE_LISTS_TAG and self.sequences:
+                self.find_entries(body, tag == FEATURE_LISTS_TAG)
+            elif tag == FEATURE_LISTS_TAG and holds_feature_lists(body):
+                self.refuse(False)
+            elif tag < 0:
+                self.malformed()
+        cdef int32_t number = self.first_in_row
+        while number:
+            column = &self.columns[number]
+            if column.merged:
+                self.merge_values(column)
+            if column.key.is_list:
+                self.append_steps(column)
+            else:
+                self.append_feature(column, column.value, self.row)
+            number = column.next_in_row
+        return 0
+
+    # Results
+
+    cdef export(self, Growable* buffer):
+        return memoryview(self.buffers[buffer.owner])[:buffer.size]
+
+    cdef export_level(self, Level* level, int64_t length):
+        if level.length != length:
+            self.pad(level, length)
+        if level.offsets.size == 0:
+            return length, None, None
+        return length, self.export(&level.offsets), self.export(&level.present)
+
+    cdef export_column(self, Column* column):
+        if column.key.is_list:
+            levels = [
+                self.export_level(&column.rows, self.records.count),
+                self.export_level(&column.cells, column.cells.length),
+            ]
+        else:
+            levels = [self.export_level(&column.cells, self.records.count)]
+        return (
+            column.key.name[:column.key.size], column.first_row, column.kind, column.count,
+            self.export(&column.values), self.export(&column.byte_offsets), levels,
+        )
+
+
+def decode_records(offsets, data, list wanted, bint sequences, allocate):
+    cdef Decoder decoder = Decoder()
+    decoder.keep, decoder.buffers, decoder.allocate = [], [b""], allocate
+    cdef Records records = borrow_records(offsets, data, decoder.keep)
+    decoder.records, decoder.sequences, decoder.discover = records, sequences, wanted is None
+    decoder.table.seed = SEED
+    decoder.add_column(Key(NULL, -1, False), False)
+    cdef int32_t number
+    cdef bytes name
+    for name, is_list, kind in wanted or ():
+        if not NO_KIND <= kind <= INT64:
+            raise ValueError("unknown kind")
+        decoder.keep.append(name)
+        number = decoder.look_up(Key(<const uint8_t*><const char*>name, len(name), is_list), True)
+        decoder.columns[number].kind = kind
+
+    with nogil:
+        while decoder.row < records.count:
+            decoder.decode_record(Cursor(
+                records.data + records.offsets[decoder.row],
+                records.data + records.offsets[decoder.row + 1],
+            ))
+            decoder.row += 1
+
+    columns = []
+    for number in range(decoder.count):
+        if decoder.columns[number].wanted:
+            columns.append(decoder.export_column(&decoder.columns[number]))
+    return columns

@@ -1,0 +1,22 @@
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+_Buffer = TypeVar("_Buffer")
+
+# name, kind, values, byte offsets, offsets, present, steps, keep_nulls: see Column in encoder.pyx
+_Feature: TypeAlias = tuple[bytes, int, Any, Any, Any, Any, Any, bool]
+
+class RecordTooLarge(Exception): ...
+
+def encode_records(
+    rows: int,
+    features: list[_Feature],
+    feature_lists: list[_Feature],
+    allocate: Callable[[int], _Buffer],
+) -> tuple[_Buffer, _Buffer]:
+    """The offsets and bytes of one record per row, with entries in the order given."""
+
+def join_features(
+    rows: int, features: list[_Feature], allocate: Callable[[int], _Buffer]
+) -> tuple[_Buffer, _Buffer]:
+    """The offsets and bytes of each row's bare Feature messages, one after another."""

@@ -1,0 +1,13 @@
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Buffer = TypeVar("_Buffer")
+
+def buckets(
+    offsets: Any,
+    data: Any,
+    modulus: int,
+    allocate: Callable[[int], _Buffer],
+    portable: bool = False,
+) -> _Buffer:
+    """An int64 for each key."""

@@ -1,0 +1,17 @@
+/* Unaligned little-endian loads and stores, which compile to one instruction each. */
+#ifndef BEAM_TFRECORD_UNALIGNED_H
+#define BEAM_TFRECORD_UNALIGNED_H
+
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "beam-tfrecord supports little-endian processors only"
+#endif
+
+static inline uint32_t load32(const uint8_t *p) { uint32_t v; memcpy(&v, p, 4); return v; }
+static inline uint64_t load64(const uint8_t *p) { uint64_t v; memcpy(&v, p, 8); return v; }
+static inline void store32(uint8_t *p, uint32_t v) { memcpy(p, &v, 4); }
+static inline void store64(uint8_t *p, uint64_t v) { memcpy(p, &v, 8); }
+
+#endif

@@ -1,0 +1,74 @@
+"""Assigns serialized Examples to splits by TFX's rule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ._arrays import Indices, allocate, byte_strings
+from ._decode import KindConflict, parse
+from ._encode import serialize_bare
+from ._errors import OptionError, RowError, check_count
+from ._features import Kind, Level
+from ._kernels import hashing
+from ._mapping import name_list
+from ._records import Records, join, partition
+
+MAX_BUCKETS = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Splitter:
+    names: tuple[str, ...]
+    weights: tuple[int, ...]
+    key: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, splits: Mapping[str, int], key: str | Sequence[str] | None) -> "Splitter":
+        if not isinstance(splits, Mapping) or not splits:
+            raise OptionError(f'splits must look like {{"train": 2, "eval": 1}}, not {splits!r}.')
+        for name, weight in splits.items():
+            # A name becomes a folder, which readers must not take for a hidden one.
+            if not isinstance(name, str) or name[:1] in ("", ".", "_") or set(name) & set("/\\"):
+                raise OptionError(f"{name!r} cannot name a split. Use a plain word, such as train.")
+            check_count(f'The weight of "{name}"', 0 if weight is None else weight)
+        if sum(splits.values()) > MAX_BUCKETS:
+            raise OptionError(f"The splits' weights add up to over {MAX_BUCKETS:,}. Scale them down.")
+        if key is not None and not name_list(key):
+            raise OptionError("The split key is empty. Name a feature, or pass None.")
+        return cls(tuple(splits), tuple(map(int, splits.values())), tuple(sorted(set(name_list(key or ())))))
+
+    def split(self, records: Records, keys: Records | None = None) -> list[Records]:
+        """The records of each split. `keys` replaces the bytes that would be hashed."""
+        if keys is None:
+            keys = key_bytes(records, self.key) if self.key else records
+        return partition(records, self._assign(keys), len(self.names))
+
+    def _assign(self, keys: Records) -> Indices:
+        ends = np.cumsum(self.weights)
+        buckets = hashing.buckets(*byte_strings(keys), int(ends[-1]), allocate)
+        return np.searchsorted(ends, np.frombuffer(buckets, np.int64), side="right")
+
+
+def key_bytes(records: Records, names: Sequence[str]) -> Records:
+    """Each record's key features, written anew, so that their spelling on the wire is no matter."""
+    try:
+        features = parse(records, [(name, False, Kind.NONE) for name in names], sequences=True)
+    except KindConflict:
+        # A column has one kind, yet a key may be a number here and text there.
+        middle = len(records) // 2
+        first = key_bytes(records[:middle], names)
+        try:
+            return join([first, key_bytes(records[middle:], names)])
+        except RowError as error:
+            raise error.moved(middle + error.row) from None
+    for feature in features:
+        subject, present = f'split key "{feature.name}"', feature.cells.present
+        if present is not None and not present.all():
+            reason = "it is missing.\nChoose a feature that every row has, or fill its nulls."
+            raise RowError(reason, int(present.argmin()), subject, "record")
+        if feature.kind is Kind.FLOAT:
+            reason = "it is a float, whose rounding could move a row.\nChoose an int64 or bytes feature."
+            raise RowError(reason, 0, subject, "record")
+    explicit = [replace(item, cells=Level(len(records), item.cells.explicit_offsets())) for item in features]
+    return serialize_bare(explicit, len(records))

@@ -1,0 +1,76 @@
+"""The four benchmark inputs. They are seeded and generated, never stored."""
+
+import string
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+
+def ints(rows: int = 100_000, seed: int = 1) -> pa.RecordBatch:
+    rng = np.random.default_rng(seed)
+    return pa.RecordBatch.from_pydict(
+        {name: rng.integers(2, 10, rows) for name in string.ascii_uppercase}
+    )
+
+
+def _zipf(rng: np.random.Generator, vocabulary: int, count: int) -> np.ndarray:
+    weights = 1 / np.arange(1, vocabulary + 1)
+    return rng.choice(vocabulary, count, p=weights / weights.sum())
+
+
+def clicks(rows: int = 100_000, seed: int = 2) -> pa.RecordBatch:
+    rng = np.random.default_rng(seed)
+    columns = {"label": pa.array(rng.integers(0, 2, rows))}
+    for index in range(13):
+        numbers = rng.lognormal(3, 2, rows).astype(np.float32 if index % 2 else np.int64)
+        columns[f"num_{index}"] = pa.array(numbers, mask=rng.random(rows) < 0.2)
+    for index, size in enumerate(np.geomspace(10, 100_000, 26).round().astype(int)):
+        words = pa.array([f"{word:08x}" for word in rng.integers(0, 2**32, size)])
+        picks = pa.array(_zipf(rng, size, rows), mask=rng.random(rows) < 0.1)
+        columns[f"cat_{index}"] = words.take(picks)
+    return pa.RecordBatch.from_pydict(columns)
+
+
+def seqs(rows: int = 500, seed: int = 3, length: int = 10_000) -> pa.RecordBatch:
+    rng = np.random.default_rng(seed)
+    offsets = pa.array(np.arange(rows + 1) * length, pa.int32())
+    tokens = _zipf(rng, 50_000, rows * length)
+    scores = rng.standard_normal(rows * length, np.float32)
+    return pa.RecordBatch.from_pydict(
+        {
+            "id": np.arange(rows),
+            "tokens": pa.ListArray.from_arrays(offsets, tokens),
+            "scores": pa.ListArray.from_arrays(offsets, scores),
+        }
+    )
+
+
+def blobs(rows: int = 1_000, seed: int = 4) -> pa.RecordBatch:
+    rng = np.random.default_rng(seed)
+    images = [rng.bytes(size) for size in rng.integers(50_000, 150_001, rows)]
+    return pa.RecordBatch.from_pydict({"label": rng.integers(0, 1000, rows), "image": images})
+
+
+INPUTS: dict[str, Callable[[], pa.RecordBatch]] = {
+    "ints": ints,
+    "clicks": clicks,
+    "seqs": seqs,
+    "blobs": blobs,
+}
+
+
+def for_tfx_bsl(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """The peer's best case: each column already cast, and wrapped in lists."""
+    columns = []
+    for column in batch.columns:
+        if pa.types.is_list(column.type):
+            columns.append(column.cast(pa.large_list(column.type.value_type)))
+            continue
+        is_bytes = column.type in (pa.string(), pa.binary())
+        values = (column.cast(pa.large_binary()) if is_bytes else column).drop_null()
+        present = column.is_valid().to_numpy(zero_copy_only=False)
+        offsets = np.concatenate([[0], np.cumsum(present)])
+        nulls = np.append(~present, False)
+        columns.append(pa.LargeListArray.from_arrays(pa.array(offsets, mask=nulls), values))
+    return pa.RecordBatch.from_arrays(columns, batch.schema.names)
