@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import _arrow_compat as compat
-from ._arrays import Indices, Mask, bitmap, from_numbers, numbers, offsets_of, outermost_index
+from ._arrays import Indices, Mask, numbers, offsets_of, outermost_index
 from ._errors import BadValue, DataError, RowError, first_line
 from ._features import Feature, Level
-from ._flatten import tensor_order
 from ._leaves import Leaf, item_type, wrapped_type
 from ._mapping import Mapping
+from ._nested import item_field, list_array, spread, struct_array, tensor_array, wrap
 from ._values import from_values
 
 
@@ -32,7 +32,9 @@ class _Part:
     def refuse(self, index: int, depth: int, reason: str) -> NoReturn:
         """Raises for an item that lies inside `depth` lists."""
         outer = [level.explicit_offsets() for level in self.levels[:depth]]
-        raise RowError(reason, outermost_index(index, outer), f'feature "{self.leaf.name}"', "record")
+        raise RowError(
+            reason, outermost_index(index, outer), f'feature "{self.leaf.name}"', "record"
+        )
 
     def check(self, bad: Mask, depth: int, reason: str) -> None:
         if bad.any():
@@ -86,17 +88,11 @@ def _spread_scalars(part: _Part, cells: Level) -> None:
     counts = np.diff(cells.offsets)
     if (wrong := counts != cells.present).any():
         index = int(wrong.argmax())
-        reason = f"it holds {counts[index]} values, but the schema needs one.\nMake its type a list."
+        reason = (
+            f"it holds {counts[index]} values, but the schema needs one.\nMake its type a list."
+        )
         part.refuse(index, len(part.levels), reason)
-    part.values, part.present = _spread(part.values, cells.present), cells.present
-
-
-def _spread(dense: pa.Array, present: Mask) -> pa.Array:
-    """Inserts a null wherever `present` is false."""
-    if len(dense) == 0:
-        return pa.nulls(len(present), dense.type)
-    positions = pa.py_buffer(offsets_of(present))
-    return dense.take(pa.Array.from_buffers(pa.int64(), len(present), [bitmap(present), positions]))
+    part.values, part.present = spread(part.values, cells.present), cells.present
 
 
 def _restore_lists(part: _Part, flat: Feature, lengths: list[Feature]) -> None:
@@ -114,7 +110,9 @@ def _restore_lists(part: _Part, flat: Feature, lengths: list[Feature]) -> None:
     for feature, outer, inner in zip(lengths, spans, spans[1:], strict=False):
         counts, expected = numbers(feature.values), inner.explicit_offsets()
         # Clipped so that no sum overflows, yet a false length stays false.
-        offsets = offsets_of(np.where((counts < 0) | (counts > expected[-1]), expected[-1] + 1, counts))
+        offsets = offsets_of(
+            np.where((counts < 0) | (counts > expected[-1]), expected[-1] + 1, counts)
+        )
         differs = offsets[outer.explicit_offsets()][1:] != expected[1:]
         part.check(differs, depth, "its ragged row lengths do not add up to its values")
         part.levels.append(Level(len(counts), offsets))
@@ -155,15 +153,14 @@ class _Builder:
 
     def array(self, data_type: pa.DataType, present: Mask | None) -> pa.Array:
         if compat.is_tensor(data_type):
-            storage = self.fixed_lists(data_type.storage_type, present, tensor_order(data_type))
-            return pa.ExtensionArray.from_storage(data_type, storage)
+            return tensor_array(data_type, *self.lists(data_type.storage_type, present))
         if (inner := wrapped_type(data_type)) is not None:
-            return _wrap(self.array(inner, present), data_type)
+            return wrap(self.array(inner, present), data_type)
         if pa.types.is_struct(data_type):
             return self.struct(data_type, present)
-        if pa.types.is_fixed_size_list(data_type):
-            return self.fixed_lists(data_type, present)
-        return self.parts[0].values if item_type(data_type) is None else self.lists(data_type, present)
+        if item_type(data_type) is not None:
+            return list_array(data_type, *self.lists(data_type, present))
+        return self.parts[0].values
 
     def struct(self, data_type: pa.DataType, present: Mask | None) -> pa.Array:
         below: list[list[_Part]] = [[] for _ in data_type]
@@ -173,7 +170,7 @@ class _Builder:
             _Builder(parts, self.length, self.depth, self.structs + 1).field(child, present)
             for parts, child in zip(below, data_type, strict=True)
         ]
-        return pa.Array.from_buffers(data_type, self.length, [bitmap(present)], children=children)
+        return struct_array(data_type, self.length, children, present)
 
     def offsets(self) -> Indices:
         first, *others = self.parts
@@ -183,47 +180,15 @@ class _Builder:
             part.check(differs, self.depth, f'its length differs from that of "{first.leaf.name}"')
         return offsets
 
-    def items(self, field: pa.Field, count: int) -> pa.Array:
-        return _Builder(self.parts, count, self.depth + 1, self.structs).field(field, None)
-
-    def lists(self, data_type: pa.DataType, present: Mask | None) -> pa.Array:
+    def lists(
+        self, list_type: pa.DataType, present: Mask | None
+    ) -> tuple[Indices, pa.Array, Mask | None]:
         offsets = self.offsets()
-        if pa.types.is_map(data_type):
-            entries = pa.struct([data_type.key_field, data_type.item_field])
-            field = pa.field("entries", entries, nullable=False)
-        else:
-            field = data_type.value_field
-        items = self.items(field, int(offsets[-1]))
-        if not compat.is_large_list(data_type):
-            offsets = numbers(from_numbers(offsets).cast(pa.int32()))
-        buffers = [bitmap(present), pa.py_buffer(offsets)]
-        if compat.is_list_view(data_type):
-            buffers.append(pa.py_buffer(np.diff(offsets)))
-        return pa.Array.from_buffers(data_type, self.length, buffers, children=[items])
-
-    def fixed_lists(
-        self, data_type: pa.DataType, present: Mask | None, order: Indices | None = None
-    ) -> pa.Array:
-        offsets, size = self.offsets(), data_type.list_size
-        lengths = np.diff(offsets)
-        if self.depth and present is None and size:
-            present = lengths != 0  # An inner null was written as an empty list.
-        wrong = lengths != (size if present is None else present * size)
-        self.parts[0].check(wrong, self.depth, f"a list's length is not {size}")
-        items = self.items(data_type.value_field, int(offsets[-1]))
-        if order is not None and size:
-            stored = np.arange(len(items)).reshape(-1, size)[:, np.argsort(order)]
-            items = items.take(from_numbers(stored.ravel()))
-        if present is not None and not present.all():
-            items = _spread(items, np.repeat(present, size))
-        return pa.Array.from_buffers(data_type, self.length, [bitmap(present)], children=[items])
-
-
-def _wrap(plain: pa.Array, data_type: pa.DataType) -> pa.Array:
-    if isinstance(data_type, pa.BaseExtensionType):
-        return pa.ExtensionArray.from_storage(data_type, plain)
-    if compat.is_run_end_encoded(data_type):
-        return pc.run_end_encode(plain, run_end_type=data_type.run_end_type)
-    encoded = plain.dictionary_encode()
-    indices = encoded.indices.cast(data_type.index_type)
-    return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, ordered=data_type.ordered)
+        if pa.types.is_fixed_size_list(list_type):
+            lengths, size = np.diff(offsets), list_type.list_size
+            if self.depth and present is None and size:
+                present = lengths != 0  # An inner null was written as an empty list.
+            wrong = lengths != (size if present is None else present * size)
+            self.parts[0].check(wrong, self.depth, f"a list's length is not {size}")
+        below = _Builder(self.parts, int(offsets[-1]), self.depth + 1, self.structs)
+        return offsets, below.field(item_field(list_type), None), present

@@ -54,7 +54,9 @@ class ByteStream:
         return not self.peek(1)
 
 
-def file_chunks(file: Readable, limit: int | None = None, size: int = READ_BYTES) -> Iterator[bytes]:
+def file_chunks(
+    file: Readable, limit: int | None = None, size: int = READ_BYTES
+) -> Iterator[bytes]:
     """Up to `limit` bytes, or else to the stream's end, whatever size its file system lists."""
     while limit != 0 and (chunk := file.read(size if limit is None else min(size, limit))):
         if limit is not None:

@@ -1,20 +1,21 @@
 """tf.Example and tf.SequenceExample to Arrow."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from typing_extensions import Unpack
 
-from ._arrays import allocate, bitmap, byte_strings, from_byte_strings, record_batch
+from ._arrays import allocate, byte_strings, from_byte_strings, record_batch
 from ._assemble import assemble
 from ._errors import OptionError, RowError
 from ._features import Feature, Kind, Level
 from ._kernels import decoder
 from ._leaves import Leaf, check_named_columns, column_paths, leaves_of
 from ._mapping import Mapping, MappingOptions
+from ._nested import list_array
 from ._records import Records, as_records
 from ._values import zeros
 
@@ -25,8 +26,8 @@ class KindConflict(RowError):
     """A feature's kind differs from the schema's, or from an earlier record's."""
 
 
-class IsSequence(RowError):
-    """A record that was to be an Example has feature lists."""
+class TooManyFeatures(RowError):
+    """The batch has too many different names to give each a column."""
 
 
 def decode_examples(
@@ -72,7 +73,9 @@ def decode(
     wanted = [
         (name, leaf.is_sequence, kind) for leaf in leaves + as_steps for name, kind in leaf.features
     ]
-    found = {(item.name, item.steps is not None): item for item in parse(records, wanted, sequences)}
+    found = {
+        (item.name, item.steps is not None): item for item in parse(records, wanted, sequences)
+    }
     in_steps = _choose_feature_lists(leaves, as_steps, found)
     leaves = [in_steps.get(leaf.route, leaf) for leaf in leaves]
 
@@ -128,10 +131,12 @@ def _decode_as_lists(records: Records, mapping: Mapping, sequences: bool) -> pa.
             if _occurs(item) or (item.steps is None and item.name not in lists)
         ]
     original = {feature: column for column, feature in mapping.rename.items()}
+    context = {item.name for item in features if item.steps is None}
+    names = [column_name(item.name, item.steps is not None, context) for item in features]
     columns = sorted(
         (
-            (original.get(name, name), as_list_array(feature))
-            for name, feature in zip(column_names(features), features, strict=True)
+            (original.get(name, name), as_list_array(item))
+            for name, item in zip(names, features, strict=True)
         ),
         key=lambda column: column[0],
     )
@@ -143,14 +148,9 @@ def _occurs(feature: Feature) -> bool:
     return feature.rows.present is None or bool(feature.rows.present.any())
 
 
-def column_names(features: Iterable[Any]) -> list[str]:
+def column_name(name: str, is_list: bool, context_names: Container[str]) -> str:
     """A feature list that shares its name with a context feature gets a prefix."""
-    features = list(features)
-    context = {item.name for item in features if item.steps is None}
-    return [
-        f"feature_lists/{item.name}" if item.steps is not None and item.name in context else item.name
-        for item in features
-    ]
+    return f"feature_lists/{name}" if is_list and name in context_names else name
 
 
 def as_list_array(feature: Feature) -> pa.Array:
@@ -163,8 +163,7 @@ def as_list_array(feature: Feature) -> pa.Array:
 
 
 def _large_list(level: Level, items: pa.Array) -> pa.Array:
-    buffers = [bitmap(level.present), pa.py_buffer(level.explicit_offsets())]
-    return pa.Array.from_buffers(pa.large_list(items.type), level.length, buffers, children=[items])
+    return list_array(pa.large_list(items.type), level.explicit_offsets(), items, level.present)
 
 
 def parse(records: Records, wanted: list[Wanted] | None, sequences: bool) -> list[Feature]:
@@ -175,8 +174,9 @@ def parse(records: Records, wanted: list[Wanted] | None, sequences: bool) -> lis
     try:
         columns = decoder.decode_records(*byte_strings(records), request, sequences, allocate)
     except decoder.Malformed as error:
-        message = "tf.SequenceExample" if sequences else "tf.Example"
-        reason = f"the bytes are not a {message}.\nRead them as plain records."
+        reason = (
+            "the bytes are not a tf.Example or tf.SequenceExample.\nRead them as plain records."
+        )
         raise RowError(reason, error.args[0], unit="record") from None
     except decoder.WrongKind as error:
         row, name, found, expected = error.args
@@ -193,13 +193,13 @@ def parse(records: Records, wanted: list[Wanted] | None, sequences: bool) -> lis
             "it is a tf.SequenceExample, and its feature lists would be lost.\n"
             "Use decode_sequence_examples, or pass sequence_examples=True."
         )
-        raise IsSequence(reason, error.args[0], unit="record") from None
+        raise RowError(reason, error.args[0], unit="record") from None
     except decoder.TooManyFeatures as error:
         reason = (
             f"{error.args[1]:,} different feature names are too many to decode without a schema.\n"
             "Name the ones that you need (schema, columns)."
         )
-        raise RowError(reason, error.args[0], unit="record") from None
+        raise TooManyFeatures(reason, error.args[0], unit="record") from None
     return [_feature(*column) for column in columns]
 
 

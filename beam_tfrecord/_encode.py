@@ -54,16 +54,17 @@ def encode_sequence_examples(
     return encode(batch, Mapping.of(mapping, sequence_columns))
 
 
-def encode(batch: Tabular, mapping: Mapping) -> Records:
+def encode(batch: Tabular, mapping: Mapping, leaves: list[Leaf] | None = None) -> Records:
     rows = as_arrow(batch, mapping)
     with naming_the_file(rows):
-        leaves = checked_leaves(rows, mapping)
+        if leaves is None:
+            leaves = checked_leaves(rows, mapping)
         encoded, start = [], 0
         for chunk in _chunks(rows):
             try:
                 features = flatten(chunk, leaves, mapping)
                 features.sort(key=lambda feature: feature.name.encode())
-                encoded.append(serialize(features, len(chunk), mapping.nulls == "empty"))
+                encoded.append(serialize(features, len(chunk)))
             except RowError as error:
                 raise error.moved(start + error.row) from None
             start += len(chunk)
@@ -100,10 +101,10 @@ def naming_the_file(rows: pa.RecordBatch | pa.Table) -> Iterator[None]:
         raise DataError(f"{origin.path}: {error}") from None
 
 
-def serialize(features: list[Feature], rows: int, keep_nulls: bool) -> Records:
+def serialize(features: list[Feature], rows: int) -> Records:
     """One record for each row, with the features in the order given."""
-    context = [_for_kernel(item, keep_nulls) for item in features if item.steps is None]
-    lists = [_for_kernel(item, keep_nulls) for item in features if item.steps is not None]
+    context = [_for_kernel(item) for item in features if item.steps is None]
+    lists = [_for_kernel(item) for item in features if item.steps is not None]
     try:
         return from_byte_strings(*encoder.encode_records(rows, context, lists, allocate))
     except encoder.RecordTooLarge as error:
@@ -117,11 +118,11 @@ def serialize(features: list[Feature], rows: int, keep_nulls: bool) -> Records:
 
 def serialize_bare(features: list[Feature], rows: int) -> Records:
     """Each row's tf.train.Feature messages, joined. The cells need explicit offsets."""
-    columns = [_for_kernel(item, False) for item in features]
+    columns = [_for_kernel(item) for item in features]
     return from_byte_strings(*encoder.join_features(rows, columns, allocate))
 
 
-def _for_kernel(feature: Feature, keep_nulls: bool) -> tuple[bytes, int, Any, Any, Any, Any, Any, bool]:
+def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, bool]:
     byte_offsets, values = None, b""
     if feature.kind is Kind.BYTES:
         byte_offsets, values = byte_strings(feature.values)
@@ -129,7 +130,7 @@ def _for_kernel(feature: Feature, keep_nulls: bool) -> tuple[bytes, int, Any, An
         values = numbers(feature.values).data  # type: ignore[assignment]
     steps = None if feature.steps is None else feature.steps.explicit_offsets()
     name, offsets, present = feature.name.encode(), feature.cells.offsets, feature.rows.present
-    return name, feature.kind, values, byte_offsets, offsets, present, steps, keep_nulls
+    return name, feature.kind, values, byte_offsets, offsets, present, steps, feature.keep_nulls
 
 
 def as_arrow(batch: Tabular, mapping: Mapping) -> pa.RecordBatch | pa.Table:
@@ -148,7 +149,8 @@ def as_arrow(batch: Tabular, mapping: Mapping) -> pa.RecordBatch | pa.Table:
     if mapping.columns is not None:
         # What is not selected need not be convertible, but its name helps with a typing error.
         named = [
-            (name, column if _is_selected(name, mapping.columns) else None) for name, column in named
+            (name, column if _is_selected(name, mapping.columns) else None)
+            for name, column in named
         ]
     columns = [
         pa.nulls(len(batch)) if column is None else _from_pandas(name, column)

@@ -50,6 +50,7 @@ class Feature:
     values: pa.Array  # of kind.arrow_type; its own nulls are ignored
     cells: Level
     steps: Level | None = None  # rows -> cells, in a feature list
+    keep_nulls: bool = False  # write a null as a feature of no kind, and not as nothing
 
     @property
     def rows(self) -> Level:

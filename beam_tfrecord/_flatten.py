@@ -22,7 +22,8 @@ from ._arrays import (
 from ._errors import BadValue, RowError
 from ._features import Feature, Kind, Level
 from ._leaves import Leaf, is_bytes, wrapped_type
-from ._mapping import Mapping
+from ._mapping import Fill, Mapping
+from ._nested import tensor_order
 from ._values import as_large_binary, to_values
 
 
@@ -46,10 +47,9 @@ class _Items:
 
 
 def features_of(column: pa.Array, leaf: Leaf, mapping: Mapping) -> list[Feature]:
-    items, levels, present = _descend(column, leaf)
-    valid = items.own_validity()
+    items, valid, levels, present = leaf_items(column, leaf)
     try:
-        values = to_values(_gather(items), valid, leaf.kind, mapping)
+        values = to_values(items, valid, leaf.kind, mapping)
         if not levels:
             present = valid
         elif valid is not None and not valid.all():
@@ -68,27 +68,26 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: Mapping) -> list[Feature]
         if leaf.kind is Kind.NONE and not levels:
             levels = [np.zeros(cell_count + 1, np.int64)]
 
-    def cells(spanned: list[Indices]) -> Level:
-        offsets = reduce(lambda outer, inner: inner[outer], spanned) if spanned else None
-        return Level(cell_count, offsets, present)
-
-    (name, kind), *lengths = leaf.features
-    return [Feature(name, kind, values, cells(levels), steps)] + [
-        Feature(name, kind, from_numbers(np.diff(levels[i + 1])), cells(levels[: i + 1]), steps)
-        for i, (name, kind) in enumerate(lengths)
+    contents = [(values, levels)] + [
+        (from_numbers(np.diff(levels[depth])), levels[:depth])
+        for depth in range(1, leaf.cell_depth)
+    ]
+    keep_nulls = mapping.nulls == "empty"
+    return [
+        Feature(name, kind, values, Level(cell_count, spanning(above), present), steps, keep_nulls)
+        for (name, kind), (values, above) in zip(leaf.features, contents, strict=True)
     ]
 
 
-def tensor_order(tensor: pa.DataType) -> Indices | None:
-    """Where each value of the row-major tensor is stored; None if in that very order."""
-    if not tensor.permutation:
-        return None
-    stored = np.arange(tensor.storage_type.list_size, dtype=np.int64).reshape(tensor.shape)
-    return stored.transpose(tensor.permutation).ravel()
+def spanning(levels: list[Indices]) -> Indices | None:
+    """The offsets from the outermost of some levels straight to the innermost's items."""
+    return reduce(lambda outer, inner: inner[outer], levels) if levels else None
 
 
-def _descend(column: pa.Array, leaf: Leaf) -> tuple[_Items, list[Indices], Mask | None]:
-    """The leaf's items, the offsets of the lists around them, and the rows that are not null."""
+def leaf_items(
+    column: pa.Array, leaf: Leaf
+) -> tuple[pa.Array, Mask | None, list[Indices], Mask | None]:
+    """A leaf's items, which are not null, the lists around them, and the rows with a list."""
     items, route = _Items(column), iter(leaf.route[1:])
     levels: list[Indices] = []
     present = None
@@ -106,7 +105,7 @@ def _descend(column: pa.Array, leaf: Leaf) -> tuple[_Items, list[Indices], Mask 
             else:
                 offsets, items = _open_lists(items, valid)
             levels.append(offsets)
-    return items, levels, present
+    return _gather(items), items.own_validity(), levels, present
 
 
 def _unwrap(items: _Items) -> _Items:
@@ -159,7 +158,7 @@ def _open_tensors(items: _Items, valid: Mask | None, keep_nulls: bool) -> tuple[
     size = storage.array.type.list_size
     offsets, values = _open_lists(storage, None if keep_nulls else valid)
     picks = values.picks
-    if (order := tensor_order(items.array.type)) is not None and size:
+    if (order := tensor_order(items.array.type)) is not None:
         stored = values.pick(np.arange(len(values.array), dtype=np.int64))
         picks = stored.reshape(-1, size)[:, order].ravel()
     inherited = np.repeat(valid, size) if keep_nulls and valid is not None else None
@@ -185,9 +184,13 @@ def _settle_null_items(
         return kept, [*levels[:-1], offsets_of(valid)[levels[-1]]]
     if policy in ("error", "drop") or leaf.kind is Kind.NONE:
         raise BadValue(int(valid.argmin()), _null_item_reason(leaf))
-    if policy == "zero":
-        policy = b"" if leaf.kind is Kind.BYTES else 0
-    return pc.if_else(from_numbers(valid), values, pa.scalar(policy, values.type)), levels
+    return fill_nulls(values, valid, policy), levels
+
+
+def fill_nulls(values: pa.Array, valid: Mask, fill: Fill) -> pa.Array:
+    if fill == "zero":
+        fill = b"" if pa.types.is_large_binary(values.type) else 0
+    return pc.if_else(from_numbers(valid), values, pa.scalar(fill, values.type))
 
 
 def _null_item_reason(leaf: Leaf) -> str:

@@ -87,7 +87,10 @@ def _parse_lines(path: str, text: bytes) -> tuple[Indices, Indices]:
         )
     except (pa.ArrowInvalid, UnicodeDecodeError):
         raise _not_an_index(path) from None
-    offsets, lengths = (numbers(pa.concat_arrays(column.chunks)) if len(table) else np.zeros(0, np.int64) for column in table.columns)
+    offsets, lengths = (
+        numbers(pa.concat_arrays(column.chunks)) if len(table) else np.zeros(0, np.int64)
+        for column in table.columns
+    )
     return offsets, lengths
 
 

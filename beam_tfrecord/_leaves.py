@@ -71,7 +71,9 @@ def item_type(data_type: pa.DataType) -> pa.DataType | None:
     if not types.is_nested(data_type) and not types.is_fixed_size_list(data_type):
         return None
     if types.is_map(data_type):
-        return pa.struct([data_type.key_field.with_name("key"), data_type.item_field.with_name("value")])
+        return pa.struct(
+            [data_type.key_field.with_name("key"), data_type.item_field.with_name("value")]
+        )
     if types.is_struct(data_type) or types.is_union(data_type):
         return None
     return None if compat.is_run_end_encoded(data_type) else data_type.value_type
@@ -131,7 +133,9 @@ def check_named_columns(mapping: Mapping, known: Collection[str], or_parts: bool
     """Refuses an option that names no column. `or_parts` lets any `known/child` pass."""
     for option, name in mapping.named_columns():
         if name not in known and not (or_parts and name.split("/")[0] in known):
-            raise OptionError(f'{option} names "{name}", which is not a column. {suggest(name, known)}')
+            raise OptionError(
+                f'{option} names "{name}", which is not a column. {suggest(name, known)}'
+            )
 
 
 def column_paths(fields: Iterable[pa.Field], parent: str = "") -> Iterator[str]:

@@ -59,7 +59,9 @@ class Mapping:
     sequence_columns: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, options: Dict[str, Any], sequence_columns: Iterable[str] | None = None) -> "Mapping":
+    def of(
+        cls, options: Dict[str, Any], sequence_columns: Iterable[str] | None = None
+    ) -> "Mapping":
         """Checks a user's keywords."""
         given = {name: value for name, value in options.items() if value is not None}
         known = [item.name for item in fields(cls) if item.name != "sequence_columns"]
@@ -86,6 +88,14 @@ class Mapping:
             if not given["columns"]:
                 raise OptionError("columns is empty. Name at least one, or pass None for all.")
         return cls(**given, sequence_columns=name_list(sequence_columns or ()))
+
+    def describe(self) -> str:
+        """The options that were set, for display data."""
+        default = vars(Mapping())
+        changed = [
+            f"{name}={value}" for name, value in vars(self).items() if value != default[name]
+        ]
+        return ", ".join(changed)[:500] or "default"
 
     def named_columns(self) -> Iterable[tuple[str, str]]:
         """Each option that names a column, with the name."""

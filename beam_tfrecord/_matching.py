@@ -37,17 +37,25 @@ class Match(NamedTuple):
     root: str  # the part of the path that the pattern spelt out as a folder
 
 
-def match_files(patterns: Patterns, allow_none: bool = False, allow_gaps: bool = False) -> list[Match]:
+def match_files(
+    patterns: Patterns, allow_none: bool = False, allow_gaps: bool = False, descend: bool = True
+) -> list[Match]:
     """Each data file once: in the order of the patterns, and sorted within each.
 
     `allow_none` lets a pattern match nothing, and `allow_gaps` a `name@N.ext` lack shards.
+    Without `descend`, a folder that a pattern matches does not stand for its files.
     """
     listed = [storage.as_path(pattern) for pattern in name_list(patterns)]
     if not listed and not allow_none:
         raise NoMatch("The list of files is empty.")
     found: dict[str, Match] = {}
     for pattern in listed:
-        for match in _match(pattern, allow_none, allow_gaps):
+        matches = _match(pattern, allow_none, allow_gaps)
+        if not descend and "**" not in pattern:
+            matches = [match for match in matches if match.path.count("/") == pattern.count("/")]
+            if not matches:
+                raise NoMatch(f'{pattern}: only folders match. For their files, add "/*".')
+        for match in matches:
             key = match.path if storage.is_remote(match.path) else os.path.abspath(match.path)
             found.setdefault(key, match)
     for warning in mixed_counts(match.path for match in found.values()):
@@ -80,6 +88,7 @@ def _match(pattern: str, allow_none: bool, allow_gaps: bool) -> list[Match]:
         if listed:
             return [match for part in listed for match in _match(part, allow_none, allow_gaps)]
     if allow_none:
+        _LOG.warning("%s: no data files match.", pattern)
         return []
     if candidates or is_folder:
         skipped = " Hidden, marker and index files do not count." if candidates else ""
@@ -109,7 +118,9 @@ def _match_shards(pattern: str, allow_gaps: bool) -> list[Match]:
     if not present and ("," in pattern or _WILDCARD.search(pattern)):
         return []
     template = names.name(0, names.count)
-    wanted = [names.name(shard, names.count) for shard in range(names.count)] if present else [template]
+    wanted = (
+        [names.name(shard, names.count) for shard in range(names.count)] if present else [template]
+    )
     missing = [path for path in wanted if path not in present]
     if missing and not (allow_gaps and len(missing) < len(wanted)):
         if "," in names.suffix:
@@ -134,7 +145,11 @@ def _glob(pattern: str) -> Iterator[tuple[storage.File, str, list[str]]]:
         files = (
             file
             for path in glob.glob(glob.escape(root) + "/".join(parts))
-            for file in (storage.list_files(f"{path}/") if os.path.isdir(path) else [storage.find_file(path) or storage.File(path, 0)])
+            for file in (
+                storage.list_files(f"{path}/")
+                if os.path.isdir(path)
+                else [storage.find_file(path) or storage.File(path, 0)]
+            )
         )
     for file in files:
         if _fits(file.path[len(root) :].split("/"), parts):

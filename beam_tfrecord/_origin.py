@@ -39,6 +39,11 @@ class Origin:
         return self.first_row + (row if self.kept is None else int(np.flatnonzero(self.kept)[row]))
 
 
+def without_origin(batch: pa.RecordBatch) -> pa.RecordBatch:
+    metadata = batch.schema.metadata or {}
+    return batch.replace_schema_metadata({key: metadata[key] for key in metadata.keys() - {_KEY}})
+
+
 def slice_batch(batch: pa.RecordBatch, start: int, end: int) -> pa.RecordBatch:
     """A slice that keeps its origin right."""
     if start == 0 and end >= len(batch):

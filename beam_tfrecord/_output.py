@@ -58,7 +58,9 @@ class Output:
             file = storage.find_file(self.names.unsharded)
             return {file.path: file.size} if file else {}
         pattern = self.names.any_shard()
-        files = storage.list_files(self.names.prefix, recursive="/" in self.names.template + self.names.suffix)
+        files = storage.list_files(
+            self.names.prefix, recursive="/" in self.names.template + self.names.suffix
+        )
         return {file.path: file.size for file in sorted(files) if pattern.fullmatch(file.path)}
 
     def refuse_earlier(self, paths: Iterable[str]) -> None:
@@ -71,6 +73,11 @@ class Output:
     def check_before_work(self) -> None:
         if self.if_exists == "error":
             self.refuse_earlier(self.existing_shards())
+
+    def check_writable(self) -> None:
+        """Makes the staging folder now, so that a bad path fails before any rows are read."""
+        with storage.reporting(self.names.unsharded, "write it"):
+            storage.make_folder(self.staging)
 
     def discard_staging(self) -> None:
         storage.delete_folder(self.staging)
@@ -92,7 +99,7 @@ class ShardWriter:
 
     def __init__(self, output: Output, index: int = 0, position: int | None = None) -> None:
         self._output, self._index = output, index
-        self._position = time.time_ns() if position is None else position
+        self.position = time.time_ns() if position is None else position
         self._file: RecordFile | None = None
         self._shards: list[Shard] = []
 
@@ -113,14 +120,18 @@ class ShardWriter:
     def start_file(self) -> RecordFile:
         # A new name each time, since a bundle may run twice at once.
         output = self._output
-        self._file = RecordFile(output.staging + new_token(), output.names.unsharded, output.compression)
+        self._file = RecordFile(
+            output.staging + new_token(), output.names.unsharded, output.compression
+        )
         return self._file
 
     def _finish_file(self) -> None:
         if file := self._file:
             file.close()
-            position = (self._position, len(self._shards))
-            self._shards.append(Shard(self._index, position, file.path, file.records, file.framed_bytes, file.size))
+            position = (self.position, len(self._shards))
+            self._shards.append(
+                Shard(self._index, position, file.path, file.records, file.framed_bytes, file.size)
+            )
             self._file = None
 
     def close(self) -> list[Shard]:
@@ -190,7 +201,9 @@ class _Publication:
             return written
         by_number = {shard.position[0]: shard for shard in written}
         if len(by_number) < len(written):
-            raise FileError(f"{output.names.unsharded}: the runner delivered a shard twice. Run the job again.")
+            raise FileError(
+                f"{output.names.unsharded}: the runner delivered a shard twice. Run the job again."
+            )
         for number in range(output.names.count or 1):
             if number not in by_number:
                 writer = ShardWriter(output)

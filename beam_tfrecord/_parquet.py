@@ -57,10 +57,14 @@ class ParquetSource:
     partitions: bool = True
     encodes: bool = False  # whatever cannot be encoded is an error here already
     all_columns: bool = False  # also those that the mapping leaves out
+    descend: bool = True  # into the folders that a pattern matches
     check_leaves: Callable[[list[Leaf]], None] | None = None
 
+    def files(self) -> list[Match]:
+        return match_files(self.patterns, descend=self.descend)
+
     def parts(self, count_rows: bool) -> list[Part]:
-        matches = match_files(self.patterns)
+        matches = self.files()
         footers = _in_parallel(self._footer, matches, matches[0].path)
         folders = [folder_values(match) if self.partitions else {} for match in matches]
         folder_types = partition_types(folders)
@@ -88,7 +92,11 @@ class ParquetSource:
                 for group, (rows, size) in enumerate(footer.row_groups)
                 if rows
             ]
-            return self._passing(parts, file, count_rows) if parts and self.filter is not None else parts
+            return (
+                self._passing(parts, file, count_rows)
+                if parts and self.filter is not None
+                else parts
+            )
 
         by_file = _in_parallel(file_parts, range(len(matches)), matches[0].path)
         return [part for parts in by_file for part in parts]
@@ -98,7 +106,9 @@ class ParquetSource:
             names = self._selected(file.schema)
             leaves = file.leaf_indices(set(names))
             keys = sum(len(name) + FEATURE_OVERHEAD_BYTES for name in names) + FRAMING_BYTES
-            groups = [file.metadata.row_group(index) for index in range(file.metadata.num_row_groups)]
+            groups = [
+                file.metadata.row_group(index) for index in range(file.metadata.num_row_groups)
+            ]
             row_groups = []
             for group in groups:
                 size = group.total_byte_size
@@ -127,7 +137,9 @@ class ParquetSource:
                 fields[name] = fields[name].with_nullable(True)
         order = [name for name in fields if name not in folder_names]
         schema = pa.schema([fields[name] for name in (*order, *folder_names) if name in fields])
-        selected = {name: None for each in (schema, *schemas.values()) for name in self._selected(each)}
+        selected = {
+            name: None for each in (schema, *schemas.values()) for name in self._selected(each)
+        }
         filtered = []
         if self.filter is not None:
             from ._row_filter import filtered_columns  # It loads pandas, which takes a while.
@@ -141,13 +153,17 @@ class ParquetSource:
         for path, schema in schemas.items():
             repeated = [name for name in self._selected(schema) if schema.get_field_index(name) < 0]
             if repeated:
-                raise DataError(f'{path}: two columns are named "{repeated[0]}". Rename one in the file.')
+                raise DataError(
+                    f'{path}: two columns are named "{repeated[0]}". Rename one in the file.'
+                )
             for leaf in self._leaves(path, schema):
                 every_leaf.append(leaf)
                 for name, kind in leaf.features:
                     if kind is Kind.NONE:
                         continue
-                    other, known, where = kinds.setdefault((name, leaf.is_sequence), (leaf, kind, path))
+                    other, known, where = kinds.setdefault(
+                        (name, leaf.is_sequence), (leaf, kind, path)
+                    )
                     if known is not kind:
                         raise DataError(
                             f'The feature "{name}" would be {known.label} from {where} ({other.type}) '
@@ -180,7 +196,9 @@ class ParquetSource:
             if not count_rows:
                 return parts
             counting = file._replace(layout=replace(layout, selected=layout.filtered))
-            counts = [sum(map(len, self._batches(parquet, counting, [part.where[1]]))) for part in parts]
+            counts = [
+                sum(map(len, self._batches(parquet, counting, [part.where[1]]))) for part in parts
+            ]
         return [part._replace(rows=rows) for part, rows in zip(parts, counts, strict=True)]
 
     def read(self, parts: Sequence[Part]) -> Iterator[pa.RecordBatch]:
@@ -189,7 +207,9 @@ class ParquetSource:
             with open_parquet(path, files[0].size) as parquet:
                 yield from self._batches(parquet, files[0], groups)
 
-    def _batches(self, parquet: ParquetFile, file: _File, groups: Sequence[int]) -> Iterator[pa.RecordBatch]:
+    def _batches(
+        self, parquet: ParquetFile, file: _File, groups: Sequence[int]
+    ) -> Iterator[pa.RecordBatch]:
         layout, stored = file.layout, set(parquet.schema.names)
         added = [name for name in layout.selected if name not in stored]
         for first_row, batch in parquet.batches(groups, {*layout.selected, *layout.filtered}):

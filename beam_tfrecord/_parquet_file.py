@@ -124,13 +124,17 @@ class ParquetFile:
             ranges.append((start, start + chunk.total_compressed_size))
         return _RowGroup(index, size, size / max(1, group.num_rows), dictionary_bytes, ranges)
 
-    def batches(self, row_groups: Sequence[int], columns: Collection[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def batches(
+        self, row_groups: Sequence[int], columns: Collection[str]
+    ) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Each batch, with the number of its first row."""
         leaves = self.leaf_indices(columns)
         is_remote = isinstance(self.source, _RemoteFile)
         # Each column has a buffer, and from an object store each refill is a request.
         budget, most = (256 << 20, 16 << 20) if is_remote else (64 << 20, 1 << 20)
-        reader = self._open(self.metadata, min(most, max(1 << 16, budget // max(1, len(leaves))))).reader
+        reader = self._open(
+            self.metadata, min(most, max(1 << 16, budget // max(1, len(leaves))))
+        ).reader
         first_rows = [0]
         for index in range(max(row_groups, default=0) + 1):
             first_rows.append(first_rows[-1] + self.metadata.row_group(index).num_rows)
@@ -161,7 +165,9 @@ def _stretches(groups: Iterator[_RowGroup]) -> Iterator[list[_RowGroup]]:
         yield stretch
 
 
-def _adaptive_batches(reader: Any, stretch: list[_RowGroup], leaves: list[int]) -> Iterator[pa.RecordBatch]:
+def _adaptive_batches(
+    reader: Any, stretch: list[_RowGroup], leaves: list[int]
+) -> Iterator[pa.RecordBatch]:
     """A dictionary makes the footer understate rows without limit, so start small and measure."""
     row_bytes = max(1.0, *(group.row_bytes for group in stretch))
     most = max(1, min(_MAX_BATCH_ROWS, int(BATCH_BYTES / row_bytes)))
@@ -193,7 +199,10 @@ def open_parquet(path: str, size: int) -> Iterator[ParquetFile]:
             raise
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             problem = None if parquet else _explain_footer(path, file, size)
-            problem = problem or f"cannot read it as Parquet: {first_line(error)}.\nIf it is damaged, restore it."
+            problem = (
+                problem
+                or f"cannot read it as Parquet: {first_line(error)}.\nIf it is damaged, restore it."
+            )
             raise DataError(f"{path}: {problem}") from None
 
 
@@ -209,7 +218,11 @@ def _explain_footer(path: str, file: BinaryIO, size: int) -> str | None:
         return "it is empty, and so not a Parquet file. Write it again, or remove it."
     if b"PAR1".startswith(head[:4]):
         whole = tail == b"PAR1" and size > 8
-        return None if whole else "the Parquet file has no footer, so it is cut. Write or copy it again."
+        return (
+            None
+            if whole
+            else "the Parquet file has no footer, so it is cut. Write or copy it again."
+        )
     if codec := codec_of_bytes(head):
         looks = "a TFRecord file" if codec is NONE else f"a TFRecord or other file in {codec.name}"
     else:

@@ -35,7 +35,9 @@ def partition_types(values: Sequence[dict[str, str | None]]) -> dict[str, pa.Dat
     types: dict[str, pa.DataType] = {}
     for folders in values:
         for key, value in folders.items():
-            if value is None or (_PLAIN_INTEGER.fullmatch(value) and -(2**63) <= int(value) < 2**63):
+            if value is None or (
+                _PLAIN_INTEGER.fullmatch(value) and -(2**63) <= int(value) < 2**63
+            ):
                 types.setdefault(key, pa.int64())
             else:
                 types[key] = pa.string()

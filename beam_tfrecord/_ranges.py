@@ -92,7 +92,9 @@ def _read_at(file: BinaryIO, position: int, size: int) -> bytes:
     return b"".join(file_chunks(file, size, size))
 
 
-def _walked_starts(path: str, file: BinaryIO, size: int, split_bytes: int) -> Iterator[tuple[int, int]]:
+def _walked_starts(
+    path: str, file: BinaryIO, size: int, split_bytes: int
+) -> Iterator[tuple[int, int]]:
     """Offsets and record numbers. It stops at damage, which the last range then meets."""
     position = record = last_start = 0
     window = max(plain.HEADER_BYTES, min(storage.read_size(path), split_bytes // 4))
@@ -110,7 +112,9 @@ def _walked_starts(path: str, file: BinaryIO, size: int, split_bytes: int) -> It
         position, record = position + used, record + count
 
 
-def _indexed_starts(path: str, file: BinaryIO, size: int, split_bytes: int) -> list[tuple[int, int]] | None:
+def _indexed_starts(
+    path: str, file: BinaryIO, size: int, split_bytes: int
+) -> list[tuple[int, int]] | None:
     index = find_index(path)
     if index is None:
         return None
@@ -118,8 +122,12 @@ def _indexed_starts(path: str, file: BinaryIO, size: int, split_bytes: int) -> l
     record = end = 0
     try:
         for offsets, lengths in index_entries(index):
-            for slot, row in zip(*np.unique(offsets // split_bytes, return_index=True), strict=True):
-                starts.setdefault(int(slot), (int(offsets[row]), record + int(row), int(lengths[row])))
+            for slot, row in zip(
+                *np.unique(offsets // split_bytes, return_index=True), strict=True
+            ):
+                starts.setdefault(
+                    int(slot), (int(offsets[row]), record + int(row), int(lengths[row]))
+                )
             record, end = record + len(offsets), int(offsets[-1] + lengths[-1])
             if end > size:
                 break
@@ -127,7 +135,10 @@ def _indexed_starts(path: str, file: BinaryIO, size: int, split_bytes: int) -> l
             raise DataError(f"{index}: it does not cover the {size:,} bytes of its file.")
         for offset, _, length in starts.values():
             header = _read_at(file, offset, plain.HEADER_BYTES)
-            if not plain.starts_like(header) or int.from_bytes(header[:8], "little") + FRAMING_BYTES != length:
+            if (
+                not plain.starts_like(header)
+                or int.from_bytes(header[:8], "little") + FRAMING_BYTES != length
+            ):
                 raise DataError(f"{index}: its file has no such record at offset {offset}.")
     except DataError as error:
         _LOG.warning("%s The index is ignored.", error)

@@ -13,6 +13,7 @@ from ._arrays import from_numbers
 from ._byte_stream import Bytes, ByteStream, Readable, file_chunks
 from ._codecs import CODECS, ZSTD, seek_table, zstd
 from ._codecs.choice import HEAD_BYTES, codec_for_reading, codec_named
+from ._codecs.codec import Codec
 from ._errors import Damage, DamageError, OptionError, check_count
 from ._matching import Match, Patterns, match_files
 from ._ranges import SPLIT_BYTES, FileRange, frame_range, split_file
@@ -67,8 +68,12 @@ class Reader:
         else:
             head = bytes(source.peek(HEAD_BYTES)[:HEAD_BYTES])
             codec = codec_for_reading(part.path, head, self.compression_type)
-            chunks = codec.decompress(source, self.max_record_bytes)
+            chunks = self._decompress(codec, head, source)
         return Unframer(part, head, chunks, min(self.max_record_bytes, 2**62), self.batch_bytes)
+
+    def _decompress(self, codec: Codec, head: bytes, source: ByteStream) -> Iterator[Bytes]:
+        """A whole file's bytes. A subclass may watch them pass."""
+        return codec.decompress(source, self.max_record_bytes)
 
     def _checked(self, unframer: Unframer, part: FileRange) -> Iterator[Records | Damage]:
         damaged = False
@@ -93,7 +98,9 @@ class Reader:
         raise DamageError(f"{damage}.\n{way_out}", damage)
 
     @staticmethod
-    def _frames_after_damage(file: BinaryIO, part: FileRange, unframer: Unframer) -> FileRange | None:
+    def _frames_after_damage(
+        file: BinaryIO, part: FileRange, unframer: Unframer
+    ) -> FileRange | None:
         """Our zstd frames stand alone, so reading can go on after a damaged one."""
         error = unframer.stream_error
         if error is None or error.position is None or not file.seekable():
@@ -185,7 +192,9 @@ def without_damage(
             on_damage(item)
 
 
-def _share(reader: Reader, files: list[Match], index: int, count: int) -> Iterator[Records | Damage]:
+def _share(
+    reader: Reader, files: list[Match], index: int, count: int
+) -> Iterator[Records | Damage]:
     """Whole files while there are enough to go round. All workers share each of the rest."""
     dealt = len(files) - len(files) % count
     for file in files[index:dealt:count]:
@@ -199,7 +208,9 @@ def _share(reader: Reader, files: list[Match], index: int, count: int) -> Iterat
                 yield from reader.read(part)
 
 
-def _every_nth(items: Iterator[Records | Damage], index: int, count: int) -> Iterator[Records | Damage]:
+def _every_nth(
+    items: Iterator[Records | Damage], index: int, count: int
+) -> Iterator[Records | Damage]:
     seen = 0
     for item in items:
         if count == 1 or isinstance(item, Damage):

@@ -34,7 +34,9 @@ def filtered_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
     try:
         _bind(expression, list(schema))
     except pa.ArrowException as error:
-        cause = first_line(error).split(" in ")[0] if "FieldRef" in str(error) else first_line(error)
+        cause = (
+            first_line(error).split(" in ")[0] if "FieldRef" in str(error) else first_line(error)
+        )
         raise OptionError(f"The filter {expression} does not fit the columns: {cause}.") from None
     needed = list(schema)
     for field in schema:
@@ -58,7 +60,11 @@ def possible_row_groups(
     """The row groups that statistics and folder names cannot rule out."""
     for field in schema:
         # Statistics leave out NaN, and have no agreed order for INT96 and decimals.
-        exact = pa.types.is_integer(field.type) or pa.types.is_date(field.type) or compat.is_text(field.type)
+        exact = (
+            pa.types.is_integer(field.type)
+            or pa.types.is_date(field.type)
+            or compat.is_text(field.type)
+        )
         stored = field.name in file.schema.names
         if not exact or (stored and file.schema.field(field.name).type != field.type):
             return range(file.metadata.num_row_groups)

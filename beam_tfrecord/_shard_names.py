@@ -25,7 +25,9 @@ class ShardNames:
 
     def __post_init__(self) -> None:
         if self.template and "S" not in self.template:
-            raise OptionError(f"shard_name_template needs S for the shard number: {self.template!r}.")
+            raise OptionError(
+                f"shard_name_template needs S for the shard number: {self.template!r}."
+            )
         if self.count > MAX_SHARDS:
             raise OptionError(
                 f"{self.prefix}: {self.count:,} shards are over the limit of {MAX_SHARDS:,}.\n"
@@ -40,7 +42,9 @@ class ShardNames:
             return None
         count = int(match["count"])
         width = max(5, len(str(count)))
-        return cls(match["prefix"], match["suffix"] or "", f"-{'S' * width}-of-{'N' * width}", count)
+        return cls(
+            match["prefix"], match["suffix"] or "", f"-{'S' * width}-of-{'N' * width}", count
+        )
 
     @classmethod
     def around_codec_suffix(cls, path: str) -> "ShardNames":
@@ -52,7 +56,9 @@ class ShardNames:
 
     def _parts(self) -> list[str]:
         """The template's literal text, with a run of one placeholder at every odd index."""
-        return re.split("(" + "|".join(f"{letter}+" for letter in ("S", "N", *self.fields)) + ")", self.template)
+        return re.split(
+            "(" + "|".join(f"{letter}+" for letter in ("S", "N", *self.fields)) + ")", self.template
+        )
 
     def name(self, shard: int, count: int) -> str:
         parts = self._parts()
@@ -108,5 +114,7 @@ def missing_shards(paths: Iterable[str]) -> list[str]:
         if absent := count - sum(number in wanted for number in numbers):
             number = next(number for number in wanted if number not in numbers)
             others = f", and {absent - 1} more of its set" if absent > 1 else ""
-            problems.append(f"{prefix}-{number:0{width}d}-of-{count:0{width}d}{suffix} is missing{others}.")
+            problems.append(
+                f"{prefix}-{number:0{width}d}-of-{count:0{width}d}{suffix} is missing{others}."
+            )
     return problems

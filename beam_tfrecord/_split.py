@@ -11,10 +11,13 @@ from ._encode import serialize_bare
 from ._errors import OptionError, RowError, check_count
 from ._features import Kind, Level
 from ._kernels import hashing
-from ._mapping import name_list
+from ._leaves import Leaf
+from ._mapping import name_list, suggest
 from ._records import Records, join, partition
 
 MAX_BUCKETS = 2**32 - 1
+
+_IS_FLOAT = "it is a float, whose rounding could move a row.\nChoose an int64 or bytes feature."
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,33 @@ class Splitter:
                 raise OptionError(f"{name!r} cannot name a split. Use a plain word, such as train.")
             check_count(f'The weight of "{name}"', 0 if weight is None else weight)
         if sum(splits.values()) > MAX_BUCKETS:
-            raise OptionError(f"The splits' weights add up to over {MAX_BUCKETS:,}. Scale them down.")
+            raise OptionError(
+                f"The splits' weights add up to over {MAX_BUCKETS:,}. Scale them down."
+            )
         if key is not None and not name_list(key):
             raise OptionError("The split key is empty. Name a feature, or pass None.")
-        return cls(tuple(splits), tuple(map(int, splits.values())), tuple(sorted(set(name_list(key or ())))))
+        return cls(
+            tuple(splits),
+            tuple(map(int, splits.values())),
+            tuple(sorted(set(name_list(key or ())))),
+        )
+
+    def describe(self) -> str:
+        weights = ", ".join(
+            f"{name}={weight}" for name, weight in zip(self.names, self.weights, strict=True)
+        )
+        return f"{weights} by {', '.join(self.key) or 'record'}"
+
+    def check_key(self, leaves: list[Leaf]) -> None:
+        """Refuses a key that the schema alone shows to be unusable."""
+        kinds = [feature for leaf in leaves if not leaf.is_sequence for feature in leaf.features]
+        for name in self.key:
+            if name not in dict(kinds):
+                raise OptionError(
+                    f'The split key "{name}" is not a feature. {suggest(name, dict(kinds))}'
+                )
+            if (name, Kind.FLOAT) in kinds:
+                raise OptionError(f'split key "{name}": {_IS_FLOAT}')
 
     def split(self, records: Records, keys: Records | None = None) -> list[Records]:
         """The records of each split. `keys` replaces the bytes that would be hashed."""
@@ -68,7 +94,8 @@ def key_bytes(records: Records, names: Sequence[str]) -> Records:
             reason = "it is missing.\nChoose a feature that every row has, or fill its nulls."
             raise RowError(reason, int(present.argmin()), subject, "record")
         if feature.kind is Kind.FLOAT:
-            reason = "it is a float, whose rounding could move a row.\nChoose an int64 or bytes feature."
-            raise RowError(reason, 0, subject, "record")
-    explicit = [replace(item, cells=Level(len(records), item.cells.explicit_offsets())) for item in features]
+            raise RowError(_IS_FLOAT, 0, subject, "record")
+    explicit = [
+        replace(item, cells=Level(len(records), item.cells.explicit_offsets())) for item in features
+    ]
     return serialize_bare(explicit, len(records))

@@ -59,7 +59,9 @@ def _beam(path: str) -> Any:
     except ValueError:
         scheme = path.split(":")[0]
         extra = _BEAM_EXTRAS.get(scheme)
-        way_out = f"Install apache-beam[{extra}]." if extra else "Use gs, s3, azfs, hdfs or a local path."
+        way_out = (
+            f"Install apache-beam[{extra}]." if extra else "Use gs, s3, azfs, hdfs or a local path."
+        )
         raise FileError(f"{path}: Beam has no file system for {scheme}://. {way_out}") from None
 
 
@@ -94,6 +96,18 @@ def make_folder(folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
 
 
+def missing_folders(path: str) -> Iterator[str]:
+    """The local folders above a path that do not exist yet."""
+    while not is_remote(path) and (path := os.path.dirname(path)) and not os.path.lexists(path):
+        yield path
+
+
+def is_same_file(first: str, second: str) -> bool:
+    return first == second or (
+        os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
+    )
+
+
 def find_file(path: str) -> File | None:
     """The file of exactly this name. A pipe counts; a folder does not."""
     with reporting(path, "read it"):
@@ -118,7 +132,9 @@ def list_files(prefix: str, recursive: bool = True) -> Iterator[File]:
             yield from _list_local(*split(prefix), recursive, ())
 
 
-def _list_local(folder: str, start: str, recursive: bool, parents: tuple[str, ...]) -> Iterator[File]:
+def _list_local(
+    folder: str, start: str, recursive: bool, parents: tuple[str, ...]
+) -> Iterator[File]:
     real = os.path.realpath(folder or ".")
     if real in parents or not os.path.isdir(real):  # A link may lead back up.
         return

@@ -66,7 +66,9 @@ def tasks_by_shard(parts: Sequence[Part], shards: int, size: int) -> list[Task]:
         first_part = int(np.searchsorted(starts, bounds[first], side="right")) - 1
         last_part = int(np.searchsorted(starts, bounds[last]))
         skipped = int(bounds[first] - starts[first_part])
-        tasks.append(Task(first, parts[first_part:last_part], skipped, tuple(counts[first:last].tolist())))
+        tasks.append(
+            Task(first, parts[first_part:last_part], skipped, tuple(counts[first:last].tolist()))
+        )
     return tasks
 
 
@@ -84,7 +86,10 @@ def positioned(task: Task, batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
             first, last = max(bounds[shard], start) - start, min(bounds[shard + 1], end) - start
             if first < last:
                 is_rows = isinstance(batch, pa.RecordBatch)
-                yield task.position + shard, slice_batch(batch, first, last) if is_rows else batch[first:last]
+                yield (
+                    task.position + shard,
+                    slice_batch(batch, first, last) if is_rows else batch[first:last],
+                )
             if bounds[shard + 1] > end:
                 break
             shard += 1
@@ -92,4 +97,6 @@ def positioned(task: Task, batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         if bounds[-1] <= start and bounds[-1] < planned:
             return  # The rest of the part is the next task's.
     if start != planned:
-        raise DataError(f"{task.parts[-1].path}: the input changed while the job ran. Run it again.")
+        raise DataError(
+            f"{task.parts[-1].path}: the input changed while the job ran. Run it again."
+        )

@@ -54,7 +54,9 @@ class Unframer:
                 data = stream.peek(size + FRAMING_BYTES)
             # After damage, start small: the kernel first walks all that it is given.
             span = max(self._batch_bytes if refill else 0, (size or 0) + FRAMING_BYTES, 1 << 12)
-            count, used, stop, offsets, payloads = framing.unframe(data[:span], self._limit, allocate)
+            count, used, stop, offsets, payloads = framing.unframe(
+                data[:span], self._limit, allocate
+            )
             refill = stop == framing.Stop.INCOMPLETE
             if count:
                 yield from_byte_strings(offsets[: 8 * count + 8], payloads)

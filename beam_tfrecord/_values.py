@@ -68,7 +68,9 @@ def to_values(array: pa.Array, valid: Mask | None, kind: Kind, mapping: Mapping)
     if kind is Kind.BYTES:
         return as_large_binary(_to_text(array))
     if pa.types.is_decimal(array.type):
-        values = _decimals_to_int64(array, valid) if kind is Kind.INT64 else _decimals_to_float64(array)
+        values = (
+            _decimals_to_int64(array, valid) if kind is Kind.INT64 else _decimals_to_float64(array)
+        )
     else:
         values = numbers(array)
     if kind is Kind.INT64:
@@ -81,8 +83,10 @@ def _to_int64(values: NDArray[Any], valid: Mask | None, keep_bits: bool) -> Indi
         refuse_first(
             values.view(np.int64) < 0,
             valid,
-            lambda i: f"{values[i]} is too large for int64.\n"
-            'Pass uint64="bits" (--uint64 bits) to keep its bits, as a negative number.',
+            lambda i: (
+                f"{values[i]} is too large for int64.\n"
+                'Pass uint64="bits" (--uint64 bits) to keep its bits, as a negative number.'
+            ),
         )
     with np.errstate(invalid="ignore"):
         if values.dtype.kind == "f":
@@ -118,8 +122,10 @@ def _parse_numbers(array: pa.Array, valid: Mask | None, target: pa.DataType) -> 
     return convert_or_locate(
         array,
         lambda part: part.cast(pa.large_string()).cast(target),
-        lambda i, _: f"{array[i].as_py()[:60]!r} cannot be read as {target}.\n"
-        "Correct the value, or drop the column's cast.",
+        lambda i, _: (
+            f"{array[i].as_py()[:60]!r} cannot be read as {target}.\n"
+            "Correct the value, or drop the column's cast."
+        ),
     )
 
 
@@ -142,8 +148,10 @@ def _rescale(ticks: NDArray[Any], valid: Mask | None, old: int, new: int) -> Ind
     refuse_first(
         (wide > limit) | (wide < -limit),
         valid,
-        lambda i: f"the time {wide[i]} overflows int64 in the finer unit.\n"
-        "Use a coarser unit (time_unit, --time-unit).",
+        lambda i: (
+            f"the time {wide[i]} overflows int64 in the finer unit.\n"
+            "Use a coarser unit (time_unit, --time-unit)."
+        ),
     )
     return wide * (old // new)
 
@@ -192,8 +200,14 @@ def from_values(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.A
     return convert_or_locate(
         values,
         lambda part: _restore(part, target, mapping),
-        lambda i, _: f"{repr(values[i].as_py())[:60]} does not fit {target}.\n"
-        + ("Read it as binary." if compat.is_text(target) else "Use a wider type in the schema."),
+        lambda i, _: (
+            f"{repr(values[i].as_py())[:60]} does not fit {target}.\n"
+            + (
+                "Read it as binary."
+                if compat.is_text(target)
+                else "Use a wider type in the schema."
+            )
+        ),
     )
 
 

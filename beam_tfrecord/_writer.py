@@ -33,7 +33,9 @@ class RecordFile:
         threads = compression.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
         with storage.reporting(label, "write it"):
             self._file = storage.create(path)
-        self._compressor = CODECS[compression.codec].compressor(self._put, compression.level, threads)
+        self._compressor = CODECS[compression.codec].compressor(
+            self._put, compression.level, threads
+        )
 
     def _put(self, data: Bytes) -> None:
         with storage.reporting(self._label, "write it"):

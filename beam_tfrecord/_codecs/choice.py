@@ -82,7 +82,9 @@ def _codec_of_suffix(path: str) -> Codec | None:
 def split_codec_suffix(path: str) -> tuple[str, str]:
     """The path without a codec suffix at its very end, and that suffix."""
     start, end = _suffix_span(path)
-    return (path[:start], path[start:]) if _codec_of_suffix(path) and end == len(path) else (path, "")
+    return (
+        (path[:start], path[start:]) if _codec_of_suffix(path) and end == len(path) else (path, "")
+    )
 
 
 def codec_named(name: str | None) -> Codec | None:
@@ -125,9 +127,13 @@ class Compression:
         codec = asked or CODECS[codec_for_path(path, default)]
         check_count("compression_threads", threads)
         if level is not None and not codec.levels:
-            _LOG.warning("%s: the codec %s has no levels, so %r is ignored.", path, codec.name, level)
+            _LOG.warning(
+                "%s: the codec %s has no levels, so %r is ignored.", path, codec.name, level
+            )
             level = None
-        if level is not None and (isinstance(level, bool | float | str) or int(level) not in codec.levels):
+        if level is not None and (
+            isinstance(level, bool | float | str) or int(level) not in codec.levels
+        ):
             raise OptionError(
                 f"{path}: {codec.name} takes levels from {codec.levels[0]} to {codec.levels[-1]}, "
                 f"not {level!r}."
@@ -139,9 +145,15 @@ def codec_of_bytes(head: bytes) -> Codec | None:
     return next((codec for codec in CODECS.values() if codec.starts_like(head)), None)
 
 
-def codec_for_reading(path: str, head: bytes, compression_type: str | None, warn: bool = True) -> Codec:
+def codec_for_reading(
+    path: str, head: bytes, compression_type: str | None, warn: bool = True
+) -> Codec:
     """The bytes decide wherever they are plain. Otherwise the named codec reports the damage."""
-    asked, by_suffix, by_bytes = codec_named(compression_type), _codec_of_suffix(path), codec_of_bytes(head)
+    asked, by_suffix, by_bytes = (
+        codec_named(compression_type),
+        _codec_of_suffix(path),
+        codec_of_bytes(head),
+    )
     if not head:
         return NONE
     if by_bytes is None:
@@ -165,7 +177,9 @@ def foreign_format(path: str, head: bytes) -> str | None:
     suffix = path[slice(*_suffix_span(path))].lower()
     if name := "Hadoop's LZ4" if _is_hadoop_lz4(head) else _FOREIGN_SUFFIXES.get(suffix):
         return f"{name}, a codec that this library lacks"
-    text = head.decode("utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "ignore")
+    text = head.decode(
+        "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "ignore"
+    )
     is_text = len(text) > len(head) / 4 and "".join(text.split()).isprintable()
     return "a text file" if is_text and len(head) > 1 else None
 
@@ -176,7 +190,9 @@ def _is_hadoop_lz4(head: bytes) -> bool:
     if not 0 < size <= total + total // 255 + 16 or total > 1 << 26:
         return False
     if len(head) < 8 + size:  # Too long to try: go by the literals that it must start with.
-        return 1 <= head[8] >> 4 <= 8 and not CODECS["snappy"].starts_like(head) if head[8:] else False
+        return (
+            1 <= head[8] >> 4 <= 8 and not CODECS["snappy"].starts_like(head) if head[8:] else False
+        )
     try:
         pa.decompress(head[8 : 8 + size], total, "lz4_raw")
     except (pa.ArrowException, OSError):

@@ -14,6 +14,8 @@ Write: TypeAlias = Callable[[Bytes], None]
 # The most that one step of decompression returns, however well the file compresses.
 OUTPUT_BYTES = 1 << 20
 JOB_BYTES = 1 << 20
+# An empty chunk that marks the end of each gzip member or zlib stream, for those who count them.
+END_OF_MEMBER = memoryview(b"")
 
 _T = TypeVar("_T")
 

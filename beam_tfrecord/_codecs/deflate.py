@@ -16,7 +16,7 @@ from zlib_ng import zlib_ng
 from .._byte_stream import Bytes, ByteStream
 from .._errors import first_line
 from . import plain
-from .codec import OUTPUT_BYTES, ParallelCompressor, StreamError, Write, cut_short
+from .codec import END_OF_MEMBER, OUTPUT_BYTES, ParallelCompressor, StreamError, Write, cut_short
 
 _WINDOW_BYTES = 1 << 15
 _RAW, _ZLIB, _GZIP = -15, 15, 31
@@ -118,7 +118,7 @@ def decompress_zlib(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes
     return _inflate(source, _ZLIB, "zlib")
 
 
-def _inflate(source: ByteStream, container: int, name: str) -> Iterator[bytes]:
+def _inflate(source: ByteStream, container: int, name: str) -> Iterator[Bytes]:
     while not source.at_end():
         stream = zlib_ng.decompressobj(container)
         while not stream.eof:
@@ -131,8 +131,11 @@ def _inflate(source: ByteStream, container: int, name: str) -> Iterator[bytes]:
                 raise StreamError(f"the {name} stream is damaged ({cause})") from None
             if not (data or output or stream.eof):
                 raise cut_short(name)
-            source.skip(len(data) - len(stream.unused_data if stream.eof else stream.unconsumed_tail))
+            source.skip(
+                len(data) - len(stream.unused_data if stream.eof else stream.unconsumed_tail)
+            )
             yield output
+        yield END_OF_MEMBER
 
 
 def _salvage(stream: Any, data: memoryview) -> bytes:

@@ -44,7 +44,10 @@ def build(frames: list[tuple[int, int, int]], padding: int = 0) -> bytes:
     entries += _FOOTER.pack(len(frames) + 1, 0, _SEEKABLE_MAGIC)
     checked = counts + _FRAME_HEADER.pack(_TABLE_MAGIC, len(entries)) + entries
     size = counts_size - _FRAME_HEADER.size
-    return _COUNTS_HEADER.pack(COUNTS_MAGIC, size, _NAME_AND_VERSION, framing.masked_crc(checked)) + checked
+    return (
+        _COUNTS_HEADER.pack(COUNTS_MAGIC, size, _NAME_AND_VERSION, framing.masked_crc(checked))
+        + checked
+    )
 
 
 def counts_frame_size(frames: int) -> int:

@@ -1,8 +1,8 @@
 """The three things called Snappy. We write TensorFlow's, and read all.
 
-    TensorFlow's   (big-endian compressed size, raw block), repeated
-    Hadoop's       big-endian uncompressed total, then such blocks until it is reached; repeated
-    framed         (type, three-byte size, masked CRC32C, data), repeated, after a magic chunk
+TensorFlow's   (big-endian compressed size, raw block), repeated
+Hadoop's       big-endian uncompressed total, then such blocks until it is reached; repeated
+framed         (type, three-byte size, masked CRC32C, data), repeated, after a magic chunk
 """
 
 import struct

@@ -2,7 +2,9 @@
 
 from importlib.util import find_spec
 
-if not all(find_spec(f"{__name__}.{name}") for name in ("decoder", "encoder", "framing", "hashing")):
+if not all(
+    find_spec(f"{__name__}.{name}") for name in ("decoder", "encoder", "framing", "hashing")
+):
     raise ImportError(
         f"beam-tfrecord's kernels are not built for this Python in {__path__[0]}.\n"
         "In a checkout, run `pip install -e .` (or `make demo`). "

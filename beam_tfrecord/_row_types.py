@@ -1,0 +1,129 @@
+"""Infers a schema from Python rows. What is known already never changes; only gaps are filled."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from . import _arrow_compat as compat
+from ._leaves import MAX_NESTING, natural_kind
+from ._python_scalars import natural_type
+from ._rows import NoneType, dict_maker
+
+# Among numbers in one batch, and among strings, the later type takes the earlier ones.
+_WIDENING = (
+    (pa.bool_(), pa.int64(), pa.uint64(), pa.float32(), pa.float64()),
+    (pa.int64(), pa.decimal256(76, 38)),
+    (pa.large_string(), pa.large_binary()),
+)
+
+
+def infer_schema(rows: list[Any], known: pa.Schema) -> pa.Schema:
+    """Whatever does not fit is left for the conversion, which names the row."""
+    return pa.schema(list(_infer(rows, pa.struct(list(known)), 0)))
+
+
+def _infer(values: list[Any], known: pa.DataType, depth: int) -> pa.DataType:
+    if depth > MAX_NESTING or not _has_gaps(known):
+        return known
+    classes = [item for item in dict.fromkeys(map(type, values)) if item is not NoneType]
+    if not classes:
+        return known
+    is_open = pa.types.is_null(known)
+    if pa.types.is_struct(known) or (is_open and dict_maker(classes[0])):
+        return _infer_struct(values, classes, [] if is_open else list(known), depth)
+    first = next(value for value in values if value is not None)
+    if pa.types.is_large_list(known) or (is_open and _is_list(first)):
+        return pa.large_list(
+            _infer_items(values, pa.null() if is_open else known.value_type, depth)
+        )
+    if isinstance(first, np.ndarray):
+        return _dtype_type(first)
+    found = [item for item in map(natural_type, classes) if item is not None]
+    return _widest(found) if found else known
+
+
+def _has_gaps(known: pa.DataType) -> bool:
+    while pa.types.is_large_list(known):
+        known = known.value_type
+    return bool(pa.types.is_null(known) or pa.types.is_struct(known))
+
+
+def _is_list(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, list | tuple | range)
+
+
+def _infer_struct(
+    values: list[Any], classes: list[type], known: list[pa.Field], depth: int
+) -> pa.DataType:
+    makers = {item: maker for item in classes if (maker := dict_maker(item))}
+    rows = values
+    if set(map(type, values)) != {dict}:
+        rows = [makers[type(value)](value) for value in values if type(value) in makers]
+    types = {field.name: field.type for field in known}
+    for key in dict.fromkeys(chain.from_iterable(rows)):
+        if isinstance(key, str) and _has_gaps(current := types.get(key, pa.null())):
+            types[key] = _infer([row.get(key) for row in rows], current, depth + 1)
+    return pa.struct(list(types.items()))
+
+
+def _infer_items(values: list[Any], known: pa.DataType, depth: int) -> pa.DataType:
+    lists = [value for value in values if _is_list(value)]
+    arrays = [
+        item for item in lists if isinstance(item, np.ndarray) and item.dtype.kind in "biufmM"
+    ]
+    if not arrays or not pa.types.is_null(known):
+        plain = (item.tolist() if isinstance(item, np.ndarray) else item for item in lists)
+        return _infer(list(chain.from_iterable(plain)), known, depth + 1)
+    # np.array([]) is float64 whatever it stands for, so an empty array has no say.
+    arrays = [item for item in arrays if item.size or item.dtype != np.float64]
+    if not arrays:
+        return known
+    item_type = _widest(
+        [_dtype_type(item) for item in {item.dtype: item for item in arrays}.values()]
+    )
+    inner_shape = arrays[0].shape[1:]
+    if not inner_shape:
+        return item_type
+    # The first axis may vary, as in a spectrogram. The values are flattened row-major.
+    if compat.HAS_TENSORS:
+        return pa.fixed_shape_tensor(item_type, inner_shape)
+    for _ in inner_shape:
+        item_type = pa.large_list(item_type)
+    return item_type
+
+
+def _dtype_type(array: NDArray[Any]) -> pa.DataType:
+    if array.dtype.kind == "f" and array.dtype.itemsize <= 4:
+        return pa.float32()
+    found = natural_type(type(array.item()) if array.dtype == object else array.dtype.type)
+    return pa.null() if found is None else found
+
+
+def _widest(types: list[pa.DataType]) -> pa.DataType:
+    widest = types[0]
+    for other in types[1:]:
+        for order in _WIDENING:
+            if widest in order and other in order:
+                widest = max(widest, other, key=order.index)
+    return widest
+
+
+def feature_forms(
+    data_type: pa.DataType, path: str = "", lists: int = 0
+) -> Iterator[tuple[str, str]]:
+    """Each leaf whose type is known, with what must not differ between workers."""
+    if pa.types.is_struct(data_type):
+        for child in data_type:
+            yield from feature_forms(
+                child.type, f"{path}/{child.name}" if path else child.name, lists
+            )
+    elif pa.types.is_large_list(data_type):
+        yield from feature_forms(data_type.value_type, path, lists + 1)
+    elif kind := natural_kind(data_type.value_type if compat.is_tensor(data_type) else data_type):
+        yield path, kind.label + (f" in {lists} levels of lists" if lists > 1 else "")

@@ -1,0 +1,178 @@
+"""TFRecord files of every codec as a `tf.data.Dataset`, and the specs that parse them."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+from typing_extensions import Unpack
+
+from . import _mapping
+from ._arrays import byte_strings
+from ._decode import schema_leaves
+from ._errors import OptionError, check_count
+from ._features import Kind
+from ._leaves import Leaf, item_type, wrapped_type
+from ._matching import match_files
+from ._ranges import FileRange
+from ._reader import Reader, without_damage
+
+__all__ = ["TFRecordDataset", "feature_spec"]
+
+_BATCH_BYTES = 1 << 20
+_DTYPES = {Kind.INT64: tf.int64, Kind.FLOAT: tf.float32, Kind.BYTES: tf.string}
+
+
+def TFRecordDataset(
+    filenames: Any,
+    compression_type: str | None = "auto",
+    buffer_size: int | None = None,
+    num_parallel_reads: int | None = None,
+) -> tf.data.Dataset:
+    """A data set of serialized records, as `tf.data.TFRecordDataset`, for every codec we read.
+
+    Args:
+      filenames: A path or pattern, a list or string tensor of them, or a data set of them.
+      compression_type: By default the codec is decided for each file. TensorFlow's names, and
+        "ZSTD", insist on one.
+      buffer_size: About how many bytes of records each open file hands over at once.
+      num_parallel_reads: How many files to read at once, taking a record from each in turn; or
+        `tf.data.AUTOTUNE`. By default they are read one after another.
+    """
+    check_count("buffer_size", buffer_size, least=0)
+    if num_parallel_reads != tf.data.AUTOTUNE:
+        check_count("num_parallel_reads", num_parallel_reads)
+    reader = Reader(
+        "auto" if compression_type is None else compression_type,
+        batch_bytes=buffer_size or _BATCH_BYTES,
+    )
+
+    def chunks(pattern: bytes) -> Iterator[tuple[bytes, Any, Any]]:
+        for file in match_files(os.fsdecode(pattern)):
+            for records in without_damage(reader.read(FileRange(file.path))):
+                offsets, data = byte_strings(records)
+                yield (
+                    data[offsets[0] : offsets[-1]].to_pybytes(),
+                    offsets[:-1] - offsets[0],
+                    np.diff(offsets),
+                )
+
+    def read(pattern: tf.Tensor) -> tf.data.Dataset:
+        positions = tf.TensorSpec([None], tf.int64)
+        signature = (tf.TensorSpec([], tf.string), positions, positions)
+        # One buffer and its offsets cross from Python; TensorFlow cuts the records out.
+        handed_over = tf.data.Dataset.from_generator(
+            chunks, args=(pattern,), output_signature=signature
+        )
+        return handed_over.prefetch(1).map(_cut).prefetch(1).unbatch()
+
+    names = _names(filenames)
+    if num_parallel_reads is None:
+        return names.flat_map(read)
+    cycle_length = None if num_parallel_reads == tf.data.AUTOTUNE else num_parallel_reads
+    return names.interleave(read, cycle_length, num_parallel_calls=num_parallel_reads)
+
+
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def _cut(data: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    return tf.strings.substr(data, starts, lengths)
+
+
+def _names(filenames: Any) -> tf.data.Dataset:
+    if isinstance(filenames, tf.data.Dataset):
+        if filenames.element_spec != tf.TensorSpec([], tf.string):
+            raise OptionError(
+                f"A data set of file names must hold strings, not {filenames.element_spec}."
+            )
+        return filenames
+    if not tf.is_tensor(filenames):
+        patterns = np.ravel(np.array(filenames, object)).tolist()
+        if not any(map(tf.is_tensor, patterns)):
+            # Matched now, so that a wrong path fails here and each file can be read in parallel.
+            patterns = [
+                os.fsencode(file.path)
+                for item in patterns
+                for file in match_files(os.fsdecode(item))
+            ]
+        filenames = patterns
+    return tf.data.Dataset.from_tensor_slices(
+        tf.reshape(tf.convert_to_tensor(filenames, tf.string), [-1])
+    )
+
+
+def feature_spec(
+    schema: pa.Schema,
+    *,
+    required: bool | Collection[str] = False,
+    defaults: Mapping[str, Any] | None = None,
+    **mapping: Unpack[_mapping.MappingOptions],
+) -> dict[str, Any]:
+    """The `tf.io.parse_example` spec for the Examples that a schema's rows encode to.
+
+    A list is a `RaggedFeature`. A scalar, fixed-size list or tensor is a `FixedLenFeature` if it
+    cannot be missing. Otherwise it is a `VarLenFeature`, so that no missing value passes for 0.
+
+    Args:
+      schema: The Arrow schema, as from `pyarrow.parquet.read_schema`.
+      required: The features that are never null although the schema allows it, or True for all.
+        Parsing fails if one is missing.
+      defaults: Feature name -> the value that stands in when it is missing.
+      **mapping: The options that the records were encoded with.
+    """
+    leaves = [leaf for leaf in schema_leaves(schema, _mapping.Mapping.of(mapping)) if leaf.kind]
+    names = [leaf.name for leaf in leaves]
+    defaults = defaults or {}
+    always = names if required is True else _mapping.name_list(required or ())
+    for name in (*always, *defaults):
+        if name not in names:
+            raise OptionError(f'"{name}" is not a feature. {_mapping.suggest(name, names)}')
+    spec = {}
+    for leaf in leaves:
+        dtype, (shape, nullable) = _DTYPES[leaf.kind], _shape(schema, leaf)
+        if shape is None:
+            if leaf.name in defaults:
+                raise OptionError(
+                    f'"{leaf.name}" is a list, which needs no default: a missing one is empty.'
+                )
+            spec[leaf.name] = _ragged(leaf)
+        elif leaf.name in defaults:
+            default = np.broadcast_to(np.array(defaults[leaf.name], object), shape).tolist()
+            spec[leaf.name] = tf.io.FixedLenFeature(shape, dtype, default)
+        elif leaf.name in always or not nullable:
+            spec[leaf.name] = tf.io.FixedLenFeature(shape, dtype)
+        else:
+            spec[leaf.name] = tf.io.VarLenFeature(dtype)
+    return spec
+
+
+def _tensor_shape(leaf: Leaf) -> list[int]:
+    if leaf.tensor is None:
+        return []
+    return [
+        leaf.tensor.shape[axis] for axis in leaf.tensor.permutation or range(len(leaf.tensor.shape))
+    ]
+
+
+def _shape(schema: pa.Schema, leaf: Leaf) -> tuple[list[int] | None, bool]:
+    """The leaf's shape in each row, if it is fixed, and whether a row may lack it."""
+    field, route = schema.field(leaf.route[0]), list(leaf.route[1:])
+    data_type, nullable = field.type, field.nullable
+    while item_type(data_type) is None and data_type not in (leaf.type, leaf.tensor or leaf.type):
+        if (inner := wrapped_type(data_type)) is None:
+            field = data_type[route.pop(0)]
+            inner, nullable = field.type, nullable or field.nullable
+        data_type = inner
+    if leaf.depth == 0:
+        return _tensor_shape(leaf), nullable
+    if leaf.depth == 1 and pa.types.is_fixed_size_list(data_type) and leaf.null_items != "drop":
+        return [data_type.list_size, *_tensor_shape(leaf)], nullable
+    return None, nullable
+
+
+def _ragged(leaf: Leaf) -> tf.io.RaggedFeature:
+    (values, kind), *lengths = leaf.features
+    partitions = [tf.io.RaggedFeature.RowLengths(name) for name, _ in lengths]
+    partitions += map(tf.io.RaggedFeature.UniformRowLength, _tensor_shape(leaf))
+    return tf.io.RaggedFeature(_DTYPES[kind], values, partitions, row_splits_dtype=tf.int64)

@@ -1,0 +1,122 @@
+"""A tfx-bsl TFXIO over our reader and decoder, for TensorFlow Data Validation and Transform."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+from tensorflow_metadata.proto.v0 import schema_pb2
+from tfx_bsl.coders import batch_util
+from tfx_bsl.tfxio import dataset_options, tensor_representation_util, tf_example_record
+
+import beam_tfrecord
+
+from ._arrays import record_batch
+from ._matching import Patterns, match_files
+from ._mapping import name_list
+from ._nested import list_array
+from ._records import as_records
+from .tfdata import TFRecordDataset
+
+__all__ = ["TFExampleRecord"]
+
+_RAW_TYPE = pa.large_list(pa.large_binary())
+
+
+class TFExampleRecord(tf_example_record.TFExampleRecord):
+    """As tfx-bsl's class of this name, and with the same batches, for files of any codec.
+
+    Args:
+      file_pattern: A file, glob, folder, comma list or `name@N.ext`, or a list of them.
+      validate: Whether to check that files match while a pipeline is built.
+      schema: The features to decode. Default: all that occur in a batch.
+      raw_record_column_name: If given, a last column of this name holds the serialized records.
+      telemetry_descriptors: Names the component in tfx-bsl's metrics.
+    """
+
+    def __init__(
+        self,
+        file_pattern: Patterns,
+        validate: bool = True,
+        schema: schema_pb2.Schema | None = None,
+        raw_record_column_name: str | None = None,
+        telemetry_descriptors: list[str] | None = None,
+    ) -> None:
+        patterns = list(name_list(file_pattern))
+        super().__init__(patterns, validate, schema, raw_record_column_name, telemetry_descriptors)
+        self._validate = validate
+
+    def RawRecordBeamSource(self) -> beam.PTransform:
+        """Without tfx-bsl's metrics for each record, which would break the batches up."""
+        return self._RawRecordBeamSourceInternal()
+
+    def _RawRecordBeamSourceInternal(self) -> beam.PTransform:
+        return beam_tfrecord.ReadFromTFRecord(self._file_pattern, validate=self._validate)
+
+    def _RawRecordToRecordBatchInternal(self, batch_size: int | None = None) -> beam.PTransform:
+        decoder = self._decoder()
+        if batch_size is None and decoder.raw_column is None:
+            return beam_tfrecord.ExamplesToRecordBatches(decoder.schema)
+        batch = batch_util.BatchRecords(batch_size, self.telemetry_descriptors)
+        return "Batch" >> batch | "Decode" >> beam.Map(decoder).with_output_types(pa.RecordBatch)
+
+    def _decoder(self) -> "_Decoder":
+        schema = None if self._schema is None else self._ArrowSchemaNoRawRecordColumn()
+        return _Decoder(schema, self.raw_record_column_name)
+
+    def _ProjectImpl(self, tensor_names: list[str]) -> "TFExampleRecord":
+        schema = tensor_representation_util.ProjectTensorRepresentationsInSchema(self._schema, tensor_names)
+        return TFExampleRecord(
+            self._file_pattern, self._validate, schema, self.raw_record_column_name, self.telemetry_descriptors
+        )
+
+    def RecordBatches(self, options: dataset_options.RecordBatchesOptions) -> Iterator[pa.RecordBatch]:
+        """Decoded batches, outside a pipeline."""
+        return map(self._decoder(), self._record_batches(options, 1).as_numpy_iterator())
+
+    def RawRecordTensorFlowDataset(self, options: dataset_options.TensorFlowDatasetOptions) -> tf.data.Dataset:
+        """Batches of serialized records."""
+        return self._record_batches(options, options.reader_num_threads)
+
+    def TensorFlowDataset(self, options: dataset_options.TensorFlowDatasetOptions) -> tf.data.Dataset:
+        """Batches of tensors, as the schema's tensor representations describe them."""
+        spec, tensor_names = self._GetTfExampleParserConfig()
+        dataset = self.RawRecordTensorFlowDataset(options).map(
+            lambda records: self._RenameFeatures(tf.io.parse_example(records, spec), tensor_names),
+            num_parallel_calls=tf.data.AUTOTUNE,
+        )
+        if options.label_key is not None:
+            dataset = self._PopLabelFeatureFromDataset(dataset, options.label_key)
+        return dataset.prefetch(tf.data.AUTOTUNE)
+
+    def _record_batches(self, options: Any, readers: int | None) -> tf.data.Dataset:
+        paths = [file.path for file in match_files(self._file_pattern)]
+        files = tf.data.Dataset.from_tensor_slices(paths)
+        if options.shuffle:
+            files = files.shuffle(len(paths), options.shuffle_seed)
+        records = TFRecordDataset(files, num_parallel_reads=readers)
+        if options.shuffle:
+            records = records.shuffle(options.shuffle_buffer_size, options.shuffle_seed)
+        # Endless batches are all full, and saying so gives them a static shape.
+        is_full = options.drop_final_batch or options.num_epochs is None
+        return records.repeat(options.num_epochs).batch(options.batch_size, is_full)
+
+
+class _Decoder:
+    def __init__(self, schema: pa.Schema | None, raw_column: str | None) -> None:
+        self.schema, self.raw_column = schema, raw_column
+
+    def __call__(self, serialized: Any) -> pa.RecordBatch:
+        records = as_records(serialized)
+        batch = beam_tfrecord.decode_examples(records, self.schema)
+        if self.raw_column is None:
+            return batch
+        if self.raw_column in batch.schema.names:
+            raise beam_tfrecord.OptionError(
+                f'raw_record_column_name is "{self.raw_column}", as a feature is. Use another name.'
+            )
+        raw = list_array(_RAW_TYPE, np.arange(len(records) + 1, dtype=np.int64), records, None)
+        schema = batch.schema.append(pa.field(self.raw_column, _RAW_TYPE))
+        return record_batch([*batch.columns, raw], schema, len(records))

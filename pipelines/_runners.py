@@ -1,0 +1,59 @@
+"""Checks, before a job starts, that its runner can give right results and has the package."""
+
+import os
+
+from apache_beam.options.pipeline_options import (
+    PipelineOptions,
+    PortableOptions,
+    SetupOptions,
+    StandardOptions,
+    WorkerOptions,
+)
+
+from beam_tfrecord._errors import OptionError
+
+_LOCAL_RUNNERS = ("direct", "fnapi", "prism", "interactive", "render")
+
+
+def runner_name(options: PipelineOptions) -> str:
+    """Without module or suffix, in lower case. Beam takes every such spelling."""
+    runner = options.view_as(StandardOptions).runner or "direct"
+    name = runner if isinstance(runner, str) else type(runner).__name__
+    return name.split(".")[-1].lower().removesuffix("runner")
+
+
+def is_local(options: PipelineOptions) -> bool:
+    return runner_name(options).endswith(_LOCAL_RUNNERS)
+
+
+def check_runner(options: PipelineOptions) -> None:
+    if runner_name(options) == "dask":
+        raise OptionError(
+            "DaskRunner is not supported: it merges tagged outputs and skips sinks, silently.\n"
+            "Leave --runner out to run locally, or use Dataflow, Flink, Spark or Prism."
+        )
+    if not is_local(options) and not _may_bring_the_package(options):
+        raise OptionError(
+            "Nothing would install beam-tfrecord on the workers.\n"
+            "Pass --extra_package=dist/beam_tfrecord-VERSION-PLATFORM.whl (from `pip wheel --no-deps -w dist .`), "
+            "or --sdk_container_image with an image that has it."
+        )
+
+
+def _may_bring_the_package(options: PipelineOptions) -> bool:
+    setup, portable = options.view_as(SetupOptions), options.view_as(PortableOptions)
+    packages = [
+        os.path.basename(path).lower().replace("-", "_") for path in setup.extra_packages or ()
+    ]
+    workers = options.view_as(WorkerOptions)
+    return bool(
+        any(name.startswith("beam_tfrecord") for name in packages)
+        or setup.setup_file
+        or setup.requirements_file
+        or workers.sdk_container_image
+        or workers.sdk_harness_container_image_overrides
+        # With these, the user has set up the workers' environment.
+        or portable.environment_config
+        or portable.environment_options
+        or portable.environment_type in ("LOOPBACK", "EXTERNAL", "PROCESS")
+    )

@@ -1,0 +1,175 @@
+"""Runs a conversion for the command line: progress, clean-up, and errors without tracebacks."""
+
+import logging
+import os
+import re
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.metrics import MetricsFilter
+from apache_beam.options.pipeline_options import (
+    DirectOptions,
+    GoogleCloudOptions,
+    PipelineOptions,
+    StandardOptions,
+    TestOptions,
+)
+from tqdm import tqdm
+
+from beam_tfrecord import _storage as storage
+from beam_tfrecord._codecs.choice import usable_cores
+from beam_tfrecord._errors import Error, first_line
+from beam_tfrecord._output import Output
+from beam_tfrecord._tasks import Part
+from beam_tfrecord.transforms import _counters as counters
+from beam_tfrecord.transforms._conversion import SHARD_BYTES, Convert
+
+from ._runners import is_local, runner_name
+from ._terminal import print_summary
+
+# DirectRunner would first try to download Prism.
+_IN_PROCESS_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+_OUR_ERROR = re.compile(r"beam_tfrecord\.[\w.]+: (.+?) \[while running ", re.DOTALL)
+
+
+def run(job: Convert, options: PipelineOptions, verbose: bool, started: float) -> None:
+    standard = options.view_as(StandardOptions)
+    if standard.runner is None or runner_name(options) == "fnapi":
+        standard.runner = _IN_PROCESS_RUNNER
+    outputs = job.outputs.get()
+    for output in outputs:
+        output.check_before_work()
+    # Read here too, so that whatever the footers show fails before a job is submitted.
+    parts = job.parts()
+    local = is_local(options)
+    if local:
+        _use_every_core(options, parts)
+    with _beam_log(verbose, local), _cleaning_up(outputs, local), _progress(parts, local):
+        try:
+            pipeline = beam.Pipeline(options=options)
+            pipeline | "Convert" >> job
+            result = pipeline.run()
+            if (
+                options.view_as(TestOptions).dry_run
+                or options.view_as(GoogleCloudOptions).template_location
+            ):
+                print("The job graph was built, and not run.")
+                return
+            state = result.wait_until_finish()
+        except Exception as error:
+            if verbose:
+                raise
+            raise _without_beam(error) from None
+    if state not in (None, "DONE"):
+        raise Error(f"The job ended in the state {state}.")
+    totals: dict[str, int] = {}
+    for counter in result.metrics().query(MetricsFilter().with_namespace(counters.NAMESPACE))[
+        "counters"
+    ]:
+        totals[counter.key.metric.name] = totals.get(counter.key.metric.name, 0) + counter.result
+    sizes = [size for output in outputs for size in output.existing_shards().values()]
+    print_summary(
+        totals.get("records_written", 0), len(sizes), sum(sizes), time.monotonic() - started
+    )
+
+
+def _use_every_core(options: PipelineOptions, parts: list[Part]) -> None:
+    """Threads do, since reading, the kernels and the codecs all release the GIL."""
+    direct = options.view_as(DirectOptions)
+    tasks = min(len(parts), -(-sum(part.size for part in parts) // SHARD_BYTES))
+    workers = min(usable_cores(), tasks)
+    if workers > 1 and (direct.direct_running_mode, direct.direct_num_workers) == ("in_memory", 1):
+        direct.direct_running_mode, direct.direct_num_workers = "multi_threading", workers
+
+
+def _without_beam(error: BaseException) -> Error:
+    """Our own message, out of whatever the runner wrapped it in."""
+    if isinstance(error, Error):
+        return Error(str(error).split(" [while running ")[0])
+    if found := _OUR_ERROR.findall(str(error)):
+        return Error(found[-1].replace("\\n", "\n"))
+    last_line = str(error).strip().split("\n")[-1]
+    cause = (
+        first_line(error) if isinstance(error, OSError) else last_line[:500] or type(error).__name__
+    )
+    return Error(f"The job failed: {cause}\nPass --verbose for the details.")
+
+
+@contextmanager
+def _beam_log(verbose: bool, local: bool) -> Iterator[None]:
+    """Locally Beam logs each error with its traceback. Remotely it tells where to watch the job."""
+    root = logging.getLogger()
+    level, handler = root.level, logging.StreamHandler()
+    if not verbose:
+        handler.addFilter(
+            lambda record: (
+                not local and "Traceback" not in record.getMessage() and not record.exc_info
+            )
+        )
+    root.addHandler(handler)
+    root.setLevel(logging.INFO if verbose or not local else logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default" if verbose else "ignore")
+            yield
+    except BaseException:
+        if not verbose:  # Workers go on logging while they are shut down.
+            logging.disable()
+        raise
+    finally:
+        root.removeHandler(handler)
+        root.setLevel(level)
+
+
+@contextmanager
+def _cleaning_up(outputs: list[Output], local: bool) -> Iterator[None]:
+    """A failed job leaves neither temporary files nor the folders that it made."""
+    new_folders = {
+        folder for output in outputs for folder in storage.missing_folders(output.names.prefix)
+    }
+    try:
+        yield
+    except BaseException as error:
+        # A remote job outlives Ctrl-C, and still needs its files.
+        if local or not isinstance(error, KeyboardInterrupt):
+            for output in outputs:
+                output.discard_staging()
+            for folder in sorted(new_folders, reverse=True):
+                with suppress(OSError):
+                    os.rmdir(folder)
+        raise
+
+
+@contextmanager
+def _progress(parts: list[Part], local: bool) -> Iterator[None]:
+    """Shows a bar on a terminal. After a failure it stops this process's other workers."""
+    total = sum(part.rows for part in parts) if all(part.rows for part in parts) else None
+    shown = local and sys.stderr.isatty()
+    bar: Any = tqdm(total=total, unit=" rows", unit_scale=True, leave=False, disable=not shown)
+    failed = threading.Event()
+
+    def watch(name: str, amount: int) -> None:
+        if failed.is_set():
+            raise Error("The job has failed, or was interrupted.")
+        if name == "rows_read":
+            bar.update(amount)
+
+    counters.watchers.append(watch)
+    try:
+        yield
+    except BaseException:
+        failed.set()
+        for thread in threading.enumerate():
+            if thread is not threading.current_thread() and "bundle" in thread.name:
+                thread.join(5)
+        raise
+    else:
+        counters.watchers.remove(watch)
+    finally:
+        bar.close()

@@ -1,0 +1,148 @@
+"""A uniform shuffle that moves blocks: scatter records to random buckets, then permute each.
+
+Blocks carry the number of an output, so that one shuffle can serve several splits.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+
+from beam_tfrecord._arrays import byte_strings, from_numbers
+from beam_tfrecord._errors import OptionError, check_count
+from beam_tfrecord._kernels import framing
+from beam_tfrecord._records import BATCH_BYTES, Records, framed_bytes, join, partition
+
+from ._blocks import from_blocks, to_blocks
+from ._coders import Block
+from ._counters import count
+from ._gather import ANY_TIME, GatherFn
+
+BUCKET_BYTES = 128 << 20
+# With more buckets than this, blocks are joined first, or their pieces would be tiny.
+_FEW_BUCKETS = 32
+
+
+class ShuffleRecords(beam.PTransform):
+    """Mixes records uniformly within each window.
+
+    The order shows in what the next fused step, such as `WriteToTFRecord`, receives. A worker
+    holds one bucket of about 128 MB at a time, however large the input is.
+
+    Args:
+      seed: Makes the order repeatable, for as long as the runner forms the same bundles.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        super().__init__()
+        check_count("seed", seed, least=0)
+        self._seed = seed
+
+    def display_data(self) -> dict[str, str]:
+        return {"seed": str(self._seed)}
+
+    def expand(self, records: beam.PCollection) -> beam.PCollection:
+        windowing = records.windowing
+        is_endless = not records.is_bounded and isinstance(
+            windowing.windowfn, beam.window.GlobalWindows
+        )
+        if is_endless or windowing.windowfn.is_merging():
+            raise OptionError(
+                "ShuffleRecords must know each window's size. Use fixed windows, or bounded input."
+            )
+        numbered = to_blocks(records, ANY_TIME) | "Number" >> beam.Map(for_first_output)
+        return from_blocks(
+            shuffle_blocks(numbered, self._seed) | "DropNumbers" >> beam.Map(_drop_number)
+        )
+
+
+def for_first_output(block: Block) -> tuple[int, Block]:
+    return 0, block
+
+
+def _drop_number(numbered: tuple[int, Block]) -> Block:
+    return numbered[1]
+
+
+def shuffle_blocks(blocks: beam.PCollection, seed: int | None) -> beam.PCollection:
+    sizes = blocks | "Measure" >> beam.Map(_measure) | "Total" >> beam.CombinePerKey(sum)
+    return (
+        blocks
+        | "CountBuckets" >> beam.Map(_with_bucket_count, beam.pvalue.AsDict(sizes), BUCKET_BYTES)
+        | "Scatter" >> beam.ParDo(_ScatterFn(seed)).with_output_types(tuple[tuple[int, int], Block])
+        | "Group" >> beam.GroupByKey()
+        | "Permute" >> beam.FlatMap(_permute, seed)
+    )
+
+
+def _measure(numbered: tuple[int, Block]) -> tuple[int, int]:
+    return numbered[0], framed_bytes(numbered[1].records)
+
+
+def _with_bucket_count(
+    numbered: tuple[int, Block], sizes: Any, bucket_bytes: int
+) -> tuple[tuple[int, int], Block]:
+    output, block = numbered
+    return (output, sizes.get(output, 0) // bucket_bytes + 1), block
+
+
+def _fingerprint(records: Records) -> int:
+    offsets, data = byte_strings(records)
+    return framing.masked_crc(data[offsets[0] : offsets[-1]]) << 32 | framing.masked_crc(
+        np.diff(offsets)
+    )
+
+
+def _generator(seed: int | None, *context: int) -> np.random.Generator:
+    return np.random.default_rng(None if seed is None else [seed, *context])
+
+
+class _ScatterFn(GatherFn):
+    limit = 8 * BATCH_BYTES
+
+    def __init__(self, seed: int | None) -> None:
+        super().__init__(ANY_TIME)
+        self._seed = seed
+
+    def start_bundle(self) -> None:
+        super().start_bundle()
+        self._scattered = 0
+
+    def size_of(self, element: Any) -> int:
+        (_, buckets), block = element
+        return self.limit if buckets <= _FEW_BUCKETS else framed_bytes(block.records)
+
+    def convert(self, elements: list[Any]) -> Iterator[tuple[tuple[int, int], Block]]:
+        elements.sort(key=lambda element: element[0])
+        for (output, buckets), group in groupby(elements, key=lambda element: element[0]):
+            records = join([block.records for _, block in group])
+            pieces = [records]
+            if buckets > 1:
+                # Every bundle has the same seed, so their records must set them apart.
+                self._scattered += 1
+                random = _generator(self._seed, self._scattered, _fingerprint(records))
+                pieces = partition(records, random.integers(buckets, size=len(records)), buckets)
+            yield from (
+                ((output, bucket), Block(piece))
+                for bucket, piece in enumerate(pieces)
+                if len(piece)
+            )
+
+
+def _permute(
+    group: tuple[tuple[int, int], Iterable[Block]], seed: int | None
+) -> Iterator[tuple[int, Block]]:
+    (output, bucket), blocks = group
+    pieces = [block.records for block in blocks]
+    if seed is not None:  # They arrive in any order.
+        pieces.sort(key=_fingerprint)
+    records = join(pieces)
+    del pieces
+    count("shuffle_buckets")
+    order = _generator(seed, 0, output, bucket).permutation(len(records))
+    for part in np.array_split(
+        order, min(len(order), framed_bytes(records) // (BATCH_BYTES // 2) + 1)
+    ):
+        yield output, Block(records.take(from_numbers(part)))

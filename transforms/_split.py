@@ -1,0 +1,53 @@
+"""Splits Examples into train, eval and the like."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.pvalue import TaggedOutput
+
+from beam_tfrecord._split import Splitter
+
+from ._blocks import from_blocks, to_blocks
+from ._coders import Block
+from ._counters import count
+from ._gather import EXACT_TIMES
+
+
+class SplitExamples(beam.PTransform):
+    """Splits serialized Examples by TFX's rule, and returns a dict of PCollections.
+
+    A record's split depends only on the SHA-256 of its key: never on a batch, run or version.
+
+    Args:
+      splits: Each split's name and weight, such as `{"train": 2, "eval": 1}`. The order counts.
+      key: The int64 or bytes feature to hash, or several. Records with equal keys share a
+        split. By default the record's bytes are hashed.
+    """
+
+    def __init__(self, splits: Mapping[str, int], key: str | Sequence[str] | None = None) -> None:
+        super().__init__()
+        self._splitter = Splitter.of(splits, key)
+
+    def display_data(self) -> dict[str, str]:
+        return {"splits": self._splitter.describe()}
+
+    def expand(self, records: beam.PCollection) -> dict[str, beam.PCollection]:
+        names = self._splitter.names
+        # Numbers for tags, since a split's name could be one that Beam keeps for itself.
+        tags = [f"split{index}" for index in range(len(names))]
+        step = beam.FlatMap(_split, self._splitter).with_output_types(Block).with_outputs(*tags)
+        outputs = to_blocks(records, EXACT_TIMES) | "Assign" >> step
+        for tag in tags:
+            outputs[tag].element_type = Block
+        return {
+            name: from_blocks(outputs[tag], f"Emit[{name}]")
+            for name, tag in zip(names, tags, strict=True)
+        }
+
+
+def _split(block: Block, splitter: Splitter) -> Iterator[Any]:
+    for index, records in enumerate(splitter.split(block.records)):
+        count(f"records_in_{splitter.names[index]}", len(records))
+        if len(records):
+            yield TaggedOutput(f"split{index}", Block(records))
