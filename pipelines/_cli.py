@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,9 +47,10 @@ def _run(arguments: Namespace) -> bool:
     if arguments.command == "verify":
         return _verify.verify(arguments)
     if arguments.command == "convert":
+        started = time.monotonic()
         from ._convert import convert  # It loads Beam.
 
-        convert(arguments)
+        convert(arguments, started)
     else:
         getattr(_look, arguments.command)(arguments)
     return True

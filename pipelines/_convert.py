@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from argparse import Namespace
 from functools import partial
 from typing import Any
@@ -56,8 +55,7 @@ class _BeamParser(Parser, _BeamArgumentParser):  # type: ignore[misc]
     pass
 
 
-def convert(arguments: Namespace) -> None:
-    started = time.monotonic()
+def convert(arguments: Namespace, started: float) -> None:
     (*inputs, output), options = _paths_and_options(arguments)
     check_runner(options)
     FileSystems.set_options(options)

@@ -68,7 +68,7 @@ class _ToBlocksFn(GatherFn):
         return [Block(as_records(elements))]
 
     @beam.DoFn.yields_elements
-    def process_batch(self, batch: pa.LargeBinaryArray) -> Iterator[Any]:
+    def process_batch(self, batch: pa.LargeBinaryArray) -> Iterable[Any]:
         yield Block(batch)
 
 

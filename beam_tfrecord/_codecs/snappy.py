@@ -5,6 +5,7 @@ Hadoop's       big-endian uncompressed total, then such blocks until it is reach
 framed         (type, three-byte size, masked CRC32C, data), repeated, after a magic chunk
 """
 
+import io
 import struct
 from collections.abc import Iterator
 from typing import Literal
@@ -13,6 +14,7 @@ import snappy
 
 from .._byte_stream import Bytes, ByteStream
 from .._kernels import framing
+from . import plain
 from .codec import ParallelCompressor, StreamError, cut_short, read_exactly
 
 # TensorFlow refuses a block of more than this, although its own writer makes them.
@@ -22,6 +24,7 @@ _BLOCK_BYTES = TENSORFLOW_BLOCK_LIMIT // 2
 _FRAMED_MAGIC = b"\xff\x06\x00\x00sNaPpY"
 _FRAMED_CHUNK_LIMIT = 1 << 16
 _COMPRESSED_CHUNK, _PLAIN_CHUNK, _FIRST_SKIPPABLE_CHUNK = 0x00, 0x01, 0x80
+_LITERAL, _SHORT_COPY = 0, 1
 _BEST_RATIO = 22  # three bytes can copy 64
 _BLOCK_ALLOWANCE = 1 << 26  # a block may hold this much besides the largest record
 
@@ -53,13 +56,34 @@ def starts_like(head: bytes) -> bool:
     form = form_of(head)
     if form == "framed" or head == bytes(4):
         return True
-    total = 2**32
     if form == "hadoop":
         while head.startswith(bytes(4)):  # Empty files, joined.
             head = head[4:]
-        total, head = int.from_bytes(head[:4], "big"), head[4:]
+        head = head[4:]
+    # With no magic to go by, the first record's header must confirm it.
     size = _plausible_size(head[4:10], int.from_bytes(head[:4], "big"))
-    return size is not None and 0 < size <= total
+    return size is not None and plain.starts_like(_first_bytes(head[4:], plain.HEADER_BYTES))
+
+
+def _first_bytes(block: bytes, count: int) -> bytes:
+    """The start of a raw block's contents. The library would need the whole block."""
+    source, output = io.BytesIO(block), bytearray()
+    while source.read(1) >= b"\x80":  # Its size, as a varint.
+        pass
+    while len(output) < count and (tag := source.read(1)):
+        element, size = tag[0] & 3, (tag[0] >> 2) + 1
+        if element == _LITERAL:
+            if size > 60:
+                size = int.from_bytes(source.read(size - 60), "little") + 1
+            output += source.read(size)
+            continue
+        distance = int.from_bytes(source.read(1 << element - 1), "little")
+        if element == _SHORT_COPY:
+            size, distance = (tag[0] >> 2 & 7) + 4, distance | tag[0] >> 5 << 8
+        if not 0 < distance <= len(output):
+            break
+        output += (output[-distance:] * size)[:size]
+    return bytes(output)
 
 
 def _plausible_size(start: Bytes, compressed: int) -> int | None:

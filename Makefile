@@ -1,0 +1,60 @@
+# Every target sets up what it needs. PYTHON is 3.10 to 3.13.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+TFX_PYTHON ?= python3
+FUZZ_SECONDS ?= 600
+
+KERNELS = $(wildcard beam_tfrecord/_kernels/*.pyx beam_tfrecord/_kernels/*.pxd beam_tfrecord/_kernels/*.h)
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+PYTEST_FLAGS ?= --quiet --numprocesses 2 --dist loadfile
+
+.PHONY: demo test test-tfx lint bench fuzz test-sanitized clean
+
+demo: $(VENV)/built
+	$(BIN)/python examples/demo.py out/demo
+
+test: $(VENV)/tools
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# Where TFX is installed, with this project and requirements/test.txt. tools/tfx-venv makes one.
+# `python -m pytest` would let the checkout shadow the installed package.
+test-tfx:
+	$(TFX_PYTHON) -c 'import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())' \
+		$(PYTEST_FLAGS) --tfx -m "not system"
+
+# mypy must see the three folders as the one package that they are installed as.
+lint: $(VENV)/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed
+	cp -R beam_tfrecord build/typed && cp -R transforms pipelines build/typed/beam_tfrecord
+	cd build/typed && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p beam_tfrecord
+
+bench: $(VENV)/tools
+	$(BIN)/python benchmarks/run.py $(BENCH)
+
+fuzz: $(VENV)/fuzzer
+	fuzz/run $(VENV) fuzz $(FUZZ_SECONDS)
+
+test-sanitized: $(VENV)/fuzzer
+	fuzz/run $(VENV) test $(PYTEST_FLAGS) -m "not system and not capped"
+
+clean:
+	rm -rf $(VENV) .venv-tfx-* build dist out *.egg-info beam_tfrecord/_kernels/*.so
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/built: pyproject.toml setup.py $(KERNELS) | $(BIN)/uv
+	$(INSTALL) --reinstall-package beam-tfrecord --editable .
+	touch $@
+
+$(VENV)/tools: $(wildcard requirements/*.txt) $(VENV)/built
+	$(INSTALL) --requirement requirements/dev.txt --editable .
+	touch $@
+
+$(VENV)/fuzzer: $(VENV)/tools
+	$(INSTALL) atheris
+	touch $@

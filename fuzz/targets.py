@@ -1,0 +1,202 @@
+"""One function for each parser. It takes any bytes, and raises only if it has found a bug."""
+
+import io
+import struct
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import snappy
+import zstandard
+from google.protobuf.message import DecodeError
+
+import beam_tfrecord as bt
+from beam_tfrecord._arrays import allocate, byte_strings
+from beam_tfrecord._byte_stream import ByteStream
+from beam_tfrecord._codecs import CODECS, seek_table
+from beam_tfrecord._decode import KindConflict, as_list_array, parse
+from beam_tfrecord._index import parse_index
+from beam_tfrecord._kernels import decoder, framing
+from beam_tfrecord._messages import sequence_example_class
+from beam_tfrecord._split import key_bytes
+
+SEPARATOR = b"\xfe\xfd"
+ROWS = pa.RecordBatch.from_pydict(
+    {
+        "a": [1, None, -3],
+        "b": [["x", ""], [], None],
+        "c": [[[1.5], []], [[2.5, 3.5]], None],
+        "d": [[{"e": 300, "f": b"\x8d"}], None, []],
+        "g": [list(range(0, 2**62, 2**56)), list(range(0, 90_000, 900)), [2**40] * 20],
+    }
+)
+
+
+def _tight(records):
+    """In a buffer of exactly their size, so that AddressSanitizer sees a read past the end."""
+    data = np.frombuffer(b"".join(records), np.uint8).copy()
+    offsets = np.cumsum([0, *map(len, records)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(records), buffers)
+
+
+def _values(feature):
+    kind = feature.WhichOneof("kind")
+    return kind and list(getattr(feature, kind).value)
+
+
+def _by_protobuf(record):
+    """None where protobuf refuses the record, or its back ends do not agree among themselves."""
+    try:
+        message = sequence_example_class().FromString(record)
+    except (DecodeError, UnicodeDecodeError):
+        return None
+    # upb sets a whole map entry aside as unknown if there is an unknown field in it.
+    for container in (message.context, message.feature_lists):
+        known = type(container).FromString(container.SerializeToString())
+        known.DiscardUnknownFields()
+        if known.ByteSize() != container.ByteSize():
+            return None
+    found = {(key, False): _values(item) for key, item in message.context.feature.items()}
+    for key, steps in message.feature_lists.feature_list.items():
+        found[key, True] = list(map(_values, steps.feature))
+    return found
+
+
+def _agrees_with_protobuf(record):
+    expected = _by_protobuf(record)
+    try:
+        features = parse(_tight([record]), None, sequences=True)
+    except KindConflict:  # Steps of two kinds, which no column can hold.
+        return
+    except bt.DataError:
+        assert expected is None
+        return
+    found = {(item.name, bool(item.steps)): as_list_array(item)[0].as_py() for item in features}
+    assert expected is None or repr(sorted(found.items())) == repr(sorted(expected.items()))
+
+
+def _checks_in_full(data):
+    """The kernels get every input. The Python above them is slow, so it gets one in four."""
+    return framing.masked_crc(data) % 4 == 0
+
+
+def _decodes(data, decode):
+    records = data.split(SEPARATOR)
+    refusals = decoder.Malformed, decoder.WrongKind, decoder.HasFeatureLists
+    for wanted in (None, [(b"a", False, 3), (b"b", True, 0), (b"g", False, 0)]):
+        with suppress(*refusals):
+            sequences = decode is bt.decode_sequence_examples
+            decoder.decode_records(*byte_strings(_tight(records)), wanted, sequences, allocate)
+    if not _checks_in_full(data):
+        return
+    _agrees_with_protobuf(records[0])
+    for schema in (None, ROWS.schema):
+        with suppress(bt.DataError):
+            batch = decode(_tight(records), schema)
+            batch.validate(full=True)
+            assert len(batch) == len(records)
+            if schema is None and decode is bt.decode_examples:
+                assert len(bt.encode_examples(batch)) == len(records)
+    with suppress(bt.DataError):
+        key_bytes(_tight(records), ["a"])
+
+
+def example(data):
+    _decodes(data, bt.decode_examples)
+
+
+def sequence_example(data):
+    _decodes(data, bt.decode_sequence_examples)
+
+
+def _frame(record):
+    length = struct.pack("<Q", len(record))
+    return b"".join([length, _crc(length), record, _crc(record)])
+
+
+def _crc(data):
+    return struct.pack("<I", framing.masked_crc(data))
+
+
+def _reads(data, compression_type="auto"):
+    """Reading ends, and skipping damage gives at least what strict reading gave."""
+    strict, losses, failed = [], [], False
+    try:
+        strict.extend(bt.read_records(io.BytesIO(data), compression_type))
+    except bt.DamageError:
+        failed = True
+    except bt.DataError:  # Another codec.
+        return None
+    salvaged = list(bt.read_records(io.BytesIO(data), compression_type, on_damage=losses.append))
+    assert salvaged[: len(strict)] == strict
+    assert bool(losses) == failed
+    return None if failed else strict
+
+
+def record_framing(data):
+    # A fuzzer cannot guess a CRC, so a piece may ask for a good header or a good frame.
+    repairs = {b"H": lambda rest: rest[:8] + _crc(rest[:8]) + rest[8:], b"F": _frame}
+    pieces = data.split(SEPARATOR)
+    stream = b"".join(repairs.get(piece[:1], bytes)(piece[1:]) for piece in pieces)
+    tight = np.frombuffer(stream, np.uint8).copy()
+    assert framing.masked_crc(tight) == framing.masked_crc(tight, portable=True)
+    assert framing.unframe(tight, 2**63, allocate)[1] <= framing.walk(tight, 2**63)[1]
+    assert framing.find_header(tight, 1) < len(stream) or not stream
+    assert framing.find_payload_end(tight, True) <= len(stream)
+    if _checks_in_full(data):
+        records = _reads(stream, "none")
+        assert records is None or b"".join(map(_frame, records)) == stream
+
+
+def snappy_blocks(data):
+    _reads(data, "snappy")
+
+
+def zstd_seek_table(data):
+    if _reads(data, "zstd") is not None and data:
+        # What we take for whole, the library must take too.
+        zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).readall()
+    if table := seek_table.read(io.BytesIO(data), len(data)):
+        assert table.positions[-1] < len(data)
+    frames = np.frombuffer(data[: len(data) // 12 * 12], "<u4").reshape(-1, 3).tolist()
+    if frames:
+        table = seek_table.take(ByteStream([seek_table.build(frames)]), len(frames))
+        assert np.diff(table.records).tolist() == [count for _, _, count in frames]
+
+
+def index(data):
+    with suppress(bt.DataError):
+        end = 0
+        for offsets, lengths in parse_index("index", data.split(SEPARATOR)):
+            for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
+                assert offset == end and length >= 16
+                end += length
+
+
+def _compressed(codec, records):
+    output = io.BytesIO()
+    compressor = CODECS[codec].compressor(output.write, CODECS[codec].default_level, 1)
+    compressor.add(memoryview(b"".join(map(_frame, records))), _tight(records))
+    compressor.finish()
+    return output.getvalue()
+
+
+def seeds():
+    """Valid inputs for each target to start from."""
+    examples = bt.encode_examples(ROWS).to_pylist()
+    sequences = bt.encode_sequence_examples(ROWS, ["b", "c", "d"]).to_pylist()
+    framed = b"".join(map(_frame, examples))
+    blocks = _compressed("snappy", examples)
+    return {
+        example: [*examples, SEPARATOR.join(examples)],
+        sequence_example: [*sequences, SEPARATOR.join(sequences)],
+        record_framing: [b"-" + framed, SEPARATOR.join([b"Fab", b"H" + framed[:9], b"F" + framed])],
+        snappy_blocks: [
+            blocks,
+            struct.pack(">I", len(framed)) + blocks,
+            snappy.StreamCompressor().compress(framed),
+        ],
+        zstd_seek_table: [_compressed("zstd", examples), zstandard.compress(framed)],
+        index: [b"0 16\n16 40\r\n" + SEPARATOR + b"56 100\n"],
+    }

@@ -1,0 +1,125 @@
+"""Each stated limit, tried in a process that is killed if it takes too much memory or time."""
+
+import bz2
+import gzip
+import itertools
+import lzma
+import os
+import random
+import struct
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import zstandard
+
+import beam_tfrecord as bt
+from helpers import flip, frame, header, parquet, save
+
+CAPPED = """
+import resource, sys
+import numpy as np, pyarrow as pa, pyarrow.parquet
+import beam_tfrecord as bt
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (600 << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+try:
+    print(eval(sys.argv[1]))
+except bt.Error as error:
+    print(error)
+"""
+COUNT = "sum(map(len, bt.read_record_batches({!r})))"
+
+pytestmark = [pytest.mark.capped, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]
+
+
+def capped(expression):
+    # The system's allocator reserves no address space ahead.
+    environment = {**os.environ, "ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1"}
+    result = subprocess.run([sys.executable, "-c", CAPPED, expression], capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_the_cap_bites():
+    with pytest.raises(AssertionError, match="MemoryError"):
+        capped("len(bytearray(1 << 30))")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("x", header(2**60), "over the limit of 2,147,483,647"),
+        ("x", header(2**31 - 1) + b"a few bytes", "so it is cut"),
+        ("x.gz", gzip.compress(header(2**60)), "over the limit"),
+        ("x.snappy", struct.pack(">I", 16) + b"\xff\xff\xff\xff\x0f" + bytes(11), "cannot be true"),
+        ("x.snappy", b"\xff" * 4 + b"\xff\xff\xff\xff\x0f" + bytes(11), "claims 4,294,967,295"),
+        ("x.snappy", b"\x40\0\0\0" + b"\xff\xff\xff\xff\x07" + bytes(11), "the file is cut"),
+        ("x.zst", b"\x28\xb5\x2f\xfd\x00\xa8" + b"\x09\0\0a", "window is over 128 MiB"),
+        ("x.zst", struct.pack("<II", 0x184D2A50, 2**32 - 1), "the file is cut"),
+        ("x.lzma", b"\x5d\xff\xff\xff\xff" + b"\xff" * 8 + bytes(9), "Memory usage limit"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_false_size_is_refused_with_nothing_allocated(name, data, message):
+    assert message in capped(COUNT.format(save(name, data)))
+
+
+@pytest.mark.parametrize(
+    "new", [lambda: zlib.compressobj(1), lambda: zstandard.ZstdCompressor().compressobj()], ids=["zlib", "zstd"]
+)
+def test_memory_is_bounded_however_well_a_stream_compresses(new):
+    stream, records = new(), frame([bytes(1 << 20)] * 10)
+    data = b"".join([*(stream.compress(records) for _ in range(100)), stream.flush()])
+    assert capped(COUNT.format(save("x", data))) == "1000"
+
+
+@pytest.mark.parametrize("compress", [bz2.compress, lambda data: lzma.compress(data, preset=0)], ids=["bzip2", "xz"])
+def test_memory_is_bounded_for_the_slow_codecs_too(compress):
+    assert capped(COUNT.format(save("x", compress(frame([bytes(1 << 20)] * 20)) * 40))) == "800"
+
+
+def test_skipping_ends_on_a_file_that_is_damaged_throughout():
+    piece = frame([b"good"]) + flip(flip(frame([b"header and payload"]), 0), 14)
+    save("x", piece * 20_000 + random.Random(0).randbytes(20 << 20))
+    assert capped("sum(1 for _ in bt.read_records('x', on_damage=id))") == "20000"
+
+
+def test_a_seek_table_and_an_index_that_lie_cost_nothing():
+    save("x.zst", zstandard.compress(frame([b"a"])) + struct.pack("<II8xIBI", 0x184D2A5E, 17, 2**32 - 1, 0, 0x8F92EAB1))
+    save("y", frame([b"a"] * 99))
+    save("y.idx", b"1" * (20 << 20))
+    share = "bt.read_records(['x.zst', 'y'], worker_index=i, worker_count=3)"
+    assert capped(f"sum(len(list({share})) for i in range(3))") == "100"
+
+
+def test_too_many_feature_names_are_refused_without_a_schema():
+    one_each = [b"\x0a\x0c\x0a\x0a\x0a\x08%08d" % number for number in range(100_001)]
+    # Too many in one record, and then too many for their number of rows.
+    for records in ([b"".join(one_each)], one_each):
+        save("x", frame(records))
+        assert "too many to decode" in capped("bt.decode_examples(list(bt.read_records('x')))")
+        assert capped("len(bt.decode_examples(list(bt.read_records('x')), columns=['a']))") == str(len(records))
+    assert bt.decode_examples([b"".join(one_each[1:])]).num_columns == 100_000
+
+
+def test_a_dictionary_that_the_footer_understates_is_read_in_bounded_batches():
+    column = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int8), [b"x" * (1 << 20)])
+    assert os.path.getsize(parquet("x.parquet", {"blob": column}, store_schema=False)) < 1 << 20
+    source = "__import__('beam_tfrecord._parquet')._parquet.ParquetSource('x.parquet')"
+    assert capped(f"sum(len(bt.encode_examples(b)) for b in {source}.read({source}.parts(False)))") == "2000"
+
+
+def test_a_huge_shard_count_is_refused_at_once():
+    assert "over the limit of 1,000,000" in capped(COUNT.format("x@999999999999"))
+
+
+def test_a_record_over_two_gibibytes_is_not_written():
+    array = (
+        "pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(np.array([0, 2**31])), "
+        "pa.foreign_buffer(8, 2**31)])"  # Never read, so it needs no memory behind it.
+    )
+    assert "over the limit of 2 GiB" in capped(f"bt.TFRecordWriter('x').write_batch({array})")

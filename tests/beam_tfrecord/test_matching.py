@@ -1,0 +1,77 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import beam_tfrecord as bt
+from helpers import frame, save
+
+
+def make(*names):
+    for name in names:
+        save(name, frame([os.fsencode(name)]))
+
+
+def matched(pattern):
+    return list(map(os.fsdecode, bt.read_records(pattern)))
+
+
+def test_every_form_of_pattern():
+    make("d/x-00000-of-00002.gz", "d/x-00001-of-00002.gz", "d/deep/y", "e")
+    shards = ["d/x-00000-of-00002.gz", "d/x-00001-of-00002.gz"]
+    assert matched("d") == matched("d/") == matched("d/*") == matched("d/**") == ["d/deep/y", *shards]
+    assert matched("d/x@2.gz") == matched("d/*.gz") == matched("**.gz") == matched("d/**/x-*") == shards
+    assert matched("e, d/x@2.gz") == matched([Path("e"), "d/x-0000[01]-*", "./e"]) == ["e", *shards]
+    assert matched("d/x@2.gz,e") == [*shards, "e"]
+    assert matched(f"file://{os.getcwd()}/e") == ["e"]
+
+
+@pytest.mark.parametrize("name", ["a,b", "x@2.gz", "x[1]", "what?", "_x", ".x", "x.idx", "données 1.TFRECORD", "\udce9"])
+def test_a_path_that_exists_wins(name):
+    make(name, "a", "b", "x1", "whats")
+    assert matched(name) == [name]
+
+
+def test_a_folder_with_brackets_can_hold_a_glob():
+    make("run[1]/a.gz", "run1/b.gz")
+    assert matched("run[1]/*.gz") == matched("run[1]") == ["run[1]/a.gz"]
+
+
+def test_marker_hidden_and_side_files_are_skipped():
+    others = ["_SUCCESS", ".part-0.crc", "_temporary/0/part-0", "beam-temp-x-1/a", "part-0.idx", "dataset_info.json", "features.json"]
+    make(*(f"d/{name}" for name in others))
+    for pattern in ("d", "d/*"):
+        with pytest.raises(FileNotFoundError, match="no data files match"):
+            matched(pattern)
+    make("d/part-0")
+    assert matched("d") == matched("d/*") == ["d/part-0"]
+    assert matched("d/_temp*") == ["d/_temporary/0/part-0"]
+
+
+def test_a_link_back_up_does_not_repeat_files():
+    make("d/x")
+    os.symlink("..", "d/up")
+    assert matched(".") == ["d/x"]
+
+
+def test_a_missing_shard_is_named_before_any_record_is_read():
+    make("x.tfrecord-00000-of-00003.gz", "x.tfrecord-00002-of-00003.gz")
+    with pytest.raises(bt.FileError, match=r"x\.tfrecord-00001-of-00003\.gz is missing"):
+        bt.read_records("x.tfrecord@3.gz")
+
+
+def test_the_name_that_was_given_to_convert_leads_to_its_shards():
+    make("x.tfrecord-00000-of-00001.gz")
+    with pytest.raises(bt.FileError, match=r'use "x\.tfrecord-\*\.gz"'):
+        matched("x.tfrecord.gz")
+
+
+def test_two_shard_counts_of_one_name_get_a_warning(caplog):
+    make("x-00000-of-00001", "x-00000-of-00002", "x-00001-of-00002")
+    assert len(matched("x-*")) == 3
+    assert "sets of 1 and 2 shards" in caplog.text
+
+
+def test_an_unknown_scheme_is_named():
+    with pytest.raises(bt.FileError, match="no file system for ftp://"):
+        matched("ftp://localhost/x")

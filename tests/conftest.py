@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import loopback_only
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+loopback_only.install()
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    """Also keeps subprocesses from importing the checkout in place of the installed package."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def testdata():
+    """Files from other projects, which this one does not carry: docs/architecture.md lists them."""
+    default = Path(__file__).resolve().parents[2] / "shared" / "testdata"
+    folder = Path(os.environ.get("BEAM_TFRECORD_TESTDATA", default))
+    if not folder.is_dir():
+        pytest.skip("the outside test files are absent; set BEAM_TFRECORD_TESTDATA")
+    return folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tfx", action="store_true", help="also collect the tests that need TFX")
+
+
+def pytest_ignore_collect(collection_path, config):
+    # Asked for by a flag, so that a missing TFX fails and is never skipped.
+    if collection_path.name == "test_example_gen.py" and not config.getoption("--tfx"):
+        return True
+    return None

@@ -1,0 +1,233 @@
+import gzip
+import inspect
+import os
+import shutil
+from pathlib import Path
+
+import apache_beam as beam
+import pyarrow as pa
+import pytest
+from apache_beam.io.filesystem import CompressionTypes
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.options.value_provider import RuntimeValueProvider
+from apache_beam.testing.test_stream import TestStream as Stream
+from apache_beam.testing.util import assert_that, equal_to
+from apache_beam.transforms import trigger
+
+import beam_tfrecord as bt
+from helpers import SUFFIXES, by_tensorflow, collect, create, frame, parquet, pipeline, run, save, tree
+
+RECORDS = [b"%04d" % number for number in range(100)]
+
+
+def write(path, records=RECORDS, **options):
+    return collect(lambda root: create(root, records) | bt.WriteToTFRecord(path, **options))
+
+
+def counts(paths):
+    return [len(list(bt.read_records(path))) for path in paths]
+
+
+@pytest.mark.parametrize("name", ["WriteToTFRecord", "ReadFromTFRecord", "ReadAllFromTFRecord"])
+def test_beams_arguments_come_first_and_in_its_order(name):
+    theirs = list(inspect.signature(getattr(beam.io.tfrecordio, name).__init__).parameters)
+    assert list(inspect.signature(getattr(bt, name).__init__).parameters)[: len(theirs)] == theirs
+
+
+@pytest.mark.parametrize(
+    ("prefix", "options"),
+    [
+        ("o/x", {}),
+        ("o/x", {"file_name_suffix": ".gz", "num_shards": 2}),
+        ("o/x.gz", {"num_shards": 2}),
+        ("o/x", {"shard_name_template": "", "file_name_suffix": ".zst"}),
+        ("o/x", {"shard_name_template": "_SS_N", "num_shards": 3, "compression_type": CompressionTypes.DEFLATE}),
+        ("o/x", {"shard_name_template": "/part-SSS", "num_shards": 1}),
+        ("o/", {"file_name_suffix": ".bz2"}),
+    ],
+)
+def test_names_paths_and_codecs_are_beams(prefix, options):
+    os.makedirs("o/x" if "/" in options.get("shard_name_template", "") else "o")
+    theirs = collect(lambda root: create(root, RECORDS) | beam.io.WriteToTFRecord(prefix, **options))
+    magic = Path(theirs[0]).read_bytes()[:2]
+    shutil.rmtree("o")
+    assert write(prefix, **options) == sorted(theirs) == tree()
+    assert Path(theirs[0]).read_bytes()[:2] == magic
+    assert sorted(bt.read_records(theirs)) == RECORDS
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_shard_spec_gives_exactly_those_even_files(suffix):
+    paths = write(f"o[1]/x.tfrecord@3{suffix}")
+    assert paths == tree() == [f"o[1]/x.tfrecord-0000{number}-of-00003{suffix}" for number in range(3)]
+    assert sorted(counts(paths)) == [33, 33, 34]
+    assert sorted(bt.read_records(paths, bt.codec_for_path(paths[0]))) == RECORDS
+
+
+def test_empty_shards_are_valid_files():
+    [path] = write("a.gz", [])
+    assert gzip.decompress(Path(path).read_bytes()) == b"" and by_tensorflow(path, "GZIP") == []
+    assert sorted(counts(write("b.gz", [b"one"], num_shards=3))) == [0, 0, 1]
+    assert by_tensorflow("b.gz-*", "GZIP") == [b"one"]
+    assert write("o/c", [], skip_if_empty=True, num_shards=2) == []
+    assert not os.path.exists("o")
+
+
+def test_a_coder_encodes_each_element():
+    coder = beam.coders.PickleCoder()
+    [path] = write("x", [{"a": 1}, 2], coder=coder)
+    assert collect(lambda root: root | bt.ReadFromTFRecord(path, coder)) == [{"a": 1}, 2]
+    with pytest.raises(Exception, match="must be bytes, not str"):
+        write("y", ["text"])
+
+
+def test_files_roll_over_at_either_limit_and_keep_their_order():
+    assert counts(write("a", max_records_per_shard=40)) == [40, 40, 20]
+    paths = write("b.gz", [*RECORDS[:7], bytes(500), b"last"], max_bytes_per_shard=100)
+    assert counts(paths) == [5, 2, 1, 1]
+    assert list(bt.read_records("a-*")) == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("x", {"compression_type": "gzpi"}),
+        ("x", {"compression_type": "gzip", "file_name_suffix": ".zst"}),
+        ("x.gz", {"compression_level": 11}),
+        ("x@2", {"num_shards": 3}),
+        ("x@2", {"max_bytes_per_shard": 9}),
+        ("x", {"num_shards": 2, "max_records_per_shard": 9}),
+        ("x", {"max_records_per_shard": 0}),
+        ("x", {"num_shards": -1}),
+        ("x", {"shard_name_template": "-NN"}),
+        ("x", {"if_exists": "append"}),
+        (None, {}),
+    ],
+)
+def test_bad_arguments_fail_when_the_pipeline_is_built(path, options):
+    with pytest.raises(bt.OptionError):
+        bt.WriteToTFRecord(path, **options)
+
+
+def test_if_exists_decides_on_an_earlier_runs_shards_and_on_nothing_else(caplog):
+    bystanders = [save(name, b"notes") for name in ("x-notes-of-00001", "x-00000-of-00001.txt", "xy-00000-of-00002")]
+    old = write("x", [b"old"], num_shards=2)
+    assert write("x", [b"new"], num_shards=2) == old  # Beam would keep files of equal size.
+    assert list(bt.read_records(old)) == [b"new"]
+    with pytest.raises(FileExistsError, match="x-00000-of-00002 is there from an earlier run"):
+        write("x", if_exists="error")
+    single = write("x")
+    assert "remain from a run with another shard count" in caplog.text
+    assert tree() == sorted(bystanders + old + single)
+    assert write("x", if_exists="replace") == single
+    assert tree() == sorted(bystanders + single)
+
+
+@pytest.mark.parametrize("shards", [0, 3])
+def test_batches_reach_the_sink_whole_and_are_counted(shards):
+    table = pa.table({"a": range(50_000)})
+    steps = bt.RecordBatchToExamples(), bt.ShuffleRecords(), bt.WriteToTFRecord("x.gz", num_shards=shards)
+
+    def build(root):
+        records = create(root, [table]) | steps[0] | bt.SplitExamples({"all": 1})
+        return records["all"] | steps[1] | steps[2]
+
+    paths, counters = run(build)
+    assert counters["batches_written"] == (shards or 1)
+    assert counters["records_written"] == counters["rows_encoded"] == 50_000
+    assert counters["bytes_before_compression"] == len(frame(bt.encode_examples(table).to_pylist()))
+    assert counters["bytes_after_compression"] == sum(map(os.path.getsize, paths))
+
+
+def test_large_single_records_do_not_pile_up():
+    def build(root):
+        return create(root, range(24)) | beam.Map(lambda _: bytes(3 << 20)) | bt.WriteToTFRecord("x.zst")
+
+    assert run(build)[1]["batches_written"] == 8
+
+
+def test_windowed_and_flattened_input_is_written_as_one_set():
+    def build(root):
+        encoded = create(root, [pa.table({"a": [1, 2]})], "Tables") | bt.RecordBatchToExamples()
+        timed = create(root, RECORDS) | beam.Map(lambda item: beam.window.TimestampedValue(item, int(item)))
+        return (encoded, timed) | beam.Flatten() | beam.WindowInto(beam.window.Sessions(3)) | bt.WriteToTFRecord("x@2")
+
+    assert counts(collect(build)) == [51, 51]
+
+
+@pytest.mark.parametrize("flag", ["--runtime_type_check", "--no_pipeline_type_check"])
+def test_the_transforms_work_under_beams_type_options(flag):
+    def build(root):
+        records = create(root, [{"a": 1}]) | bt.RowsToRecordBatches() | bt.RecordBatchToExamples()
+        paths = records | bt.ShuffleRecords() | bt.WriteToTFRecord("x@1")
+        return paths | bt.ReadAllFromTFRecord() | bt.ExamplesToRecordBatches()
+
+    assert [batch.to_pydict() for batch in collect(build, flag)] == [{"a": [[1]]}]
+
+
+class TemplateOptions(PipelineOptions):
+    @classmethod
+    def _add_argparse_args(cls, parser):
+        for name in ("parquet", "records", "copy"):
+            parser.add_value_provider_argument(f"--template_{name}")
+
+
+def test_paths_may_be_given_when_the_job_runs(monkeypatch):
+    options = PipelineOptions([]).view_as(TemplateOptions)
+    first, second = pipeline(), pipeline()
+    first | bt.ParquetToTFRecord(options.template_parquet, options.template_records)
+    assert_that(first | bt.ReadParquetBatches(options.template_parquet) | beam.Map(len), equal_to([3]))
+    second | bt.ReadFromTFRecord(options.template_records) | bt.WriteToTFRecord(options.template_copy, compression_level=0)
+    values = {"template_parquet": parquet("in.parquet", {"a": [1, 2, 3]}), "template_records": "x@2.zst", "template_copy": "y.gz"}
+    monkeypatch.setattr(RuntimeValueProvider, "runtime_options", values)
+    monkeypatch.setattr(RuntimeValueProvider, "set_runtime_options", lambda _: None)
+    first.run().wait_until_finish()
+    second.run().wait_until_finish()
+    assert counts(["x-00000-of-00002.zst", "x-00001-of-00002.zst"]) == [2, 1]
+    assert len(by_tensorflow("y.gz-*", "GZIP")) == 3
+
+
+def stream(write, *before):
+    events = Stream(coder=beam.coders.BytesCoder())
+    for second in range(0, 25, 5):
+        events.add_elements([beam.window.TimestampedValue(b"%d" % time, time) for time in (second, second + 1)])
+        events.advance_watermark_to(second + 5)
+    # The one local runner that can run a TestStream without a download.
+    with beam.Pipeline("BundleBasedDirectRunner", PipelineOptions(["--streaming", "--allow_unsafe_triggers"])) as root:
+        records = root | events.advance_watermark_to_infinity()
+        for step in before:
+            records |= step
+        records | write
+    return {path: sorted(map(int, bt.read_records(path))) for path in tree()}
+
+
+def test_an_unbounded_collection_gets_a_file_for_each_span_of_time():
+    assert stream(bt.WriteToTFRecord("x", file_name_suffix=".gz", triggering_frequency=10)) == {
+        "x-[0.0, 10.0)-00000-of-00001.gz": [0, 1, 5, 6],
+        "x-[10.0, 20.0)-00000-of-00001.gz": [10, 11, 15, 16],
+        "x-[20.0, 30.0)-00000-of-00001.gz": [20, 21],
+    }
+
+
+def test_each_of_the_users_windows_gets_a_whole_set_of_shards():
+    write = bt.WriteToTFRecord("x", num_shards=3, shard_name_template="-V-SS-of-NN")
+    files = stream(write, beam.WindowInto(beam.window.FixedWindows(20)))
+    assert len(files) == 6
+    last = [files[f"x-[1970-01-01T00-00-20, 1970-01-01T00-00-40)-0{number}-of-03"] for number in range(3)]
+    assert sorted(last) == [[], [20], [21]]
+
+
+def test_a_later_firing_does_not_replace_an_earlier_one():
+    early = beam.WindowInto(
+        beam.window.FixedWindows(100),
+        trigger=trigger.Repeatedly(trigger.AfterCount(1)),
+        accumulation_mode=trigger.AccumulationMode.DISCARDING,
+    )
+    files = stream(bt.WriteToTFRecord("x"), early)
+    assert len(files) > 1
+    assert sorted(number for numbers in files.values() for number in numbers) == [0, 1, 5, 6, 10, 11, 15, 16, 20, 21]
+
+
+def test_unbounded_input_needs_windows():
+    with pytest.raises(bt.OptionError, match="pass triggering_frequency"):
+        stream(bt.WriteToTFRecord("x"))
