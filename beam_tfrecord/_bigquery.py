@@ -34,7 +34,8 @@ def as_arrow_schema(schema: Any) -> pa.Schema:
     fields = schema if isinstance(schema, list | tuple) else _get(schema, "fields")
     if not fields:
         raise OptionError(
-            'schema must be a pyarrow.Schema or a BigQuery schema, such as "id:INTEGER,name:STRING".'
+            "schema must be a pyarrow.Schema or a BigQuery schema, such as "
+            '"id:INTEGER,name:STRING".'
         )
     return pa.schema(_fields(fields))
 

@@ -230,4 +230,4 @@ def _feature(
         else Level(length, np.frombuffer(offsets, np.int64), np.frombuffer(present, np.bool_))
         for length, offsets, present in levels
     )
-    return Feature(text, kind, values, cells, *steps)
+    return Feature(text, kind, values, cells, steps[0] if steps else None)

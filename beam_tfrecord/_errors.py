@@ -48,21 +48,22 @@ class DamageError(DataError):
 class RowError(DataError):
     """One row or record of a batch is at fault, and the others may be fine."""
 
-    def __init__(self, reason: str, row: int = -1, subject: str = "", unit: str = "row") -> None:
-        self.reason, self.row, self.subject, self.unit = reason, row, subject, unit
+    def __init__(
+        self, reason: str, row: int = -1, subject: str = "", unit: str = "row", path: str = ""
+    ) -> None:
+        self.reason, self.row, self.subject, self.unit, self.path = reason, row, subject, unit, path
         super().__init__(self._describe(f"{unit} {row}" if row >= 0 else ""))
 
     def _describe(self, position: str) -> str:
         place = ", ".join(filter(None, [self.subject, position]))
-        return f"{place}: {self.reason}" if place else self.reason
+        return ": ".join(filter(None, [self.path, place, self.reason]))
 
     def without_position(self) -> str:
         return self._describe("")
 
     def moved(self, row: int, path: str = "") -> "RowError":
         """The same error, numbered within a larger batch or a file."""
-        subject = ": ".join(filter(None, [path, self.subject]))
-        return RowError(self.reason, row, subject, self.unit)
+        return RowError(self.reason, row, self.subject, self.unit, path or self.path)
 
 
 class BadValue(Exception):

@@ -117,7 +117,8 @@ def leaves_of(schema: pa.Schema, mapping: Mapping) -> list[Leaf]:
             if owner is not leaf:
                 raise DataError(
                     f'columns "{owner.paths[-1]}" and "{leaf.paths[-1]}" both map to the feature '
-                    f'"{name}".\nRename one (rename, --rename) or leave one out (columns, --columns).'
+                    f'"{name}".\n'
+                    "Rename one (rename, --rename) or leave one out (columns, --columns)."
                 )
     return leaves
 

@@ -20,7 +20,7 @@ class Origin:
     kept: Mask | None = None  # the rows, from first_row on, that passed a filter
 
     def attach(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        kept = None if self.kept is None else base64.b64encode(np.packbits(self.kept)).decode()
+        kept = None if self.kept is None else base64.b64encode(np.packbits(self.kept).data).decode()
         note = json.dumps([len(batch), self.path, self.first_row, self.added_columns, kept])
         return batch.replace_schema_metadata({**(batch.schema.metadata or {}), _KEY: note})
 

@@ -166,9 +166,11 @@ class ParquetSource:
                     )
                     if known is not kind:
                         raise DataError(
-                            f'The feature "{name}" would be {known.label} from {where} ({other.type}) '
+                            f'The feature "{name}" would be {known.label} from {where} '
+                            f"({other.type}) "
                             f"but {kind.label} from {path} ({leaf.type}).\n"
-                            "Cast it to one kind (ParquetToTFRecord's cast, --cast), or leave it out."
+                            "Cast it to one kind (ParquetToTFRecord's cast, --cast), or "
+                            "leave it out."
                         )
         if self.check_leaves is not None:
             self.check_leaves(every_leaf)

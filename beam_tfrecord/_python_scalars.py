@@ -46,7 +46,10 @@ def scalar_array(values: list[Any], python_class: type, target: pa.DataType) -> 
 
 
 def does_not_fit(value: object, target: pa.DataType) -> str:
-    return f"{repr(value)[:60]} cannot be stored as {target} without loss.\nCorrect the value or the schema."
+    return (
+        f"{repr(value)[:60]} cannot be stored as {target} without loss.\n"
+        "Correct the value or the schema."
+    )
 
 
 def _each(convert: Any, values: Sequence[Any]) -> list[Any]:

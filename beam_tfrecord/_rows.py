@@ -210,7 +210,8 @@ def _checked_offsets(lengths: Indices, target: pa.DataType) -> Indices:
             lengths != target.list_size,
             None,
             lambda i: (
-                f"its length is {lengths[i]}, but the schema says {target.list_size}.\nCorrect the row, or use a plain list."
+                f"its length is {lengths[i]}, but the schema says {target.list_size}.\n"
+                "Correct the row, or use a plain list."
             ),
         )
     return offsets_of(lengths)

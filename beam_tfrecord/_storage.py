@@ -53,9 +53,11 @@ def reporting(path: str, action: str) -> Iterator[None]:
 
 def _beam(path: str) -> Any:
     from apache_beam.io.filesystems import FileSystems
+    from apache_beam.options.pipeline_options import PipelineOptions
+    from apache_beam.options.value_provider import RuntimeValueProvider
 
     try:
-        return FileSystems.get_filesystem(path)
+        system = FileSystems.get_filesystem(path)
     except ValueError:
         scheme = path.split(":")[0]
         extra = _BEAM_EXTRAS.get(scheme)
@@ -63,6 +65,10 @@ def _beam(path: str) -> Any:
             f"Install apache-beam[{extra}]." if extra else "Use gs, s3, azfs, hdfs or a local path."
         )
         raise FileError(f"{path}: Beam has no file system for {scheme}://. {way_out}") from None
+    if FileSystems._pipeline_options is None and not RuntimeValueProvider.runtime_options:
+        # Before any pipeline is made, Beam has no options, and its S3 client insists on some.
+        return type(system)(pipeline_options=PipelineOptions([]))
+    return system
 
 
 def open_for_reading(path: str) -> BinaryIO:
@@ -86,9 +92,24 @@ def read_size(path: str) -> int:
 
 def create(path: str) -> BinaryIO:
     if is_remote(path):
-        return cast(BinaryIO, _beam(path).create(path, compression_type="uncompressed"))
+        file = _beam(path).create(path, compression_type="uncompressed")
+        if path.startswith("s3:"):
+            _allow_empty_object(file.raw._uploader)
+        return cast(BinaryIO, file)
     make_folder(split(path)[0])
     return open(path, "wb")
+
+
+def _allow_empty_object(uploader: Any) -> None:
+    """Beam would end an upload that has no parts, which S3 refuses. An empty shard is one."""
+    finish = uploader.finish
+
+    def finish_with_a_part() -> None:
+        if not uploader.parts and not uploader.buffer:
+            uploader._write_to_s3(b"")
+        finish()
+
+    uploader.finish = finish_with_a_part
 
 
 def make_folder(folder: str) -> None:

@@ -47,7 +47,8 @@ class RecordFile:
             offsets, data = byte_strings(batch)
             if (size := int(np.diff(offsets).max())) > MAX_RECORD_BYTES:
                 raise DataError(
-                    f"{self._label}: a record of {size:,} bytes is over the limit of 2 GiB. Split it."
+                    f"{self._label}: a record of {size:,} bytes is over the limit of 2 GiB. "
+                    "Split it."
                 )
             framed = memoryview(framing.frame(offsets, data, allocate)).cast("B")
             self._compressor.add(framed, batch)
@@ -115,7 +116,8 @@ class TFRecordWriter:
         self._check_open()
         if not isinstance(record, bytes | bytearray | memoryview):
             raise DataError(
-                f"{self.path}: a record must be bytes, not {type(record).__name__}. Serialize it first."
+                f"{self.path}: a record must be bytes, not {type(record).__name__}. Serialize "
+                "it first."
             )
         self._buffer.append(bytes(record))
         self._buffered_bytes += len(self._buffer[-1]) + FRAMING_BYTES

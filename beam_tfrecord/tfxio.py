@@ -14,8 +14,8 @@ from tfx_bsl.tfxio import dataset_options, tensor_representation_util, tf_exampl
 import beam_tfrecord
 
 from ._arrays import record_batch
-from ._matching import Patterns, match_files
 from ._mapping import name_list
+from ._matching import Patterns, match_files
 from ._nested import list_array
 from ._records import as_records
 from .tfdata import TFRecordDataset
@@ -67,20 +67,32 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
         return _Decoder(schema, self.raw_record_column_name)
 
     def _ProjectImpl(self, tensor_names: list[str]) -> "TFExampleRecord":
-        schema = tensor_representation_util.ProjectTensorRepresentationsInSchema(self._schema, tensor_names)
+        schema = tensor_representation_util.ProjectTensorRepresentationsInSchema(
+            self._schema, tensor_names
+        )
         return TFExampleRecord(
-            self._file_pattern, self._validate, schema, self.raw_record_column_name, self.telemetry_descriptors
+            self._file_pattern,
+            self._validate,
+            schema,
+            self.raw_record_column_name,
+            self.telemetry_descriptors,
         )
 
-    def RecordBatches(self, options: dataset_options.RecordBatchesOptions) -> Iterator[pa.RecordBatch]:
+    def RecordBatches(
+        self, options: dataset_options.RecordBatchesOptions
+    ) -> Iterator[pa.RecordBatch]:
         """Decoded batches, outside a pipeline."""
         return map(self._decoder(), self._record_batches(options, 1).as_numpy_iterator())
 
-    def RawRecordTensorFlowDataset(self, options: dataset_options.TensorFlowDatasetOptions) -> tf.data.Dataset:
+    def RawRecordTensorFlowDataset(
+        self, options: dataset_options.TensorFlowDatasetOptions
+    ) -> tf.data.Dataset:
         """Batches of serialized records."""
         return self._record_batches(options, options.reader_num_threads)
 
-    def TensorFlowDataset(self, options: dataset_options.TensorFlowDatasetOptions) -> tf.data.Dataset:
+    def TensorFlowDataset(
+        self, options: dataset_options.TensorFlowDatasetOptions
+    ) -> tf.data.Dataset:
         """Batches of tensors, as the schema's tensor representations describe them."""
         spec, tensor_names = self._GetTfExampleParserConfig()
         dataset = self.RawRecordTensorFlowDataset(options).map(

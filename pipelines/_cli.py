@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from beam_tfrecord._errors import Error
 
 from . import _arguments, _look, _verify
-from ._terminal import printable
+from ._terminal import error_stream, printable
 
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -65,7 +65,7 @@ def _showing_warnings() -> Iterator[None]:
         def emit(self, record: logging.LogRecord) -> None:
             if (message := record.getMessage()) not in shown:
                 shown.add(message)
-                print("beam-tfrecord: warning:", printable(message), file=sys.stderr)
+                print("beam-tfrecord: warning:", printable(message), file=error_stream())
 
     logger, handler = logging.getLogger("beam_tfrecord"), Handler()
     logger.addHandler(handler)

@@ -66,7 +66,8 @@ def convert(arguments: Namespace, started: float) -> None:
     if _PARQUET_NAME.fullmatch(output):
         if from_parquet and _head(match_files(inputs)[0].path).startswith(b"PAR1"):
             raise OptionError(
-                f"{output}: the input is Parquet too. Name a TFRecord output, such as x.tfrecord.gz."
+                f"{output}: the input is Parquet too. Name a TFRecord output, such as "
+                "x.tfrecord.gz."
             )
         if not is_local(options):
             raise OptionError("Parquet output is written on this machine. Leave --runner out.")

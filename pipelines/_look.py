@@ -133,11 +133,13 @@ def _print_report(report: dict[str, Any]) -> None:
     )
     if report["problem"]:
         print(
-            f"\n{counted(report['records'], 'record')}. No features are listed: {printable(report['problem'])}"
+            "\n"
+            f"{counted(report['records'], 'record')}. No features are listed: {printable(report['problem'])}"
         )
         return
     print(
-        f"\n{counted(report['records'], 'tf.' + report['record_type'])}, {counted(len(report['features']), 'feature')}"
+        "\n"
+        f"{counted(report['records'], 'tf.' + report['record_type'])}, {counted(len(report['features']), 'feature')}"
     )
     rows = []
     for item in report["features"]:
@@ -169,6 +171,7 @@ def _uncompressed(facts: FileFacts, arguments: Namespace) -> Iterator[Records]:
         yield records
     if facts.codec is not NONE:
         raise DataError(
-            f"{facts.path}: it is in {facts.codec.name}, and only an uncompressed file can have an index.\n"
+            f"{facts.path}: it is in {facts.codec.name}, and only an uncompressed file can "
+            "have an index.\n"
             "Convert it first, to a name with no codec suffix."
         )

@@ -35,7 +35,8 @@ def check_runner(options: PipelineOptions) -> None:
     if not is_local(options) and not _may_bring_the_package(options):
         raise OptionError(
             "Nothing would install beam-tfrecord on the workers.\n"
-            "Pass --extra_package=dist/beam_tfrecord-VERSION-PLATFORM.whl (from `pip wheel --no-deps -w dist .`), "
+            "Pass --extra_package=dist/beam_tfrecord-VERSION-PLATFORM.whl (from `pip wheel "
+            "--no-deps -w dist .`), "
             "or --sdk_container_image with an image that has it."
         )
 

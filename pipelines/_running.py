@@ -6,10 +6,9 @@ import re
 import sys
 import threading
 import time
-import warnings
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import apache_beam as beam
 from apache_beam.metrics import MetricsFilter
@@ -20,7 +19,6 @@ from apache_beam.options.pipeline_options import (
     StandardOptions,
     TestOptions,
 )
-from tqdm import tqdm
 
 from beam_tfrecord import _storage as storage
 from beam_tfrecord._codecs.choice import usable_cores
@@ -31,11 +29,12 @@ from beam_tfrecord.transforms import _counters as counters
 from beam_tfrecord.transforms._conversion import SHARD_BYTES, Convert
 
 from ._runners import is_local, runner_name
-from ._terminal import print_summary
+from ._terminal import hiding_other_output, print_summary, progress_bar
 
 # DirectRunner would first try to download Prism.
 _IN_PROCESS_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
-_OUR_ERROR = re.compile(r"beam_tfrecord\.[\w.]+: (.+?) \[while running ", re.DOTALL)
+_STOP_SECONDS = 10
+_OUR_ERROR = re.compile(r"beam_tfrecord\.[\w.]+: ([^\n]+(?:\n[^\n]+)??) \[while running ")
 
 
 def run(job: Convert, options: PipelineOptions, verbose: bool, started: float) -> None:
@@ -103,28 +102,13 @@ def _without_beam(error: BaseException) -> Error:
 
 @contextmanager
 def _beam_log(verbose: bool, local: bool) -> Iterator[None]:
-    """Locally Beam logs each error with its traceback. Remotely it tells where to watch the job."""
-    root = logging.getLogger()
-    level, handler = root.level, logging.StreamHandler()
-    if not verbose:
-        handler.addFilter(
-            lambda record: (
-                not local and "Traceback" not in record.getMessage() and not record.exc_info
-            )
-        )
-    root.addHandler(handler)
-    root.setLevel(logging.INFO if verbose or not local else logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("default" if verbose else "ignore")
+    """Locally Beam prints each error's traceback. Remotely it tells where to watch the job."""
+    if verbose or not local:
+        logging.basicConfig(level=logging.INFO, force=True)
+        yield
+    else:
+        with hiding_other_output():
             yield
-    except BaseException:
-        if not verbose:  # Workers go on logging while they are shut down.
-            logging.disable()
-        raise
-    finally:
-        root.removeHandler(handler)
-        root.setLevel(level)
 
 
 @contextmanager
@@ -150,8 +134,7 @@ def _cleaning_up(outputs: list[Output], local: bool) -> Iterator[None]:
 def _progress(parts: list[Part], local: bool) -> Iterator[None]:
     """Shows a bar on a terminal. After a failure it stops this process's other workers."""
     total = sum(part.rows for part in parts) if all(part.rows for part in parts) else None
-    shown = local and sys.stderr.isatty()
-    bar: Any = tqdm(total=total, unit=" rows", unit_scale=True, leave=False, disable=not shown)
+    bar = progress_bar(total, local)
     failed = threading.Event()
 
     def watch(name: str, amount: int) -> None:
@@ -165,11 +148,17 @@ def _progress(parts: list[Part], local: bool) -> Iterator[None]:
         yield
     except BaseException:
         failed.set()
-        for thread in threading.enumerate():
-            if thread is not threading.current_thread() and "bundle" in thread.name:
-                thread.join(5)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while _bundles_are_running() and time.monotonic() < deadline:
+            time.sleep(0.01)
         raise
-    else:
-        counters.watchers.remove(watch)
     finally:
+        counters.watchers.remove(watch)
         bar.close()
+
+
+def _bundles_are_running() -> bool:
+    """Beam cannot wait for its threads, which could make new files after the clean-up."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    names = {frame.f_code.co_name for stack in stacks for frame, _ in stack}
+    return not names.isdisjoint({"process_bundle", "_execute"})

@@ -1,8 +1,46 @@
 """Text for people. Whatever comes from a file is escaped, so that it cannot steer a terminal."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from typing import Any, TextIO
+
+_STDERR = 2
+_unhidden: list[TextIO] = []
+
+
+def error_stream() -> TextIO:
+    """Where the user sees our warnings and progress, even while other output is hidden."""
+    return _unhidden[-1] if _unhidden else sys.stderr
+
+
+@contextmanager
+def hiding_other_output() -> Iterator[None]:
+    """Discards what libraries and their subprocesses write to the standard error."""
+    sys.stderr.flush()
+    with ExitStack() as stack:
+        original = stack.enter_context(open(os.dup(_STDERR), "w", 1, errors="backslashreplace"))
+        nowhere = stack.enter_context(open(os.devnull, "w"))
+        _unhidden.append(original if sys.stderr is sys.__stderr__ else sys.stderr)
+        stack.callback(_unhidden.pop)
+        os.dup2(nowhere.fileno(), _STDERR)
+        stack.callback(os.dup2, original.fileno(), _STDERR)
+        if sys.stderr is not sys.__stderr__:
+            stack.enter_context(redirect_stderr(nowhere))
+        stack.callback(sys.stderr.flush)
+        yield
+
+
+def progress_bar(rows: int | None, wanted: bool = True) -> Any:
+    from tqdm import tqdm
+
+    stream = error_stream()
+    shown = wanted and stream.isatty()
+    return tqdm(
+        total=rows, file=stream, unit=" rows", unit_scale=True, leave=False, disable=not shown
+    )
 
 
 def printable(text: str) -> str:
@@ -42,5 +80,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def print_summary(rows: int, files: int, size: int, seconds: float) -> None:
     print(
-        f"Wrote {counted(rows, 'row')} to {counted(files, 'file')} ({byte_size(size)}) in {seconds:.1f} s"
+        f"Wrote {counted(rows, 'row')} to {counted(files, 'file')} ({byte_size(size)}) in "
+        f"{seconds:.1f} s"
     )

@@ -1,12 +1,10 @@
 """TFRecord to one Parquet file: a first pass finds the schema of all records, a second writes."""
 
-import sys
 import time
 from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from tqdm import tqdm
 
 from beam_tfrecord import _storage as storage
 from beam_tfrecord._decode import as_list_array, column_name, parse
@@ -23,7 +21,7 @@ from beam_tfrecord._shard_names import ShardNames
 from beam_tfrecord._staging import staged
 from beam_tfrecord._survey import FeatureFacts, Survey
 
-from ._terminal import print_summary
+from ._terminal import print_summary, progress_bar
 
 _ROW_GROUP_BYTES = 64 << 20
 _CELLS_PER_BATCH = 1 << 24  # Sparse records make many more cells than they have bytes.
@@ -51,11 +49,8 @@ def write_parquet(
     )
     wanted = [(*key, next(iter(facts.kinds), Kind.NONE)) for key, facts in features.items()]
     step = max(1, _CELLS_PER_BATCH // len(schema))
-    bar = tqdm(
-        total=rows, unit=" rows", unit_scale=True, leave=False, disable=not sys.stderr.isatty()
-    )
     with (
-        bar,
+        progress_bar(rows) as bar,
         staged(output) as temporary,
         storage.create(temporary) as file,
         pq.ParquetWriter(file, schema) as writer,
@@ -101,7 +96,8 @@ def _survey(
         if len(facts.kinds) > 1:
             kinds = " but ".join(f"{kind.label} in {path}" for kind, path in facts.kinds.items())
             raise DataError(
-                f'The feature "{name}" is {kinds}, and a column has one type.\nLeave it out (--columns).'
+                f'The feature "{name}" is {kinds}, and a column has one type.\n'
+                "Leave it out (--columns)."
             )
     for name in set(columns or ()) - {name for name, _ in survey.features}:
         raise OptionError(

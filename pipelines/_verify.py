@@ -57,6 +57,8 @@ def _file_problems(facts: FileFacts, max_record_bytes: int) -> Iterator[str]:
             records, size = records + len(lengths), size + int(lengths.sum())
         if (records, size) != (facts.records, facts.framed_bytes):
             yield (
-                f"{index} lists {counted(records, 'record')} in {size:,} bytes, but {facts.path} has "
-                f"{facts.records:,} in {facts.framed_bytes:,}. The file is cut, or the index is stale."
+                f"{index} lists {counted(records, 'record')} in {size:,} bytes, but "
+                f"{facts.path} has "
+                f"{facts.records:,} in {facts.framed_bytes:,}. The file is cut, or the index "
+                "is stale."
             )

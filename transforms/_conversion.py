@@ -20,6 +20,7 @@ from beam_tfrecord._tasks import Part, Source, Task, positioned, tasks_by_shard,
 from ._coders import Block
 from ._counters import count
 from ._deferred import Deferred
+from ._display import described
 from ._shuffle import shuffle_blocks
 from ._sink import Outputs, abandoning, close_counted, finalize, write_blocks, write_counted
 from ._write import OutputOptions
@@ -144,7 +145,7 @@ class Convert(beam.PTransform):
         tag = f"[{name}]" if name else ""
         tasks = (
             start
-            | f"Plan{tag}" >> beam.FlatMap(_plan, conversion, self._shuffle)
+            | f"Plan{tag}" >> described(beam.FlatMap(_plan, conversion, self._shuffle), self)
             | f"Distribute{tag}" >> beam.GroupByKey()
         )
         if self._shuffle:

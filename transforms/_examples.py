@@ -20,6 +20,7 @@ from ._blocks import from_blocks, to_blocks
 from ._coders import Block
 from ._counters import count
 from ._dead_letters import BAD, CanSetAside, GoodAndBad, apply_with_outputs, good_and_bad
+from ._display import described
 from ._gather import batching_resolution
 
 
@@ -43,7 +44,7 @@ class RecordBatchToExamples(CanSetAside):
         return {"mapping": self._mapping.describe()}
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection | GoodAndBad:
-        step = beam.FlatMap(_encode, self._mapping, self._sets_aside)
+        step = described(beam.FlatMap(_encode, self._mapping, self._sets_aside), self)
         blocks, bad = apply_with_outputs(batches, "Encode", step, Block, BAD)
         return self._result(from_blocks(blocks), bad)
 
@@ -126,7 +127,10 @@ class ExamplesToRecordBatches(CanSetAside):
 
     def expand(self, records: beam.PCollection) -> beam.PCollection | GoodAndBad:
         blocks = to_blocks(records, batching_resolution(records))
-        step = beam.FlatMap(_decode, self._schema, self._mapping, self._sequences, self._sets_aside)
+        step = described(
+            beam.FlatMap(_decode, self._schema, self._mapping, self._sequences, self._sets_aside),
+            self,
+        )
         return self._result(*apply_with_outputs(blocks, "Decode", step, pa.RecordBatch, BAD))
 
 

@@ -15,6 +15,7 @@ from beam_tfrecord._tasks import Task, tasks_by_size
 
 from ._counters import count
 from ._deferred import Deferred, PathOrProvider
+from ._display import described
 
 _TASK_BYTES = 64 << 20
 _TASKS_FOR_SMALL_INPUTS = 32
@@ -56,7 +57,7 @@ class ReadParquetBatches(beam.PTransform):
             | "Start" >> beam.Impulse()
             | "Plan" >> beam.FlatMap(_plan, self._source)
             | "Distribute" >> beam.GroupByKey()
-            | "Read" >> beam.FlatMap(_read, self._source)
+            | "Read" >> described(beam.FlatMap(_read, self._source), self)
         )
 
 

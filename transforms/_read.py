@@ -17,6 +17,7 @@ from ._coders import Block, BlockCoder
 from ._counters import count
 from ._dead_letters import BAD, GoodAndBad, apply_with_outputs
 from ._deferred import Deferred, PathOrProvider
+from ._display import described
 
 BYTES_CODER = beam.coders.BytesCoder()
 
@@ -50,7 +51,7 @@ class _ReadFiles(beam.PTransform):
             | "Split" >> beam.FlatMap(_split, self._reader, self._split_bytes)
             | "DistributeRanges" >> beam.Reshuffle()
         )
-        step = beam.FlatMap(_read_range, self._reader)
+        step = described(beam.FlatMap(_read_range, self._reader), self)
         blocks, losses = apply_with_outputs(ranges, "Read", step, tuple[str, Block], BAD)
         if self._redistribute:
             # As bytes, because Reshuffle pickles what it does not know.

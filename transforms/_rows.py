@@ -16,6 +16,7 @@ from beam_tfrecord._rows import row_bytes, rows_to_batch
 
 from ._counters import count
 from ._dead_letters import BAD, CanSetAside, GoodAndBad, apply_with_outputs, good_and_bad
+from ._display import described
 from ._gather import GatherFn, batching_resolution
 
 _FORMS = "forms"
@@ -43,7 +44,10 @@ class RowsToRecordBatches(CanSetAside):
         }
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection | GoodAndBad:
-        step = beam.ParDo(_ToBatchesFn(self._schema, self._sets_aside, batching_resolution(rows)))
+        step = described(
+            beam.ParDo(_ToBatchesFn(self._schema, self._sets_aside, batching_resolution(rows))),
+            self,
+        )
         batches, bad, forms = apply_with_outputs(rows, "Convert", step, pa.RecordBatch, BAD, _FORMS)
         if self._schema is None:
             every_time = {

@@ -18,6 +18,7 @@ from beam_tfrecord._records import BATCH_BYTES, Records, framed_bytes, join, par
 from ._blocks import from_blocks, to_blocks
 from ._coders import Block
 from ._counters import count
+from ._display import described
 from ._gather import ANY_TIME, GatherFn
 
 BUCKET_BYTES = 128 << 20
@@ -52,7 +53,9 @@ class ShuffleRecords(beam.PTransform):
             raise OptionError(
                 "ShuffleRecords must know each window's size. Use fixed windows, or bounded input."
             )
-        numbered = to_blocks(records, ANY_TIME) | "Number" >> beam.Map(for_first_output)
+        numbered = to_blocks(records, ANY_TIME) | "Number" >> described(
+            beam.Map(for_first_output), self
+        )
         return from_blocks(
             shuffle_blocks(numbered, self._seed) | "DropNumbers" >> beam.Map(_drop_number)
         )

@@ -91,7 +91,8 @@ def _write_group(group: tuple[tuple[int, int], Iterable[Block]], outputs: Output
 def check_shard_count(output: Output, planned: int) -> None:
     if output.names.count != planned:
         raise OptionError(
-            f"{output.names.unsharded}: a shard count in a path that is given at run time comes too late.\n"
+            f"{output.names.unsharded}: a shard count in a path that is given at run time "
+            "comes too late.\n"
             "Pass num_shards when the pipeline is built."
         )
 

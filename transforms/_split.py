@@ -11,6 +11,7 @@ from beam_tfrecord._split import Splitter
 from ._blocks import from_blocks, to_blocks
 from ._coders import Block
 from ._counters import count
+from ._display import described
 from ._gather import EXACT_TIMES
 
 
@@ -36,7 +37,11 @@ class SplitExamples(beam.PTransform):
         names = self._splitter.names
         # Numbers for tags, since a split's name could be one that Beam keeps for itself.
         tags = [f"split{index}" for index in range(len(names))]
-        step = beam.FlatMap(_split, self._splitter).with_output_types(Block).with_outputs(*tags)
+        step = (
+            described(beam.FlatMap(_split, self._splitter), self)
+            .with_output_types(Block)
+            .with_outputs(*tags)
+        )
         outputs = to_blocks(records, EXACT_TIMES) | "Assign" >> step
         for tag in tags:
             outputs[tag].element_type = Block

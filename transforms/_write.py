@@ -14,6 +14,7 @@ from beam_tfrecord._staging import new_token
 
 from ._blocks import to_blocks
 from ._deferred import Deferred, PathOrProvider
+from ._display import described
 from ._gather import ANY_TIME
 from ._read import BYTES_CODER
 from ._shuffle import for_first_output
@@ -45,7 +46,8 @@ class OutputOptions:
     def at(self, names: ShardNames) -> Output:
         if names.count and self.num_shards not in (0, names.count):
             raise OptionError(
-                f"{names.unsharded}: the path asks for {names.count} shards, and num_shards for {self.num_shards}."
+                f"{names.unsharded}: the path asks for {names.count} shards, and num_shards "
+                f"for {self.num_shards}."
             )
         compression = Compression.for_path(
             names.unsharded,
@@ -168,7 +170,9 @@ class WriteToTFRecord(beam.PTransform):
             return write_windows(records, self._outputs, shards, self._frequency)
         if self._outputs.is_known:
             self._output.check_before_work()
-        blocks = to_blocks(records, ANY_TIME) | "Number" >> beam.Map(for_first_output)
+        blocks = to_blocks(records, ANY_TIME) | "Number" >> described(
+            beam.Map(for_first_output), self
+        )
         if not blocks.windowing.is_default():
             blocks |= "JoinWindows" >> beam.WindowInto(beam.window.GlobalWindows())
         return finalize(write_blocks(blocks, self._outputs, shards), self._outputs)

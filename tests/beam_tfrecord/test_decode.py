@@ -56,18 +56,29 @@ def test_without_a_schema_batches_equal_tfx_bsls(seed):
 
 FLOAT = struct.pack("<f", 1.5)
 UNUSUAL = {
-    "unpacked and mixed runs": example(entry(b"a", field(3, b"\x08\x01" + field(1, b"\x02\x03") + b"\x08\x04"))),
+    "unpacked and mixed runs": example(
+        entry(b"a", field(3, b"\x08\x01" + field(1, b"\x02\x03") + b"\x08\x04"))
+    ),
     "unpacked floats": example(entry(b"a", field(2, b"\x0d" + FLOAT + field(1, FLOAT * 2)))),
     "value before key": example(field(1, field(2, ints(1)) + field(1, b"a"))),
-    "a repeated key of another kind": example(entry(b"a", field(1, field(1, b"x"))), entry(b"a", ints(2))),
+    "a repeated key of another kind": example(
+        entry(b"a", field(1, field(1, b"x"))), entry(b"a", ints(2))
+    ),
     "two keys in an entry": example(field(1, field(1, b"x") + field(1, b"a") + field(2, ints(1)))),
-    "two values in an entry": example(field(1, field(1, b"a") + field(2, ints(1)) + field(2, ints(2)))),
-    "kinds that replace each other": example(entry(b"a", ints(1) + field(2, b"") + ints(2) + ints(3))),
-    "joined messages": example(entry(b"a", ints(1)), entry(b"b", ints(2))) + example(entry(b"a", ints(3))),
+    "two values in an entry": example(
+        field(1, field(1, b"a") + field(2, ints(1)) + field(2, ints(2)))
+    ),
+    "kinds that replace each other": example(
+        entry(b"a", ints(1) + field(2, b"") + ints(2) + ints(3))
+    ),
+    "joined messages": example(entry(b"a", ints(1)), entry(b"b", ints(2)))
+    + example(entry(b"a", ints(3))),
     "no key": example(field(1, field(2, ints(1)))),
     "no value": example(field(1, field(1, b"a"))),
     "padded varints": b"\x8a\x00\x8e\x80\x00" + entry(b"a", field(3, b"\x0a\x82\x00\x81\x00")),
-    "unknown fields": b"\x18\x05\x21" + bytes(8) + example(entry(b"a", b"\x25abcd" + field(3, b"\x10\x07\x08\x01") + field(9, b"?"))),
+    "unknown fields": b"\x18\x05\x21"
+    + bytes(8)
+    + example(entry(b"a", b"\x25abcd" + field(3, b"\x10\x07\x08\x01") + field(9, b"?"))),
     "groups": b"\x1b\x08\x01\x23\x24\x1c" + example(entry(b"a", ints(1))),
     "a field 2 that is no feature list": example(entry(b"a", ints(1))) + field(2, b"\xff\xff"),
     "nothing": b"",
@@ -138,7 +149,9 @@ def test_a_missing_feature_is_null_unless_the_schema_forbids_it():
 
 @pytest.mark.parametrize("lengths", [[1], [1, 3], [4, -1], [2**63 - 1, 2**63 - 1, 5]])
 def test_false_ragged_lengths_are_refused(lengths):
-    records = records_of(**{"x/ragged_flat_values": [[1], [1, 2, 3]], "x/ragged_row_lengths_0": [[1], lengths]})
+    records = records_of(
+        **{"x/ragged_flat_values": [[1], [1, 2, 3]], "x/ragged_row_lengths_0": [[1], lengths]}
+    )
     with pytest.raises(bt.DataError, match="record 1: its ragged row lengths"):
         bt.decode_examples(records, pa.schema([("x", pa.list_(pa.list_(pa.int64())))]))
 
@@ -163,10 +176,18 @@ def test_the_mappings_options_are_undone():
             "code": ["12"],
         }
     )
-    mapping = {"cast": {"exact": "bytes", "code": "int64"}, "uint64": "bits", "time_unit": "s", "rename": {"id": "key"}}
+    mapping = {
+        "cast": {"exact": "bytes", "code": "int64"},
+        "uint64": "bits",
+        "time_unit": "s",
+        "rename": {"id": "key"},
+    }
     records = bt.encode_examples(table, **mapping)
     assert bt.decode_examples(records, table.schema, **mapping).to_pydict() == table.to_pydict()
-    assert bt.decode_examples(records, columns=["time", "absent"]).to_pydict() == {"absent": [None], "time": [[5]]}
+    assert bt.decode_examples(records, columns=["time", "absent"]).to_pydict() == {
+        "absent": [None],
+        "time": [[5]],
+    }
 
 
 @needs_arrow(18)
@@ -181,7 +202,10 @@ def test_the_newer_arrow_types_come_back():
         }
     )
     records = bt.encode_examples(table, cast={"price": "bytes"})
-    assert pa.Table.from_batches([bt.decode_examples(records, table.schema, cast={"price": "bytes"})]) == table
+    assert (
+        pa.Table.from_batches([bt.decode_examples(records, table.schema, cast={"price": "bytes"})])
+        == table
+    )
 
 
 def test_records_must_be_bytes():
@@ -190,7 +214,9 @@ def test_records_must_be_bytes():
             bt.decode_examples(records)
 
 
-STEPS = pa.table({"id": [7, 8, 9], "x": [[[1], [2, 2**40]], [], None], "t": [["a", ""], ["b"], None]})
+STEPS = pa.table(
+    {"id": [7, 8, 9], "x": [[[1], [2, 2**40]], [], None], "t": [["a", ""], ["b"], None]}
+)
 
 
 def test_feature_lists_are_what_protobuf_and_tensorflow_read():
@@ -202,7 +228,10 @@ def test_feature_lists_are_what_protobuf_and_tensorflow_read():
     context, lists, _ = tf.io.parse_sequence_example(
         records,
         {"id": tf.io.FixedLenFeature([], tf.int64)},
-        {"x": tf.io.RaggedFeature(tf.int64), "t": tf.io.FixedLenSequenceFeature([], tf.string, True)},
+        {
+            "x": tf.io.RaggedFeature(tf.int64),
+            "t": tf.io.FixedLenSequenceFeature([], tf.string, True),
+        },
     )
     assert context["id"].numpy().tolist() == [7, 8, 9]
     assert lists["x"].to_list() == [[[1], [2, 2**40]], [], []]
@@ -214,24 +243,35 @@ def test_sequence_examples_round_trip_and_each_step_is_mapped_as_a_row(seed):
     rng = random.Random(seed)
     step_type = oracle.random_type(rng, depth=1)
     schema = pa.schema([("context", oracle.random_type(rng)), ("steps", pa.list_(step_type))])
-    rows = [{item.name: oracle.random_value(rng, item.type, 0.2, 0) for item in schema} for _ in range(8)]
+    rows = [
+        {item.name: oracle.random_value(rng, item.type, 0.2, 0) for item in schema}
+        for _ in range(8)
+    ]
     batch = pa.RecordBatch.from_pylist(rows, schema)
     records = bt.encode_sequence_examples(batch, ["steps"])
     assert bt.decode_sequence_examples(records, schema).to_pylist() == batch.to_pylist()
     for row, record in zip(rows, records.to_pylist(), strict=True):
         lists = tf.train.SequenceExample.FromString(record).feature_lists.feature_list
         for index, step in enumerate(row["steps"] or []):
-            expected = oracle.features(oracle.serialize({"steps": step}, pa.schema([("steps", step_type)])))
-            assert {name: oracle.kind_and_values(lists[name].feature[index]) for name in lists} == expected
+            expected = oracle.features(
+                oracle.serialize({"steps": step}, pa.schema([("steps", step_type)]))
+            )
+            assert {
+                name: oracle.kind_and_values(lists[name].feature[index]) for name in lists
+            } == expected
 
 
 def test_without_a_schema_feature_lists_are_lists_of_lists():
     message = tf.train.SequenceExample(
         context={"feature": {"x": {"int64_list": {"value": [1]}}}},
-        feature_lists={"feature_list": {"x": {"feature": [{}, {"float_list": {"value": [2]}}, {}]}, "y": {}}},
+        feature_lists={
+            "feature_list": {"x": {"feature": [{}, {"float_list": {"value": [2]}}, {}]}, "y": {}}
+        },
     )
     assert bt.decode_sequence_examples([b"", message.SerializeToString()]).to_pydict() == {
-        "feature_lists/x": [None, [None, [2.0], None]], "x": [None, [1]], "y": [None, []]
+        "feature_lists/x": [None, [None, [2.0], None]],
+        "x": [None, [1]],
+        "y": [None, []],
     }
 
 

@@ -16,7 +16,10 @@ from helpers import needs_arrow
 
 def encoded(column, **mapping):
     """The features of each row of a table whose one column is x."""
-    return [oracle.values(record) for record in bt.encode_examples(pa.table({"x": column}), **mapping).to_pylist()]
+    return [
+        oracle.values(record)
+        for record in bt.encode_examples(pa.table({"x": column}), **mapping).to_pylist()
+    ]
 
 
 def refused(column, message, error=bt.DataError, **mapping):
@@ -53,7 +56,7 @@ def test_tfx_bsl_and_tensorflow_read_the_same_values(seed):
 
 
 def test_every_length_of_name_and_value_around_the_one_byte_limit():
-    for name_length in [*range(0, 40), *range(110, 135)]:
+    for name_length in [*range(40), *range(110, 135)]:
         schema = pa.schema([("n" * name_length, pa.binary())])
         rows = [{"n" * name_length: b"v" * size} for size in [*range(135), 16383, 16384]]
         records = bt.encode_examples(pa.RecordBatch.from_pylist(rows, schema))
@@ -71,7 +74,11 @@ def test_every_varint_length():
 def test_zeros_false_and_empty_text_are_present():
     table = pa.table({"i": [0], "f": [0.0], "b": [False], "s": [""], "raw": [b"\x8d"]})
     assert oracle.values(bt.encode_examples(table)[0].as_py()) == {
-        "i": [0], "f": [0.0], "b": [0], "s": [b""], "raw": [b"\x8d"]
+        "i": [0],
+        "f": [0.0],
+        "b": [0],
+        "s": [b""],
+        "raw": [b"\x8d"],
     }
 
 
@@ -128,7 +135,9 @@ def test_what_lies_under_a_null_is_neither_written_nor_checked():
     offsets = pa.py_buffer(np.array([0, 2, 3], np.int32))
     lists = pa.Array.from_buffers(pa.list_(items.type), 2, [hidden, offsets], children=[items])
     assert encoded(lists) == [{}, {"x": [5]}]
-    structs = pa.Array.from_buffers(pa.struct([("a", pa.float64())]), 2, [hidden], children=[pa.array([1e300, 1.0])])
+    structs = pa.Array.from_buffers(
+        pa.struct([("a", pa.float64())]), 2, [hidden], children=[pa.array([1e300, 1.0])]
+    )
     assert encoded(structs) == [{}, {"x/a": [1.0]}]
 
 
@@ -141,7 +150,11 @@ def test_a_timestamp_is_microseconds_whatever_its_unit(unit, ticks):
 
 def test_time_rounds_down_and_never_wraps():
     assert encoded(pa.array([-1, 1999], pa.timestamp("ns"))) == [{"x": [-1]}, {"x": [1]}]
-    refused(pa.array([0, datetime.datetime(9999, 1, 1)], pa.timestamp("us")), "row 1.*overflows", time_unit="ns")
+    refused(
+        pa.array([0, datetime.datetime(9999, 1, 1)], pa.timestamp("us")),
+        "row 1.*overflows",
+        time_unit="ns",
+    )
 
 
 def test_a_large_uint64_is_refused_unless_its_bits_are_wanted():
@@ -163,14 +176,17 @@ def test_decimals_are_floats_unless_they_are_whole():
     assert encoded([Decimal("12.34")]) == [{"x": [np.float32(12.34)]}]
     assert encoded([Decimal(123456789), Decimal(-1)]) == [{"x": [123456789]}, {"x": [-1]}]
     assert encoded(pa.array([Decimal("-1e-20"), Decimal("3e30")], pa.decimal256(76, 38))) == [
-        {"x": [np.float32(-1e-20)]}, {"x": [np.float32(3e30)]}
+        {"x": [np.float32(-1e-20)]},
+        {"x": [np.float32(3e30)]},
     ]
     refused([Decimal(1), Decimal(2**63)], "row 1: 9223372036854775808 is not an int64")
 
 
 @needs_arrow(11)
 def test_a_decimal_cast_to_bytes_is_exact():
-    assert encoded([Decimal("1234567890123456789.01")], cast={"x": "bytes"}) == [{"x": [b"1234567890123456789.01"]}]
+    assert encoded([Decimal("1234567890123456789.01")], cast={"x": "bytes"}) == [
+        {"x": [b"1234567890123456789.01"]}
+    ]
 
 
 def test_casts_refuse_to_lose():
@@ -187,7 +203,9 @@ def test_casts_refuse_to_lose():
 def test_views_runs_and_extensions_are_their_values():
     text = ["short", None, "longer than the twelve bytes that a view holds"]
     assert encoded(pa.array(text, pa.string_view())[1:]) == encoded(text[1:])
-    overlapping = pa.ListViewArray.from_arrays([2, 0, 1], [1, 2, 2], pa.array(text[::2] * 2, pa.string_view()))
+    overlapping = pa.ListViewArray.from_arrays(
+        [2, 0, 1], [1, 2, 2], pa.array(text[::2] * 2, pa.string_view())
+    )
     assert encoded(overlapping) == encoded(overlapping.to_pylist())
     runs = pa.RunEndEncodedArray.from_arrays([2, 3, 6], [[1], None, [2, 3]])[1:5]
     assert encoded(runs) == encoded(runs.to_pylist())
@@ -251,9 +269,17 @@ def test_unsupported_and_too_deep_types_are_refused_from_the_schema():
 
 def test_a_dataframes_nan_is_null_and_only_a_named_index_is_a_feature():
     frame = pd.DataFrame({"a": [1.0, np.nan, 3.0], 7: ["x", "y", None]}).iloc[[2, 1]]
-    assert list(map(oracle.values, bt.encode_examples(frame).to_pylist())) == [{"a": [3.0]}, {"7": [b"y"]}]
-    assert oracle.values(bt.encode_examples(frame.rename_axis("id"))[0].as_py()) == {"a": [3.0], "id": [2]}
-    assert oracle.values(bt.encode_examples(pa.Table.from_pandas(frame[["a"]]))[0].as_py()) == {"a": [3.0]}
+    assert list(map(oracle.values, bt.encode_examples(frame).to_pylist())) == [
+        {"a": [3.0]},
+        {"7": [b"y"]},
+    ]
+    assert oracle.values(bt.encode_examples(frame.rename_axis("id"))[0].as_py()) == {
+        "a": [3.0],
+        "id": [2],
+    }
+    assert oracle.values(bt.encode_examples(pa.Table.from_pandas(frame[["a"]]))[0].as_py()) == {
+        "a": [3.0]
+    }
     with pytest.raises(bt.DataError, match='column "mixed"'):
         bt.encode_examples(pd.DataFrame({"mixed": [1, "a"]}))
 

@@ -27,8 +27,12 @@ def test_both_crc_paths_agree_with_googles_at_every_length_and_alignment():
 @pytest.mark.parametrize("modulus", [1, 3, 1000, 2**32 - 1])
 def test_buckets_agree_with_hashlib(portable, modulus):
     keys = [random.Random(size).randbytes(size) for size in [*range(200), 100_000]]
-    found = hashing.buckets(*byte_strings(pa.array(keys, pa.large_binary())), modulus, allocate, portable)
-    assert np.frombuffer(found, np.int64).tolist() == [int(hashlib.sha256(key).hexdigest(), 16) % modulus for key in keys]
+    found = hashing.buckets(
+        *byte_strings(pa.array(keys, pa.large_binary())), modulus, allocate, portable
+    )
+    assert np.frombuffer(found, np.int64).tolist() == [
+        int(hashlib.sha256(key).hexdigest(), 16) % modulus for key in keys
+    ]
 
 
 @pytest.mark.parametrize("offsets", [[0, 5], [-1, 2], [3, 2], [0, 2**63 - 1, -(2**63), 4], []])

@@ -33,13 +33,18 @@ except bt.Error as error:
 """
 COUNT = "sum(map(len, bt.read_record_batches({!r})))"
 
-pytestmark = [pytest.mark.capped, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]
+pytestmark = [
+    pytest.mark.capped,
+    pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
+]
 
 
 def capped(expression):
     # The system's allocator reserves no address space ahead.
     environment = {**os.environ, "ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1"}
-    result = subprocess.run([sys.executable, "-c", CAPPED, expression], capture_output=True, text=True, env=environment)
+    result = subprocess.run(
+        [sys.executable, "-c", CAPPED, expression], capture_output=True, text=True, env=environment
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
 
@@ -69,7 +74,9 @@ def test_a_false_size_is_refused_with_nothing_allocated(name, data, message):
 
 
 @pytest.mark.parametrize(
-    "new", [lambda: zlib.compressobj(1), lambda: zstandard.ZstdCompressor().compressobj()], ids=["zlib", "zstd"]
+    "new",
+    [lambda: zlib.compressobj(1), lambda: zstandard.ZstdCompressor().compressobj()],
+    ids=["zlib", "zstd"],
 )
 def test_memory_is_bounded_however_well_a_stream_compresses(new):
     stream, records = new(), frame([bytes(1 << 20)] * 10)
@@ -77,7 +84,9 @@ def test_memory_is_bounded_however_well_a_stream_compresses(new):
     assert capped(COUNT.format(save("x", data))) == "1000"
 
 
-@pytest.mark.parametrize("compress", [bz2.compress, lambda data: lzma.compress(data, preset=0)], ids=["bzip2", "xz"])
+@pytest.mark.parametrize(
+    "compress", [bz2.compress, lambda data: lzma.compress(data, preset=0)], ids=["bzip2", "xz"]
+)
 def test_memory_is_bounded_for_the_slow_codecs_too(compress):
     assert capped(COUNT.format(save("x", compress(frame([bytes(1 << 20)] * 20)) * 40))) == "800"
 
@@ -89,7 +98,11 @@ def test_skipping_ends_on_a_file_that_is_damaged_throughout():
 
 
 def test_a_seek_table_and_an_index_that_lie_cost_nothing():
-    save("x.zst", zstandard.compress(frame([b"a"])) + struct.pack("<II8xIBI", 0x184D2A5E, 17, 2**32 - 1, 0, 0x8F92EAB1))
+    save(
+        "x.zst",
+        zstandard.compress(frame([b"a"]))
+        + struct.pack("<II8xIBI", 0x184D2A5E, 17, 2**32 - 1, 0, 0x8F92EAB1),
+    )
     save("y", frame([b"a"] * 99))
     save("y.idx", b"1" * (20 << 20))
     share = "bt.read_records(['x.zst', 'y'], worker_index=i, worker_count=3)"
@@ -102,7 +115,9 @@ def test_too_many_feature_names_are_refused_without_a_schema():
     for records in ([b"".join(one_each)], one_each):
         save("x", frame(records))
         assert "too many to decode" in capped("bt.decode_examples(list(bt.read_records('x')))")
-        assert capped("len(bt.decode_examples(list(bt.read_records('x')), columns=['a']))") == str(len(records))
+        assert capped("len(bt.decode_examples(list(bt.read_records('x')), columns=['a']))") == str(
+            len(records)
+        )
     assert bt.decode_examples([b"".join(one_each[1:])]).num_columns == 100_000
 
 
@@ -110,7 +125,10 @@ def test_a_dictionary_that_the_footer_understates_is_read_in_bounded_batches():
     column = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int8), [b"x" * (1 << 20)])
     assert os.path.getsize(parquet("x.parquet", {"blob": column}, store_schema=False)) < 1 << 20
     source = "__import__('beam_tfrecord._parquet')._parquet.ParquetSource('x.parquet')"
-    assert capped(f"sum(len(bt.encode_examples(b)) for b in {source}.read({source}.parts(False)))") == "2000"
+    assert (
+        capped(f"sum(len(bt.encode_examples(b)) for b in {source}.read({source}.parts(False)))")
+        == "2000"
+    )
 
 
 def test_a_huge_shard_count_is_refused_at_once():

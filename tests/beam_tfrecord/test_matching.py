@@ -19,14 +19,24 @@ def matched(pattern):
 def test_every_form_of_pattern():
     make("d/x-00000-of-00002.gz", "d/x-00001-of-00002.gz", "d/deep/y", "e")
     shards = ["d/x-00000-of-00002.gz", "d/x-00001-of-00002.gz"]
-    assert matched("d") == matched("d/") == matched("d/*") == matched("d/**") == ["d/deep/y", *shards]
-    assert matched("d/x@2.gz") == matched("d/*.gz") == matched("**.gz") == matched("d/**/x-*") == shards
+    assert (
+        matched("d") == matched("d/") == matched("d/*") == matched("d/**") == ["d/deep/y", *shards]
+    )
+    assert (
+        matched("d/x@2.gz")
+        == matched("d/*.gz")
+        == matched("**.gz")
+        == matched("d/**/x-*")
+        == shards
+    )
     assert matched("e, d/x@2.gz") == matched([Path("e"), "d/x-0000[01]-*", "./e"]) == ["e", *shards]
     assert matched("d/x@2.gz,e") == [*shards, "e"]
     assert matched(f"file://{os.getcwd()}/e") == ["e"]
 
 
-@pytest.mark.parametrize("name", ["a,b", "x@2.gz", "x[1]", "what?", "_x", ".x", "x.idx", "données 1.TFRECORD", "\udce9"])
+@pytest.mark.parametrize(
+    "name", ["a,b", "x@2.gz", "x[1]", "what?", "_x", ".x", "x.idx", "données 1.TFRECORD", "\udce9"]
+)
 def test_a_path_that_exists_wins(name):
     make(name, "a", "b", "x1", "whats")
     assert matched(name) == [name]
@@ -38,7 +48,15 @@ def test_a_folder_with_brackets_can_hold_a_glob():
 
 
 def test_marker_hidden_and_side_files_are_skipped():
-    others = ["_SUCCESS", ".part-0.crc", "_temporary/0/part-0", "beam-temp-x-1/a", "part-0.idx", "dataset_info.json", "features.json"]
+    others = [
+        "_SUCCESS",
+        ".part-0.crc",
+        "_temporary/0/part-0",
+        "beam-temp-x-1/a",
+        "part-0.idx",
+        "dataset_info.json",
+        "features.json",
+    ]
     make(*(f"d/{name}" for name in others))
     for pattern in ("d", "d/*"):
         with pytest.raises(FileNotFoundError, match="no data files match"):

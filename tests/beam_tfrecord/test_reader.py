@@ -79,7 +79,9 @@ def test_no_bytes_are_no_records(suffix):
 @pytest.mark.parametrize("codec", ["", "GZIP", "ZLIB", "SNAPPY"])
 def test_tensorflows_files_are_read_even_with_a_block_that_it_refuses(codec):
     records = [*THREE, random.Random(0).randbytes(300_000), b""]
-    tf.data.experimental.TFRecordWriter("x", codec).write(tf.data.Dataset.from_tensor_slices(records))
+    tf.data.experimental.TFRecordWriter("x", codec).write(
+        tf.data.Dataset.from_tensor_slices(records)
+    )
     assert read("x") == read("x", codec) == records
 
 
@@ -87,7 +89,11 @@ def test_gzip_header_fields_and_skippable_zstd_frames_are_passed_over():
     with gzip.GzipFile("named.gz", "wb") as file:
         file.write(frame(THREE))
     skippable = struct.pack("<II", 0x184D2A53, 3) + b"abc"
-    assert read("named.gz") == read(save("x", skippable + zstandard.compress(frame(THREE)) + skippable)) == THREE
+    assert (
+        read("named.gz")
+        == read(save("x", skippable + zstandard.compress(frame(THREE)) + skippable))
+        == THREE
+    )
 
 
 def test_two_of_our_zstd_files_may_be_joined():
@@ -108,7 +114,9 @@ def test_the_bytes_win_over_the_name_with_one_warning(caplog):
     assert read("*") == THREE * 6
     assert not caplog.records
     assert read(save("e.zst", frame(THREE))) == THREE
-    assert [record.getMessage() for record in caplog.records] == ["e.zst: the name says zstd, but the bytes are uncompressed."]
+    assert [record.getMessage() for record in caplog.records] == [
+        "e.zst: the name says zstd, but the bytes are uncompressed."
+    ]
     with pytest.raises(bt.DataError, match="says zstd, but the bytes look like gzip"):
         read("c.tfrecord", "zstd")
 
@@ -152,7 +160,9 @@ def test_hadoops_empty_files_and_its_lz4(testdata):
 
 
 def test_tfxs_taxi_shards(testdata):
-    assert read(testdata / "taxi" / "data_tfrecord@2.gz") == by_tensorflow(f"{testdata}/taxi/*.gz", "GZIP")
+    assert read(testdata / "taxi" / "data_tfrecord@2.gz") == by_tensorflow(
+        f"{testdata}/taxi/*.gz", "GZIP"
+    )
 
 
 def test_files_of_every_released_format_still_open():
@@ -165,7 +175,10 @@ def test_files_of_every_released_format_still_open():
 
 @pytest.mark.parametrize("name", ["x", "x.gz", "x.snappy", "x.zst"])
 def test_other_files_are_called_what_they_look_like(name):
-    for data, looks in [(b"id,name\n1,caf\xc3\xa9\n" * 9, "a text file"), (Path(parquet("p", {"a": [1]})).read_bytes(), "a Parquet file")]:
+    for data, looks in [
+        (b"id,name\n1,caf\xc3\xa9\n" * 9, "a text file"),
+        (Path(parquet("p", {"a": [1]})).read_bytes(), "a Parquet file"),
+    ]:
         with pytest.raises(bt.DamageError, match=f"^{name}: .*looks like {looks}"):
             read(save(name, data))
     with pytest.raises(bt.DamageError, match="a text file"):
@@ -178,7 +191,9 @@ def test_every_flipped_bit_is_placed_and_costs_only_its_record():
         record = sum(position >= start for start in STARTS) - 1
         for bit in range(8):
             save("x", flip(data, position, bit))
-            with pytest.raises(bt.DamageError, match=f"^x: record {record}, offset {STARTS[record]}: ") as caught:
+            with pytest.raises(
+                bt.DamageError, match=f"^x: record {record}, offset {STARTS[record]}: "
+            ) as caught:
                 read("x")
             assert salvage("x") == (THREE[:record] + THREE[record + 1 :], [caught.value.damage])
 
@@ -186,7 +201,9 @@ def test_every_flipped_bit_is_placed_and_costs_only_its_record():
 def test_every_cut_inside_a_record_is_placed():
     for size in set(range(STARTS[-1])) - set(STARTS):
         record = sum(size >= start for start in STARTS) - 1
-        with pytest.raises(bt.DamageError, match=f"record {record}, offset {STARTS[record]}: .*cut"):
+        with pytest.raises(
+            bt.DamageError, match=f"record {record}, offset {STARTS[record]}: .*cut"
+        ):
             read(save("x", frame(THREE)[:size]))
         assert salvage("x")[0] == THREE[:record]
 
@@ -220,7 +237,9 @@ def test_no_flipped_bit_in_a_compressed_file_changes_or_drops_a_record(suffix):
                 assert read(save("x" + suffix, flip(data, position, bit))) == THREE
             except bt.DamageError:
                 noticed += 1
-    assert noticed > 0.9 * 8 * len(data)  # The rest are in fields that mean nothing, such as a time.
+    assert noticed > 0.9 * 8 * len(
+        data
+    )  # The rest are in fields that mean nothing, such as a time.
 
 
 def test_a_wrong_gzip_trailer_comes_after_the_records():
@@ -261,7 +280,9 @@ def test_the_record_size_limit_is_adjustable():
 def test_batches_are_bounded_and_never_empty(suffix):
     records = [bytes(100)] * 3000 + [bytes(50_000), b""]
     ours("x" + suffix, records)
-    batches = [batch.to_pylist() for batch in bt.read_record_batches("x" + suffix, batch_bytes=10_000)]
+    batches = [
+        batch.to_pylist() for batch in bt.read_record_batches("x" + suffix, batch_bytes=10_000)
+    ]
     assert [record for batch in batches for record in batch] == records
     assert all(len(batch) == 1 or 0 < len(frame(batch)) <= 10_000 for batch in batches)
 
@@ -291,7 +312,9 @@ def test_damage_in_a_later_range_has_its_place_in_the_whole_file():
             [list(Reader().read(part)) for part in split_file("x", size, "auto", 500)]
 
 
-@pytest.mark.parametrize("index", [b"0 16\n", b"not an index", b"0 17\n17 %d\n" % (len(frame(NESTED)) - 17)])
+@pytest.mark.parametrize(
+    "index", [b"0 16\n", b"not an index", b"0 17\n17 %d\n" % (len(frame(NESTED)) - 17)]
+)
 def test_a_stale_index_is_ignored_with_a_warning(index, caplog):
     save("x.idx", index)
     ranges = split_file("x", len(ours("x", NESTED)), "auto", 10)

@@ -23,30 +23,58 @@ def items(dataset):
 
 @pytest.fixture
 def files():
-    return {f"part-{n}{suffix}": [b"", *(b"\0%d-%d\0" % (n, i) for i in range(n * 9))] for n, suffix in enumerate(SUFFIXES)}
+    return {
+        f"part-{n}{suffix}": [b"", *(b"\0%d-%d\0" % (n, i) for i in range(n * 9))]
+        for n, suffix in enumerate(SUFFIXES)
+    }
 
 
 def test_every_codec_mixes_and_the_order_is_tensorflows(files):
     paths = [write(path, records) for path, records in files.items()]
     plain = [save(f"plain/{path}.raw", frame(records)) for path, records in files.items()]
     expected = items(tf.data.TFRecordDataset(plain))
-    for names in (paths, "part-*", map(Path, paths), tf.constant(paths), np.array(paths), tf.data.Dataset.from_tensor_slices(paths)):
-        assert items(TFRecordDataset(list(names) if isinstance(names, map) else names, buffer_size=64)) == expected
+    for names in (
+        paths,
+        "part-*",
+        map(Path, paths),
+        tf.constant(paths),
+        np.array(paths),
+        tf.data.Dataset.from_tensor_slices(paths),
+    ):
+        assert (
+            items(TFRecordDataset(list(names) if isinstance(names, map) else names, buffer_size=64))
+            == expected
+        )
     assert TFRecordDataset(paths).element_spec == tf.TensorSpec([], tf.string)
-    assert items(TFRecordDataset(paths, num_parallel_reads=3)) == items(tf.data.TFRecordDataset(plain, num_parallel_reads=3))
-    assert sorted(items(TFRecordDataset(paths, num_parallel_reads=tf.data.AUTOTUNE))) == sorted(expected)
+    assert items(TFRecordDataset(paths, num_parallel_reads=3)) == items(
+        tf.data.TFRecordDataset(plain, num_parallel_reads=3)
+    )
+    assert sorted(items(TFRecordDataset(paths, num_parallel_reads=tf.data.AUTOTUNE))) == sorted(
+        expected
+    )
 
 
 def test_it_works_with_tensorflows_own_steps(files):
     paths = [write(path, records) for path, records in files.items()]
     expected = sorted(record for records in files.values() for record in records)
-    interleaved = tf.data.Dataset.list_files("part-*").interleave(TFRecordDataset, 3, num_parallel_calls=2)
-    assert sorted(items(interleaved.shuffle(50).repeat(2).batch(7).map(tf.identity).unbatch())) == sorted(expected * 2)
-    assert sorted(item for index in range(3) for item in items(TFRecordDataset(paths).shard(3, index))) == expected
+    interleaved = tf.data.Dataset.list_files("part-*").interleave(
+        TFRecordDataset, 3, num_parallel_calls=2
+    )
+    assert sorted(
+        items(interleaved.shuffle(50).repeat(2).batch(7).map(tf.identity).unbatch())
+    ) == sorted(expected * 2)
+    assert (
+        sorted(item for index in range(3) for item in items(TFRecordDataset(paths).shard(3, index)))
+        == expected
+    )
 
 
 def test_codec_names_and_errors():
-    assert items(TFRecordDataset(write("x.zst", [b"a"]), "ZSTD")) == items(TFRecordDataset(write("y", [b"a"]), "")) == [b"a"]
+    assert (
+        items(TFRecordDataset(write("x.zst", [b"a"]), "ZSTD"))
+        == items(TFRecordDataset(write("y", [b"a"]), ""))
+        == [b"a"]
+    )
     with pytest.raises(bt.OptionError, match="Unknown codec"):
         TFRecordDataset("x.zst", "ZSDT")
     with pytest.raises(FileNotFoundError):
@@ -68,10 +96,25 @@ def test_from_parquet_to_zstd_to_tensors():
             "nested": [[[[1], []], []], [[[2, 3]]]],
         }
     )
-    collect(lambda root: root | bt.ParquetToTFRecord(parquet("x.parquet", table), "x.zst", rename={"id": "key"}))
-    spec = feature_spec(pq.read_schema("x.parquet"), required=["key", "pair"], defaults={"age": -1}, rename={"id": "key"})
-    [found] = TFRecordDataset("x-*.zst").batch(9).map(lambda records: tf.io.parse_example(records, spec))
-    assert {name: found[name].numpy().tolist() for name in ("key", "age", "pair")} == {"key": [0, 1], "age": [-1, 3], "pair": [[1, 2], [3, 4]]}
+    collect(
+        lambda root: (
+            root | bt.ParquetToTFRecord(parquet("x.parquet", table), "x.zst", rename={"id": "key"})
+        )
+    )
+    spec = feature_spec(
+        pq.read_schema("x.parquet"),
+        required=["key", "pair"],
+        defaults={"age": -1},
+        rename={"id": "key"},
+    )
+    [found] = (
+        TFRecordDataset("x-*.zst").batch(9).map(lambda records: tf.io.parse_example(records, spec))
+    )
+    assert {name: found[name].numpy().tolist() for name in ("key", "age", "pair")} == {
+        "key": [0, 1],
+        "age": [-1, 3],
+        "pair": [[1, 2], [3, 4]],
+    }
     assert tf.RaggedTensor.from_sparse(found["score"]).to_list() == [[], [0.5]]
     assert found["user/tags"].to_list() == [[b"a", b""], []]
     assert found["nested"].to_list() == table["nested"].to_pylist()
@@ -83,8 +126,14 @@ def test_from_parquet_to_zstd_to_tensors():
 def test_tensors_get_their_shape():
     grids = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12).reshape(2, 2, 3))
     table = pa.table({"one": grids, "many": pa.ListArray.from_arrays([0, 0, 2], grids)})
-    found = tf.io.parse_example(bt.encode_examples(table).to_pylist(), feature_spec(table.schema, required=True))
-    assert found["one"].numpy().tolist() == found["many"].to_list()[1] == grids.to_numpy_ndarray().tolist()
+    found = tf.io.parse_example(
+        bt.encode_examples(table).to_pylist(), feature_spec(table.schema, required=True)
+    )
+    assert (
+        found["one"].numpy().tolist()
+        == found["many"].to_list()[1]
+        == grids.to_numpy_ndarray().tolist()
+    )
 
 
 def test_keras_fits_on_it():
@@ -98,5 +147,12 @@ def test_keras_fits_on_it():
 
     model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
     model.compile(tf.keras.optimizers.SGD(0.3), "mse")
-    model.fit(TFRecordDataset(write("x.zst", bt.encode_examples(table))).shuffle(256).batch(16).map(parse), epochs=3, verbose=0)
+    model.fit(
+        TFRecordDataset(write("x.zst", bt.encode_examples(table)))
+        .shuffle(256)
+        .batch(16)
+        .map(parse),
+        epochs=3,
+        verbose=0,
+    )
     assert model.get_weights()[0].item() == pytest.approx(3, abs=0.05)

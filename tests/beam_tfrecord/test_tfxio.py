@@ -10,7 +10,14 @@ import beam_tfrecord as bt
 from beam_tfrecord.tfxio import TFExampleRecord
 from helpers import collect
 
-TABLE = pa.table({"id": range(7), "tags": [["a"], [], None] * 2 + [["b", ""]], "score": [None] * 6 + [0.0], "other": [1] * 7})
+TABLE = pa.table(
+    {
+        "id": range(7),
+        "tags": [["a"], [], None] * 2 + [["b", ""]],
+        "score": [None] * 6 + [0.0],
+        "other": [1] * 7,
+    }
+)
 SCHEMA = text_format.Parse(
     """
     feature { name: "tags" type: BYTES }
@@ -27,7 +34,9 @@ def both(**options):
         with bt.TFRecordWriter(path) as writer:
             writer.write_batch(bt.encode_examples(TABLE, nulls="empty"))
     options["telemetry_descriptors"] = ["test"]
-    return TFExampleRecord("x.zst", **options), tf_example_record.TFExampleRecord("./x.gz", **options)
+    return TFExampleRecord("x.zst", **options), tf_example_record.TFExampleRecord(
+        "./x.gz", **options
+    )
 
 
 @pytest.mark.parametrize("schema", [SCHEMA, None], ids=["schema", "none"])
@@ -42,12 +51,21 @@ def test_the_batches_are_tfx_bsls(schema, raw):
 
 
 def test_projection_and_tensors_are_tfx_bsls():
-    ours, theirs = (pickle.loads(pickle.dumps(item)).Project(["id", "tags"]) for item in both(schema=SCHEMA))
+    ours, theirs = (
+        pickle.loads(pickle.dumps(item)).Project(["id", "tags"]) for item in both(schema=SCHEMA)
+    )
     assert ours.ArrowSchema() == theirs.ArrowSchema()
-    assert collect(lambda root: root | ours.BeamSource(7)) == collect(lambda root: root | theirs.BeamSource(7))
-    options = dataset_options.TensorFlowDatasetOptions(4, num_epochs=1, shuffle=False, label_key="id")
+    assert collect(lambda root: root | ours.BeamSource(7)) == collect(
+        lambda root: root | theirs.BeamSource(7)
+    )
+    options = dataset_options.TensorFlowDatasetOptions(
+        4, num_epochs=1, shuffle=False, label_key="id"
+    )
 
     def tensors(tfxio):
-        return [(found["tags"].values.numpy().tolist(), label.numpy().tolist()) for found, label in tfxio.TensorFlowDataset(options)]
+        return [
+            (found["tags"].values.numpy().tolist(), label.numpy().tolist())
+            for found, label in tfxio.TensorFlowDataset(options)
+        ]
 
     assert tensors(ours) == tensors(theirs) != []

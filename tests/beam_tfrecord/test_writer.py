@@ -18,7 +18,12 @@ from helpers import SUFFIXES, by_tensorflow, collect, frame, tree
 
 RNG = random.Random(0)
 # Several compression jobs: some compress, and some are stored.
-RECORDS = [b"", *(b"row %d" % i * 40 for i in range(20_000)), *(RNG.randbytes(300_000) for _ in range(9)), b"end"]
+RECORDS = [
+    b"",
+    *(b"row %d" % i * 40 for i in range(20_000)),
+    *(RNG.randbytes(300_000) for _ in range(9)),
+    b"end",
+]
 FEW = RECORDS[:50]
 
 
@@ -35,7 +40,12 @@ def unzstd(data):
 @pytest.mark.parametrize("records", [RECORDS, []], ids=["full", "empty"])
 @pytest.mark.parametrize(
     ("name", "codec", "level"),
-    [("x", "", None), ("x.snappy", "SNAPPY", None), ("x.zz", "ZLIB", None), *(("x.GZ", "GZIP", level) for level in (-1, 0, 1, 9))],
+    [
+        ("x", "", None),
+        ("x.snappy", "SNAPPY", None),
+        ("x.zz", "ZLIB", None),
+        *(("x.GZ", "GZIP", level) for level in (-1, 0, 1, 9)),
+    ],
 )
 def test_tensorflow_reads_what_we_write(name, codec, level, records):
     write(name, records, compression_level=level)
@@ -45,7 +55,13 @@ def test_tensorflow_reads_what_we_write(name, codec, level, records):
 @pytest.mark.parametrize("records", [RECORDS[:9000], []], ids=["full", "empty"])
 @pytest.mark.parametrize(
     ("suffix", "decompress"),
-    [(".gz", gzip.decompress), (".deflate", zlib.decompress), (".zst", unzstd), (".bz2", bz2.decompress), (".lzma", lzma.decompress)],
+    [
+        (".gz", gzip.decompress),
+        (".deflate", zlib.decompress),
+        (".zst", unzstd),
+        (".bz2", bz2.decompress),
+        (".lzma", lzma.decompress),
+    ],
 )
 def test_the_codecs_own_libraries_and_beam_read_what_we_write(suffix, decompress, records):
     assert decompress(write("x" + suffix, records)) == frame(records)
@@ -178,9 +194,19 @@ def test_misuse_is_refused():
 @pytest.mark.parametrize(
     ("path", "codec"),
     [
-        ("x.gz@8", "gzip"), ("x@8.GZIP", "gzip"), ("x-00001-of-00008.gz", "gzip"), ("x.gz-00001-of-00008", "gzip"),
-        ("x.zz", "zlib"), ("x.zstd", "zstd"), ("gs://b/x.Snappy", "snappy"), ("x.lzma", "xz"), ("x.bz2", "bzip2"),
-        ("a.gz/x", "none"), ("x.gz.tfrecord", "none"), ("x.gz@0", "none"), ("gz", "none"),
+        ("x.gz@8", "gzip"),
+        ("x@8.GZIP", "gzip"),
+        ("x-00001-of-00008.gz", "gzip"),
+        ("x.gz-00001-of-00008", "gzip"),
+        ("x.zz", "zlib"),
+        ("x.zstd", "zstd"),
+        ("gs://b/x.Snappy", "snappy"),
+        ("x.lzma", "xz"),
+        ("x.bz2", "bzip2"),
+        ("a.gz/x", "none"),
+        ("x.gz.tfrecord", "none"),
+        ("x.gz@0", "none"),
+        ("gz", "none"),
     ],
 )
 def test_the_name_picks_the_codec(path, codec):
@@ -191,8 +217,12 @@ def test_the_name_picks_the_codec(path, codec):
 @pytest.mark.parametrize(
     ("path", "codec", "expected"),
     [
-        ("x@8.SNAPPY", "gzip", "x@8.gz"), ("x.gz@8", "zstd", "x.zst@8"), ("x.tfrecord@8", "GZIP", "x.tfrecord@8.gz"),
-        ("x.gz-00001-of-00008", "none", "x-00001-of-00008"), ("a.gz/x", "zlib", "a.gz/x.zlib"), ("x.gzip", "gzip", "x.gzip"),
+        ("x@8.SNAPPY", "gzip", "x@8.gz"),
+        ("x.gz@8", "zstd", "x.zst@8"),
+        ("x.tfrecord@8", "GZIP", "x.tfrecord@8.gz"),
+        ("x.gz-00001-of-00008", "none", "x-00001-of-00008"),
+        ("a.gz/x", "zlib", "a.gz/x.zlib"),
+        ("x.gzip", "gzip", "x.gzip"),
     ],
 )
 def test_a_name_can_be_made_to_match_a_codec(path, codec, expected):

@@ -45,24 +45,53 @@ def test_the_taxi_file_converts_and_tensorflow_reads_every_value(testdata):
     assert (result.returncode, result.stderr) == (0, "")
     assert re.fullmatch(r"Wrote 10,000 rows to 1 file \([\d.]+ kB\) in [\d.]+ s\n", result.stdout)
     assert tree() == ["out/taxi.tfrecord-00000-of-00001.gz"]
-    records, table = by_tensorflow("out/*", "GZIP"), pq.read_table(testdata / "taxi" / "taxi.parquet")
-    kinds = {pa.int64(): (tf.int64, int), pa.float64(): (tf.float32, np.float32), pa.string(): (tf.string, str.encode)}
+    records, table = (
+        by_tensorflow("out/*", "GZIP"),
+        pq.read_table(testdata / "taxi" / "taxi.parquet"),
+    )
+    kinds = {
+        pa.int64(): (tf.int64, int),
+        pa.float64(): (tf.float32, np.float32),
+        pa.string(): (tf.string, str.encode),
+    }
     for field in table.schema:
         dtype, stored = kinds[field.type]
         parsed = tf.io.parse_example(records, {field.name: tf.io.RaggedFeature(dtype)})[field.name]
-        assert parsed.to_list() == [[] if value is None else [stored(value)] for value in table[field.name].to_pylist()]
+        assert parsed.to_list() == [
+            [] if value is None else [stored(value)] for value in table[field.name].to_pylist()
+        ]
 
 
 def test_the_mappings_flags(cli):
-    columns = {"a": [[1, None]], "b": [[None, "x"]], "c": [0.1], "t": pa.array([2000], pa.timestamp("ms")), "n": pa.nulls(1), "z": [0]}
-    flags = "--columns a,b --columns c,t,n --rename c=d --cast c=Bytes --null-items drop --time_unit S --nulls empty"
-    assert cli(f"convert {parquet('x.parquet', columns)} o {flags}", "--null-items", "b=n/a, really")[0] == 0
-    assert list(map(oracle.values, bt.read_records("o-*"))) == [{"a": [1], "b": [b"n/a, really", b"x"], "d": [b"0.1"], "t": [2], "n": None}]
+    columns = {
+        "a": [[1, None]],
+        "b": [[None, "x"]],
+        "c": [0.1],
+        "t": pa.array([2000], pa.timestamp("ms")),
+        "n": pa.nulls(1),
+        "z": [0],
+    }
+    flags = (
+        "--columns a,b --columns c,t,n --rename c=d --cast c=Bytes --null-items drop --time_unit "
+        "S --nulls empty"
+    )
+    assert (
+        cli(f"convert {parquet('x.parquet', columns)} o {flags}", "--null-items", "b=n/a, really")[
+            0
+        ]
+        == 0
+    )
+    assert list(map(oracle.values, bt.read_records("o-*"))) == [
+        {"a": [1], "b": [b"n/a, really", b"x"], "d": [b"0.1"], "t": [2], "n": None}
+    ]
 
 
 def test_splits_shuffle_shards_and_beams_own_options(cli):
     parquet("a.parquet", {"id": range(500)}), parquet("b.parquet", {"id": range(500, 1000)})
-    line = "convert --runner FnApiRunner a.parquet b.parquet --direct_num_workers 1 o/x.zst --level 1 --shards 2"
+    line = (
+        "convert --runner FnApiRunner a.parquet b.parquet --direct_num_workers 1 o/x.zst --level "
+        "1 --shards 2"
+    )
     code, output, _ = cli(f"{line} --split train=8,eval=2 --split-key id --shuffle --seed 0")
     assert code == 0 and output.startswith("Wrote 1,000 rows to 4 files")
     train = [oracle.values(record)["id"][0] for record in bt.read_records("o/train/x@2.zst")]
@@ -92,7 +121,10 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
         ("x.parquet cut.parquet o/x", "cut.parquet: "),
         ("text.tfrecord o/x", "text.tfrecord: .*not a TFRecord file"),
         ("x.parquet o/x", 'x.parquet: column "tags", row 1: a list holds a null'),
-        ("x.parquet o/x --shuffle --direct_running_mode multi_threading", 'x.parquet: column "tags", row 1: .*\n.*a fill value.$'),
+        (
+            "x.parquet o/x --shuffle --direct_running_mode multi_threading",
+            'x.parquet: column "tags", row 1: .*\n.*a fill value.$',
+        ),
         ("x.parquet o/x --rename id=tags", 'x.parquet: columns "id" and "tags" both map'),
         ("x.parquet o/x --columns idd", 'Did you mean "id"'),
         ("x.parquet o/x.gz --level 12", "gzip takes levels from -1 to 9"),
@@ -107,7 +139,10 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
         ("x.parquet o/x --null-items 0", "COLUMN=VALUE"),
         ("x.parquet o/x --runner DaskRunner", "DaskRunner is not supported"),
         ("x.parquet o/x --runner NoSuchRunner --sdk_container_image x", "The job failed"),
-        ("x.parquet o/x --runner DataflowRunner", "Nothing would install beam-tfrecord.*\nPass --extra_package"),
+        (
+            "x.parquet o/x --runner DataflowRunner",
+            "Nothing would install beam-tfrecord.*\nPass --extra_package",
+        ),
         ("x.parquet o/y.parquet", "the input is Parquet too"),
         ("x.parquet", "needs an INPUT and an OUTPUT"),
         ("records o/x --cast a=bytes", "--cast has no effect on TFRecord input"),
@@ -117,7 +152,12 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
 )
 def test_bad_input_gives_two_lines_at_most_and_leaves_nothing(cli, line, message):
     data = Path(parquet("x.parquet", {"id": [1, 2], "tags": [[1], [None]]})).read_bytes()
-    save("cut.parquet", data[:-9]), save("text.csv", b"a,b\n1,2\n"), save("text.tfrecord", b"a,b\n" * 9), save("records", frame([b"\xff"]))
+    (
+        save("cut.parquet", data[:-9]),
+        save("text.csv", b"a,b\n1,2\n"),
+        save("text.tfrecord", b"a,b\n" * 9),
+        save("records", frame([b"\xff"])),
+    )
     before = tree()
     code, output, errors = cli(f"convert {line}")
     assert code in (1, 2) and not output
@@ -127,16 +167,25 @@ def test_bad_input_gives_two_lines_at_most_and_leaves_nothing(cli, line, message
 
 @pytest.mark.parametrize("mode", ["in_memory", "multi_threading", "multi_processing"])
 def test_no_traceback_escapes_from_any_kind_of_worker(mode):
-    result = command("convert", parquet("x.parquet", {"x": [1e300]}), "o/x", f"--direct_running_mode={mode}")
+    result = command(
+        "convert", parquet("x.parquet", {"x": [1e300]}), "o/x", f"--direct_running_mode={mode}"
+    )
     assert (result.returncode, result.stdout) == (1, "")
-    assert re.fullmatch(r'beam-tfrecord: x.parquet: column "x", row 0: .*\nCast the column.*exactly.\n', result.stderr)
+    assert re.fullmatch(
+        r'beam-tfrecord: x.parquet: column "x", row 0: .*\nCast the column.*exactly.\n',
+        result.stderr,
+    )
     assert tree() == ["x.parquet"]
 
 
 def test_a_terminal_gets_a_progress_bar():
     leader, follower = pty.openpty()
     fcntl.ioctl(follower, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    subprocess.run([COMMAND, "convert", parquet("x.parquet", {"a": range(5000)}), "x"], stderr=follower, check=True)
+    subprocess.run(
+        [COMMAND, "convert", parquet("x.parquet", {"a": range(5000)}), "x"],
+        stderr=follower,
+        check=True,
+    )
     assert re.search(r"%\|.*/5.00k", os.read(leader, 9999).decode())
 
 
@@ -152,7 +201,10 @@ def test_convert_can_salvage_a_damaged_file(cli):
     assert cli("convert x y@1.gz")[0] == 1
     code, _, errors = cli("convert x y@1.gz --skip-damaged")
     assert (code, by_tensorflow("y-*", "GZIP")) == (0, [b"a", b"c"])
-    assert errors == "beam-tfrecord: warning: skipped: x: record 1, offset 17: the record's CRC is wrong\n"
+    assert (
+        errors
+        == "beam-tfrecord: warning: skipped: x: record 1, offset 17: the record's CRC is wrong\n"
+    )
 
 
 def test_the_parquet_schema_covers_every_record(cli):
@@ -160,10 +212,17 @@ def test_the_parquet_schema_covers_every_record(cli):
     examples("b.zst", one=[3], grows=[[1.5, 2.5]], raw=[b"\x8d"], late=["é"])
     assert cli("convert a.gz,b.zst o/x.parquet")[0] == 0
     assert pq.read_table("o/x.parquet").to_pydict() == {
-        "grows": [[1.5], [2.5], [1.5, 2.5]], "late": [None, None, "é"], "one": [1, None, 3], "raw": [b"a", b"b", b"\x8d"], "text": ["a", "b", None]
+        "grows": [[1.5], [2.5], [1.5, 2.5]],
+        "late": [None, None, "é"],
+        "one": [1, None, 3],
+        "raw": [b"a", b"b", b"\x8d"],
+        "text": ["a", "b", None],
     }
     assert "--overwrite" in cli("convert a.gz o/x.parquet")[2]
-    assert '"one" is int64 in a.gz but float in c' in cli("convert a.gz", examples("c", one=[1.5]), "y.parquet")[2]
+    assert (
+        '"one" is int64 in a.gz but float in c'
+        in cli("convert a.gz", examples("c", one=[1.5]), "y.parquet")[2]
+    )
     assert cli("convert a.gz c y.parquet --columns text")[0] == 0
     assert pq.read_table("y.parquet").to_pydict() == {"text": ["a", "b", None]}
 
@@ -173,7 +232,10 @@ def test_tfxs_taxi_shards_survive_a_trip_through_parquet(cli, testdata):
     assert cli("convert", shards, "x.parquet")[0] == cli("convert x.parquet back")[0] == 0
 
     def present(pattern):
-        return [{name: item for name, item in oracle.features(record).items() if item[0]} for record in bt.read_records(pattern)]
+        return [
+            {name: item for name, item in oracle.features(record).items() if item[0]}
+            for record in bt.read_records(pattern)
+        ]
 
     assert present("back-*") == present(shards)
 
@@ -181,19 +243,30 @@ def test_tfxs_taxi_shards_survive_a_trip_through_parquet(cli, testdata):
 def test_sequence_examples_on_the_command_line(cli):
     table = pa.table({"id": [1], "steps": [[[1], [2, 3]]]})
     assert cli(f"convert {parquet('x.parquet', table)} s@1 --sequence-columns steps")[0] == 0
-    assert json.loads(cli("head s@1")[1]) == {"context": {"id": [1]}, "feature_lists": {"steps": [[1], [2, 3]]}}
-    assert re.search(r"1 tf.SequenceExample,.*steps +int64 +1 \(100%\) +1 to 2 in each of 2 steps", cli("inspect s@1")[1], re.S)
+    assert json.loads(cli("head s@1")[1]) == {
+        "context": {"id": [1]},
+        "feature_lists": {"steps": [[1], [2, 3]]},
+    }
+    assert re.search(
+        r"1 tf.SequenceExample,.*steps +int64 +1 \(100%\) +1 to 2 in each of 2 steps",
+        cli("inspect s@1")[1],
+        re.S,
+    )
     assert cli("convert s@1 back.parquet")[0] == 0
     assert pq.read_table("back.parquet").to_pydict() == table.to_pydict()
 
 
 def test_head_is_json_lines_that_cannot_steer_a_terminal(cli):
-    examples("a", **{"t\x1b": ["é\x1b[2J\x7f\x9b\u202e"], "raw": [b"\x8d"], "f": [[0.1, float("nan")]]})
+    examples(
+        "a", **{"t\x1b": ["é\x1b[2J\x7f\x9b\u202e"], "raw": [b"\x8d"], "f": [[0.1, float("nan")]]}
+    )
     save("b", frame([b"\xff\x00", b"plain text", b"unread"]))
     code, output, _ = cli("head a b -n 3")
     assert code == 0 and output.replace("\n", "").isprintable()
     assert list(map(json.loads, output.splitlines())) == [
-        {"f": [0.1, "NaN"], "raw": [{"base64": "jQ=="}], "t\x1b": ["é\x1b[2J\x7f\x9b\u202e"]}, {"base64": "/wA="}, "plain text"
+        {"f": [0.1, "NaN"], "raw": [{"base64": "jQ=="}], "t\x1b": ["é\x1b[2J\x7f\x9b\u202e"]},
+        {"base64": "/wA="},
+        "plain text",
     ]
 
 
@@ -203,14 +276,23 @@ def test_count_and_inspect(cli):
     assert [file["records"] for file in json.loads(cli("count * --json")[1])["files"]] == [3, 1]
     report = json.loads(cli("inspect * --json")[1])
     assert report["files"][0] == {
-        "path": "a.gz", "codec": "gzip", "records": 3, "bytes": os.path.getsize("a.gz"),
+        "path": "a.gz",
+        "codec": "gzip",
+        "records": 3,
+        "bytes": os.path.getsize("a.gz"),
         "uncompressed_bytes": len(gzip.decompress(Path("a.gz").read_bytes())),
         "tensorflow": {"readable": True, "compression_type": "GZIP", "reason": None},
     }
     keys = "name", "kind", "present", "min_length", "max_length"
-    assert [tuple(map(item.get, keys)) for item in report["features"]] == [("x", "int64", 2, 1, 3), ("y", "bytes/float", 4, 1, 1)]
+    assert [tuple(map(item.get, keys)) for item in report["features"]] == [
+        ("x", "int64", 2, 1, 3),
+        ("y", "bytes/float", 4, 1, 1),
+    ]
     assert "no: it lacks zstd" in cli("inspect b.zst")[1]
-    assert "No features are listed: raw: record 1" in cli("inspect", save("raw", frame([b"", b"\xff"])))[1]
+    assert (
+        "No features are listed: raw: record 1"
+        in cli("inspect", save("raw", frame([b"", b"\xff"])))[1]
+    )
 
 
 def test_inspect_is_right_about_tensorflow(cli, testdata):
@@ -218,7 +300,9 @@ def test_inspect_is_right_about_tensorflow(cli, testdata):
     for suffix in ("", ".gz", ".zlib", ".snappy"):
         with bt.TFRecordWriter(f"good{suffix}") as writer:
             writer.write_batch(records)
-    tf.data.experimental.TFRecordWriter("large-block", "SNAPPY").write(tf.data.Dataset.from_tensor_slices(records))
+    tf.data.experimental.TFRecordWriter("large-block", "SNAPPY").write(
+        tf.data.Dataset.from_tensor_slices(records)
+    )
     save("two.zlib", zlib.compress(frame(records)) * 2)
     save("three.gz", b"".join(map(gzip.compress, [frame([b"a"] * 5), b"", frame([b"b"] * 5)])))
     save("spark", (testdata / "hadoop" / "10x100.snappy").read_bytes())
@@ -227,7 +311,11 @@ def test_inspect_is_right_about_tensorflow(cli, testdata):
             found = by_tensorflow(file["path"], file["codec"].upper().replace("NONE", ""))
         except tf.errors.OpError:
             found = None
-        assert file["tensorflow"]["readable"] == (found == list(bt.read_records(file["path"]))) == ("good" in file["path"])
+        assert (
+            file["tensorflow"]["readable"]
+            == (found == list(bt.read_records(file["path"])))
+            == ("good" in file["path"])
+        )
 
 
 def test_verify_lists_all_damage_and_missing_shards(cli):
@@ -241,7 +329,10 @@ def test_verify_lists_all_damage_and_missing_shards(cli):
         assert code == 1
         assert [line.split(": ")[:2] for line in output.splitlines()] == [
             ["x-00002-of-00004 is missing."],
-            *(["x-00003-of-00004", f"record {record}, offset {17 * record}"] for record in (0, 2, 3)),
+            *(
+                ["x-00003-of-00004", f"record {record}, offset {17 * record}"]
+                for record in (0, 2, 3)
+            ),
             ["FAILED", "4 problems; 9 good records in 3 files"],
         ]
 
@@ -270,5 +361,7 @@ assert not {"apache_beam", "tensorflow"} & set(sys.modules)
 
 def test_a_closed_pipe_is_no_error_message():
     examples("x", a=range(100_000))
-    result = subprocess.run(f"{COMMAND} head -n 100000 x | head -n 1", shell=True, capture_output=True, text=True)
+    result = subprocess.run(
+        f"{COMMAND} head -n 100000 x | head -n 1", shell=True, capture_output=True, text=True
+    )
     assert (result.stdout, result.stderr) == ('{"a": [0]}\n', "")

@@ -9,7 +9,6 @@ from collections import Counter
 
 import apache_beam as beam
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import tensorflow_data_validation as tfdv
 from apache_beam.metrics import MetricsFilter
@@ -30,14 +29,21 @@ from beam_tfrecord.tfxio import TFExampleRecord
 from helpers import ROOT, collect, dataflow_flags, parquet, pipeline, tree
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "tfx_pipeline.py"))
-THREE_WAYS = {"splits": [{"name": name, "hash_buckets": weight} for name, weight in [("train", 3), ("eval", 2), ("test", 1)]]}
+THREE_WAYS = {
+    "splits": [
+        {"name": name, "hash_buckets": weight}
+        for name, weight in [("train", 3), ("eval", 2), ("test", 1)]
+    ]
+}
 
 
 def do(executor, component, folder, make_pipeline=pipeline):
     """Runs an executor on a component's properties. Gives the artifact and `num_instances`."""
     artifact, root = standard_artifacts.Examples(), make_pipeline()
     artifact.uri = os.path.abspath(folder)
-    executor(executor.Context(make_beam_pipeline_fn=lambda: root)).Do({}, {"examples": [artifact]}, dict(component.exec_properties))
+    executor(executor.Context(make_beam_pipeline_fn=lambda: root)).Do(
+        {}, {"examples": [artifact]}, dict(component.exec_properties)
+    )
     if make_pipeline is not pipeline:
         return root
     counters = root.result.metrics().query(MetricsFilter().with_name("num_instances"))["counters"]
@@ -46,11 +52,19 @@ def do(executor, component, folder, make_pipeline=pipeline):
 
 
 def splits(folder):
-    return {path.split("Split-")[1]: list(map(oracle.features, bt.read_records(path, "gzip"))) for path in glob.glob(f"{folder}/Split-*")}
+    return {
+        path.split("Split-")[1]: list(map(oracle.features, bt.read_records(path, "gzip")))
+        for path in glob.glob(f"{folder}/Split-*")
+    }
 
 
 def as_stock_writes(row):
-    return repr(sorted((name, item if item[1] not in ([0], [b""]) else (None, None)) for name, item in row.items()))
+    return repr(
+        sorted(
+            (name, item if item[1] not in ([0], [b""]) else (None, None))
+            for name, item in row.items()
+        )
+    )
 
 
 def assert_same_splits(folder, split_config=None):
@@ -67,7 +81,9 @@ def assert_same_splits(folder, split_config=None):
     return found
 
 
-@pytest.mark.parametrize("config", [None, {**THREE_WAYS, "partition_feature_name": "trip_start_timestamp"}])
+@pytest.mark.parametrize(
+    "config", [None, {**THREE_WAYS, "partition_feature_name": "trip_start_timestamp"}]
+)
 def test_each_taxi_row_lands_in_the_stock_executors_split_and_keeps_its_zeros(testdata, config):
     os.mkdir("in")
     os.symlink(testdata / "taxi" / "taxi.parquet", "in/taxi.parquet")
@@ -93,18 +109,34 @@ def test_splits_match_on_every_type_and_key_order_that_the_stock_executor_takes(
     parquet("in/a.parquet", columns)
     parquet("in/old/ignored.parquet", columns)
     found = assert_same_splits("in", THREE_WAYS)
-    assert {row["ints"] for rows in found.values() for row in rows if not row["ints"][1]} == {(None, None)}
+    assert {row["ints"] for rows in found.values() for row in rows if not row["ints"][1]} == {
+        (None, None)
+    }
 
 
 def test_our_options_and_other_files_columns_do_not_move_a_row():
-    columns = {"id": range(1, 301), "tiny": [1e-50, -0.0, 1e300] * 100, "user": pa.nulls(300, pa.struct([("a", pa.int8()), ("b", pa.int8())]))}
+    columns = {
+        "id": range(1, 301),
+        "tiny": [1e-50, -0.0, 1e300] * 100,
+        "user": pa.nulls(300, pa.struct([("a", pa.int8()), ("b", pa.int8())])),
+    }
     parquet("in/day=1/a.parquet", columns)
-    parquet("in/day=2/b.parquet", {"id": pa.array(range(301, 601), pa.int32()), "added": ["x"] * 300})
+    parquet(
+        "in/day=2/b.parquet", {"id": pa.array(range(301, 601), pa.int32()), "added": ["x"] * 300}
+    )
     inputs = example_gen_pb2.Input(splits=[{"name": "all", "pattern": "*/*"}])
     do(parquet_executor.Executor, FileBasedExampleGen("in", inputs), "theirs")
-    do(Executor, ParquetExampleGen("in", inputs, columns=["id", "day"], rename={"id": "key"}, partitions=True), "ours")
+    do(
+        Executor,
+        ParquetExampleGen(
+            "in", inputs, columns=["id", "day"], rename={"id": "key"}, partitions=True
+        ),
+        "ours",
+    )
     for name, rows in splits("theirs").items():
-        assert sorted(row["id"] for row in rows) == sorted(row["key"] for row in splits("ours")[name])
+        assert sorted(row["id"] for row in rows) == sorted(
+            row["key"] for row in splits("ours")[name]
+        )
     assert set(splits("ours")["eval"][0]) == {"key", "day"}
     do(Executor, ParquetExampleGen("in", inputs, cast={"tiny": "bytes"}), "plain")
     assert "day" not in splits("plain")["eval"][0]
@@ -113,18 +145,46 @@ def test_our_options_and_other_files_columns_do_not_move_a_row():
 def test_input_splits_keep_their_order_without_the_shuffle_and_take_every_type():
     second = datetime.datetime(1970, 1, 1, 0, 0, 1)
     for name in ("train", "eval"):
-        columns = {"id": range(500), "raw": [b"\x8d"] * 500, "at": [second] * 500, "s": [{"l": [[None, name]]}] * 500}
+        columns = {
+            "id": range(500),
+            "raw": [b"\x8d"] * 500,
+            "at": [second] * 500,
+            "s": [{"l": [[None, name]]}] * 500,
+        }
         parquet(f"in/{name}/x.parquet", columns, row_group_size=50)
-    inputs = example_gen_pb2.Input(splits=[{"name": name, "pattern": f"{name}/*"} for name in ("train", "eval")])
+    inputs = example_gen_pb2.Input(
+        splits=[{"name": name, "pattern": f"{name}/*"} for name in ("train", "eval")]
+    )
     options = {"null_items": {"s/l": b"\xff"}, "compression_level": 1, "max_records_per_shard": 300}
-    assert do(Executor, ParquetExampleGen("in", inputs, shuffle=False, **options), "ordered")[1] == 1000
-    assert tree("ordered/Split-eval") == ["data_tfrecord-00000-of-00002.gz", "data_tfrecord-00001-of-00002.gz"]
+    assert (
+        do(Executor, ParquetExampleGen("in", inputs, shuffle=False, **options), "ordered")[1]
+        == 1000
+    )
+    assert tree("ordered/Split-eval") == [
+        "data_tfrecord-00000-of-00002.gz",
+        "data_tfrecord-00001-of-00002.gz",
+    ]
     rows = splits("ordered")["eval"]
     assert [row["id"][1] for row in rows] == [[number] for number in range(500)]
-    assert [rows[0][name][1] for name in ("raw", "at", "s/l/ragged_flat_values")] == [[b"\x8d"], [10**6], [b"\xff", b"eval"]]
+    assert [rows[0][name][1] for name in ("raw", "at", "s/l/ragged_flat_values")] == [
+        [b"\x8d"],
+        [10**6],
+        [b"\xff", b"eval"],
+    ]
     do(Executor, ParquetExampleGen("in", inputs, **options), "mixed")
-    assert splits("mixed")["eval"] != rows == sorted(splits("mixed")["eval"], key=lambda row: row["id"])
-    assert do(Executor, ParquetExampleGen("in", example_gen_pb2.Input(splits=inputs.splits[:1]), **options), "hashed")[1] == 500
+    assert (
+        splits("mixed")["eval"]
+        != rows
+        == sorted(splits("mixed")["eval"], key=lambda row: row["id"])
+    )
+    assert (
+        do(
+            Executor,
+            ParquetExampleGen("in", example_gen_pb2.Input(splits=inputs.splits[:1]), **options),
+            "hashed",
+        )[1]
+        == 500
+    )
 
 
 def test_what_later_components_cannot_read_is_refused():
@@ -133,20 +193,37 @@ def test_what_later_components_cannot_read_is_refused():
     with pytest.raises(bt.OptionError, match="takes levels"):
         ParquetExampleGen("in", compression_level=12)
     with pytest.raises(bt.OptionError, match="misread them as FORMAT_PARQUET"):
-        do(Executor, FileBasedExampleGen("in", output_data_format=example_gen_pb2.FORMAT_PARQUET), "o")
+        do(
+            Executor,
+            FileBasedExampleGen("in", output_data_format=example_gen_pb2.FORMAT_PARQUET),
+            "o",
+        )
 
 
 def run_locally(component):
     """Gives the live Examples artifacts of all runs so far."""
     config = tfx.orchestration.metadata.sqlite_metadata_connection_config("root/metadata.db")
-    definition = tfx.dsl.Pipeline("p", os.path.abspath("root"), config, [component], enable_cache=True, beam_pipeline_args=EXAMPLE["LOCAL_BEAM"])
+    definition = tfx.dsl.Pipeline(
+        "p",
+        os.path.abspath("root"),
+        config,
+        [component],
+        enable_cache=True,
+        beam_pipeline_args=EXAMPLE["LOCAL_BEAM"],
+    )
     tfx.orchestration.LocalDagRunner().run(definition)
     return live_examples()
 
 
 def live_examples():
-    store = metadata_store.MetadataStore(tfx.orchestration.metadata.sqlite_metadata_connection_config("root/metadata.db"))
-    return [artifact for artifact in store.get_artifacts_by_type("Examples") if artifact.state == artifact.LIVE]
+    store = metadata_store.MetadataStore(
+        tfx.orchestration.metadata.sqlite_metadata_connection_config("root/metadata.db")
+    )
+    return [
+        artifact
+        for artifact in store.get_artifacts_by_type("Examples")
+        if artifact.state == artifact.LIVE
+    ]
 
 
 def test_spans_versions_ranges_and_the_cache():
@@ -160,27 +237,55 @@ def test_spans_versions_ranges_and_the_cache():
 
     [latest] = run_locally(ParquetExampleGen("in", inputs))
     assert source(latest) == (22, 2)
-    assert {artifact.uri for artifact in run_locally(ParquetExampleGen("in", inputs))} == {latest.uri}
-    assert len({artifact.uri for artifact in run_locally(ParquetExampleGen("in", inputs, compression_level=1))}) == 2
+    assert {artifact.uri for artifact in run_locally(ParquetExampleGen("in", inputs))} == {
+        latest.uri
+    }
+    assert (
+        len(
+            {
+                artifact.uri
+                for artifact in run_locally(ParquetExampleGen("in", inputs, compression_level=1))
+            }
+        )
+        == 2
+    )
     first_span = tfx.proto.RangeConfig(static_range={"start_span_number": 1, "end_span_number": 1})
-    swapped = FileBasedExampleGen("in", inputs, range_config=first_span, custom_executor_spec=BeamExecutorSpec(Executor))
+    swapped = FileBasedExampleGen(
+        "in", inputs, range_config=first_span, custom_executor_spec=BeamExecutorSpec(Executor)
+    )
     assert source(max(run_locally(swapped), key=lambda artifact: artifact.id)) == (11, 1)
 
 
 def test_bad_input_fails_the_component_and_publishes_nothing():
     parquet("in/x.parquet", {"tags": [[1], [None]]})
-    with pytest.raises(Exception, match=r'in/x\.parquet: column "tags", row 1: a list holds a null'):
+    with pytest.raises(
+        Exception, match=r'in/x\.parquet: column "tags", row 1: a list holds a null'
+    ):
         run_locally(ParquetExampleGen("in"))
     assert live_examples() == [] and not [path for path in tree("root") if "tfrecord" in path]
 
 
 def test_the_example_pipeline_counts_rows_and_zeros():
     parquet("in/x.parquet", {"tips": [0.0, 1.5, None] * 100, "id": range(300)})
-    tfx.orchestration.LocalDagRunner().run(EXAMPLE["build"](os.path.abspath("in"), os.path.abspath("root")))
-    datasets = [tfdv.load_stats_binary(path).datasets[0] for path in glob.glob("root/StatisticsGen/statistics/*/Split-*/*.pb")]
-    tips = [feature.num_stats for dataset in datasets for feature in dataset.features if feature.path.step == ["tips"]]
+    tfx.orchestration.LocalDagRunner().run(
+        EXAMPLE["build"](os.path.abspath("in"), os.path.abspath("root"))
+    )
+    datasets = [
+        tfdv.load_stats_binary(path).datasets[0]
+        for path in glob.glob("root/StatisticsGen/statistics/*/Split-*/*.pb")
+    ]
+    tips = [
+        feature.num_stats
+        for dataset in datasets
+        for feature in dataset.features
+        if feature.path.step == ["tips"]
+    ]
     assert len(datasets) == 2 and sum(dataset.num_examples for dataset in datasets) == 300
-    assert sum(item.num_zeros for item in tips) == sum(item.common_stats.num_missing for item in tips) == 100
+    assert (
+        sum(item.num_zeros for item in tips)
+        == sum(item.common_stats.num_missing for item in tips)
+        == 100
+    )
     [schema] = glob.glob("root/SchemaGen/schema/*/schema.pbtxt")
     assert {feature.name for feature in tfdv.load_schema_text(schema).feature} == {"tips", "id"}
 
@@ -189,10 +294,14 @@ def test_the_component_runs_in_a_notebooks_context(monkeypatch):
     monkeypatch.setattr("builtins.__IPYTHON__", True, raising=False)
     parquet("in/x.parquet", {"id": range(30)})
     component = ParquetExampleGen("in", rename={"id": "key"})
-    InteractiveContext(pipeline_root=os.getcwd(), beam_pipeline_args=EXAMPLE["LOCAL_BEAM"]).run(component)
+    InteractiveContext(pipeline_root=os.getcwd(), beam_pipeline_args=EXAMPLE["LOCAL_BEAM"]).run(
+        component
+    )
     [artifact] = component.outputs["examples"].get()
     assert artifact.split_names == '["train", "eval"]'
-    assert sorted(row["key"][1][0] for rows in splits(artifact.uri).values() for row in rows) == list(range(30))
+    assert sorted(
+        row["key"][1][0] for rows in splits(artifact.uri).values() for row in rows
+    ) == list(range(30))
 
 
 def test_data_validation_and_transform_read_zstd_through_the_tfxio():
@@ -201,12 +310,16 @@ def test_data_validation_and_transform_read_zstd_through_the_tfxio():
 
     with bt.TFRecordWriter("x.zst") as writer:
         writer.write_batch(bt.encode_examples(pa.table({"x": [0.0, 1.0, 5.0]})))
-    [statistics] = collect(lambda root: root | TFExampleRecord("x.zst").BeamSource() | tfdv.GenerateStatistics())
+    [statistics] = collect(
+        lambda root: root | TFExampleRecord("x.zst").BeamSource() | tfdv.GenerateStatistics()
+    )
     assert statistics.datasets[0].features[0].num_stats.num_zeros == 1
     tfxio = TFExampleRecord("x.zst", schema=tfdv.infer_schema(statistics))
 
     def transform(root):
-        center = tft_beam.AnalyzeAndTransformDataset(lambda inputs: {"x": inputs["x"] - tft.mean(inputs["x"])})
+        center = tft_beam.AnalyzeAndTransformDataset(
+            lambda inputs: {"x": inputs["x"] - tft.mean(inputs["x"])}
+        )
         (rows, _), _ = (root | tfxio.BeamSource(), tfxio.TensorAdapterConfig()) | center
         return rows
 
@@ -217,8 +330,23 @@ def test_data_validation_and_transform_read_zstd_through_the_tfxio():
 def test_the_dataflow_job_graph_is_built():
     component = ParquetExampleGen(os.path.dirname(parquet("in/x.parquet", {"id": [1]})))
     with pytest.raises(bt.OptionError, match="Pass --extra_package"):
-        do(Executor, component, "o", lambda: beam.Pipeline(argv=dataflow_flags("tfx_ephemeral-1.tar.gz")))
-    root = do(Executor, component, "o", lambda: beam.Pipeline(argv=dataflow_flags("beam_tfrecord-0-py3-none-any.whl")))
-    names = {step.unique_name for step in root.runner.job.proto_pipeline.components.transforms.values()}
-    assert {f"ParquetToExamples/{name}" for name in ("Plan[single_split]", "Scatter", "Write", "Finalize")} <= names
+        do(
+            Executor,
+            component,
+            "o",
+            lambda: beam.Pipeline(argv=dataflow_flags("tfx_ephemeral-1.tar.gz")),
+        )
+    root = do(
+        Executor,
+        component,
+        "o",
+        lambda: beam.Pipeline(argv=dataflow_flags("beam_tfrecord-0-py3-none-any.whl")),
+    )
+    names = {
+        step.unique_name for step in root.runner.job.proto_pipeline.components.transforms.values()
+    }
+    assert {
+        f"ParquetToExamples/{name}"
+        for name in ("Plan[single_split]", "Scatter", "Write", "Finalize")
+    } <= names
     assert loopback_only.refused == [] and not os.path.exists("o")

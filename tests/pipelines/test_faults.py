@@ -23,9 +23,21 @@ from helpers import COMMAND, collect, command, parquet, tree
 ROWS = 30_000
 JOBS = {
     "planned": lambda: bt.ParquetToTFRecord("x.parquet", "o/x@3.gz", if_exists="replace"),
-    "shuffled": lambda: bt.ParquetToTFRecord("x.parquet", "o/x.gz", shuffle=True, max_records_per_shard=10_000, if_exists="replace"),
-    "bundles": lambda: bt.ReadParquetBatches("x.parquet") | bt.RecordBatchToExamples() | bt.WriteToTFRecord("o/x", file_name_suffix=".gz", max_records_per_shard=10_000, if_exists="replace"),
-    "dealt": lambda: bt.ReadParquetBatches("x.parquet") | bt.RecordBatchToExamples() | bt.WriteToTFRecord("o/x@3.gz", if_exists="replace"),
+    "shuffled": lambda: bt.ParquetToTFRecord(
+        "x.parquet", "o/x.gz", shuffle=True, max_records_per_shard=10_000, if_exists="replace"
+    ),
+    "bundles": lambda: (
+        bt.ReadParquetBatches("x.parquet")
+        | bt.RecordBatchToExamples()
+        | bt.WriteToTFRecord(
+            "o/x", file_name_suffix=".gz", max_records_per_shard=10_000, if_exists="replace"
+        )
+    ),
+    "dealt": lambda: (
+        bt.ReadParquetBatches("x.parquet")
+        | bt.RecordBatchToExamples()
+        | bt.WriteToTFRecord("o/x@3.gz", if_exists="replace")
+    ),
 }
 each_job = pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 
@@ -88,7 +100,10 @@ def test_every_bundle_runs_twice_and_so_does_finalization(job, earlier, monkeypa
 
 
 @each_job
-@pytest.mark.parametrize(("owner", "name", "call"), [(RecordFile, "write", 2), (RecordFile, "close", 2), (os, "replace", 2), (os, "remove", 1)])
+@pytest.mark.parametrize(
+    ("owner", "name", "call"),
+    [(RecordFile, "write", 2), (RecordFile, "close", 2), (os, "replace", 2), (os, "remove", 1)],
+)
 def test_a_failed_bundle_is_retried(job, owner, name, call, earlier, monkeypatch):
     calls, failures = fail_once(monkeypatch, owner, name, call), []
 
@@ -137,7 +152,9 @@ def test_a_retried_finalization_does_not_take_its_own_files_for_an_earlier_runs(
         return _output.publish(outputs, shards)
 
     monkeypatch.setattr(_sink, "publish", stubborn)
-    assert run(lambda: bt.ParquetToTFRecord("x.parquet", "o/x@3.gz", if_exists="error")) == [f"o/{name}" for name in tree("o")]
+    assert run(lambda: bt.ParquetToTFRecord("x.parquet", "o/x@3.gz", if_exists="error")) == [
+        f"o/{name}" for name in tree("o")
+    ]
     assert_exact(rows=2)
 
 
@@ -166,7 +183,10 @@ def test_a_full_disk(earlier):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     result = command(*CONVERT, preexec_fn=small_disk)
-    assert (result.returncode, result.stderr) == (1, "beam-tfrecord: o/x.gz: cannot write it: File too large.\n")
+    assert (result.returncode, result.stderr) == (
+        1,
+        "beam-tfrecord: o/x.gz: cannot write it: File too large.\n",
+    )
     assert published() == earlier and len(tree("o")) == 2
     assert command(*CONVERT).returncode == 0
     assert_exact()
@@ -176,26 +196,51 @@ def test_a_full_disk(earlier):
 @pytest.mark.parametrize("size", [1, 1 << 20])
 def test_no_space_left_on_the_device_whether_on_write_or_on_close(size, monkeypatch):
     monkeypatch.setattr("beam_tfrecord._storage.create", lambda path: open("/dev/full", "wb"))  # noqa: SIM115
-    with pytest.raises(bt.FileError, match="x: cannot write it: No space left"), bt.TFRecordWriter("x") as writer:
+    with (
+        pytest.raises(bt.FileError, match="x: cannot write it: No space left"),
+        bt.TFRecordWriter("x") as writer,
+    ):
         writer.write(bytes(size))
     assert tree() == []
 
 
 @pytest.mark.parametrize(
     ("stop", "mode"),
-    [(signal.SIGINT, "in_memory"), (signal.SIGINT, "multi_threading"), (signal.SIGTERM, "in_memory"), (signal.SIGKILL, "in_memory")],
+    [
+        (signal.SIGINT, "in_memory"),
+        (signal.SIGINT, "multi_threading"),
+        (signal.SIGTERM, "in_memory"),
+        (signal.SIGKILL, "in_memory"),
+    ],
 )
 def test_a_signal_in_mid_write(stop, mode, earlier):
     parquet("slow.parquet", {"id": np.arange(20_000_000)})
-    words = [COMMAND, "convert", "slow.parquet", "o/x.gz", "--overwrite", "--level=9", f"--direct_running_mode={mode}"]
+    words = [
+        COMMAND,
+        "convert",
+        "slow.parquet",
+        "o/x.gz",
+        "--overwrite",
+        "--level=9",
+        f"--direct_running_mode={mode}",
+    ]
     # A test run in the background inherits an ignored SIGINT.
-    process = subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = subprocess.Popen(
+        words,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     wait_until_writing(process)
     process.send_signal(stop)
     errors = process.communicate(timeout=60)[1]
     assert published() == earlier
     if stop != signal.SIGKILL:
-        assert (process.returncode, errors, len(tree("o"))) == (130, "beam-tfrecord: interrupted.\n", 2)
+        assert (process.returncode, errors, len(tree("o"))) == (
+            130,
+            "beam-tfrecord: interrupted.\n",
+            2,
+        )
     assert command(*CONVERT).returncode == 0
     assert_exact()
 
@@ -203,7 +248,9 @@ def test_a_signal_in_mid_write(stop, mode, earlier):
 def test_a_worker_process_killed_in_mid_write(earlier):
     parquet("slow.parquet", {"id": np.arange(20_000_000)})
     flags = ["--overwrite", "--level=9", "--direct_running_mode=multi_processing"]
-    process = subprocess.Popen([COMMAND, "convert", "slow.parquet", "o/x.gz", *flags], stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [COMMAND, "convert", "slow.parquet", "o/x.gz", *flags], stderr=subprocess.PIPE, text=True
+    )
     try:
         wait_until_writing(process)
         for worker in psutil.Process(process.pid).children(recursive=True):

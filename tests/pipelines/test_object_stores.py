@@ -17,7 +17,7 @@ from beam_tfrecord import _parquet_file, _storage
 from beam_tfrecord._parquet import ParquetSource
 from beam_tfrecord._reader import Reader
 from beam_tfrecord.pipelines._cli import main
-from helpers import collect, parquet
+from helpers import collect, create, parquet
 from servers import free_port, serving
 
 pytestmark = pytest.mark.system
@@ -28,7 +28,13 @@ def server(request, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("server"), free_port()
     words = {
         "s3": ["moto.server", "--host=127.0.0.1", f"--port={port}"],
-        "gs": ["gcp_storage_emulator", "start", "--host=127.0.0.1", f"--port={port}", "--in-memory"],
+        "gs": [
+            "gcp_storage_emulator",
+            "start",
+            "--host=127.0.0.1",
+            f"--port={port}",
+            "--in-memory",
+        ],
     }[request.param]
     with serving([sys.executable, "-m", *words], port, folder / "log", cwd=folder):
         yield request.param, f"http://127.0.0.1:{port}"
@@ -77,7 +83,10 @@ def upload(path, url):
 
 
 def listed(bucket, folder):
-    return sorted(file.path.removeprefix(f"{bucket}/{folder}") for file in _storage.list_files(f"{bucket}/{folder}"))
+    return sorted(
+        file.path.removeprefix(f"{bucket}/{folder}")
+        for file in _storage.list_files(f"{bucket}/{folder}")
+    )
 
 
 def test_parquet_in_tfrecord_out_and_back(bucket, capsys):
@@ -89,16 +98,32 @@ def test_parquet_in_tfrecord_out_and_back(bucket, capsys):
     assert main(["convert", f"{bucket}/in", f"{bucket}/o/x.zst"]) == 1
     assert main(["convert", f"{bucket}/in/*/x.parquet", f"{bucket}/o/x@2.zst", "--overwrite"]) == 0
     assert listed(bucket, "o/") == ["x-00000-of-00002.zst", "x-00001-of-00002.zst"]
-    assert main(["verify", f"{bucket}/o/x@2.zst"]) == main(["convert", f"{bucket}/o", f"{bucket}/back.parquet"]) == 0
+    assert (
+        main(["verify", f"{bucket}/o/x@2.zst"])
+        == main(["convert", f"{bucket}/o", f"{bucket}/back.parquet"])
+        == 0
+    )
     batches = collect(lambda root: root | bt.ReadParquetBatches(f"{bucket}/back.parquet"))
-    assert pa.Table.from_batches(batches).to_pylist() == [{"day": day, **row} for day in (1, 2) for row in table.to_pylist()]
+    assert pa.Table.from_batches(batches).to_pylist() == [
+        {"day": day, **row} for day in (1, 2) for row in table.to_pylist()
+    ]
 
-    paths = collect(lambda root: root | bt.ReadFromTFRecord(f"{bucket}/o/*") | bt.WriteToTFRecord(f"{bucket}/copy/y.gz"))
+    paths = collect(
+        lambda root: (
+            root | bt.ReadFromTFRecord(f"{bucket}/o/*") | bt.WriteToTFRecord(f"{bucket}/copy/y.gz")
+        )
+    )
     assert sorted(bt.read_records(paths)) == sorted(bt.read_records(f"{bucket}/o"))
     assert listed(bucket, "copy/") == ["y.gz-00000-of-00001"]
     capsys.readouterr()
     assert main(["count", f"{bucket}/absent"]) == 1
     assert "absent: no such file" in capsys.readouterr().err
+
+
+def test_empty_shards_are_objects_of_no_bytes(bucket):
+    paths = collect(lambda root: create(root, [b"a"]) | bt.WriteToTFRecord(f"{bucket}/x@2"))
+    assert sorted(_storage.find_file(path).size for path in paths) == [0, 17]
+    assert list(bt.read_records(paths)) == [b"a"]
 
 
 def test_a_failed_writer_leaves_no_object(bucket):
@@ -114,12 +139,18 @@ def test_a_wide_parquet_file_takes_few_requests(bucket, downloads, monkeypatch):
     url = upload(parquet("x.parquet", table, row_group_size=1000), f"{bucket}/x.parquet")
     for columns in (None, table.column_names[::2]):
         downloads.clear()
-        batches = collect(lambda root, columns=columns: root | bt.ParquetToTFRecord(url, "o/x", columns=columns))
-        assert list(bt.read_records(batches)) == bt.encode_examples(table, columns=columns).to_pylist()
+        batches = collect(
+            lambda root, columns=columns: root | bt.ParquetToTFRecord(url, "o/x", columns=columns)
+        )
+        assert (
+            list(bt.read_records(batches)) == bt.encode_examples(table, columns=columns).to_pylist()
+        )
         assert 0 < len(downloads) <= 6  # For 3,000 column chunks: the footer twice, and the data.
 
     monkeypatch.setattr(_parquet_file, "_PREFETCH_BYTES", 0)  # As for a huge row group.
-    source = ParquetSource(upload(parquet("y.parquet", table.select(range(9))), f"{bucket}/y.parquet"))
+    source = ParquetSource(
+        upload(parquet("y.parquet", table.select(range(9))), f"{bucket}/y.parquet")
+    )
     downloads.clear()
     assert pa.Table.from_batches(source.read(source.parts(False))) == pq.read_table("y.parquet")
     assert 0 < len(downloads) <= 9 + 2

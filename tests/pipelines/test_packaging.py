@@ -38,8 +38,26 @@ def with_the_wheel(sdist, tmp_path_factory):
         folder = tmp_path_factory.mktemp(f"python{version}")
         python = folder / "venv" / "bin" / "python"
         call(call(ROOT / "tools" / "find-python", version), "-m", "venv", folder / "venv")
-        call(python, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", folder, sdist)
-        call(UV, "pip", "install", "--python", python, *folder.glob("*.whl"), f"apache-beam=={beam.__version__}")
+        call(
+            python,
+            "-m",
+            "pip",
+            "wheel",
+            "--no-deps",
+            "--no-cache-dir",
+            "--wheel-dir",
+            folder,
+            sdist,
+        )
+        call(
+            UV,
+            "pip",
+            "install",
+            "--python",
+            python,
+            *folder.glob("*.whl"),
+            f"apache-beam=={beam.__version__}",
+        )
         return python
 
     return environment
@@ -57,10 +75,25 @@ def assert_the_main_job_runs(python):
 def test_the_portable_runner_with_a_worker_pool_that_has_only_the_wheel(with_the_wheel, tmp_path):
     python = with_the_wheel("{}.{}".format(*sys.version_info))
     job_port, pool_port = free_port(), free_port()
-    service = [sys.executable, LOOPBACK_ONLY, "apache_beam.runners.portability.local_job_service_main", "-p", job_port]
-    pool = [python, LOOPBACK_ONLY, "apache_beam.runners.worker.worker_pool_main", "--service_port", pool_port]
+    service = [
+        sys.executable,
+        LOOPBACK_ONLY,
+        "apache_beam.runners.portability.local_job_service_main",
+        "-p",
+        job_port,
+    ]
+    pool = [
+        python,
+        LOOPBACK_ONLY,
+        "apache_beam.runners.worker.worker_pool_main",
+        "--service_port",
+        pool_port,
+    ]
     os.mkdir("elsewhere")
-    with serving(service, job_port, tmp_path / "service.log"), serving(pool, pool_port, tmp_path / "pool.log", cwd="elsewhere"):
+    with (
+        serving(service, job_port, tmp_path / "service.log"),
+        serving(pool, pool_port, tmp_path / "pool.log", cwd="elsewhere"),
+    ):
         assert_round_trip(
             "--runner=PortableRunner",
             f"--job_endpoint=localhost:{job_port}",
@@ -80,11 +113,15 @@ def test_the_wheel_and_the_git_url_run_the_main_job(version, with_the_wheel):
 
 def test_a_missing_compiler_says_what_to_install(sdist):
     words = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist]
-    result = subprocess.run(words, capture_output=True, text=True, env={**os.environ, "CC": "no-such-compiler"})
+    result = subprocess.run(
+        words, capture_output=True, text=True, env={**os.environ, "CC": "no-such-compiler"}
+    )
     assert result.returncode and "apt-get install build-essential" in result.stdout + result.stderr
 
 
 def test_an_unbuilt_checkout_says_how_to_build():
     shutil.copytree(ROOT / "beam_tfrecord", "beam_tfrecord", ignore=shutil.ignore_patterns("*.so"))
-    result = subprocess.run([sys.executable, "-c", "import beam_tfrecord"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", "import beam_tfrecord"], capture_output=True, text=True
+    )
     assert result.returncode and "run `pip install -e .`" in result.stderr

@@ -12,7 +12,14 @@ from beam_tfrecord._tasks import Part
 from beam_tfrecord.pipelines import _running
 from beam_tfrecord.pipelines._cli import main
 from beam_tfrecord.transforms._coders import Block, BlockCoder
-from helpers import JOB_FLAGS, assert_round_trip, create, dataflow_flags, distributed_input, pipeline
+from helpers import (
+    JOB_FLAGS,
+    assert_round_trip,
+    create,
+    dataflow_flags,
+    distributed_input,
+    pipeline,
+)
 
 WHEEL = "beam_tfrecord-0.1.0-cp311-cp311-linux_x86_64.whl"
 
@@ -21,7 +28,10 @@ def test_several_worker_processes():
     assert_round_trip("--direct_running_mode=multi_processing", "--direct_num_workers=2")
 
 
-@pytest.mark.parametrize(("sizes", "cores", "workers"), [([1] * 9, 8, 1), ([2**40], 8, 1), ([2**28] * 3, 8, 3), ([2**28] * 30, 8, 8)])
+@pytest.mark.parametrize(
+    ("sizes", "cores", "workers"),
+    [([1] * 9, 8, 1), ([2**40], 8, 1), ([2**28] * 3, 8, 3), ([2**28] * 30, 8, 8)],
+)
 def test_more_workers_start_only_for_input_that_gains(sizes, cores, workers, monkeypatch):
     monkeypatch.setattr(_running, "usable_cores", lambda: cores)
     options = PipelineOptions([])
@@ -43,9 +53,14 @@ def test_the_dataflow_job_graph_of_convert(monkeypatch, capsys):
     assert capsys.readouterr().out == "The job graph was built, and not run.\n"
     components = jobs[0].proto_pipeline.components
     steps = {step.unique_name: step for step in components.transforms.values()}
-    assert {f"Convert/{name}" for name in ("Plan", "ReadAndEncode", "Scatter", "Permute", "Write", "Finalize")} <= set(steps)
-    assert any(b"o/x.gz" in item.payload for item in steps["Convert"].display_data)
-    assert all(WHEEL in str(environment.dependencies) for environment in components.environments.values())
+    assert {
+        f"Convert/{name}"
+        for name in ("Plan", "ReadAndEncode", "Scatter", "Permute", "Write", "Finalize")
+    } <= set(steps)
+    assert any(b"o/x.gz" in item.payload for item in steps["Convert/Plan"].display_data)
+    assert all(
+        WHEEL in str(environment.dependencies) for environment in components.environments.values()
+    )
     assert loopback_only.refused == [] and not os.path.exists("o")
 
 
@@ -58,7 +73,9 @@ def test_no_record_is_pickled_on_its_way_through_a_shuffle():
     class Visitor(beam.pipeline.PipelineVisitor):
         def visit_transform(self, node):
             if isinstance(node.transform, beam.GroupByKey):
-                coders[node.full_label] = beam.coders.registry.get_coder(node.inputs[0].element_type)
+                coders[node.full_label] = beam.coders.registry.get_coder(
+                    node.inputs[0].element_type
+                )
 
     root.visit(Visitor())
     for label in ("ShuffleRecords/Group", "WriteToTFRecord/GroupByShard"):
@@ -70,5 +87,8 @@ def test_a_slice_crosses_without_its_parent():
     for part in (records[5000:5002], records[:0]):
         encoded = BlockCoder().encode(Block(part))
         assert len(encoded) < 50 and BlockCoder().decode(encoded).records == part
-    batch, coder = pa.RecordBatch.from_pydict({"x": records})[5000:5002], beam.coders.registry.get_coder(pa.RecordBatch)
+    batch, coder = (
+        pa.RecordBatch.from_pydict({"x": records})[5000:5002],
+        beam.coders.registry.get_coder(pa.RecordBatch),
+    )
     assert len(coder.encode(batch)) < 500 and coder.decode(coder.encode(batch)) == batch

@@ -53,8 +53,12 @@ def run(build, *flags):
     result = root.run()
     result.wait_until_finish()
     counters = {}
-    for counter in result.metrics().query(MetricsFilter().with_namespace("beam_tfrecord"))["counters"]:
-        counters[counter.key.metric.name] = counters.get(counter.key.metric.name, 0) + counter.result
+    for counter in result.metrics().query(MetricsFilter().with_namespace("beam_tfrecord"))[
+        "counters"
+    ]:
+        counters[counter.key.metric.name] = (
+            counters.get(counter.key.metric.name, 0) + counter.result
+        )
     lists = {name: _collected.pop(name) for name in outputs}
     if isinstance(built, dict):
         return lists, counters
@@ -70,7 +74,9 @@ def create(root, elements, label="Create"):
 
 
 def command(*words, **options):
-    return subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(
+        [COMMAND, *map(str, words)], capture_output=True, text=True, timeout=300, **options
+    )
 
 
 def masked_crc(data):
@@ -99,7 +105,9 @@ def flip(data, position, bit=0):
 
 def parquet(path, columns, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(columns if isinstance(columns, pa.Table) else pa.table(columns), str(path), **options)
+    pq.write_table(
+        columns if isinstance(columns, pa.Table) else pa.table(columns), str(path), **options
+    )
     return str(path)
 
 
@@ -143,7 +151,9 @@ def distributed_input():
     """Several files and row groups. Gives the folder, and the records that it must become."""
     table = pa.table({"id": range(20_000), "text": [f"row {number}" for number in range(20_000)]})
     for part in range(4):
-        parquet(f"in/part-{part}.parquet", table[5000 * part : 5000 * (part + 1)], row_group_size=1000)
+        parquet(
+            f"in/part-{part}.parquet", table[5000 * part : 5000 * (part + 1)], row_group_size=1000
+        )
     return os.path.abspath("in"), sorted(bt.encode_examples(table).to_pylist())
 
 
@@ -157,6 +167,10 @@ def assert_round_trip(*flags):
     assert 4700 < len(list(bt.read_records("o/eval"))) < 5300
     schema = pq.read_schema("in/part-0.parquet")
     with pipeline(*flags) as root:
-        batches = root | bt.ReadFromTFRecord(f"{here}/o", redistribute=True) | bt.ExamplesToRecordBatches(schema)
+        batches = (
+            root
+            | bt.ReadFromTFRecord(f"{here}/o", redistribute=True)
+            | bt.ExamplesToRecordBatches(schema)
+        )
         batches | bt.RecordBatchToExamples() | bt.WriteToTFRecord(f"{here}/back/x@3.gz")
     assert sorted(by_tensorflow("back/*", "GZIP")) == expected and len(tree("back")) == 3

@@ -50,7 +50,9 @@ def install():
     from grpc._server import _Server
 
     listen = _Server.add_insecure_port
-    _Server.add_insecure_port = lambda server, address: listen(server, address.replace("[::]", "localhost"))
+    _Server.add_insecure_port = lambda server, address: listen(
+        server, address.replace("[::]", "localhost")
+    )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,10 @@ def serialize(row, schema):
             if nested is not None:
                 found.update(_leaf_features("/".join(path), nested, leaf, depth))
     entries = [
-        _delimited(0x0A, _delimited(0x0A, name.encode()) + _delimited(0x12, found[name].SerializeToString()))
+        _delimited(
+            0x0A,
+            _delimited(0x0A, name.encode()) + _delimited(0x12, found[name].SerializeToString()),
+        )
         for name in sorted(found, key=str.encode)
     ]
     return _delimited(0x0A, b"".join(entries))
@@ -80,7 +83,10 @@ def _leaf_features(name, nested, leaf, depth):
     items = nested if depth else [nested]
     for level in range(depth - 1):
         items = [item or [] for item in items]
-        yield f"{name}/ragged_row_lengths_{level}", _feature([len(item) for item in items], pa.int64())
+        yield (
+            f"{name}/ragged_row_lengths_{level}",
+            _feature([len(item) for item in items], pa.int64()),
+        )
         items = [inner for item in items for inner in item]
     yield name + ("/ragged_flat_values" if depth > 1 else ""), _feature(items, leaf)
 
@@ -155,7 +161,9 @@ def random_type(rng, depth=0):
     inner = random_type(rng, depth + 1)
     if shape == "map":
         return pa.map_(pa.string(), inner)
-    return pa.large_list(inner) if shape == "large" else pa.list_(inner, 2 if shape == "fixed" else -1)
+    return (
+        pa.large_list(inner) if shape == "large" else pa.list_(inner, 2 if shape == "fixed" else -1)
+    )
 
 
 def random_value(rng, data_type, nulls, inner_nulls):
@@ -164,14 +172,18 @@ def random_value(rng, data_type, nulls, inner_nulls):
         return None
     if pa.types.is_struct(data_type):
         return {
-            child.name: random_value(rng, child.type, inner_nulls, inner_nulls) for child in data_type
+            child.name: random_value(rng, child.type, inner_nulls, inner_nulls)
+            for child in data_type
         }
     if data_type in SCALARS:
         return SCALARS[data_type](rng)
     fixed = pa.types.is_fixed_size_list(data_type)
     size = data_type.list_size if fixed else rng.choice([0, 1, 2, 4])
     if pa.types.is_map(data_type):
-        return [(_text(rng), random_value(rng, data_type.item_type, inner_nulls, inner_nulls)) for _ in range(size)]
+        return [
+            (_text(rng), random_value(rng, data_type.item_type, inner_nulls, inner_nulls))
+            for _ in range(size)
+        ]
     if data_type.value_type in SCALARS and not fixed and rng.random() < 0.1:
         size = 150
     return [random_value(rng, data_type.value_type, inner_nulls, inner_nulls) for _ in range(size)]

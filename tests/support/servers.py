@@ -15,7 +15,9 @@ def free_port():
 @contextmanager
 def serving(words, port, log, **options):
     with open(log, "w") as output:
-        process = subprocess.Popen(list(map(str, words)), stdout=output, stderr=subprocess.STDOUT, **options)
+        process = subprocess.Popen(
+            list(map(str, words)), stdout=output, stderr=subprocess.STDOUT, **options
+        )
     try:
         deadline = time.monotonic() + 120
         while True:

@@ -16,7 +16,18 @@ from beam_tfrecord._parquet import ParquetSource
 from beam_tfrecord._records import BATCH_BYTES
 from beam_tfrecord._tasks import Part, positioned, tasks_by_shard
 from beam_tfrecord.transforms import _conversion
-from helpers import ARROW, by_tensorflow, collect, flip, frame, needs_arrow, parquet, run, save, tree
+from helpers import (
+    ARROW,
+    by_tensorflow,
+    collect,
+    flip,
+    frame,
+    needs_arrow,
+    parquet,
+    run,
+    save,
+    tree,
+)
 
 
 def batches(pattern, *arguments, **options):
@@ -42,9 +53,21 @@ def ids(path):
 def test_folders_give_columns_and_lose_nothing():
     for name in ("day=2026-01-01/k=007/n=5", "day=a%2Fb/k=8/n=__HIVE_DEFAULT_PARTITION__"):
         parquet(f"run=1/t/{name}/part-0.parquet", {"a": [1]})
-    save("run=1/t/_SUCCESS", b""), save("run=1/t/.part-0.parquet.crc", b"x"), save("run=1/t/_metadata", b"x")
-    expected = [{"a": 1, "day": "2026-01-01", "k": "007", "n": 5}, {"a": 1, "day": "a/b", "k": "8", "n": None}]
-    assert rows("run=1/t") == rows("run=1/t/day=*") == rows(sorted(glob.glob("run=1/t/*/*/*/*"))) == expected
+    (
+        save("run=1/t/_SUCCESS", b""),
+        save("run=1/t/.part-0.parquet.crc", b"x"),
+        save("run=1/t/_metadata", b"x"),
+    )
+    expected = [
+        {"a": 1, "day": "2026-01-01", "k": "007", "n": 5},
+        {"a": 1, "day": "a/b", "k": "8", "n": None},
+    ]
+    assert (
+        rows("run=1/t")
+        == rows("run=1/t/day=*")
+        == rows(sorted(glob.glob("run=1/t/*/*/*/*")))
+        == expected
+    )
     assert rows("run=1/t", ["n"]) == [{"n": 5}, {"n": None}]
     assert rows("run=1/t", ["a"], [("k", "=", "007")]) == [{"a": 1}]
     assert rows("run=1/t", partitions=False) == [{"a": 1}] * 2
@@ -58,7 +81,11 @@ def test_columns_and_filters():
     assert len(rows(path, ["id"], [("x", "!=", 1.0)])) == 500
     assert rows(path, ["id"], [[("id", "<", 1)], [("id", "in", [999])]]) == [{"id": 0}, {"id": 999}]
     assert len(ParquetSource(path, filter=pc.field("id") >= 850).parts(count_rows=False)) == 2
-    for options, message in [({"columns": ["ID"]}, 'Did you mean "id"'), ({"filters": [("y", "=", 1)]}, "does not fit"), ({"filters": [("id", "=", "x")]}, "does not fit")]:
+    for options, message in [
+        ({"columns": ["ID"]}, 'Did you mean "id"'),
+        ({"filters": [("y", "=", 1)]}, "does not fit"),
+        ({"filters": [("id", "=", "x")]}, "does not fit"),
+    ]:
         with pytest.raises(Exception, match=message):
             rows(path, **options)
 
@@ -67,7 +94,8 @@ def test_compatible_schemas_give_batches_of_one_schema():
     parquet("d/a.parquet", {"id": pa.array([1], pa.int32()), "note": pa.nulls(1)})
     parquet("d/b.parquet", {"note": ["x"], "added": [[1.5]], "id": [2**40]})
     assert pa.Table.from_batches(batches("d")).to_pylist() == [
-        {"id": 1, "note": None, "added": None}, {"id": 2**40, "note": "x", "added": [1.5]}
+        {"id": 1, "note": None, "added": None},
+        {"id": 2**40, "note": "x", "added": [1.5]},
     ]
     assert converted("d", columns=["added"], rename={"added": "new"}) == [{}, {"new": [1.5]}]
 
@@ -75,7 +103,9 @@ def test_compatible_schemas_give_batches_of_one_schema():
 def test_a_feature_of_two_kinds_names_both_files_unless_it_is_cast():
     parquet("d/a.parquet", {"x": [1]}), parquet("d/b.parquet", {"x": [1.5]})
     for job in (rows, convert):
-        with pytest.raises(Exception, match=r'"x" would be int64 from d/a\.parquet .* float from d/b\.parquet'):
+        with pytest.raises(
+            Exception, match=r'"x" would be int64 from d/a\.parquet .* float from d/b\.parquet'
+        ):
             job("d")
     assert tree() == ["d/a.parquet", "d/b.parquet"]
     assert converted("d", cast={"x": "float"}) == [{"x": [1.0]}, {"x": [1.5]}]
@@ -90,8 +120,13 @@ def test_batches_are_bounded_in_bytes(dictionary):
 
 
 def test_int96_timestamps_keep_their_year():
-    times = pa.array([datetime.datetime(1970, 1, 1, 0, 0, 1), datetime.datetime(9999, 12, 31)], pa.timestamp("us"))
-    path = parquet("x.parquet", {"t": times}, use_deprecated_int96_timestamps=True, store_schema=False)
+    times = pa.array(
+        [datetime.datetime(1970, 1, 1, 0, 0, 1), datetime.datetime(9999, 12, 31)],
+        pa.timestamp("us"),
+    )
+    path = parquet(
+        "x.parquet", {"t": times}, use_deprecated_int96_timestamps=True, store_schema=False
+    )
     assert converted(path) == [{"t": [1_000_000]}, {"t": [253402214400_000_000]}]
 
 
@@ -103,7 +138,12 @@ def test_an_index_that_pandas_saved_is_a_feature_only_if_asked_for():
 
 @needs_arrow(13)
 def test_a_wrong_page_checksum_names_the_file():
-    options = {"write_page_checksum": True, "compression": "none", "use_dictionary": False, "write_statistics": False}
+    options = {
+        "write_page_checksum": True,
+        "compression": "none",
+        "use_dictionary": False,
+        "write_statistics": False,
+    }
     data = Path(parquet("x.parquet", {"a": ["needle"]}, **options)).read_bytes()
     with pytest.raises(Exception, match=r"x\.parquet: cannot read it as Parquet: .*CRC"):
         convert(save("x.parquet", flip(data, data.index(b"needle"))))
@@ -111,7 +151,12 @@ def test_a_wrong_page_checksum_names_the_file():
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"", "is empty"), (b"PAR1 and then", "is cut"), (b"a,b\n1,2\n", "a text file"), (frame([b"x"]), "a TFRecord file")],
+    [
+        (b"", "is empty"),
+        (b"PAR1 and then", "is cut"),
+        (b"a,b\n1,2\n", "a text file"),
+        (frame([b"x"]), "a TFRecord file"),
+    ],
 )
 def test_a_file_that_is_not_parquet_is_called_what_it_is(data, message):
     with pytest.raises(Exception, match=rf"x\.parquet: .*{message}"):
@@ -122,13 +167,17 @@ def test_a_file_that_is_not_parquet_is_called_what_it_is(data, message):
 def test_an_error_names_the_file_and_its_row(options):
     tags = [[1]] * 1042 + [[None]] + [[1]] * 500
     parquet("clicks/part-3.parquet", {"id": range(1543), "tags": tags}, row_group_size=1000)
-    with pytest.raises(Exception, match=r'clicks/part-3\.parquet: column "tags", row 1042: a list holds a null'):
+    with pytest.raises(
+        Exception, match=r'clicks/part-3\.parquet: column "tags", row 1042: a list holds a null'
+    ):
         convert("clicks", **options)
 
 
 def test_beams_own_reader_can_feed_the_encoder():
     read = beam.io.ReadFromParquetBatched(parquet("./x.parquet", {"a": [0, None]}))
-    assert list(map(oracle.values, collect(lambda root: root | read | bt.RecordBatchToExamples()))) == [{"a": [0]}, {}]
+    assert list(
+        map(oracle.values, collect(lambda root: root | read | bt.RecordBatchToExamples()))
+    ) == [{"a": [0]}, {}]
 
 
 @pytest.mark.parametrize(
@@ -139,12 +188,23 @@ def test_beams_own_reader_can_feed_the_encoder():
         ("o/", {"compression_type": "gzip"}, ["o/data.tfrecord-00000-of-00001"]),
         ("o/x@2.zst", {}, ["o/x-00000-of-00002.zst", "o/x-00001-of-00002.zst"]),
         ("o/x@2", {"shuffle": True}, ["o/x-00000-of-00002", "o/x-00001-of-00002"]),
-        ("o/x.gz", {"max_records_per_shard": 600}, ["o/x-00000-of-00002.gz", "o/x-00001-of-00002.gz"]),
-        ("o/x.gz", {"splits": {"train": 2, "eval": 1}}, ["o/train/x-00000-of-00001.gz", "o/eval/x-00000-of-00001.gz"]),
+        (
+            "o/x.gz",
+            {"max_records_per_shard": 600},
+            ["o/x-00000-of-00002.gz", "o/x-00001-of-00002.gz"],
+        ),
+        (
+            "o/x.gz",
+            {"splits": {"train": 2, "eval": 1}},
+            ["o/train/x-00000-of-00001.gz", "o/eval/x-00000-of-00001.gz"],
+        ),
     ],
 )
 def test_output_names_and_no_file_for_each_small_row_group(output, options, expected):
-    assert convert(parquet("x.parquet", {"id": range(1000)}, row_group_size=10), output, **options) == expected
+    assert (
+        convert(parquet("x.parquet", {"id": range(1000)}, row_group_size=10), output, **options)
+        == expected
+    )
     assert sorted(ids("o")) == list(range(1000))
     assert len(tree("o")) == len(expected)
 
@@ -163,9 +223,15 @@ def test_fixed_shards_are_even_in_order_and_the_same_on_every_run(filters, monke
         parquet(f"d/{name}.parquet", {"id": part, "odd": part % 2 == 1}, row_group_size=130)
     first = convert("d", "a@7.gz", filters=filters)
     job = bt.ParquetToTFRecord("d", "b@7.gz", filters=filters, compression_threads=1)
-    second, _ = run(lambda root: root | job, "--direct_num_workers=3", "--direct_running_mode=multi_threading")
-    assert [ids(path) for path in first] == [part.tolist() for part in np.array_split(numbers[1::2] if filters else numbers, 7)]
-    assert [Path(path).read_bytes() for path in first] == [Path(path).read_bytes() for path in second]
+    second, _ = run(
+        lambda root: root | job, "--direct_num_workers=3", "--direct_running_mode=multi_threading"
+    )
+    assert [ids(path) for path in first] == [
+        part.tolist() for part in np.array_split(numbers[1::2] if filters else numbers, 7)
+    ]
+    assert [Path(path).read_bytes() for path in first] == [
+        Path(path).read_bytes() for path in second
+    ]
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -183,7 +249,12 @@ def test_planned_shards_hold_each_row_once(seed):
 
 
 def test_a_file_with_no_rows_gives_a_valid_empty_shard():
-    assert by_tensorflow(convert(parquet("x.parquet", {"a": pa.array([], pa.int8())}), "x.gz")[0], "GZIP") == []
+    assert (
+        by_tensorflow(
+            convert(parquet("x.parquet", {"a": pa.array([], pa.int8())}), "x.gz")[0], "GZIP"
+        )
+        == []
+    )
 
 
 def test_every_outside_file_converts_or_says_how(testdata):

@@ -19,12 +19,19 @@ def ours(path, records=RECORDS):
 
 @pytest.mark.parametrize("suffix", ["", ".gz", ".deflate", ".bz2", ".zst", ".xz"])
 def test_beams_files_are_read(suffix):
-    paths = collect(lambda root: create(root, RECORDS) | beam.io.WriteToTFRecord("./x", file_name_suffix=suffix, num_shards=2))
+    paths = collect(
+        lambda root: (
+            create(root, RECORDS)
+            | beam.io.WriteToTFRecord("./x", file_name_suffix=suffix, num_shards=2)
+        )
+    )
     assert len(paths) == 2
     assert sorted(collect(lambda root: root | bt.ReadFromTFRecord(f"x@2{suffix}"))) == RECORDS
 
 
-@pytest.mark.parametrize(("path", "ranges"), [("x", range(8, 12)), ("x.zst", range(8, 12)), ("x.gz", [1])])
+@pytest.mark.parametrize(
+    ("path", "ranges"), [("x", range(8, 12)), ("x.zst", range(8, 12)), ("x.gz", [1])]
+)
 def test_a_large_file_is_split_wherever_that_is_certain(path, ranges, monkeypatch):
     monkeypatch.setattr(zstd, "FRAME_BYTES", 500)
     records, counters = run(lambda root: root | bt.ReadFromTFRecord(ours(path), split_bytes=4200))
@@ -60,7 +67,10 @@ def test_redistribution_spreads_one_gzip_file_over_the_workers():
 def test_read_all_takes_patterns_and_can_name_the_files():
     ours("a.gz", [b"1"]), ours("d/b.zst", [b"2"])
     read = bt.ReadAllFromTFRecord(beam.coders.StrUtf8Coder(), with_filename=True)
-    assert sorted(collect(lambda root: create(root, ["*.gz", "d", "nothing*"]) | read)) == [("a.gz", "1"), ("d/b.zst", "2")]
+    assert sorted(collect(lambda root: create(root, ["*.gz", "d", "nothing*"]) | read)) == [
+        ("a.gz", "1"),
+        ("d/b.zst", "2"),
+    ]
 
 
 def test_no_match_is_an_error_unless_validation_is_off():
@@ -75,14 +85,29 @@ def test_damage_fails_the_job_or_goes_to_the_second_output():
     save("x", flip(frame(RECORDS), 21 * 7 + 13)[:-1])
     with pytest.raises(Exception, match="x: record 7, offset 147: the record's CRC is wrong"):
         collect(lambda root: root | bt.ReadFromTFRecord("x"))
-    (good, bad), counters = run(lambda root: root | bt.ReadFromTFRecord("x", skip_damaged=True, split_bytes=5000))
+    (good, bad), counters = run(
+        lambda root: root | bt.ReadFromTFRecord("x", skip_damaged=True, split_bytes=5000)
+    )
     assert sorted(good) == RECORDS[:7] + RECORDS[8:-1]
     assert sorted(loss[:3] for loss in bad) == [("x", 7, 147), ("x", 1999, 41979)]
     assert counters["damage_skipped"] == 2
 
 
 def test_every_decoded_batch_has_the_schema():
-    ours("a", bt.encode_examples(pa.table({"a": [1]}))), ours("b", bt.encode_examples(pa.table({"b": ["x"]})))
+    (
+        ours("a", bt.encode_examples(pa.table({"a": [1]}))),
+        ours("b", bt.encode_examples(pa.table({"b": ["x"]}))),
+    )
     schema = pa.schema([("b", pa.string()), ("a", pa.int8())])
-    batches = collect(lambda root: root | bt.ReadFromTFRecord("a,b") | bt.ExamplesToRecordBatches(schema) | beam.Reshuffle())
-    assert sorted(pa.Table.from_batches(batches, schema).to_pylist(), key=str) == [{"b": "x", "a": None}, {"b": None, "a": 1}]
+    batches = collect(
+        lambda root: (
+            root
+            | bt.ReadFromTFRecord("a,b")
+            | bt.ExamplesToRecordBatches(schema)
+            | beam.Reshuffle()
+        )
+    )
+    assert sorted(pa.Table.from_batches(batches, schema).to_pylist(), key=str) == [
+        {"b": "x", "a": None},
+        {"b": None, "a": 1},
+    ]

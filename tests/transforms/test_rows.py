@@ -56,7 +56,12 @@ def test_dicts_named_tuples_and_beam_rows_mix():
 def test_inference_sees_every_row_and_key():
     rows = [
         {"n": None, "list": []},
-        {"n": np.int32(1), "list": np.array([]), "late": Timestamp(1), "text": np.array(["a", "é"])},
+        {
+            "n": np.int32(1),
+            "list": np.array([]),
+            "late": Timestamp(1),
+            "text": np.array(["a", "é"]),
+        },
         {"n": 1.5, "list": np.array([1, 2], np.uint8), "price": Decimal(3), "flag": np.True_},
         {"list": [3], "ragged": [np.array([1.0]), []], "late": np.datetime64("1970-01-02")},
     ]
@@ -64,7 +69,12 @@ def test_inference_sees_every_row_and_key():
         {"list": []},
         {"n": [1.0], "list": [], "late": [10**6], "text": [b"a", "é".encode()]},
         {"n": [1.5], "list": [1, 2], "price": [3.0], "flag": [1]},
-        {"list": [3], "ragged/ragged_flat_values": [1.0], "ragged/ragged_row_lengths_0": [1, 0], "late": [86400 * 10**6]},
+        {
+            "list": [3],
+            "ragged/ragged_flat_values": [1.0],
+            "ragged/ragged_row_lengths_0": [1, 0],
+            "late": [86400 * 10**6],
+        },
     ]
 
 
@@ -72,11 +82,21 @@ def test_inference_sees_every_row_and_key():
 def test_arrays_of_any_rank_are_flattened_row_major_unless_the_schema_nests_lists():
     array = np.arange(6, dtype=">i4").reshape(2, 3).T
     flat = [0, 3, 1, 4, 2, 5]
-    assert encoded([{"x": array}, {"x": array[:1]}, {"x": None}]) == [{"x": flat}, {"x": flat[:2]}, {}]
+    assert encoded([{"x": array}, {"x": array[:1]}, {"x": None}]) == [
+        {"x": flat},
+        {"x": flat[:2]},
+        {},
+    ]
     tensor = pa.schema([("x", pa.fixed_shape_tensor(pa.int8(), [3, 2]))])
-    assert encoded([{"x": array}, {"x": None}, {"x": array.tolist()}], tensor) == [{"x": flat}, {}, {"x": flat}]
+    assert encoded([{"x": array}, {"x": None}, {"x": array.tolist()}], tensor) == [
+        {"x": flat},
+        {},
+        {"x": flat},
+    ]
     nested = pa.schema([("x", pa.list_(pa.list_(pa.int64())))])
-    assert encoded([{"x": array}], nested) == [{"x/ragged_flat_values": flat, "x/ragged_row_lengths_0": [2, 2, 2]}]
+    assert encoded([{"x": array}], nested) == [
+        {"x/ragged_flat_values": flat, "x/ragged_row_lengths_0": [2, 2, 2]}
+    ]
     assert encoded([{"x": np.array(4)}]) == [{"x": [4]}]
     with pytest.raises(bt.DataError, match=r'"x", row 1: an array of shape \(2, 3\) does not fit'):
         encoded([{"x": array}, {"x": array.T}], tensor)
@@ -126,7 +146,9 @@ def test_a_lossy_cast_or_wrong_shape_names_the_feature_and_row(good, bad, data_t
 
 def test_an_unknown_key_is_an_error_at_any_depth():
     schema = pa.schema([("items", pa.list_(pa.struct([("price", pa.int8())])))])
-    with pytest.raises(bt.DataError, match=r'"items/prize", row 1: it is not in the schema.\nDid you mean "price"'):
+    with pytest.raises(
+        bt.DataError, match=r'"items/prize", row 1: it is not in the schema.\nDid you mean "price"'
+    ):
         encoded([{"items": [{"price": 1}] * 3}, {"items": [{"prize": 1}]}], schema)
     with pytest.raises(bt.DataError, match="row 1: 7 is not a dict"):
         encoded([{}, 7], schema)
@@ -140,7 +162,12 @@ BIGQUERY = {
         {"name": "local", "type": "DATETIME"},
         {"name": "day", "type": "DATE"},
         {"name": "time", "type": "TIME"},
-        {"name": "items", "type": "RECORD", "mode": "REPEATED", "fields": [{"name": "sku", "type": "STRING"}, {"name": "raw", "type": "BYTES"}]},
+        {
+            "name": "items",
+            "type": "RECORD",
+            "mode": "REPEATED",
+            "fields": [{"name": "sku", "type": "STRING"}, {"name": "raw", "type": "BYTES"}],
+        },
     ]
 }
 
@@ -148,9 +175,34 @@ BIGQUERY = {
 def test_rows_as_bigquery_gives_them_from_avro_and_from_json():
     items = [{"sku": "a", "raw": b"\x8d"}, {"sku": "", "raw": b""}]
     second = datetime.datetime(1970, 1, 1, 0, 0, 1)
-    avro = {"id": 0, "price": Decimal("12.5"), "at": second.replace(tzinfo=UTC), "local": second, "day": datetime.date(1970, 1, 3), "time": second.time(), "items": items}
-    text = {"id": "0", "price": "12.5", "at": "1970-01-01 00:00:01.000000 UTC", "local": "1970-01-01T00:00:01", "day": "1970-01-03", "time": "00:00:01", "items": items}
-    expected = {"id": [0], "price": [12.5], "at": [10**6], "local": [10**6], "day": [2], "time": [10**6], "items/sku": [b"a", b""], "items/raw": [b"\x8d", b""]}
+    avro = {
+        "id": 0,
+        "price": Decimal("12.5"),
+        "at": second.replace(tzinfo=UTC),
+        "local": second,
+        "day": datetime.date(1970, 1, 3),
+        "time": second.time(),
+        "items": items,
+    }
+    text = {
+        "id": "0",
+        "price": "12.5",
+        "at": "1970-01-01 00:00:01.000000 UTC",
+        "local": "1970-01-01T00:00:01",
+        "day": "1970-01-03",
+        "time": "00:00:01",
+        "items": items,
+    }
+    expected = {
+        "id": [0],
+        "price": [12.5],
+        "at": [10**6],
+        "local": [10**6],
+        "day": [2],
+        "time": [10**6],
+        "items/sku": [b"a", b""],
+        "items/raw": [b"\x8d", b""],
+    }
     assert encoded([avro, text], BIGQUERY) == [expected] * 2
     [batch] = through([{"id": 1, "price": None, "items": []}], bt.RowsToRecordBatches(BIGQUERY))
     assert batch.schema == as_arrow_schema(BIGQUERY)
@@ -160,7 +212,10 @@ def test_rows_as_bigquery_gives_them_from_avro_and_from_json():
 
 def test_csv_cells_are_parsed_and_an_empty_one_is_null():
     rows = [{"a": " 7", "b": "1.5", "c": "True", "d": ""}, {"a": "", "b": "", "c": "", "d": "x"}]
-    assert encoded(rows, "a:integer, b:FLOAT, c:BOOL, d:STRING") == [{"a": [7], "b": [1.5], "c": [1], "d": [b""]}, {"d": [b"x"]}]
+    assert encoded(rows, "a:integer, b:FLOAT, c:BOOL, d:STRING") == [
+        {"a": [7], "b": [1.5], "c": [1], "d": [b""]},
+        {"d": [b"x"]},
+    ]
     with pytest.raises(bt.OptionError, match='Did you mean "INTEGER"'):
         bt.RowsToRecordBatches("a:INTEGR")
 
@@ -173,14 +228,20 @@ def test_batches_are_bounded_in_bytes():
 
 def test_a_kind_cannot_change_between_batches(monkeypatch):
     monkeypatch.setattr(GatherFn, "limit", 1)
-    assert [batch.schema.types for batch in through([{"x": 1.5}, {"x": 1}], bt.RowsToRecordBatches())] == [[pa.float64()]] * 2
+    assert [
+        batch.schema.types for batch in through([{"x": 1.5}, {"x": 1}], bt.RowsToRecordBatches())
+    ] == [[pa.float64()]] * 2
     with pytest.raises(Exception, match=r"1.5 cannot be stored as int64.*\n.*Pass a schema"):
         through([{"x": 1}, {"x": 1.5}], bt.RowsToRecordBatches())
 
 
 def test_workers_that_infer_different_kinds_fail_the_job():
     def build(root):
-        rows = create(root, [(0, 1), (1, 1.5)]) | beam.GroupByKey() | beam.MapTuple(lambda _, found: {"x": next(iter(found))})
+        rows = (
+            create(root, [(0, 1), (1, 1.5)])
+            | beam.GroupByKey()
+            | beam.MapTuple(lambda _, found: {"x": next(iter(found))})
+        )
         return rows | bt.RowsToRecordBatches()
 
     with pytest.raises(Exception, match='"x" is float in some rows but int64 in others'):
@@ -190,27 +251,45 @@ def test_workers_that_infer_different_kinds_fail_the_job():
 @pytest.mark.parametrize("window_first", [True, False])
 def test_rows_keep_their_windows(window_first):
     def build(root):
-        timed = create(root, range(30)) | beam.Map(lambda number: beam.window.TimestampedValue({"n": number}, number))
-        steps = [beam.WindowInto(beam.window.FixedWindows(10)), bt.RowsToRecordBatches() | bt.RecordBatchToExamples()]
+        timed = create(root, range(30)) | beam.Map(
+            lambda number: beam.window.TimestampedValue({"n": number}, number)
+        )
+        steps = [
+            beam.WindowInto(beam.window.FixedWindows(10)),
+            bt.RowsToRecordBatches() | bt.RecordBatchToExamples(),
+        ]
         first, second = steps if window_first else steps[::-1]
-        where = beam.Map(lambda record, window=beam.DoFn.WindowParam, time=beam.DoFn.TimestampParam: (record, int(window.start), int(time)))
+        where = beam.Map(
+            lambda record, window=beam.DoFn.WindowParam, time=beam.DoFn.TimestampParam: (
+                record,
+                int(window.start),
+                int(time),
+            )
+        )
         return timed | first | second | "Where" >> where
 
     found = [(oracle.values(record)["n"][0], start, time) for record, start, time in collect(build)]
-    assert sorted(found) == [(n, n // 10 * 10, n // 10 * 10 if window_first else n) for n in range(30)]
+    assert sorted(found) == [
+        (n, n // 10 * 10, n // 10 * 10 if window_first else n) for n in range(30)
+    ]
 
 
 def test_only_the_offending_rows_are_set_aside():
     rows = [{"x": number + 0.5 * (number % 7 == 3)} for number in range(200)] + [{"y": 1}, "no row"]
     good, bad = through(rows, bt.RowsToRecordBatches("x:INTEGER").with_exception_handling())
-    assert pa.Table.from_batches(good)["x"].to_pylist() == [number for number in range(200) if number % 7 != 3]
+    assert pa.Table.from_batches(good)["x"].to_pylist() == [
+        number for number in range(200) if number % 7 != 3
+    ]
     assert [row for row, _ in bad] == [*rows[3:200:7], *rows[200:]]
     error_class, reason, _ = bad[0][1]
     assert error_class is bt.DataError and reason.startswith('feature "x": 3.5 cannot be stored')
 
 
 def test_rows_that_cannot_be_encoded_are_set_aside_with_their_place_in_the_file():
-    path = parquet("x.parquet", {"id": range(5), "tags": [[1], [None], [2], [3], [4]], "big": [0, 0, 0, 1e300, 0.0]})
+    path = parquet(
+        "x.parquet",
+        {"id": range(5), "tags": [[1], [None], [2], [3], [4]], "big": [0, 0, 0, 1e300, 0.0]},
+    )
     encode = bt.RecordBatchToExamples().with_exception_handling()
     (good, bad), counters = run(lambda root: root | bt.ReadParquetBatches(path) | encode)
     assert [oracle.values(record)["id"] for record in good] == [[0], [2], [4]]
@@ -221,7 +300,9 @@ def test_rows_that_cannot_be_encoded_are_set_aside_with_their_place_in_the_file(
 
 @pytest.mark.parametrize("schema", [None, pa.schema([("x", pa.list_(pa.int64()))])])
 def test_records_that_cannot_be_decoded_are_set_aside(schema):
-    whole, fraction = (bt.encode_examples(pa.table({"x": [value]}))[0].as_py() for value in (1, 1.5))
+    whole, fraction = (
+        bt.encode_examples(pa.table({"x": [value]}))[0].as_py() for value in (1, 1.5)
+    )
     records = [whole, b"\xff", fraction, fraction, whole, fraction, whole]
     good, bad = through(records, bt.ExamplesToRecordBatches(schema).with_exception_handling())
     assert [batch.to_pydict() for batch in good] == [{"x": [[1]] * 3}]
@@ -232,7 +313,9 @@ def test_records_that_cannot_be_decoded_are_set_aside(schema):
 
 def test_sequence_examples_pass_through_the_transforms():
     table = pa.table({"id": [1], "steps": [[[1], [2, 3]]]})
-    steps = bt.RecordBatchToExamples(sequence_columns=["steps"]) | bt.ExamplesToRecordBatches(table.schema, sequence_examples=True)
+    steps = bt.RecordBatchToExamples(sequence_columns=["steps"]) | bt.ExamplesToRecordBatches(
+        table.schema, sequence_examples=True
+    )
     assert pa.Table.from_batches(through([table], steps)) == table
 
 
@@ -246,16 +329,40 @@ def test_tensorflow_datasets_reads_our_output():
             "tokens": kinds.Sequence(np.int64),
             "words": kinds.Sequence(kinds.Sequence(np.str_)),
             "grid": kinds.Tensor(shape=(2, 3), dtype=np.float32),
-            "user": kinds.FeaturesDict({"id": np.int64, "boxes": kinds.Sequence({"area": np.float32})}),
+            "user": kinds.FeaturesDict(
+                {"id": np.int64, "boxes": kinds.Sequence({"area": np.float32})}
+            ),
         }
     )
     grid = np.arange(6, dtype=np.float32).reshape(2, 3)
-    row = {"tokens": np.arange(4), "words": [["a"], [], ["b", "c"]], "grid": grid, "user": {"id": 0, "boxes": [{"area": 1.5}]}}
-    through([row] * 3, bt.RowsToRecordBatches() | bt.RecordBatchToExamples() | bt.WriteToTFRecord("d/ours-train.tfrecord@2"))
-    tfds.folder_dataset.write_metadata(data_dir="d", features=features, split_infos=[tfds.core.SplitInfo("train", [len(list(bt.read_records(f"d/*{n}-of*"))) for n in range(2)], 0)], check_data=False)
+    row = {
+        "tokens": np.arange(4),
+        "words": [["a"], [], ["b", "c"]],
+        "grid": grid,
+        "user": {"id": 0, "boxes": [{"area": 1.5}]},
+    }
+    through(
+        [row] * 3,
+        bt.RowsToRecordBatches()
+        | bt.RecordBatchToExamples()
+        | bt.WriteToTFRecord("d/ours-train.tfrecord@2"),
+    )
+    tfds.folder_dataset.write_metadata(
+        data_dir="d",
+        features=features,
+        split_infos=[
+            tfds.core.SplitInfo(
+                "train", [len(list(bt.read_records(f"d/*{n}-of*"))) for n in range(2)], 0
+            )
+        ],
+        check_data=False,
+    )
     found = list(tfds.builder_from_directory("d").as_dataset(split="train"))
     assert len(found) == len(list(bt.read_records("d"))) == 3
     assert found[0]["tokens"].numpy().tolist() == [0, 1, 2, 3]
     assert found[0]["words"].to_list() == [[b"a"], [], [b"b", b"c"]]
     assert (found[0]["grid"].numpy() == grid).all()
-    assert (found[0]["user"]["id"], found[0]["user"]["boxes"]["area"].numpy().tolist()) == (0, [1.5])
+    assert (found[0]["user"]["id"], found[0]["user"]["boxes"]["area"].numpy().tolist()) == (
+        0,
+        [1.5],
+    )

@@ -13,7 +13,9 @@ from beam_tfrecord.transforms import _shuffle
 from helpers import collect, create, parquet, run
 
 WEIGHTS = {"train": 5, "eval": 2, "test": 3}
-TABLE = pa.table({"id": range(600), "user": [f"u{number % 40}" for number in range(600)], "day": [0, 1, 2] * 200})
+TABLE = pa.table(
+    {"id": range(600), "user": [f"u{number % 40}" for number in range(600)], "day": [0, 1, 2] * 200}
+)
 RECORDS = bt.encode_examples(TABLE).to_pylist()
 
 
@@ -43,18 +45,25 @@ def test_a_rows_split_is_pinned_for_all_versions():
 
 
 def test_a_keys_spelling_and_its_neighbours_kind_do_not_matter():
-    unpacked = [b"\x0a\x0e\x0a\x0c\x0a\x04user\x12\x04\x1a\x02\x08" + bytes([number]) for number in range(20)]
+    unpacked = [
+        b"\x0a\x0e\x0a\x0c\x0a\x04user\x12\x04\x1a\x02\x08" + bytes([number])
+        for number in range(20)
+    ]
     records = [*RECORDS[:9], *unpacked, *RECORDS[9:20]]
     assert split(records, "user") == by_tfxs_rule(records, "user")
 
 
-@pytest.mark.parametrize(("column", "message"), [([1, None], "record 1: it is missing"), ([1.5], "it is a float")])
+@pytest.mark.parametrize(
+    ("column", "message"), [([1, None], "record 1: it is missing"), ([1.5], "it is a float")]
+)
 def test_a_missing_or_float_key_is_an_error(column, message):
     with pytest.raises(Exception, match=f'split key "k", .*{message}'):
         split(bt.encode_examples(pa.table({"k": column})).to_pylist(), "k")
 
 
-@pytest.mark.parametrize("splits", [{}, {"a": 0}, {"a": 0.8}, {"a/b": 1}, {"": 1}, {"a": 2**32}, ["a"]])
+@pytest.mark.parametrize(
+    "splits", [{}, {"a": 0}, {"a": 0.8}, {"a/b": 1}, {"": 1}, {"a": 2**32}, ["a"]]
+)
 def test_bad_weights_and_names_are_refused(splits):
     with pytest.raises(bt.OptionError):
         bt.SplitExamples(splits)
@@ -62,7 +71,9 @@ def test_bad_weights_and_names_are_refused(splits):
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"num_shards": 3}])
 def test_the_composite_splits_alike(options):
-    job = bt.ParquetToTFRecord(parquet("x.parquet", TABLE), "o/x.gz", splits=WEIGHTS, split_key="user", **options)
+    job = bt.ParquetToTFRecord(
+        parquet("x.parquet", TABLE), "o/x.gz", splits=WEIGHTS, split_key="user", **options
+    )
     collect(lambda root: root | job)
     for name, expected in by_tfxs_rule(RECORDS, "user").items():
         found = list(bt.read_records(f"o/{name}"))
@@ -96,7 +107,9 @@ def test_a_bucket_does_not_grow_with_the_input(monkeypatch):
 
 
 def test_a_seed_repeats_the_order_and_none_does_not():
-    first, again, other, unseeded, unseeded_again = (shuffled(seed, 2000)[0].tolist() for seed in (1, 1, 2, None, None))
+    first, again, other, unseeded, unseeded_again = (
+        shuffled(seed, 2000)[0].tolist() for seed in (1, 1, 2, None, None)
+    )
     assert first == again != other and unseeded != unseeded_again
 
 
@@ -108,8 +121,16 @@ def test_equal_records_are_spread_too(monkeypatch):
 
 def test_splitting_keeps_timestamps_and_shuffling_keeps_windows():
     def build(root):
-        timed = create(root, range(30)) | beam.Map(lambda number: beam.window.TimestampedValue(b"%d" % number, number))
-        mixed = (timed | bt.SplitExamples({"all": 1}))["all"] | beam.WindowInto(beam.window.FixedWindows(10)) | bt.ShuffleRecords()
-        return mixed | "Where" >> beam.Map(lambda record, window=beam.DoFn.WindowParam: (int(record), int(window.start)))
+        timed = create(root, range(30)) | beam.Map(
+            lambda number: beam.window.TimestampedValue(b"%d" % number, number)
+        )
+        mixed = (
+            (timed | bt.SplitExamples({"all": 1}))["all"]
+            | beam.WindowInto(beam.window.FixedWindows(10))
+            | bt.ShuffleRecords()
+        )
+        return mixed | "Where" >> beam.Map(
+            lambda record, window=beam.DoFn.WindowParam: (int(record), int(window.start))
+        )
 
     assert sorted(collect(build)) == [(number, number // 10 * 10) for number in range(30)]

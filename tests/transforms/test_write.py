@@ -15,7 +15,18 @@ from apache_beam.testing.util import assert_that, equal_to
 from apache_beam.transforms import trigger
 
 import beam_tfrecord as bt
-from helpers import SUFFIXES, by_tensorflow, collect, create, frame, parquet, pipeline, run, save, tree
+from helpers import (
+    SUFFIXES,
+    by_tensorflow,
+    collect,
+    create,
+    frame,
+    parquet,
+    pipeline,
+    run,
+    save,
+    tree,
+)
 
 RECORDS = [b"%04d" % number for number in range(100)]
 
@@ -41,14 +52,23 @@ def test_beams_arguments_come_first_and_in_its_order(name):
         ("o/x", {"file_name_suffix": ".gz", "num_shards": 2}),
         ("o/x.gz", {"num_shards": 2}),
         ("o/x", {"shard_name_template": "", "file_name_suffix": ".zst"}),
-        ("o/x", {"shard_name_template": "_SS_N", "num_shards": 3, "compression_type": CompressionTypes.DEFLATE}),
+        (
+            "o/x",
+            {
+                "shard_name_template": "_SS_N",
+                "num_shards": 3,
+                "compression_type": CompressionTypes.DEFLATE,
+            },
+        ),
         ("o/x", {"shard_name_template": "/part-SSS", "num_shards": 1}),
         ("o/", {"file_name_suffix": ".bz2"}),
     ],
 )
 def test_names_paths_and_codecs_are_beams(prefix, options):
     os.makedirs("o/x" if "/" in options.get("shard_name_template", "") else "o")
-    theirs = collect(lambda root: create(root, RECORDS) | beam.io.WriteToTFRecord(prefix, **options))
+    theirs = collect(
+        lambda root: create(root, RECORDS) | beam.io.WriteToTFRecord(prefix, **options)
+    )
     magic = Path(theirs[0]).read_bytes()[:2]
     shutil.rmtree("o")
     assert write(prefix, **options) == sorted(theirs) == tree()
@@ -59,7 +79,9 @@ def test_names_paths_and_codecs_are_beams(prefix, options):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_shard_spec_gives_exactly_those_even_files(suffix):
     paths = write(f"o[1]/x.tfrecord@3{suffix}")
-    assert paths == tree() == [f"o[1]/x.tfrecord-0000{number}-of-00003{suffix}" for number in range(3)]
+    assert (
+        paths == tree() == [f"o[1]/x.tfrecord-0000{number}-of-00003{suffix}" for number in range(3)]
+    )
     assert sorted(counts(paths)) == [33, 33, 34]
     assert sorted(bt.read_records(paths, bt.codec_for_path(paths[0]))) == RECORDS
 
@@ -110,7 +132,10 @@ def test_bad_arguments_fail_when_the_pipeline_is_built(path, options):
 
 
 def test_if_exists_decides_on_an_earlier_runs_shards_and_on_nothing_else(caplog):
-    bystanders = [save(name, b"notes") for name in ("x-notes-of-00001", "x-00000-of-00001.txt", "xy-00000-of-00002")]
+    bystanders = [
+        save(name, b"notes")
+        for name in ("x-notes-of-00001", "x-00000-of-00001.txt", "xy-00000-of-00002")
+    ]
     old = write("x", [b"old"], num_shards=2)
     assert write("x", [b"new"], num_shards=2) == old  # Beam would keep files of equal size.
     assert list(bt.read_records(old)) == [b"new"]
@@ -126,7 +151,11 @@ def test_if_exists_decides_on_an_earlier_runs_shards_and_on_nothing_else(caplog)
 @pytest.mark.parametrize("shards", [0, 3])
 def test_batches_reach_the_sink_whole_and_are_counted(shards):
     table = pa.table({"a": range(50_000)})
-    steps = bt.RecordBatchToExamples(), bt.ShuffleRecords(), bt.WriteToTFRecord("x.gz", num_shards=shards)
+    steps = (
+        bt.RecordBatchToExamples(),
+        bt.ShuffleRecords(),
+        bt.WriteToTFRecord("x.gz", num_shards=shards),
+    )
 
     def build(root):
         records = create(root, [table]) | steps[0] | bt.SplitExamples({"all": 1})
@@ -141,7 +170,11 @@ def test_batches_reach_the_sink_whole_and_are_counted(shards):
 
 def test_large_single_records_do_not_pile_up():
     def build(root):
-        return create(root, range(24)) | beam.Map(lambda _: bytes(3 << 20)) | bt.WriteToTFRecord("x.zst")
+        return (
+            create(root, range(24))
+            | beam.Map(lambda _: bytes(3 << 20))
+            | bt.WriteToTFRecord("x.zst")
+        )
 
     assert run(build)[1]["batches_written"] == 8
 
@@ -149,8 +182,15 @@ def test_large_single_records_do_not_pile_up():
 def test_windowed_and_flattened_input_is_written_as_one_set():
     def build(root):
         encoded = create(root, [pa.table({"a": [1, 2]})], "Tables") | bt.RecordBatchToExamples()
-        timed = create(root, RECORDS) | beam.Map(lambda item: beam.window.TimestampedValue(item, int(item)))
-        return (encoded, timed) | beam.Flatten() | beam.WindowInto(beam.window.Sessions(3)) | bt.WriteToTFRecord("x@2")
+        timed = create(root, RECORDS) | beam.Map(
+            lambda item: beam.window.TimestampedValue(item, int(item))
+        )
+        return (
+            (encoded, timed)
+            | beam.Flatten()
+            | beam.WindowInto(beam.window.Sessions(3))
+            | bt.WriteToTFRecord("x@2")
+        )
 
     assert counts(collect(build)) == [51, 51]
 
@@ -176,9 +216,19 @@ def test_paths_may_be_given_when_the_job_runs(monkeypatch):
     options = PipelineOptions([]).view_as(TemplateOptions)
     first, second = pipeline(), pipeline()
     first | bt.ParquetToTFRecord(options.template_parquet, options.template_records)
-    assert_that(first | bt.ReadParquetBatches(options.template_parquet) | beam.Map(len), equal_to([3]))
-    second | bt.ReadFromTFRecord(options.template_records) | bt.WriteToTFRecord(options.template_copy, compression_level=0)
-    values = {"template_parquet": parquet("in.parquet", {"a": [1, 2, 3]}), "template_records": "x@2.zst", "template_copy": "y.gz"}
+    assert_that(
+        first | bt.ReadParquetBatches(options.template_parquet) | beam.Map(len), equal_to([3])
+    )
+    (
+        second
+        | bt.ReadFromTFRecord(options.template_records)
+        | bt.WriteToTFRecord(options.template_copy, compression_level=0)
+    )
+    values = {
+        "template_parquet": parquet("in.parquet", {"a": [1, 2, 3]}),
+        "template_records": "x@2.zst",
+        "template_copy": "y.gz",
+    }
     monkeypatch.setattr(RuntimeValueProvider, "runtime_options", values)
     monkeypatch.setattr(RuntimeValueProvider, "set_runtime_options", lambda _: None)
     first.run().wait_until_finish()
@@ -190,10 +240,14 @@ def test_paths_may_be_given_when_the_job_runs(monkeypatch):
 def stream(write, *before):
     events = Stream(coder=beam.coders.BytesCoder())
     for second in range(0, 25, 5):
-        events.add_elements([beam.window.TimestampedValue(b"%d" % time, time) for time in (second, second + 1)])
+        events.add_elements(
+            [beam.window.TimestampedValue(b"%d" % time, time) for time in (second, second + 1)]
+        )
         events.advance_watermark_to(second + 5)
     # The one local runner that can run a TestStream without a download.
-    with beam.Pipeline("BundleBasedDirectRunner", PipelineOptions(["--streaming", "--allow_unsafe_triggers"])) as root:
+    with beam.Pipeline(
+        "BundleBasedDirectRunner", PipelineOptions(["--streaming", "--allow_unsafe_triggers"])
+    ) as root:
         records = root | events.advance_watermark_to_infinity()
         for step in before:
             records |= step
@@ -213,7 +267,10 @@ def test_each_of_the_users_windows_gets_a_whole_set_of_shards():
     write = bt.WriteToTFRecord("x", num_shards=3, shard_name_template="-V-SS-of-NN")
     files = stream(write, beam.WindowInto(beam.window.FixedWindows(20)))
     assert len(files) == 6
-    last = [files[f"x-[1970-01-01T00-00-20, 1970-01-01T00-00-40)-0{number}-of-03"] for number in range(3)]
+    last = [
+        files[f"x-[1970-01-01T00-00-20, 1970-01-01T00-00-40)-0{number}-of-03"]
+        for number in range(3)
+    ]
     assert sorted(last) == [[], [20], [21]]
 
 
@@ -225,7 +282,18 @@ def test_a_later_firing_does_not_replace_an_earlier_one():
     )
     files = stream(bt.WriteToTFRecord("x"), early)
     assert len(files) > 1
-    assert sorted(number for numbers in files.values() for number in numbers) == [0, 1, 5, 6, 10, 11, 15, 16, 20, 21]
+    assert sorted(number for numbers in files.values() for number in numbers) == [
+        0,
+        1,
+        5,
+        6,
+        10,
+        11,
+        15,
+        16,
+        20,
+        21,
+    ]
 
 
 def test_unbounded_input_needs_windows():

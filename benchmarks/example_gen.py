@@ -1,0 +1,64 @@
+"""Our ExampleGen against TFX's Parquet executor. It needs a Python that has TFX."""
+
+import os
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tfx import v1 as tfx
+from tfx.components import FileBasedExampleGen
+from tfx.components.example_gen.custom_executors import parquet_executor
+from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
+from tfx.types import standard_artifacts
+
+import beam_tfrecord as bt
+import inputs
+from beam_tfrecord.pipelines.example_gen import Executor, ParquetExampleGen
+from measuring import LOCAL_RUNNER, Table, folder_bytes, fresh, in_turn, megabytes, pipeline, ratio
+
+
+def _do(executor, component, folder: str) -> None:
+    artifact = standard_artifacts.Examples()
+    artifact.uri = fresh(folder)
+    context = executor.Context(make_beam_pipeline_fn=pipeline)
+    executor(context).Do({}, {"examples": [artifact]}, dict(component.exec_properties))
+
+
+def _run_dag(executor) -> None:
+    root = fresh("root")
+    component = FileBasedExampleGen("in", custom_executor_spec=BeamExecutorSpec(executor))
+    metadata = tfx.orchestration.metadata.sqlite_metadata_connection_config(f"{root}/metadata.db")
+    flags = [LOCAL_RUNNER, "--sdk_container_image=none"]
+    tfx.orchestration.LocalDagRunner().run(
+        tfx.dsl.Pipeline("p", root, metadata, [component], beam_pipeline_args=flags)
+    )
+
+
+def example_gen() -> Table:
+    os.mkdir("in")
+    pq.write_table(pa.Table.from_batches([inputs.ints()]), "in/ints.parquet")
+    table = Table(["measure", "ours", "stock", "times as fast", "size, ours / stock"])
+    default, fast, stock = in_turn(
+        partial(_do, Executor, ParquetExampleGen("in"), "default"),
+        partial(_do, Executor, ParquetExampleGen("in", compression_level=1), "fast"),
+        partial(_do, parquet_executor.Executor, FileBasedExampleGen("in"), "stock"),
+        rounds=3,
+    )
+    for label, ours, folder in [("`Do`", default, "default"), ("`Do`, gzip level 1", fast, "fast")]:
+        assert len(list(bt.read_records(f"{folder}/Split-eval"))) == len(
+            list(bt.read_records("stock/Split-eval"))
+        )
+        size, theirs = folder_bytes(folder), folder_bytes("stock")
+        times = ratio(ours, stock)
+        table.add(
+            label,
+            ours,
+            stock,
+            times,
+            f"{megabytes(size)} / {megabytes(theirs)} ({size / theirs:.1%})",
+        )
+    ours, stock = in_turn(
+        partial(_run_dag, Executor), partial(_run_dag, parquet_executor.Executor), rounds=3
+    )
+    table.add("the whole `LocalDagRunner` run", ours, stock, ratio(ours, stock), "")
+    return table

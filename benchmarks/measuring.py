@@ -1,0 +1,90 @@
+"""How figures are taken: peers in turn, medians, and tables that are ready for the docs."""
+
+import gc
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+
+LOCAL_RUNNER = "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+COMMAND = str(Path(sys.executable).with_name("beam-tfrecord"))
+ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Time:
+    wall: float
+    cpu: float
+
+    def __str__(self) -> str:
+        return f"{self.wall * 1000:.0f} ms" if self.wall < 1 else f"{self.wall:.2f} s"
+
+
+def in_turn(*jobs: Callable[[], object], rounds: int = ROUNDS) -> list[Time]:
+    """Each job's median. They take turns, so that a busy moment hits them alike."""
+    samples = [[] for _ in jobs]
+    for _ in range(rounds):
+        for job, taken in zip(jobs, samples, strict=True):
+            gc.collect()  # Or one job would pay for the garbage of the last.
+            wall, cpu = time.perf_counter(), time.process_time()
+            result = job()
+            taken.append((time.perf_counter() - wall, time.process_time() - cpu))
+            del result
+    return [Time(*map(statistics.median, zip(*taken, strict=True))) for taken in samples]
+
+
+@dataclass
+class Table:
+    header: list[str]
+    rows: list[list[str]] = field(default_factory=list)
+
+    def add(self, *cells: object) -> None:
+        self.rows.append(list(map(str, cells)))
+        print("  ", " | ".join(self.rows[-1]), file=sys.stderr, flush=True)
+
+    def __str__(self) -> str:
+        lines = [self.header, ["---"] * len(self.header), *self.rows]
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def ratio(ours: Time, peer: Time) -> str:
+    return f"**{peer.wall / ours.wall:.1f}**"
+
+
+def pipeline() -> beam.Pipeline:
+    return beam.Pipeline(options=PipelineOptions([LOCAL_RUNNER]))
+
+
+def fresh(folder: str) -> str:
+    shutil.rmtree(folder, ignore_errors=True)
+    return os.path.abspath(folder)
+
+
+def folder_bytes(folder: str) -> int:
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"
+
+
+def run_command(words: Iterable[str], cap: int = 0) -> tuple[float, int]:
+    """Seconds and peak resident bytes of `beam-tfrecord`. Linux enforces `cap` on its data."""
+    # Through a small process, since a child's peak starts at the size of the one that forked it.
+    launcher = (
+        "import resource, subprocess, sys\n"
+        f"if {cap}: resource.setrlimit(resource.RLIMIT_DATA, ({cap}, {cap}))\n"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    started = time.perf_counter()
+    peak = int(subprocess.check_output([sys.executable, "-c", launcher, COMMAND, *words]))
+    return time.perf_counter() - started, peak * (1 if sys.platform == "darwin" else 1024)
