@@ -130,3 +130,18 @@ def record_batch(columns: list[pa.Array], schema: pa.Schema, rows: int) -> pa.Re
         return pa.RecordBatch.from_arrays(columns, schema=schema)
     empty_rows = pa.Array.from_buffers(pa.struct([]), rows, [None], children=[])
     return pa.RecordBatch.from_struct_array(empty_rows).replace_schema_metadata(schema.metadata)
+
+
+def take_rows(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
+    """`rows` rise."""
+    if len(rows) == 0 or rows[-1] - rows[0] + 1 == len(rows):
+        return batch.slice(rows[0] if len(rows) else 0, len(rows))
+    try:
+        columns = [column.take(from_numbers(rows)) for column in batch.columns]
+    except pa.ArrowNotImplementedError:  # View and run-end encoded columns.
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        columns = [
+            pa.concat_arrays([column.slice(run[0], len(run)) for run in runs])
+            for column in batch.columns
+        ]
+    return record_batch(columns, batch.schema, len(rows))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import pyarrow as pa
@@ -23,6 +24,23 @@ HAS_TENSORS = hasattr(pa, "fixed_shape_tensor")
 
 def is_tensor(data_type: pa.DataType) -> bool:
     return HAS_TENSORS and isinstance(data_type, pa.FixedShapeTensorType)
+
+
+def unit_of(data_type: pa.DataType) -> str:
+    """In pyarrow 10 the type of an array of times has no `unit`, but its name ends in it."""
+    return str(getattr(data_type, "unit", None) or str(data_type).split("[")[1].rstrip("]"))
+
+
+def text_to_decimal(text: pa.Array, target: pa.DataType) -> pa.Array:
+    try:
+        return text.cast(target)
+    except pa.ArrowNotImplementedError:
+        try:
+            return pa.array(
+                [item if item is None else Decimal(item) for item in text.to_pylist()], target
+            )
+        except InvalidOperation:
+            raise ValueError("not a decimal") from None
 
 
 def page_checksum_arguments() -> dict[str, Any]:

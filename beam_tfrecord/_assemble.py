@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 
 from . import _arrow_compat as compat
 from ._arrays import Indices, Mask, numbers, offsets_of, outermost_index
-from ._errors import BadValue, DataError, RowError, first_line
+from ._errors import BadValue, RowError
 from ._features import Feature, Level
 from ._leaves import Leaf, item_type, wrapped_type
 from ._mapping import Mapping
-from ._nested import item_field, list_array, spread, struct_array, tensor_array, wrap
+from ._nested import cannot_build, item_field, list_array, spread, struct_array, tensor_array, wrap
 from ._values import from_values
 
 
@@ -48,17 +48,14 @@ def assemble(
     rows: int,
     mapping: Mapping,
 ) -> pa.Array:
-    parts = [
-        _part(leaf, [found[name, leaf.is_sequence] for name, _ in leaf.features], mapping)
-        for leaf in leaves
-    ]
     try:
+        parts = [
+            _part(leaf, [found[name, leaf.is_sequence] for name, _ in leaf.features], mapping)
+            for leaf in leaves
+        ]
         return _Builder(parts, rows).field(field, None)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise DataError(
-            f'column "{field.name}" cannot be built as {field.type}: {first_line(error)}.\n'
-            "Use a plain or larger type in the schema."
-        ) from None
+        raise cannot_build(field.name, field.type, error) from None
 
 
 def _part(leaf: Leaf, features: list[Feature], mapping: Mapping) -> _Part:

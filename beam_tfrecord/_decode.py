@@ -69,7 +69,7 @@ def decode(
     if schema is None:
         return _decode_as_lists(records, mapping, sequences)
     leaves = schema_leaves(schema, mapping)
-    as_steps = [replace(leaf, is_sequence=True) for leaf in leaves if sequences and leaf.depth]
+    as_steps = [replace(leaf, is_sequence=True) for leaf in leaves if sequences]
     wanted = [
         (name, leaf.is_sequence, kind) for leaf in leaves + as_steps for name, kind in leaf.features
     ]
@@ -111,6 +111,10 @@ def _choose_feature_lists(
 
     chosen = {leaf.route: leaf for leaf in as_steps if first_row(leaf) is not None}
     for leaf in leaves:
+        if leaf.route in chosen and not leaf.depth:
+            reason = "it is a feature list, but no list in the schema.\nCorrect the schema."
+            row = first_row(chosen[leaf.route])
+            raise RowError(reason, row or 0, f'feature "{leaf.name}"', "record")
         if leaf.route in chosen and (row := first_row(leaf)) is not None:
             reason = "it is both in the context and a feature list.\nDecode without a schema."
             raise RowError(reason, row, f'feature "{leaf.name}"', "record")

@@ -1,5 +1,6 @@
 """Arrow to tf.Example and tf.SequenceExample."""
 
+import datetime
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -167,8 +168,13 @@ def _is_selected(name: str, columns: Sequence[str]) -> bool:
 
 def _from_pandas(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
     try:
-        return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError) as error:
+        array = pa.array(column, from_pandas=True)
+        # Arrow goes by the first value, and would drop the later ones' time of day.
+        times = {datetime.datetime, sys.modules["pandas"].Timestamp}
+        if pa.types.is_date(array.type) and not times.isdisjoint(map(type, column)):
+            raise TypeError("it mixes dates and datetimes")
+        return array
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         raise DataError(
             f'column "{name}": {first_line(error)}.\nGive it one type, or leave it out (columns).'
         ) from None

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from . import _storage as storage
-from ._arrays import Indices, from_numbers, numbers
+from ._arrays import Indices, from_byte_strings, from_numbers, numbers
 from ._byte_stream import file_chunks
 from ._errors import DataError
 from ._records import FRAMING_BYTES, Records, framed_offsets
@@ -73,25 +74,16 @@ def _whole_lines(path: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _parse_lines(path: str, text: bytes) -> tuple[Indices, Indices]:
-    from pyarrow import csv
-
-    if not text.strip():
+    if not (text := text.strip()):
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    types = {"offset": pa.int64(), "length": pa.int64()}
     try:
-        table = csv.read_csv(
-            pa.BufferReader(text),
-            csv.ReadOptions(column_names=list(types), use_threads=False),
-            csv.ParseOptions(delimiter=" ", quote_char=False),
-            csv.ConvertOptions(column_types=types, null_values=[]),
-        )
+        whole = from_byte_strings(np.array([0, len(text)], np.int64), text).cast(pa.large_string())
+        fields = numbers(pc.ascii_split_whitespace(whole).flatten().cast(pa.int64()))
     except (pa.ArrowInvalid, UnicodeDecodeError):
         raise _not_an_index(path) from None
-    offsets, lengths = (
-        numbers(pa.concat_arrays(column.chunks)) if len(table) else np.zeros(0, np.int64)
-        for column in table.columns
-    )
-    return offsets, lengths
+    if len(fields) % 2:
+        raise _not_an_index(path)
+    return fields[0::2], fields[1::2]
 
 
 def _not_an_index(path: str) -> DataError:

@@ -25,6 +25,7 @@ _SIDE_FILE = re.compile(
     r"|dataset_info\.json|features\.json|metadata\.json|LICENSE|README(\.\w+)?|Thumbs\.db|desktop\.ini",
     re.DOTALL,
 )
+_LOOKS_LIKE_DATA = re.compile(r"(^|/)_[^/]*\.(parquet|tfrecord)[^/]*$")
 
 
 class NoMatch(FileError, FileNotFoundError):
@@ -56,11 +57,17 @@ def match_files(
             if not matches:
                 raise NoMatch(f'{pattern}: only folders match. For their files, add "/*".')
         for match in matches:
-            key = match.path if storage.is_remote(match.path) else os.path.abspath(match.path)
+            key = match.path if storage.is_remote(match.path) else _through_links(match.path)
             found.setdefault(key, match)
     for warning in mixed_counts(match.path for match in found.values()):
         _LOG.warning(warning)
     return list(found.values())
+
+
+def _through_links(path: str) -> str:
+    """A linked folder, such as `latest`, must not repeat its files."""
+    folder, name = storage.split(path)
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def _match(pattern: str, allow_none: bool, allow_gaps: bool) -> list[Match]:
@@ -81,6 +88,11 @@ def _match(pattern: str, allow_none: bool, allow_gaps: bool) -> list[Match]:
         for file, root, parts in candidates
         if _is_data(file.path[len(root) :].split("/"), parts)
     )
+    for file, _, _ in candidates:
+        if _LOOKS_LIKE_DATA.search(file.path) and file.path not in {
+            match.path for match in matches
+        }:
+            _LOG.warning("%s is skipped, as its name starts with _. Name it to read it.", file.path)
     if matches:
         return matches
     if not is_folder and not candidates and "," in pattern:

@@ -6,6 +6,14 @@ import pyarrow.compute as pc
 
 from . import _arrow_compat as compat
 from ._arrays import Indices, Mask, bitmap, byte_strings, from_numbers, numbers, offsets_of
+from ._errors import DataError, first_line
+
+
+def cannot_build(name: str, data_type: pa.DataType, error: Exception) -> DataError:
+    return DataError(
+        f'column "{name}" cannot be built as {data_type}: {first_line(error)}.\n'
+        "Use a plain or larger type in the schema."
+    )
 
 
 def spread(dense: pa.Array, present: Mask) -> pa.Array:

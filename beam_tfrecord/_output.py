@@ -2,19 +2,22 @@
 
 import hashlib
 import logging
-import os
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
+from zlib_ng import zlib_ng
+
 from . import _storage as storage
+from ._byte_stream import file_chunks
 from ._codecs.choice import Compression
 from ._errors import FileError, OptionError, check_count
 from ._mapping import check_choice
 from ._records import Records, count_within
-from ._shard_names import ShardNames
-from ._staging import new_token, staging_folder
+from ._shard_names import MAX_SHARDS, ShardNames
+from ._staging import check_replaceable, new_token, staging_folder
 from ._writer import RecordFile
 
 _LOG = logging.getLogger("beam_tfrecord")
@@ -92,6 +95,17 @@ class Shard(NamedTuple):
     records: int
     framed_bytes: int
     size: int
+    crc: int
+
+    def is_at(self, path: str, size: int | None) -> bool:
+        """Whether it was renamed already. An earlier run's shard may well have the same size."""
+        if size != self.size:
+            return False
+        crc = 0
+        with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
+            for chunk in file_chunks(file, size=storage.read_size(path)):
+                crc = zlib_ng.crc32(chunk, crc)
+        return crc == self.crc
 
 
 class ShardWriter:
@@ -130,7 +144,15 @@ class ShardWriter:
             file.close()
             position = (self.position, len(self._shards))
             self._shards.append(
-                Shard(self._index, position, file.path, file.records, file.framed_bytes, file.size)
+                Shard(
+                    self._index,
+                    position,
+                    file.path,
+                    file.records,
+                    file.framed_bytes,
+                    file.size,
+                    file.crc,
+                )
             )
             self._file = None
 
@@ -180,18 +202,21 @@ class _Publication:
         for shard, path in zip(shards, self.paths, strict=True):
             if staged.get(shard.path) == shard.size:
                 self._moves[shard.path] = path
-            elif shard.path in staged or existing.get(path) != shard.size:
+            elif shard.path in staged or not shard.is_at(path, existing.get(path)):
                 raise FileError(
                     f"{path}: its temporary file {shard.path} is gone or has changed.\n"
                     "Run the job again. All workers must see the output folder."
                 )
             if existing.get(path) == shard.size and (shard.path not in staged or not shard.records):
                 ours.add(path)
-            if os.path.isdir(path):
-                raise FileError(f"{path}: cannot write it: it is a folder. Use another name.")
+            check_replaceable(path)
         if output.staging + _RENAMING not in staged:
             output.refuse_earlier(path for path in existing if path not in ours)
         self._stale = sorted(existing.keys() - self.paths)
+        if output.names.template and "N" not in output.names.template:
+            # With no count in it, `x-20260101` fits too. Only an unbroken run of numbers is ours.
+            following = (output.names.name(number, 0) for number in range(len(shards), MAX_SHARDS))
+            self._stale = list(takewhile(existing.__contains__, following))
 
     def _with_empty_shards(self, written: list[Shard], staged: dict[str, int]) -> list[Shard]:
         output = self._output

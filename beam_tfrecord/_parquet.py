@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from . import _storage as storage
-from ._arrays import from_numbers, record_batch
+from ._arrays import record_batch, take_rows
 from ._encode import FEATURE_OVERHEAD_BYTES, bounded_batches
 from ._errors import DataError
 from ._features import Kind
@@ -57,6 +58,7 @@ class ParquetSource:
     partitions: bool = True
     encodes: bool = False  # whatever cannot be encoded is an error here already
     all_columns: bool = False  # also those that the mapping leaves out
+    with_index: bool = True  # a named index that pandas kept out of the columns
     descend: bool = True  # into the folders that a pattern matches
     check_leaves: Callable[[list[Leaf]], None] | None = None
 
@@ -102,7 +104,7 @@ class ParquetSource:
         return [part for parts in by_file for part in parts]
 
     def _footer(self, match: Match) -> _Footer:
-        with open_parquet(match.path, match.size) as file:
+        with open_parquet(match.path, match.size, self.with_index) as file:
             names = self._selected(file.schema)
             leaves = file.leaf_indices(set(names))
             keys = sum(len(name) + FEATURE_OVERHEAD_BYTES for name in names) + FRAMING_BYTES
@@ -191,7 +193,7 @@ class ParquetSource:
         from ._row_filter import possible_row_groups
 
         layout = file.layout
-        with open_parquet(parts[0].path, file.size) as parquet:
+        with open_parquet(parts[0].path, file.size, self.with_index) as parquet:
             schema = pa.schema([layout.schema.field(name) for name in layout.filtered])
             possible = possible_row_groups(self.filter, parquet, schema, file.constants)
             parts = [part for part in parts if part.where[1] in possible]
@@ -206,7 +208,7 @@ class ParquetSource:
     def read(self, parts: Sequence[Part]) -> Iterator[pa.RecordBatch]:
         for path, grouped in groupby(parts, key=lambda part: part.path):
             files, groups = zip(*(part.where for part in grouped), strict=True)
-            with open_parquet(path, files[0].size) as parquet:
+            with open_parquet(path, files[0].size, self.with_index) as parquet:
                 yield from self._batches(parquet, files[0], groups)
 
     def _batches(
@@ -220,7 +222,7 @@ class ParquetSource:
                 from ._row_filter import passing_rows
 
                 kept = passing_rows(self.filter, _conform(batch, layout.filtered, file, None))
-                rows = rows.filter(from_numbers(kept))
+                rows = take_rows(rows, np.flatnonzero(kept))
             yield from bounded_batches(Origin(parquet.path, first_row, added, kept).attach(rows))
 
 

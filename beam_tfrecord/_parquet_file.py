@@ -7,11 +7,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from . import _arrow_compat as compat
 from . import _storage as storage
+from ._arrays import from_numbers, record_batch
 from ._byte_stream import file_chunks
 from ._codecs import NONE
 from ._codecs.choice import HEAD_BYTES, codec_of_bytes, foreign_format
@@ -87,11 +89,16 @@ class _RowGroup:
 
 
 class ParquetFile:
-    def __init__(self, path: str, source: Any) -> None:
+    def __init__(self, path: str, source: Any, with_index: bool) -> None:
         self.path, self.source = path, source
         self._footer = self._open(None, 0)
         self.metadata = self._footer.metadata
         self.schema = self._footer.schema_arrow
+        self.range_indexes = (
+            _range_indexes(self.schema, self.metadata.num_rows) if with_index else {}
+        )
+        for name in self.range_indexes:
+            self.schema = self.schema.append(pa.field(name, pa.int64()))
 
     def _open(self, metadata: Any, buffer_size: int) -> pq.ParquetFile:
         return pq.ParquetFile(
@@ -143,13 +150,45 @@ class ParquetFile:
                 self.source.prefetch([span for group in stretch for span in group.ranges])
             row = first_rows[stretch[0].index]
             for batch in _adaptive_batches(reader, stretch, leaves):
-                yield row, batch
+                yield row, self._with_indexes(batch, row, columns)
                 row += len(batch)
             if row != first_rows[stretch[-1].index + 1]:
                 raise DataError(
                     f"{self.path}: its pages end at row {row}, which its footer contradicts.\n"
                     "The file is damaged. Restore it."
                 )
+
+    def _with_indexes(
+        self, batch: pa.RecordBatch, row: int, columns: Collection[str]
+    ) -> pa.RecordBatch:
+        for name in self.range_indexes.keys() & columns:
+            labels = self.range_indexes[name][row : row + len(batch)]
+            values = from_numbers(np.arange(labels.start, labels.stop, labels.step, np.int64))
+            schema = batch.schema.append(self.schema.field(name))
+            batch = record_batch([*batch.columns, values], schema, len(batch))
+        return batch
+
+
+def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """pandas saves a named index of evenly spaced numbers in the metadata alone."""
+    try:
+        saved = [
+            item
+            for item in (schema.pandas_metadata or {}).get("index_columns", ())
+            if isinstance(item, dict)
+        ]
+        found = {
+            str(item["name"]): range(item["start"], item["stop"], item["step"])
+            for item in saved
+            if item["name"] is not None
+        }
+    except (AttributeError, KeyError, TypeError, ValueError):  # Another tool's metadata.
+        return {}
+    return {
+        name: labels
+        for name, labels in found.items()
+        if len(labels) == rows and name not in schema.names
+    }
 
 
 def _stretches(groups: Iterator[_RowGroup]) -> Iterator[list[_RowGroup]]:
@@ -183,7 +222,7 @@ def _adaptive_batches(
 
 
 @contextmanager
-def open_parquet(path: str, size: int) -> Iterator[ParquetFile]:
+def open_parquet(path: str, size: int, with_index: bool) -> Iterator[ParquetFile]:
     """pyarrow's errors inside the block become ours, with the file's name."""
     with ExitStack() as stack:
         file = stack.enter_context(storage.open_for_reading(path))
@@ -193,7 +232,7 @@ def open_parquet(path: str, size: int) -> Iterator[ParquetFile]:
             # Arrow's own file needs no GIL, but takes only names that are valid UTF-8.
             native = not remote and path.isprintable()
             source = stack.enter_context(pa.OSFile(path)) if native else _RemoteFile(file, size)
-            parquet = ParquetFile(path, source)
+            parquet = ParquetFile(path, source, with_index)
             yield parquet
         except (Error, MemoryError):
             raise

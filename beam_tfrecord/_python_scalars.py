@@ -4,15 +4,19 @@ import datetime
 import decimal
 import uuid
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from . import _arrow_compat as compat
 from ._arrays import convert_or_locate
 from ._leaves import is_bytes, is_time
+from ._numeric_text import parse_decimals, parse_floats
+from ._values import fixed_size, narrow_floats
 
 # The widest of each kind, so that later rows fit too. Order matters: a bool is an int.
 _INFERRED: list[tuple[Any, pa.DataType]] = [
@@ -36,11 +40,13 @@ def natural_type(python_class: type) -> pa.DataType | None:
     return next((found for known, found in _INFERRED if issubclass(python_class, known)), None)
 
 
-def scalar_array(values: list[Any], python_class: type, target: pa.DataType) -> pa.Array:
-    """`values` may hold None too."""
+def scalar_array(
+    values: list[Any], python_class: type, target: pa.DataType, parses: bool
+) -> pa.Array:
+    """`values` may hold None too. Only if it `parses` may text be a number, or a number a time."""
     return convert_or_locate(
         values,
-        lambda part: _convert(part, python_class, target),
+        lambda part: _convert(part, python_class, target, parses),
         lambda i, _: does_not_fit(values[i], target),
     )
 
@@ -56,31 +62,60 @@ def _each(convert: Any, values: Sequence[Any]) -> list[Any]:
     return [None if value is None else convert(value) for value in values]
 
 
-def _convert(values: list[Any], python_class: type, target: pa.DataType) -> pa.Array:
-    source = natural_type(python_class)
+def _convert(values: list[Any], python_class: type, target: pa.DataType, parses: bool) -> pa.Array:
+    source, types = natural_type(python_class), pa.types
     if source is None:
         raise TypeError("not a scalar")
+    is_number = types.is_decimal(source) or types.is_integer(source) or types.is_floating(source)
+    if (
+        not parses
+        and not is_bytes(target)
+        and (is_bytes(source) or is_time(source) != is_time(target))
+    ):
+        raise TypeError("only a schema can say what this stands for")
+    if hasattr(python_class, "asm8"):  # pandas' times, whose nanoseconds Arrow would drop.
+        return _numpy_times(_each(attrgetter("asm8"), values), target)
+    if issubclass(python_class, np.datetime64 | np.timedelta64):
+        return _numpy_times(values, target)
+    if (
+        is_number
+        and not is_bytes(target)
+        and (types.is_decimal(source) or types.is_decimal(target))
+    ):
+        text = pa.array(_each(str, values), pa.string())
+        return cast(
+            parse_decimals(text, pa.decimal128(38, 0)) if types.is_integer(target) else text, target
+        )
     if hasattr(python_class, "to_utc_datetime"):
-        values = _each(lambda value: value.micros, values)
+        values = _each(attrgetter("micros"), values)
     elif issubclass(python_class, uuid.UUID):
         values = _each(str, values)
-    elif issubclass(python_class, np.datetime64 | np.timedelta64):
-        return cast(pa.array(np.array(values, f"{np.dtype(python_class).char}8")), target)
-    elif pa.types.is_decimal(target) and (pa.types.is_decimal(source) or source == pa.int64()):
-        return pa.array(
-            _each(int, values) if issubclass(python_class, np.integer) else values, target
-        )
-    elif pa.types.is_decimal(source) and pa.types.is_integer(target):
-        return pa.array(values, pa.decimal128(38, 0)).cast(target)
-    elif pa.types.is_decimal(source) and pa.types.is_floating(target):
-        values, source = _each(float, values), pa.float64()
-    elif source == pa.int64() and target == pa.uint64():
-        source = target
-    elif pa.types.is_timestamp(source) and getattr(target, "unit", None) == "ns":
-        source = pa.timestamp("ns", "UTC")
     elif issubclass(python_class, np.floating):
         values = _each(float, values)
+    elif types.is_decimal(source) or (
+        types.is_time(source) and any(_each(attrgetter("tzinfo"), values))
+    ):
+        raise TypeError("Arrow has no such cast, and no time with a zone")
+    elif source == pa.int64() and target == pa.uint64():
+        source = target
     return cast(pa.array(values, source), target)
+
+
+def _numpy_times(values: list[Any], target: pa.DataType) -> pa.Array:
+    dtypes = {value.dtype for value in values if value is not None}
+    if len(dtypes) > 1:  # NumPy would take the finest unit for all, and overflow.
+        return pa.concat_arrays([_numpy_times([value], target) for value in values])
+    return (
+        cast(time_array(np.array(values, *dtypes)), target)
+        if dtypes
+        else pa.nulls(len(values), target)
+    )
+
+
+def time_array(times: NDArray[Any]) -> pa.Array:
+    """Arrow has no unit above the second."""
+    is_fine = np.datetime_data(times.dtype)[0].endswith("s")
+    return pa.array(times if is_fine else times.astype(f"{times.dtype.char}8[s]"))
 
 
 def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
@@ -92,6 +127,8 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
         if is_bytes(target):
             if not is_bytes(source):
                 raise TypeError("not text")
+            if types.is_fixed_size_binary(target):
+                return fixed_size(array.cast(pa.large_binary()), target)
             return array.cast(target)
         if compat.is_text(source):
             return _parse(array, target)
@@ -99,27 +136,17 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
             raise TypeError("a time is no number")
         if is_time(target):
             return _cast_time(array, target)
+        if is_bytes(source):
+            raise TypeError("bytes are no number")
         if types.is_floating(target):
-            return _cast_float(array, target)
+            return narrow_floats(array, target)
         if types.is_decimal(target):
-            return array.cast(pa.string()).cast(target)
+            return parse_decimals(array.cast(pa.string()), target)
         result = array.cast(target)
-        if is_bytes(source) or (types.is_boolean(target) and not result.cast(source).equals(array)):
+        if types.is_boolean(target) and not result.cast(source).equals(array):
             raise TypeError("neither 0 nor 1")
     except pa.ArrowNotImplementedError as error:
         raise TypeError(str(error)) from None
-    return result
-
-
-def _cast_float(array: pa.Array, target: pa.DataType) -> pa.Array:
-    if is_bytes(array.type):
-        raise TypeError("bytes are no number")
-    wide = array.cast(pa.float64())
-    result = wide.cast(target, safe=False)
-    if target != pa.float64():
-        infinite = pc.is_inf(result if target == pa.float32() else result.cast(pa.float32()))
-        if pc.any(pc.and_(infinite, pc.is_finite(wide))).as_py():
-            raise ValueError("too large")
     return result
 
 
@@ -147,8 +174,10 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         return _cast_time(text.cast(pa.timestamp("us")), target)
     if pa.types.is_time(target):
         day, separator = (pa.scalar(item, text.type) for item in ("1970-01-01", "T"))
-        ticks = pc.binary_join_element_wise(day, text, separator).cast(pa.timestamp(target.unit))
+        ticks = pc.binary_join_element_wise(day, text, separator).cast(
+            pa.timestamp(compat.unit_of(target))
+        )
         return _cast_time(ticks.view(pa.int64()), target)
     if pa.types.is_floating(target):
-        return _cast_float(text.cast(pa.float64()), target)
-    return text.cast(target)
+        return narrow_floats(parse_floats(text), target)
+    return parse_decimals(text, target) if pa.types.is_decimal(target) else text.cast(target)

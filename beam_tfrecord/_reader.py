@@ -35,8 +35,8 @@ class Reader:
 
     def __post_init__(self) -> None:
         codec_named(self.compression_type)
-        check_count("max_record_bytes", self.max_record_bytes)
-        check_count("batch_bytes", self.batch_bytes)
+        check_count("max_record_bytes", self.max_record_bytes or 0)
+        check_count("batch_bytes", self.batch_bytes or 0)
 
     def split(self, path: str, size: int, split_bytes: int) -> list[FileRange]:
         # Where damage is skipped, a false index would pass for damage, and cost good records.

@@ -25,6 +25,11 @@ def as_expression(filters: Any) -> pc.Expression:
         ) from None
 
 
+def _misfit(expression: pc.Expression, cause: str) -> OptionError:
+    cause = cause.split(" in ")[0] if "FieldRef" in cause else cause  # It lists the whole schema.
+    return OptionError(f"The filter {expression} does not fit the columns: {cause}.")
+
+
 def _bind(expression: pc.Expression, fields: list[pa.Field]) -> None:
     ds.Scanner.from_batches(iter(()), schema=pa.schema(fields), filter=expression)
 
@@ -34,10 +39,7 @@ def filtered_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
     try:
         _bind(expression, list(schema))
     except pa.ArrowException as error:
-        cause = (
-            first_line(error).split(" in ")[0] if "FieldRef" in str(error) else first_line(error)
-        )
-        raise OptionError(f"The filter {expression} does not fit the columns: {cause}.") from None
+        raise _misfit(expression, first_line(error)) from None
     needed = list(schema)
     for field in schema:
         others = [other for other in needed if other.name != field.name]
@@ -46,11 +48,22 @@ def filtered_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
         except pa.ArrowException:
             continue
         needed = others
+    # Some mistakes, such as a missing time zone, show only when a row is compared.
+    nulls = [pa.nulls(1, field.type) for field in needed]
+    if nulls:
+        passing_rows(
+            expression, pa.RecordBatch.from_arrays(nulls, [field.name for field in needed])
+        )
     return [field.name for field in needed]
 
 
 def passing_rows(expression: pc.Expression, batch: pa.RecordBatch) -> Mask:
-    table = ds.dataset([batch]).to_table(columns={"passes": expression}, use_threads=False)
+    try:
+        table = ds.dataset([batch]).to_table(columns={"passes": expression}, use_threads=False)
+    except pa.ArrowException as error:
+        raise _misfit(expression, first_line(error)) from None
+    if not pa.types.is_boolean(table["passes"].type):
+        raise _misfit(expression, "it gives neither true nor false")
     return np.asarray(table["passes"].fill_null(False).to_numpy(), np.bool_)
 
 
@@ -66,7 +79,11 @@ def possible_row_groups(
             or compat.is_text(field.type)
         )
         stored = field.name in file.schema.names
-        if not exact or (stored and file.schema.field(field.name).type != field.type):
+        if (
+            not exact
+            or field.name in file.range_indexes
+            or (stored and file.schema.field(field.name).type != field.type)
+        ):
             return range(file.metadata.num_row_groups)
     known = pc.scalar(True)
     for name, value in constants.items():

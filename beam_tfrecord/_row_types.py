@@ -9,10 +9,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from . import _arrow_compat as compat
+from ._errors import DataError
 from ._leaves import MAX_NESTING, natural_kind
 from ._python_scalars import natural_type
 from ._rows import NoneType, dict_maker
 
+# Every key costs a cell in every row.
+MAX_INFERRED_KEYS = 5_000
 # Among numbers in one batch, and among strings, the later type takes the earlier ones.
 _WIDENING = (
     (pa.bool_(), pa.int64(), pa.uint64(), pa.float32(), pa.float64()),
@@ -58,6 +61,14 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | range)
 
 
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and key.encode(errors="ignore").decode() == key
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufmM"
+
+
 def _infer_struct(
     values: list[Any], classes: list[type], known: list[pa.Field], depth: int
 ) -> pa.DataType:
@@ -66,27 +77,31 @@ def _infer_struct(
     if set(map(type, values)) != {dict}:
         rows = [makers[type(value)](value) for value in values if type(value) in makers]
     types = {field.name: field.type for field in known}
-    for key in dict.fromkeys(chain.from_iterable(rows)):
-        if isinstance(key, str) and _has_gaps(current := types.get(key, pa.null())):
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    if len(keys.keys() | types.keys()) > MAX_INFERRED_KEYS:
+        raise DataError(
+            f"The rows have over {MAX_INFERRED_KEYS:,} different keys in one dict.\n"
+            "Pass a schema; if the keys are data, give that column a pyarrow map type."
+        )
+    for key in keys:
+        if _is_name(key) and _has_gaps(current := types.get(key, pa.null())):
             types[key] = _infer([row.get(key) for row in rows], current, depth + 1)
     return pa.struct(list(types.items()))
 
 
 def _infer_items(values: list[Any], known: pa.DataType, depth: int) -> pa.DataType:
     lists = [value for value in values if _is_list(value)]
-    arrays = [
-        item for item in lists if isinstance(item, np.ndarray) and item.dtype.kind in "biufmM"
-    ]
-    if not arrays or not pa.types.is_null(known):
-        plain = (item.tolist() if isinstance(item, np.ndarray) else item for item in lists)
-        return _infer(list(chain.from_iterable(plain)), known, depth + 1)
+    others = lists
+    if pa.types.is_null(known):
+        others = [item for item in lists if not _is_numeric(item)]
+    plain = (item.tolist() if isinstance(item, np.ndarray) else item for item in others)
+    found = _infer(list(chain.from_iterable(plain)), known, depth + 1)
     # np.array([]) is float64 whatever it stands for, so an empty array has no say.
-    arrays = [item for item in arrays if item.size or item.dtype != np.float64]
-    if not arrays:
-        return known
-    item_type = _widest(
-        [_dtype_type(item) for item in {item.dtype: item for item in arrays}.values()]
-    )
+    arrays = [item for item in lists if _is_numeric(item) and (item.size or item.dtype != float)]
+    if not arrays or not pa.types.is_null(known):
+        return found
+    by_dtype = {item.dtype: item for item in arrays}
+    item_type = _widest([*map(_dtype_type, by_dtype.values()), found])
     inner_shape = arrays[0].shape[1:]
     if not inner_shape:
         return item_type

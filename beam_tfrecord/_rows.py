@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, repeat
 from operator import is_not
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,16 +27,26 @@ from ._arrays import (
 from ._errors import BadValue, RowError
 from ._leaves import item_type, wrapped_type
 from ._mapping import suggest
-from ._nested import item_field, list_array, spread, struct_array, tensor_array, wrap
-from ._python_scalars import cast, does_not_fit, scalar_array
+from ._nested import cannot_build, item_field, list_array, spread, struct_array, tensor_array, wrap
+from ._python_scalars import cast, does_not_fit, scalar_array, time_array
 
 NoneType = type(None)
 _POINTER_BYTES = 16
 
 
-def rows_to_batch(rows: list[Any], schema: pa.Schema) -> pa.RecordBatch:
+class _Place(NamedTuple):
+    path: str
+    parses: bool  # the schema is the user's, so text may stand for a number
+
+    def child(self, name: object) -> "_Place":
+        return _Place(f"{self.path}/{name}" if self.path else str(name), self.parses)
+
+
+def rows_to_batch(rows: list[Any], schema: pa.Schema, is_inferred: bool = False) -> pa.RecordBatch:
     try:
-        structs = _field(rows, pa.field("", pa.struct(list(schema)), nullable=False), "")
+        structs = _field(
+            rows, pa.field("", pa.struct(list(schema)), nullable=False), _Place("", not is_inferred)
+        )
     except _BadItem as bad:
         raise RowError(bad.reason, bad.index, bad.path and f'feature "{bad.path}"') from None
     return pa.RecordBatch.from_struct_array(structs).replace_schema_metadata(schema.metadata)
@@ -58,6 +68,8 @@ def row_bytes(value: Any) -> int:
         return _POINTER_BYTES
     if isinstance(value, str | bytes | bytearray):
         return len(value) + _POINTER_BYTES
+    if isinstance(value, memoryview):
+        return value.nbytes
     if isinstance(value, np.ndarray):
         return (
             int(value.nbytes) + _POINTER_BYTES
@@ -68,7 +80,7 @@ def row_bytes(value: Any) -> int:
         return sum(map(row_bytes, value.values())) + _POINTER_BYTES
     if to_dict := dict_maker(kind):
         return row_bytes(dict(to_dict(value)))
-    if isinstance(value, list | tuple) and value:
+    if isinstance(value, list | tuple | range) and value:
         is_numbers = isinstance(value[0], int | float | np.number)
         return len(value) * _POINTER_BYTES if is_numbers else sum(map(row_bytes, value))
     return _POINTER_BYTES
@@ -89,9 +101,9 @@ def _renumbering(outer_index: Callable[[int], int]) -> Iterator[None]:
         raise
 
 
-def _field(values: list[Any], field: pa.Field, path: str) -> pa.Array:
+def _field(values: list[Any], field: pa.Field, place: _Place) -> pa.Array:
     try:
-        array = _array(values, field.type, path)
+        array = _array(values, field.type, place)
         if not field.nullable and (valid := validity(array)) is not None:
             refuse_first(
                 ~valid,
@@ -101,31 +113,35 @@ def _field(values: list[Any], field: pa.Field, path: str) -> pa.Array:
     except _BadItem:
         raise
     except BadValue as bad:
-        raise _BadItem(bad.index, bad.reason, path) from None
+        raise _BadItem(bad.index, bad.reason, place.path) from None
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise cannot_build(place.path, field.type, error) from None
     return array
 
 
-def _array(values: list[Any], target: pa.DataType, path: str) -> pa.Array:
+def _array(values: list[Any], target: pa.DataType, place: _Place) -> pa.Array:
     if not compat.is_tensor(target) and (inner := wrapped_type(target)) is not None:
-        return wrap(_array(values, inner, path), target)
+        return wrap(_array(values, inner, place), target)
     classes = set(map(type, values))
     has_nulls = NoneType in classes
     classes.discard(NoneType)
     if not classes:
         return pa.nulls(len(values), target)
     if len(classes) > 1:
-        return _by_group(values, list(map(type, values)), lambda part: _array(part, target, path))
+        return _by_group(values, list(map(type, values)), lambda part: _array(part, target, place))
     [python_class] = classes
     is_nested = (
         compat.is_tensor(target) or pa.types.is_struct(target) or item_type(target) is not None
     )
     if not is_nested and not issubclass(python_class, np.ndarray):
-        return scalar_array(values, python_class, target)
+        return scalar_array(values, python_class, target, place.parses)
     if not has_nulls:
-        return _dense(values, python_class, target, path)
+        return _dense(values, python_class, target, place)
     present: Mask = np.fromiter(map(is_not, values, repeat(None)), np.bool_, len(values))
     with _renumbering(np.flatnonzero(present).__getitem__):
-        dense = _dense([value for value in values if value is not None], python_class, target, path)
+        dense = _dense(
+            [value for value in values if value is not None], python_class, target, place
+        )
     return spread(dense, present)
 
 
@@ -144,14 +160,14 @@ def _by_group(
     return pa.concat_arrays(arrays).take(from_numbers(order))
 
 
-def _dense(values: list[Any], python_class: type, target: pa.DataType, path: str) -> pa.Array:
+def _dense(values: list[Any], python_class: type, target: pa.DataType, place: _Place) -> pa.Array:
     """Values of one class, and no None."""
     if issubclass(python_class, np.ndarray):
-        return _from_numpy(values, target, path)
+        return _from_numpy(values, target, place)
     to_dict = dict_maker(python_class)
     if pa.types.is_struct(target) and to_dict:
         return _structs(
-            values if python_class is dict else list(map(to_dict, values)), target, path
+            values if python_class is dict else list(map(to_dict, values)), target, place
         )
     if pa.types.is_map(target) and (to_dict or issubclass(python_class, list | tuple)):
         names = target.key_field.name, target.item_field.name
@@ -159,7 +175,7 @@ def _dense(values: list[Any], python_class: type, target: pa.DataType, path: str
             [_entry(names, pair) for pair in (to_dict(value).items() if to_dict else value)]
             for value in values
         ]
-        return _lists(entries, target, path)
+        return _lists(entries, target, place)
     if pa.types.is_struct(target) or to_dict or not issubclass(python_class, list | tuple | range):
         needed = (
             "a dict, NamedTuple or beam.Row" if pa.types.is_struct(target) else "a list or an array"
@@ -168,13 +184,14 @@ def _dense(values: list[Any], python_class: type, target: pa.DataType, path: str
             0, f"{repr(values[0])[:60]} is not {needed}.\nCorrect the row or the schema."
         )
     if compat.is_tensor(target):
+        # As objects, or NumPy would round integers that stand beside floats.
         arrays = convert_or_locate(
             values,
-            lambda part: list(map(np.asarray, part)),
+            lambda part: [np.array(value, object) for value in part],
             lambda *_: "its lists have different lengths, so it is no tensor.",
         )
-        return _from_numpy(arrays, target, path)
-    return _lists(values, target, path)
+        return _from_numpy(arrays, target, place)
+    return _lists(values, target, place)
 
 
 def _entry(names: tuple[str, str], pair: Any) -> Any:
@@ -182,25 +199,24 @@ def _entry(names: tuple[str, str], pair: Any) -> Any:
     return dict(zip(names, pair, strict=True)) if is_pair else pair
 
 
-def _structs(rows: list[Mapping[str, Any]], target: pa.DataType, path: str) -> pa.Array:
+def _structs(rows: list[Mapping[str, Any]], target: pa.DataType, place: _Place) -> pa.Array:
     names = [child.name for child in target]
-    prefix = f"{path}/" if path else ""
     if unknown := set(chain.from_iterable(rows)).difference(names):
         index, key = next((i, key) for i, row in enumerate(rows) for key in row if key in unknown)
         problem = "it is not in the schema" if isinstance(key, str) else "a key must be a string"
-        raise _BadItem(index, f"{problem}.\n{suggest(key, names)}", f"{prefix}{key}")
+        raise _BadItem(index, f"{problem}.\n{suggest(key, names)}", place.child(key).path)
     children = [
-        _field([row.get(child.name) for row in rows], child, prefix + child.name)
+        _field([row.get(child.name) for row in rows], child, place.child(child.name))
         for child in target
     ]
     return struct_array(target, len(rows), children, None)
 
 
-def _lists(values: list[Any], target: pa.DataType, path: str) -> pa.Array:
+def _lists(values: list[Any], target: pa.DataType, place: _Place) -> pa.Array:
     lengths = np.fromiter(map(len, values), np.int64, len(values))
     offsets = _checked_offsets(lengths, target)
     with _renumbering(lambda index: outermost_index(index, [offsets])):
-        items = _field(list(chain.from_iterable(values)), item_field(target), path)
+        items = _field(list(chain.from_iterable(values)), item_field(target), place)
     return list_array(target, offsets, items, None)
 
 
@@ -217,15 +233,15 @@ def _checked_offsets(lengths: Indices, target: pa.DataType) -> Indices:
     return offsets_of(lengths)
 
 
-def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, path: str) -> pa.Array:
+def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, place: _Place) -> pa.Array:
     forms = [(array.dtype, array.ndim) for array in arrays]
     dtype, rank = forms[0]
     if len(set(forms)) > 1:
-        return _by_group(arrays, forms, lambda part: _from_numpy(part, target, path))
+        return _by_group(arrays, forms, lambda part: _from_numpy(part, target, place))
     # Strings, objects and masks have no buffer to share.
     holds_objects = dtype.kind not in "biufmM" or isinstance(arrays[0], np.ma.MaskedArray)
     if holds_objects and not compat.is_tensor(target):
-        return _array([array.tolist() for array in arrays], target, path)
+        return _array([array.tolist() for array in arrays], target, place)
     if holds_objects:
         flat = np.array(
             list(chain.from_iterable(array.ravel().tolist() for array in arrays)), object
@@ -233,7 +249,7 @@ def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, path: str) -> p
     else:
         size = sum(array.size for array in arrays)
         flat = np.frombuffer(allocate(size * dtype.itemsize + 1), dtype.newbyteorder("="), size)
-        np.concatenate([array.reshape(-1) for array in arrays], out=flat)
+        np.concatenate([np.asarray(array).reshape(-1) for array in arrays], out=flat)
     shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), rank)
     return _shaped(flat, shapes, target)
 
@@ -271,13 +287,13 @@ def _shaped(flat: NDArray[Any], shapes: NDArray[np.int64], target: pa.DataType) 
 
 def _flat(values: NDArray[Any], target: pa.DataType) -> pa.Array:
     if values.dtype == object:
-        return _array(values.tolist(), target, "")
-    if values.dtype == np.float16 and target != pa.float16():
-        values = values.astype(np.float32)
+        return _array(values.tolist(), target, _Place("", parses=False))
+    if values.dtype in (np.float16, np.longdouble) and target != pa.float16():
+        values = values.astype(np.float64)
     return convert_or_locate(
         values,
         lambda part: cast(
-            pa.array(part) if part.dtype.kind in "mM" else from_numbers(part), target
+            time_array(part) if part.dtype.kind in "mM" else from_numbers(part), target
         ),
         lambda i, _: does_not_fit(values[i].item(), target),
     )

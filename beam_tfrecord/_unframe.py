@@ -13,7 +13,7 @@ from ._ranges import FileRange
 from ._records import FRAMING_BYTES, Records
 
 # How far to look for the payload CRC of a record with a damaged header. Each failure halves it,
-# so that a file full of damage still takes linear time.
+# and good records earn it back, so that a file full of damage takes linear time.
 _SEARCH_BYTES = 64 << 20
 _LEAST_SEARCH_BYTES = 1 << 12
 
@@ -48,7 +48,7 @@ class Unframer:
 
     def __iter__(self) -> Iterator[Records | Damage]:
         stream, refill = self._stream, True
-        while data := stream.peek(self._batch_bytes if refill else HEADER_BYTES):
+        while data := stream.peek(max(HEADER_BYTES, self._batch_bytes if refill else 0)):
             size = self._claimed_size(data)
             if size is not None and size <= self._limit:
                 data = stream.peek(size + FRAMING_BYTES)
@@ -62,6 +62,7 @@ class Unframer:
                 yield from_byte_strings(offsets[: 8 * count + 8], payloads)
                 stream.skip(used)
                 self.record += count
+                self._search_bytes = min(self._search_bytes + used, _SEARCH_BYTES)
             elif stop != framing.Stop.INCOMPLETE:
                 yield self.damage(self._explain(stop, size, data))
                 self._skip_record(stop, size)

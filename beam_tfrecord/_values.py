@@ -11,6 +11,7 @@ from . import _arrow_compat as compat
 from ._arrays import (
     Indices,
     Mask,
+    byte_strings,
     convert_or_locate,
     from_byte_strings,
     from_numbers,
@@ -23,6 +24,8 @@ from ._errors import DataError
 from ._features import Kind
 from ._leaves import is_bytes, is_time
 from ._mapping import NANOSECONDS, Mapping
+from ._nested import spread
+from ._numeric_text import parse_decimals, parse_floats
 
 _MAX_INT64 = 2**63 - 1
 _MILLISECONDS_PER_DAY = 86_400_000
@@ -121,7 +124,7 @@ def _parse_numbers(array: pa.Array, valid: Mask | None, target: pa.DataType) -> 
         array = pc.if_else(from_numbers(valid), array, pa.scalar(None, array.type))
     return convert_or_locate(
         array,
-        lambda part: part.cast(pa.large_string()).cast(target),
+        lambda part: _parse(part.cast(pa.large_string()), target),
         lambda i, _: (
             f"{array[i].as_py()[:60]!r} cannot be read as {target}.\n"
             "Correct the value, or drop the column's cast."
@@ -129,11 +132,17 @@ def _parse_numbers(array: pa.Array, valid: Mask | None, target: pa.DataType) -> 
     )
 
 
+def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
+    if pa.types.is_decimal(target):
+        return parse_decimals(text, target)
+    return parse_floats(text) if pa.types.is_floating(target) else text.cast(target)
+
+
 def _tick_nanoseconds(data_type: pa.DataType, unit: str) -> tuple[int, int]:
     """The length of a tick in the Arrow type and in the feature, in a common unit."""
     if pa.types.is_date(data_type):
         return (1, _MILLISECONDS_PER_DAY if pa.types.is_date64(data_type) else 1)
-    return NANOSECONDS[data_type.unit], NANOSECONDS[unit]
+    return NANOSECONDS[compat.unit_of(data_type)], NANOSECONDS[unit]
 
 
 def _to_ticks(array: pa.Array, valid: Mask | None, unit: str) -> Indices:
@@ -216,12 +225,14 @@ def _restore(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.Arra
     if is_bytes(target):
         if not types.is_large_binary(values.type):
             values = values.cast(pa.large_string())
+        if types.is_fixed_size_binary(target):
+            return fixed_size(values, target)
         return (values.cast(pa.large_string()) if compat.is_text(target) else values).cast(target)
     if types.is_large_binary(values.type):
-        values = values.cast(pa.large_string())
-        if types.is_decimal(target) or target in (pa.uint64(), pa.float64()):
-            return values.cast(target)
-        values = values.cast(pa.float32() if types.is_floating(target) else pa.int64())
+        is_exact = types.is_decimal(target) or types.is_floating(target) or target == pa.uint64()
+        values = _parse(values.cast(pa.large_string()), target if is_exact else pa.int64())
+        if values.type == target:
+            return values
 
     if is_time(target):
         return _restore_time(values.cast(pa.int64()), target, mapping.time_unit)
@@ -234,17 +245,33 @@ def _restore(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.Arra
         if types.is_floating(values.type):
             return values.cast(pa.float64()).cast(target)
         values = values.cast(pa.decimal256(19, 0))
-    narrowed = values.cast(target, safe=not types.is_floating(target))
-    if types.is_float16(target):
-        overflowed = pc.and_(pc.is_inf(narrowed.cast(pa.float32())), pc.is_finite(values))
-        if pc.any(overflowed).as_py():
-            raise ValueError("too large")
-    return narrowed
+    return narrow_floats(values, target) if types.is_floating(target) else values.cast(target)
+
+
+def narrow_floats(values: pa.Array, target: pa.DataType) -> pa.Array:
+    """Rounds, but raises ValueError where a finite number would become infinite."""
+    wide = values.cast(pa.float64())
+    narrow = wide.cast(target, safe=False)
+    if pc.any(pc.and_(pc.is_inf(narrow.cast(pa.float64())), pc.is_finite(wide))).as_py():
+        raise ValueError("too large")
+    return narrow
+
+
+def fixed_size(values: pa.Array, target: pa.DataType) -> pa.Array:
+    """pyarrow 10 has no such cast."""
+    offsets, data = byte_strings(values.drop_null())
+    if (np.diff(offsets) != target.byte_width).any():
+        raise ValueError("a wrong length")
+    dense = pa.Array.from_buffers(target, len(offsets) - 1, [None, data[offsets[0] :]])
+    valid = validity(values)
+    return dense if valid is None else spread(dense, valid)
 
 
 def _restore_time(values: pa.Array, target: pa.DataType, unit: str) -> pa.Array:
     valid = validity(values)
     arrow_tick, feature_tick = _tick_nanoseconds(target, unit)
+    if (numbers(values.drop_null()) % max(1, arrow_tick // feature_tick)).any():
+        raise ValueError("finer than the unit")
     ticks = from_numbers(_rescale(numbers(values), valid, feature_tick, arrow_tick))
     if valid is not None:
         ticks = pc.if_else(from_numbers(valid), ticks, pa.scalar(None, pa.int64()))

@@ -1,5 +1,6 @@
 """Writes one TFRecord file."""
 
+import logging
 import os
 import weakref
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from types import TracebackType
 
 import numpy as np
 import pyarrow as pa
+from zlib_ng import zlib_ng
 
 from . import _storage as storage
 from ._arrays import allocate, byte_strings
@@ -18,8 +20,9 @@ from ._errors import DataError, FileError, OptionError, check_count
 from ._kernels import framing
 from ._records import FRAMING_BYTES, MAX_RECORD_BYTES, Records, as_records, bounded
 from ._shard_names import ShardNames
-from ._staging import new_token, staging_folder
+from ._staging import new_token, real_target, staging_folder
 
+_LOG = logging.getLogger("beam_tfrecord")
 _MAX_DEFAULT_THREADS = 8
 _BUFFER_BYTES = 1 << 20
 
@@ -29,7 +32,7 @@ class RecordFile:
 
     def __init__(self, path: str, label: str, compression: Compression) -> None:
         self.path, self._label = path, label
-        self.records = self.framed_bytes = self.size = 0
+        self.records = self.framed_bytes = self.size = self.crc = 0
         threads = compression.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
         with storage.reporting(label, "write it"):
             self._file = storage.create(path)
@@ -41,6 +44,7 @@ class RecordFile:
         with storage.reporting(self._label, "write it"):
             self._file.write(data)
         self.size += len(data)
+        self.crc = zlib_ng.crc32(data, self.crc)
 
     def write(self, records: Records) -> None:
         for batch in bounded(records):
@@ -102,11 +106,13 @@ class TFRecordWriter:
         compression = Compression.for_path(
             self.path, compression_type, compression_level, default_compression, compression_threads
         )
-        if self.path.endswith("/") or not self.path or os.path.isdir(self.path):
-            raise FileError(f"{self.path}: cannot write it: it is a folder. Add a file name.")
-        folder = staging_folder(self.path, new_token())
+        self._target = real_target(self.path)
+        folder = staging_folder(self._target, new_token())
         self._file = RecordFile(folder + "file", self.path, compression)
-        self._clean_up = weakref.finalize(self, _discard, self._file, folder, os.getpid())
+        self._folder = folder
+        self._if_forgotten = weakref.finalize(
+            self, _forgotten, self._file, folder, self.path, os.getpid()
+        )
         self._buffer: list[bytes] = []
         self._buffered_bytes = 0
         self._failed = False
@@ -142,19 +148,23 @@ class TFRecordWriter:
 
     def close(self) -> None:
         """Finishes the file and gives it its name. A second call does nothing."""
-        if not self._clean_up.alive and not self._failed:
+        if not self._if_forgotten.alive and not self._failed:
             return
         try:
             self.write_batch([])
             self._failed = True
             self._file.close()
-            storage.rename([self._file.path], [self.path])
+            storage.rename([self._file.path], [self._target])
             self._failed = False
         finally:
             self._clean_up()
 
+    def _clean_up(self) -> None:
+        if self._if_forgotten.detach():
+            _discard(self._file, self._folder)
+
     def _check_open(self) -> None:
-        if not self._clean_up.alive:
+        if not self._if_forgotten.alive:
             state = "has failed, and wrote no file" if self._failed else "is closed"
             raise FileError(f"{self.path}: the writer {state}. Make a new one.")
 
@@ -173,10 +183,15 @@ class TFRecordWriter:
             self._clean_up()
 
 
-def _discard(file: RecordFile, folder: str, owner: int) -> None:
+def _discard(file: RecordFile, folder: str) -> None:
+    file.abandon()
+    storage.delete_folder(folder)
+
+
+def _forgotten(file: RecordFile, folder: str, path: str, owner: int) -> None:
     if os.getpid() == owner:  # A forked child's exit must not take the parent's file.
-        file.abandon()
-        storage.delete_folder(folder)
+        _LOG.warning("%s was not written: its TFRecordWriter was never closed.", path)
+        _discard(file, folder)
 
 
 def _shard_path(path: str, shard: int | None) -> str:

@@ -47,8 +47,10 @@ def _values(feature):
 
 def _by_protobuf(record):
     """None where protobuf refuses the record, or its back ends do not agree among themselves."""
+    message = sequence_example_class()()
     try:
-        message = sequence_example_class().FromString(record)
+        if message.MergeFromString(record) < len(record):  # protobuf 3 stops at a stray tag.
+            return None
     except (DecodeError, UnicodeDecodeError):
         return None
     # upb sets a whole map entry aside as unknown if there is an unknown field in it.

@@ -93,8 +93,9 @@ def _add_convert(commands: Any) -> Parser:
         "convert",
         help="Parquet to TFRecord, TFRecord to TFRecord, or TFRecord to Parquet",
         usage="%(prog)s INPUT [INPUT ...] OUTPUT [flags] [Beam's pipeline options]",
-        description=f"INPUT is {_PATTERNS}. OUTPUT's suffix picks the codec (.gz, .zst, .snappy, .zlib, "
-        ".bz2, .xz) or Parquet (.parquet), and name@N.ext asks for N even shards.",
+        description=f"INPUT is {_PATTERNS}. OUTPUT's suffix picks the codec "
+        "(.gz, .zst, .snappy, .zlib, .bz2, .xz) or Parquet (.parquet), "
+        "and name@N.ext asks for N even shards.",
     )
     many: dict[str, Any] = {"action": "extend", "metavar": "A,B"}
     parser.flag("--columns", type=_items, help="keep only these columns", **many)

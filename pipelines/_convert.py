@@ -1,5 +1,7 @@
 """`convert`: tells what the input is, and builds the job that the flags ask for."""
 
+import glob
+import logging
 import os
 import re
 from argparse import Namespace
@@ -15,6 +17,7 @@ from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_path, codec_of_by
 from beam_tfrecord._errors import FileError, OptionError
 from beam_tfrecord._mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES
 from beam_tfrecord._matching import match_files
+from beam_tfrecord._output import Output
 from beam_tfrecord._reader import Reader
 from beam_tfrecord._record_source import RecordSource
 from beam_tfrecord._records import Records
@@ -30,6 +33,10 @@ from ._running import run
 from ._to_parquet import write_parquet
 
 _PARQUET_NAME = re.compile(r".*\.(parquet|parq|pq)", re.IGNORECASE | re.DOTALL)
+_OTHER_FORMAT = re.compile(
+    r".*\.((csv|tsv|jsonl?|avro)(\.\w+)?|parquet(@\d+|\.(gz|zst|snappy)))", re.IGNORECASE
+)
+_LOG = logging.getLogger("beam_tfrecord")
 _ENCODING_FLAGS = (
     "rename",
     "cast",
@@ -55,6 +62,10 @@ class _BeamParser(Parser, _BeamArgumentParser):  # type: ignore[misc]
     pass
 
 
+class _Word(str):
+    """Has an identity, which tells a path from a flag's value that is spelt the same."""
+
+
 def convert(arguments: Namespace, started: float) -> None:
     (*inputs, output), options = _paths_and_options(arguments)
     check_runner(options)
@@ -63,6 +74,10 @@ def convert(arguments: Namespace, started: float) -> None:
     reader = Reader(
         max_record_bytes=arguments.max_record_bytes, skip_damaged=arguments.skip_damaged
     )
+    if output == "-" or _OTHER_FORMAT.fullmatch(output):
+        raise OptionError(
+            f"{output}: convert writes TFRecord files, or one file that ends in .parquet."
+        )
     if _PARQUET_NAME.fullmatch(output):
         if from_parquet and _head(match_files(inputs)[0].path).startswith(b"PAR1"):
             raise OptionError(
@@ -93,7 +108,8 @@ def convert(arguments: Namespace, started: float) -> None:
         if from_parquet
         else _from_records(inputs, output, reader, arguments)
     )
-    run(job, options, arguments.verbose, started)
+    _check_neighbours(inputs, job.outputs.get(), has_splits=bool(arguments.split))
+    run(job, options, arguments, started)
 
 
 def _paths_and_options(arguments: Namespace) -> tuple[list[str], PipelineOptions]:
@@ -101,16 +117,37 @@ def _paths_and_options(arguments: Namespace) -> tuple[list[str], PipelineOptions
     parser = _BeamParser(prog=arguments.parser.prog, add_help=False, conflict_handler="resolve")
     for options_class in PipelineOptions.__subclasses__():
         options_class._add_argparse_args(parser)
-    _, paths = parser.parse_known_args(arguments.rest)
-    refuse_unknown(paths, arguments.parser, parser)
+    end = [*arguments.rest, "--"].index("--")
+    words = [_Word(word) for word in arguments.rest[:end]]
+    _, unknown = parser.parse_known_args(words)
+    refuse_unknown(unknown, arguments.parser, parser)
+    paths = [*map(str, unknown), *arguments.rest[end + 1 :]]
     if len(paths) < 2:
         raise UsageError(
             "convert needs an INPUT and an OUTPUT. See `beam-tfrecord convert --help`."
         )
-    flags = list(arguments.rest)
-    for path in paths:
-        flags.remove(path)
-    return paths, PipelineOptions(flags)
+    taken = set(map(id, unknown))
+    return paths, PipelineOptions([str(word) for word in words if id(word) not in taken])
+
+
+def _check_neighbours(inputs: list[str], outputs: list[Output], has_splits: bool) -> None:
+    """An earlier run's files may be among the inputs, or in the folder of another split."""
+    earlier = {os.path.abspath(path) for output in outputs for path in output.existing_shards()}
+    read = {os.path.abspath(file.path): file.path for file in match_files(inputs)}
+    if (own := sorted(earlier & read.keys())) and len(own) < len(read):
+        raise OptionError(
+            f"{read[own[0]]} is an earlier output, and among the inputs, so records would "
+            "come twice.\n"
+            "Write to another folder."
+        )
+    names = outputs[0].names
+    folder, name = storage.split(names.prefix)
+    if has_splits and not storage.is_remote(folder):
+        base = storage.split(folder.rstrip("/"))[0]
+        for path in sorted(glob.glob(f"{glob.escape(base)}*/{glob.escape(name)}-*")):
+            is_shard = names.any_shard().fullmatch(folder + storage.split(path)[1])
+            if is_shard and os.path.abspath(path) not in earlier:
+                _LOG.warning("%s is no split of this run. Its files stay.", storage.split(path)[0])
 
 
 def _head(path: str) -> bytes:

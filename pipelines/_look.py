@@ -134,12 +134,14 @@ def _print_report(report: dict[str, Any]) -> None:
     if report["problem"]:
         print(
             "\n"
-            f"{counted(report['records'], 'record')}. No features are listed: {printable(report['problem'])}"
+            f"{counted(report['records'], 'record')}. No features are listed: "
+            f"{printable(report['problem'])}"
         )
         return
     print(
         "\n"
-        f"{counted(report['records'], 'tf.' + report['record_type'])}, {counted(len(report['features']), 'feature')}"
+        f"{counted(report['records'], 'tf.' + report['record_type'])}, "
+        f"{counted(len(report['features']), 'feature')}"
     )
     rows = []
     for item in report["features"]:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -22,7 +23,7 @@ from apache_beam.options.pipeline_options import (
 
 from beam_tfrecord import _storage as storage
 from beam_tfrecord._codecs.choice import usable_cores
-from beam_tfrecord._errors import Error, first_line
+from beam_tfrecord._errors import Error, OptionError, first_line
 from beam_tfrecord._output import Output
 from beam_tfrecord._tasks import Part
 from beam_tfrecord.transforms import _counters as counters
@@ -37,7 +38,8 @@ _STOP_SECONDS = 10
 _OUR_ERROR = re.compile(r"beam_tfrecord\.[\w.]+: ([^\n]+(?:\n[^\n]+)??) \[while running ")
 
 
-def run(job: Convert, options: PipelineOptions, verbose: bool, started: float) -> None:
+def run(job: Convert, options: PipelineOptions, arguments: Namespace, started: float) -> None:
+    verbose = arguments.verbose
     standard = options.view_as(StandardOptions)
     if standard.runner is None or runner_name(options) == "fnapi":
         standard.runner = _IN_PROCESS_RUNNER
@@ -47,17 +49,22 @@ def run(job: Convert, options: PipelineOptions, verbose: bool, started: float) -
     # Read here too, so that whatever the footers show fails before a job is submitted.
     parts = job.parts()
     local = is_local(options)
+    only_builds = (
+        options.view_as(TestOptions).dry_run
+        or options.view_as(GoogleCloudOptions).template_location
+    )
+    if local and only_builds:
+        raise OptionError(
+            "A local runner ignores --dry_run and --template_location, and would run the job."
+        )
     if local:
-        _use_every_core(options, parts)
+        _use_every_core(options, arguments.rest, parts)
     with _beam_log(verbose, local), _cleaning_up(outputs, local), _progress(parts, local):
         try:
             pipeline = beam.Pipeline(options=options)
             pipeline | "Convert" >> job
             result = pipeline.run()
-            if (
-                options.view_as(TestOptions).dry_run
-                or options.view_as(GoogleCloudOptions).template_location
-            ):
+            if only_builds:
                 print("The job graph was built, and not run.")
                 return
             state = result.wait_until_finish()
@@ -78,12 +85,13 @@ def run(job: Convert, options: PipelineOptions, verbose: bool, started: float) -
     )
 
 
-def _use_every_core(options: PipelineOptions, parts: list[Part]) -> None:
+def _use_every_core(options: PipelineOptions, flags: list[str], parts: list[Part]) -> None:
     """Threads do, since reading, the kernels and the codecs all release the GIL."""
     direct = options.view_as(DirectOptions)
     tasks = min(len(parts), -(-sum(part.size for part in parts) // SHARD_BYTES))
     workers = min(usable_cores(), tasks)
-    if workers > 1 and (direct.direct_running_mode, direct.direct_num_workers) == ("in_memory", 1):
+    is_left_to_us = not any(flag.startswith("--direct_") for flag in flags)
+    if workers > 1 and is_left_to_us:
         direct.direct_running_mode, direct.direct_num_workers = "multi_threading", workers
 
 

@@ -187,6 +187,7 @@ def _job(
         partitions=settings.partitions,
         encodes=True,
         all_columns=splitter is not None,  # The stock executor's hash covers them all.
+        with_index=False,
         descend=False,  # TFX's cache would not notice a change inside a folder.
     )
     conversions = {

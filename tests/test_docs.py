@@ -20,7 +20,11 @@ BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh)\n(.*?)^```", re.MULT
 def pytest_generate_tests(metafunc):
     if "page_with_examples" in metafunc.fixturenames:
         has_tfx = metafunc.config.getoption("--tfx")
-        pages = [page for page in PAGES if BLOCK.search(page.read_text()) and (has_tfx or page.stem != "tfx")]
+        pages = [
+            page
+            for page in PAGES
+            if BLOCK.search(page.read_text()) and (has_tfx or page.stem != "tfx")
+        ]
         metafunc.parametrize("page_with_examples", pages, ids=lambda page: page.name)
 
 

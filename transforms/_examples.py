@@ -1,15 +1,13 @@
 """Between Arrow batches and serialized Examples."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import apache_beam as beam
-import numpy as np
 import pyarrow as pa
 from typing_extensions import Unpack
 
-from beam_tfrecord._arrays import Indices, from_numbers
+from beam_tfrecord._arrays import Indices, from_numbers, take_rows
 from beam_tfrecord._decode import decode, schema_leaves
 from beam_tfrecord._encode import as_arrow, bounded_batches, checked_leaves, encode, naming_the_file
 from beam_tfrecord._errors import RowError
@@ -74,18 +72,8 @@ def _encode_good_rows(batch: pa.RecordBatch, mapping: Mapping) -> Iterator[Any]:
         return row, f"{origin.path}: row {origin.file_row(index)}: {reason}" if origin else reason
 
     return good_and_bad(
-        len(rows), lambda picks: Block(encode(_take(rows, picks), mapping, leaves)), describe
+        len(rows), lambda picks: Block(encode(take_rows(rows, picks), mapping, leaves)), describe
     )
-
-
-def _take(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch | pa.Table:
-    if rows[-1] - rows[0] + 1 == len(rows):
-        return batch.slice(rows[0], len(rows))
-    try:
-        return batch.take(from_numbers(rows))
-    except pa.ArrowNotImplementedError:  # View and run-end encoded columns.
-        breaks = [0, *(np.flatnonzero(np.diff(rows) > 1) + 1), len(rows)]
-        return pa.Table.from_batches(batch.slice(rows[a], b - a) for a, b in pairwise(breaks))
 
 
 def _as_python(value: pa.Scalar) -> Any:

@@ -52,13 +52,15 @@ class ReadParquetBatches(beam.PTransform):
         return {"pattern": str(self._source)}
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return (
+        batches = (
             begin.pipeline
             | "Start" >> beam.Impulse()
             | "Plan" >> beam.FlatMap(_plan, self._source)
             | "Distribute" >> beam.GroupByKey()
             | "Read" >> described(beam.FlatMap(_read, self._source), self)
         )
+        batches.element_type = pa.RecordBatch  # As a hint it would reject the timestamps' wrappers.
+        return batches
 
 
 def as_filter(filters: Any) -> Any:
@@ -86,9 +88,7 @@ def _plan(_: bytes, source: Deferred[ParquetSource]) -> Iterator[tuple[int, Task
     return ((task.position, task) for task in tasks_by_size(parts, size))
 
 
-def _read(
-    group: tuple[int, Iterable[Task]], source: Deferred[ParquetSource]
-) -> Iterator[pa.RecordBatch]:
+def _read(group: tuple[int, Iterable[Task]], source: Deferred[ParquetSource]) -> Iterator[Any]:
     for task in group[1]:
         for batch in source.get().read(task.parts):
             count("rows_read", len(batch))

@@ -108,7 +108,7 @@ class _ToBatchesFn(GatherFn):
         if not self._infers:
             return rows_to_batch(rows, self._schema)
         try:
-            return rows_to_batch(rows, infer_schema(rows, self._schema))
+            return rows_to_batch(rows, infer_schema(rows, self._schema), is_inferred=True)
         except RowError as error:
             problem = error.reason.split("\n")[0]
             reason = f"{problem}\nTypes were inferred from the rows before it. {_GIVE_A_SCHEMA}"

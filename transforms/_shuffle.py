@@ -30,7 +30,8 @@ class ShuffleRecords(beam.PTransform):
     """Mixes records uniformly within each window.
 
     The order shows in what the next fused step, such as `WriteToTFRecord`, receives. A worker
-    holds one bucket of about 128 MB at a time, however large the input is.
+    holds one bucket of about 128 MB at a time, however large the input is. Records get the
+    timestamp of their window's end, so assign windows first.
 
     Args:
       seed: Makes the order repeatable, for as long as the runner forms the same bundles.

@@ -1,6 +1,5 @@
 """The steps that write blocks to shards and publish them, for one output or several."""
 
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -9,6 +8,7 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._kernels import framing
 from beam_tfrecord._output import Output, Shard, ShardWriter, publish
 from beam_tfrecord._records import Records
 
@@ -132,13 +132,15 @@ class _DealFn(beam.DoFn):
     def __init__(self, shards: int, to_every_shard: bool) -> None:
         self._shards, self._to_every_shard = shards, to_every_shard
 
-    def setup(self) -> None:
+    def start_bundle(self) -> None:
         self._next: dict[int, int] = {}
 
     def process(self, numbered: tuple[int, Block]) -> Iterator[tuple[tuple[int, int], Block]]:
         index, block = numbered
         size, odd = divmod(len(block.records), self._shards)
-        first = self._next.get(index, random.randrange(self._shards))
+        if index not in self._next:  # It differs between bundles, but not between runs.
+            self._next[index] = framing.masked_crc(block.records[0].as_buffer()) % self._shards
+        first = self._next[index]
         self._next[index] = (first + odd) % self._shards
         start = 0
         for turn in range(self._shards if size or self._to_every_shard else odd):

@@ -53,6 +53,12 @@ def _with_window_placeholder(names: ShardNames) -> str:
     return f"-W{names.template}"
 
 
+def _utc(time: Any) -> str:
+    """As Beam writes it, but windows within one second must not share a name."""
+    moment = time.to_utc_datetime()
+    return str(moment.strftime(_UTC_FORMAT + (".%f" if moment.microsecond else "")))
+
+
 class _WriteWindowFn(beam.DoFn):
     """Each shard publishes itself: a retry has the same records, so it writes the same file."""
 
@@ -77,9 +83,7 @@ class _WriteWindowFn(beam.DoFn):
     def _for_pane(self, output: Output, window: Any, pane: int, shard: int) -> Output:
         # A later firing of a window must not replace the files of an earlier one.
         firing = f"-pane{pane}" if pane > 0 else ""
-        start, end = (
-            time.to_utc_datetime().strftime(_UTC_FORMAT) for time in (window.start, window.end)
-        )
+        start, end = _utc(window.start), _utc(window.end)
         fields = {
             **output.names.fields,
             "W": f"{window!r}{firing}",
@@ -90,4 +94,4 @@ class _WriteWindowFn(beam.DoFn):
         )
         if self._shards:
             names = ShardNames(names.name(shard, self._shards), template="", count=1)
-        return replace(output, names=names, token=new_token())
+        return replace(output, names=names, token=new_token(), skip_if_empty=False)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import apache_beam as beam
 
 from beam_tfrecord import _storage as storage
-from beam_tfrecord._codecs.choice import Compression
+from beam_tfrecord._codecs.choice import Compression, codec_for_path
 from beam_tfrecord._errors import OptionError, check_count
 from beam_tfrecord._output import Output
 from beam_tfrecord._shard_names import DEFAULT_TEMPLATE, ShardNames
@@ -49,8 +49,9 @@ class OutputOptions:
                 f"{names.unsharded}: the path asks for {names.count} shards, and num_shards "
                 f"for {self.num_shards}."
             )
+        templated = names.prefix + names.template + names.suffix  # It may end in a suffix too.
         compression = Compression.for_path(
-            names.unsharded,
+            names.unsharded if codec_for_path(templated) == "none" else templated,
             self.compression_type,
             self.compression_level,
             self.default_compression,
@@ -167,6 +168,10 @@ class WriteToTFRecord(beam.PTransform):
         if type(self._coder) is not beam.coders.BytesCoder:
             records = elements | "Encode" >> beam.Map(_encode, self._coder)
         if not elements.is_bounded:
+            if self._output.if_exists == "error":
+                raise OptionError(
+                    'In streaming a retry rewrites its file, so if_exists cannot be "error".'
+                )
             return write_windows(records, self._outputs, shards, self._frequency)
         if self._outputs.is_known:
             self._output.check_before_work()

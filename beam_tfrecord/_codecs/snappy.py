@@ -24,6 +24,7 @@ _BLOCK_BYTES = TENSORFLOW_BLOCK_LIMIT // 2
 _FRAMED_MAGIC = b"\xff\x06\x00\x00sNaPpY"
 _FRAMED_CHUNK_LIMIT = 1 << 16
 _COMPRESSED_CHUNK, _PLAIN_CHUNK, _FIRST_SKIPPABLE_CHUNK = 0x00, 0x01, 0x80
+_ZEROED = bytes(64)  # Four are an empty Hadoop file. So many are a hole on a disk.
 _LITERAL, _SHORT_COPY = 0, 1
 _BEST_RATIO = 22  # three bytes can copy 64
 _BLOCK_ALLOWANCE = 1 << 26  # a block may hold this much besides the largest record
@@ -125,6 +126,8 @@ def decompress(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
         elif form == "framed":
             yield _read_framed_chunk(source)
         else:
+            if source.peek(len(_ZEROED))[: len(_ZEROED)] == _ZEROED:
+                raise StreamError("the Snappy stream holds a run of zeros")
             remaining = _read_size(source)
             while remaining:
                 block = _read_block(source, _read_size(source), min(remaining, limit))

@@ -71,3 +71,6 @@ def _decompress(
                 raise cut_short(name)
             yield output
         following = stream.unused_data
+        if name == "xz":  # Its format allows zeros between streams, four at a time.
+            following += source.read(_STEP_BYTES)
+            following = following[(len(following) - len(following.lstrip(b"\0"))) // 4 * 4 :]

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import tensorflow as tf
+from google.protobuf import text_format
 from tfx_bsl.coders import example_coder
 
 import beam_tfrecord as bt
@@ -94,7 +95,8 @@ def test_long_runs_of_varints_of_every_length():
     rng = np.random.default_rng(0)
     values = (rng.integers(-(2**63), 2**63, 5000) >> rng.integers(0, 64, 5000)).tolist()
     values += [abs(value) >> 9 for value in values]
-    record = tf.train.Example(features={"feature": {"a": {"int64_list": {"value": values}}}})
+    record = tf.train.Example()
+    record.features.feature["a"].int64_list.value.extend(values)
     assert bt.decode_examples([record.SerializeToString()])["a"].to_pylist() == [values]
 
 
@@ -130,6 +132,7 @@ def test_bytes_that_are_no_example_name_the_record(record):
         ([b"ok", b"\x8d"], pa.string(), "does not fit string.\nRead it as binary"),
         ([b"ab", b"abc"], pa.binary(2), "does not fit"),
         ([0, 2**62], pa.timestamp("ns"), "overflows int64"),
+        ([10**6, 1_999_999], pa.timestamp("s"), "1999999 does not fit"),
         ([None, 1], pa.null(), "its type in the schema is null"),
     ],
 )
@@ -262,11 +265,15 @@ def test_sequence_examples_round_trip_and_each_step_is_mapped_as_a_row(seed):
 
 
 def test_without_a_schema_feature_lists_are_lists_of_lists():
-    message = tf.train.SequenceExample(
-        context={"feature": {"x": {"int64_list": {"value": [1]}}}},
-        feature_lists={
-            "feature_list": {"x": {"feature": [{}, {"float_list": {"value": [2]}}, {}]}, "y": {}}
-        },
+    message = text_format.Parse(
+        """
+        context { feature { key: "x" value { int64_list { value: 1 } } } }
+        feature_lists {
+          feature_list { key: "x" value { feature: [{}, { float_list { value: 2 } }, {}] } }
+          feature_list { key: "y" value {} }
+        }
+        """,
+        tf.train.SequenceExample(),
     )
     assert bt.decode_sequence_examples([b"", message.SerializeToString()]).to_pydict() == {
         "feature_lists/x": [None, [None, [2.0], None]],
@@ -284,3 +291,18 @@ def test_decoding_as_an_example_does_not_drop_feature_lists(schema):
 def test_only_a_list_can_be_a_feature_list():
     with pytest.raises(bt.DataError, match='"id" is not a list'):
         bt.encode_sequence_examples(STEPS, ["id"])
+
+
+def test_a_feature_list_is_not_taken_for_a_missing_scalar():
+    with pytest.raises(bt.DataError, match='"t", record 0: it is a feature list'):
+        records = bt.encode_sequence_examples(STEPS, ["t"])
+        bt.decode_sequence_examples(records, pa.schema([("t", pa.string())]))
+
+
+@pytest.mark.parametrize(
+    "text", ["1e-9999999", "1e-99", "1e99", str(2**128 + 5), str(2**256 + 5), "nan"]
+)
+def test_text_that_is_no_such_decimal_neither_wraps_nor_crashes(text):
+    with pytest.raises(bt.DataError, match=r"record 1: .* does not fit"):
+        schema = pa.schema([("x", pa.decimal128(38, 0))])
+        bt.decode_examples(records_of(x=["-1.5E+3", text]), schema, cast={"x": "bytes"})

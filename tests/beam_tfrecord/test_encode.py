@@ -280,8 +280,9 @@ def test_a_dataframes_nan_is_null_and_only_a_named_index_is_a_feature():
     assert oracle.values(bt.encode_examples(pa.Table.from_pandas(frame[["a"]]))[0].as_py()) == {
         "a": [3.0]
     }
-    with pytest.raises(bt.DataError, match='column "mixed"'):
-        bt.encode_examples(pd.DataFrame({"mixed": [1, "a"]}))
+    for mixed in ([1, "a"], [datetime.date(2026, 1, 1), datetime.datetime(2026, 1, 1, 12)]):
+        with pytest.raises(bt.DataError, match='column "mixed"'):
+            bt.encode_examples(pd.DataFrame({"mixed": pd.Series(mixed, dtype=object)}))
 
 
 def test_a_batch_may_pass_two_gibibytes():

@@ -69,6 +69,7 @@ def test_marker_hidden_and_side_files_are_skipped():
 def test_a_link_back_up_does_not_repeat_files():
     make("d/x")
     os.symlink("..", "d/up")
+    os.symlink("d", "latest")
     assert matched(".") == ["d/x"]
 
 

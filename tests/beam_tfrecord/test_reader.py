@@ -339,3 +339,15 @@ def test_workers_shares_hold_each_record_once_and_are_about_even(workers, monkey
     assert max(map(len, shares)) < 1.3 * min(map(len, shares))
     with pytest.raises(bt.OptionError, match="worker_index"):
         read("part-*", worker_index=workers, worker_count=workers)
+
+
+def test_a_header_may_straddle_two_reads_however_small_the_batch():
+    save("x", frame([bytes((1 << 20) - 17), b"next"]))
+    assert [len(batch) for batch in bt.read_record_batches("x", batch_bytes=1)] == [1, 1]
+
+
+def test_zeros_are_padding_in_xz_but_a_hole_in_snappy():
+    assert read(save("x.xz", (lzma.compress(frame(THREE)) + bytes(8)) * 2)) == THREE * 2
+    for data in (bytes(4096), hadoop_snappy(frame(THREE)) + bytes(4096)):
+        with pytest.raises(bt.DamageError, match="a run of zeros"):
+            read(save("x.snappy", data))

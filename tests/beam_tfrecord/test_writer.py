@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import os
 import random
 import struct
 import zlib
@@ -227,3 +228,20 @@ def test_the_name_picks_the_codec(path, codec):
 )
 def test_a_name_can_be_made_to_match_a_codec(path, codec, expected):
     assert bt.with_codec_suffix(path, codec) == expected
+
+
+def test_a_writer_that_is_never_closed_says_so(caplog):
+    bt.TFRecordWriter("x").write(b"lost")
+    assert "never closed" in caplog.text and tree() == []
+
+
+def test_a_link_is_followed_and_a_pipe_is_not_replaced():
+    os.symlink("target", "link")
+    os.mkfifo("pipe")
+    os.mkdir("elsewhere")
+    with pytest.raises(bt.FileError, match="it is a pipe"):
+        write("pipe")
+    with bt.TFRecordWriter("link") as writer:
+        writer.write(b"a")
+        os.chdir("elsewhere")
+    assert Path("../link").is_symlink() and Path("../target").read_bytes() == frame([b"a"])

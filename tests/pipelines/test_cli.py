@@ -144,6 +144,9 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
             "Nothing would install beam-tfrecord.*\nPass --extra_package",
         ),
         ("x.parquet o/y.parquet", "the input is Parquet too"),
+        ("x.parquet o/x --dry_run=true", "would run the job"),
+        ("x.parquet o/x.csv", "writes TFRecord files"),
+        ("records o/x.parquet@2", "writes TFRecord files"),
         ("x.parquet", "needs an INPUT and an OUTPUT"),
         ("records o/x --cast a=bytes", "--cast has no effect on TFRecord input"),
         ("records o/x.parquet --shuffle", "--shuffle has no effect on Parquet output"),
@@ -176,6 +179,19 @@ def test_no_traceback_escapes_from_any_kind_of_worker(mode):
         result.stderr,
     )
     assert tree() == ["x.parquet"]
+
+
+def test_a_rerun_does_not_read_its_own_output_but_may_reshard_in_place(cli):
+    examples("d/a", x=[1, 2])
+    assert cli("convert --job_name d -- d d/all.gz")[0] == 0
+    assert "records would come twice" in cli("convert d d/all.gz --overwrite")[2]
+    assert cli("convert d/all-* d/all@2.gz --overwrite")[1].startswith("Wrote 2 rows to 2 files")
+
+
+def test_a_split_left_by_an_earlier_run_gets_a_warning(cli):
+    line = f"convert {parquet('x.parquet', {'a': range(9)})} o/x --overwrite --split a=1,b=1"
+    assert cli(f"{line},c=1")[2] == ""
+    assert "o/c/ is no split of this run" in cli(line)[2]
 
 
 def test_a_terminal_gets_a_progress_bar():

@@ -169,6 +169,18 @@ def test_a_lost_temporary_file_fails_the_job_before_any_rename(earlier, monkeypa
     assert published() == earlier
 
 
+def test_an_earlier_shard_of_equal_size_does_not_pass_for_a_lost_new_one(monkeypatch):
+    run(lambda: bt.ParquetToTFRecord(parquet("x.parquet", {"id": [1]}), "o/x"))
+
+    def lossy(outputs, shards):
+        outputs[0].discard_staging()
+        return _output.publish(outputs, shards)
+
+    monkeypatch.setattr(_sink, "publish", lossy)
+    with pytest.raises(Exception, match="is gone or has changed"):
+        run(lambda: bt.ParquetToTFRecord(parquet("x.parquet", {"id": [2]}), "o/x"))
+
+
 CONVERT = ["convert", "x.parquet", "o/x.gz", "--overwrite"]
 
 

@@ -35,7 +35,7 @@ def test_several_worker_processes():
 def test_more_workers_start_only_for_input_that_gains(sizes, cores, workers, monkeypatch):
     monkeypatch.setattr(_running, "usable_cores", lambda: cores)
     options = PipelineOptions([])
-    _running._use_every_core(options, [Part("p", None, 1, size) for size in sizes])
+    _running._use_every_core(options, [], [Part("p", None, 1, size) for size in sizes])
     assert options.view_as(DirectOptions).direct_num_workers == workers
 
 

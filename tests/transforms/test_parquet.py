@@ -136,6 +136,31 @@ def test_an_index_that_pandas_saved_is_a_feature_only_if_asked_for():
     assert converted("x.parquet", columns=["__index_level_0__"])[0] == {"__index_level_0__": [2]}
 
 
+def test_a_named_index_that_pandas_kept_in_the_metadata_is_a_feature():
+    pd.DataFrame({"a": [1, 2, 3]}, pd.RangeIndex(10, 16, 2, name="id")).to_parquet(
+        "x.parquet", row_group_size=2
+    )
+    assert converted("x.parquet") == [{"a": [a], "id": [8 + 2 * a]} for a in (1, 2, 3)]
+    assert rows("x.parquet", ["id"], [("id", ">", 12)]) == [{"id": 14}]
+
+
+@needs_arrow(21)
+def test_a_filter_works_beside_view_columns_and_its_mistakes_are_its_own():
+    times = pa.array([0, 1, 2], pa.timestamp("s", "UTC"))
+    path = parquet(
+        "x.parquet", {"id": [1, 2, 3], "text": pa.array(list("abc"), pa.string_view()), "t": times}
+    )
+    assert rows(path, ["text"], [("id", "!=", 2)]) == [{"text": "a"}, {"text": "c"}]
+    for filters in ([("t", ">", datetime.datetime(1970, 1, 1))], pc.field("id")):
+        with pytest.raises(Exception, match="does not fit the columns"):
+            rows(path, filters=filters)
+
+
+def test_reading_works_under_runtime_type_checks():
+    read = bt.ReadParquetBatches(parquet("x.parquet", {"a": [1]}))
+    assert list(map(len, collect(lambda root: root | read, "--runtime_type_check"))) == [1]
+
+
 @needs_arrow(13)
 def test_a_wrong_page_checksum_names_the_file():
     options = {

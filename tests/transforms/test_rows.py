@@ -28,8 +28,8 @@ class Point(NamedTuple):
 
 
 def encoded(rows, schema=None):
-    schema = infer_schema(rows, pa.schema([])) if schema is None else as_arrow_schema(schema)
-    batch = rows_to_batch(rows, schema)
+    known = infer_schema(rows, pa.schema([])) if schema is None else as_arrow_schema(schema)
+    batch = rows_to_batch(rows, known, is_inferred=schema is None)
     batch.validate(full=True)
     return list(map(oracle.values, bt.encode_examples(batch).to_pylist()))
 
@@ -97,6 +97,8 @@ def test_arrays_of_any_rank_are_flattened_row_major_unless_the_schema_nests_list
     assert encoded([{"x": array}], nested) == [
         {"x/ragged_flat_values": flat, "x/ragged_row_lengths_0": [2, 2, 2]}
     ]
+    exact = pa.schema([("x", pa.fixed_shape_tensor(pa.int64(), [2]))])
+    assert encoded([{"x": [2**53 + 1, 1.0]}], exact) == [{"x": [2**53 + 1, 1]}]
     assert encoded([{"x": np.array(4)}]) == [{"x": [4]}]
     with pytest.raises(bt.DataError, match=r'"x", row 1: an array of shape \(2, 3\) does not fit'):
         encoded([{"x": array}, {"x": array.T}], tensor)
@@ -129,6 +131,13 @@ def test_arrays_are_never_visited_value_by_value():
         (Decimal(1), Decimal("1.5"), pa.int64(), "cannot"),
         (Decimal("1.5"), Decimal("1.55"), pa.decimal128(5, 1), "cannot"),
         (datetime.date.min, datetime.datetime(2026, 1, 1, 5), pa.date32(), "cannot"),
+        (Decimal(1), Decimal("1e-9999999"), pa.decimal128(38, 9), "cannot"),
+        ("1", str(2**128 + 5), pa.decimal128(38, 0), "cannot"),
+        ("inf", "1e400", pa.float32(), "cannot"),
+        (Decimal(1), Decimal("1e400"), pa.float32(), "cannot"),
+        (pd.Timestamp(2000), pd.Timestamp(1999), pa.timestamp("us"), "cannot"),
+        (np.datetime64(0, "ns"), np.datetime64("9999-01-01"), pa.timestamp("ns"), "cannot"),
+        (datetime.time(1), datetime.time(1, tzinfo=UTC), pa.time64("us"), "cannot"),
         (1, [1], pa.int64(), "cannot"),
         (1, object(), pa.int64(), "cannot"),
         (["a"], "ab", pa.list_(pa.string()), "is not a list"),
@@ -142,6 +151,17 @@ def test_arrays_are_never_visited_value_by_value():
 def test_a_lossy_cast_or_wrong_shape_names_the_feature_and_row(good, bad, data_type, message):
     with pytest.raises(bt.DataError, match=f'feature "x", row 2: .*{message}'):
         encoded([{"x": good}, {}, {"x": bad}], pa.schema([("x", data_type)]))
+
+
+def test_without_a_schema_nothing_is_reinterpreted():
+    for values in ([1, "007"], [datetime.date(2026, 1, 1), 5]):
+        with pytest.raises(bt.DataError, match="row 1"):
+            encoded([{"x": value} for value in values])
+    assert encoded([{"x": np.array([1])}, {"x": [1.5]}]) == [{"x": [1.0]}, {"x": [1.5]}]
+    minutes = [{"x": np.array([1], "M8[m]")}, {"x": [np.datetime64(1, "h")]}]
+    assert encoded(minutes) == [{"x": [60 * 10**6]}, {"x": [3600 * 10**6]}]
+    with pytest.raises(bt.DataError, match="over 5,000 different keys"):
+        encoded([{"x": {f"key {number}": 1}} for number in range(5001)])
 
 
 def test_an_unknown_key_is_an_error_at_any_depth():

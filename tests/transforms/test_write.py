@@ -148,6 +148,14 @@ def test_if_exists_decides_on_an_earlier_runs_shards_and_on_nothing_else(caplog)
     assert tree() == sorted(bystanders + single)
 
 
+def test_a_template_without_a_count_removes_only_its_own_and_may_name_the_codec():
+    save("x-20260101.gz", b"notes")
+    for shards in (3, 1):
+        write("x", shard_name_template="-SS.gz", num_shards=shards, if_exists="replace")
+    assert tree() == ["x-00.gz", "x-20260101.gz"]
+    assert by_tensorflow("x-00.gz", "GZIP") == RECORDS
+
+
 @pytest.mark.parametrize("shards", [0, 3])
 def test_batches_reach_the_sink_whole_and_are_counted(shards):
     table = pa.table({"a": range(50_000)})
@@ -294,6 +302,12 @@ def test_a_later_firing_does_not_replace_an_earlier_one():
         20,
         21,
     ]
+
+
+def test_windows_within_one_second_have_names_of_their_own():
+    closer = beam.Map(lambda record: beam.window.TimestampedValue(record, 100 + int(record) / 10))
+    write = bt.WriteToTFRecord("x", shard_name_template="-V-S", triggering_frequency=0.1)
+    assert len(stream(write, closer)) == 10
 
 
 def test_unbounded_input_needs_windows():
