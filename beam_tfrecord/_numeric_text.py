@@ -27,7 +27,9 @@ def parse_decimals(text: pa.Array, target: pa.DataType) -> pa.Array:
         raise ValueError("not a decimal")
     if len(parts):
         whole, fraction = (numbers(pc.binary_length(parts.field(index))) for index in (0, 1))
-        exponent = numbers(pc.replace_substring_regex(parts.field(2), "^$", "0").cast(pa.int32()))
+        exponent = numbers(
+            pc.if_else(pc.equal(parts.field(2), ""), "0", parts.field(2)).cast(pa.int32())
+        )
         needed = (
             whole + fraction,
             whole + exponent + max(0, target.scale),

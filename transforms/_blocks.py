@@ -24,8 +24,9 @@ from beam_tfrecord._records import (
     payload_bytes,
 )
 
-from ._coders import Block
+from ._coders import Block, Numbered
 from ._gather import GatherFn
+from ._step import UnhintedFn, step
 
 
 class _RecordsConverter(BatchConverter):
@@ -73,16 +74,13 @@ class _ToBlocksFn(GatherFn):
 
 
 def to_blocks(records: beam.PCollection, resolution: int) -> beam.PCollection:
-    return records | "Batch" >> beam.ParDo(_ToBlocksFn(resolution)).with_output_types(Block)
+    return records | "Batch" >> step(_ToBlocksFn(resolution), gives=Block)
 
 
-class _YieldBatchesFn(beam.DoFn):
+class _YieldBatchesFn(UnhintedFn):
     @beam.DoFn.yields_batches
     def process(self, block: Block) -> Iterator[pa.LargeBinaryArray]:
         yield from bounded(block.records)
-
-    def infer_output_type(self, input_type: Any) -> type[bytes]:
-        return bytes
 
 
 def _single_records(block: Block) -> list[bytes]:
@@ -94,5 +92,22 @@ def from_blocks(blocks: beam.PCollection, label: str = "Emit") -> beam.PCollecti
     if (
         options.runtime_type_check or options.performance_runtime_type_check
     ):  # They know no batches.
-        return blocks | label >> beam.FlatMap(_single_records)
-    return blocks | label >> beam.ParDo(_YieldBatchesFn())
+        return blocks | label >> step(_single_records, gives=bytes)
+    return blocks | label >> step(_YieldBatchesFn(), gives=bytes)
+
+
+def numbered(blocks: beam.PCollection, shows: beam.PTransform) -> beam.PCollection:
+    """Shuffles and sinks can serve several outputs. These blocks are for the first."""
+    return blocks | "Number" >> step(_for_first_output, gives=Numbered, shows=shows)
+
+
+def _for_first_output(block: Block) -> list[Numbered]:
+    return [(0, block)]
+
+
+def without_keys(keyed: beam.PCollection) -> beam.PCollection:
+    return keyed | "DropKeys" >> step(_drop_key, gives=Block)
+
+
+def _drop_key(keyed: tuple[Any, Block]) -> list[Block]:
+    return [keyed[1]]

@@ -1,6 +1,6 @@
 """How batches cross between workers. A pickled slice would carry its whole parent."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import apache_beam as beam
 import numpy as np
@@ -19,6 +19,10 @@ class Block:
 
     def __init__(self, records: Records) -> None:
         self.records = records
+
+
+Numbered: TypeAlias = tuple[int, Block]  # with the number of the output that it is for
+Keyed: TypeAlias = tuple[tuple[int, int], Block]  # and with that of a shard or bucket
 
 
 class BlockCoder(beam.coders.Coder):

@@ -13,16 +13,17 @@ import apache_beam as beam
 from beam_tfrecord import _storage as storage
 from beam_tfrecord._errors import OptionError, check_count
 from beam_tfrecord._output import Output, ShardWriter
+from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._records import Records
 from beam_tfrecord._shard_names import ShardNames
 from beam_tfrecord._tasks import Part, Source, Task, positioned, tasks_by_shard, tasks_by_size
 
-from ._coders import Block
+from ._coders import Block, Numbered
 from ._counters import count
 from ._deferred import Deferred
-from ._display import described
 from ._shuffle import shuffle_blocks
 from ._sink import Outputs, abandoning, close_counted, finalize, write_blocks, write_counted
+from ._step import step
 from ._write import OutputOptions
 
 # From one batch of the source to the records of each output.
@@ -76,7 +77,7 @@ class Conversion:
 
     def records(self, task: Task) -> Iterator[tuple[int, int, Records]]:
         """The position of a shard, the number of its output, and records for it."""
-        for position, batch in positioned(task, self.source.get().read(task.parts)):
+        for position, batch in positioned(task, read_ahead(self.source.get().read(task.parts))):
             count("rows_read", len(batch))
             for index, records in enumerate(self.route(batch), start=self.first_output):
                 if len(records):
@@ -145,12 +146,13 @@ class Convert(beam.PTransform):
         tag = f"[{name}]" if name else ""
         tasks = (
             start
-            | f"Plan{tag}" >> described(beam.FlatMap(_plan, conversion, self._shuffle), self)
+            | f"Plan{tag}"
+            >> step(_plan, conversion, self._shuffle, gives=tuple[int, Any], shows=self)
             | f"Distribute{tag}" >> beam.GroupByKey()
         )
         if self._shuffle:
-            return tasks | f"ReadAndEncode{tag}" >> beam.FlatMap(_blocks, conversion)
-        return tasks | f"ReadEncodeAndWrite{tag}" >> beam.FlatMap(_write, conversion)
+            return tasks | f"ReadAndEncode{tag}" >> step(_blocks, conversion, gives=Numbered)
+        return tasks | f"ReadEncodeAndWrite{tag}" >> step(_write, conversion)
 
 
 def _plan(_: bytes, conversion: Conversion, shuffled: bool) -> list[tuple[int, Task]]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
-from apache_beam.typehints import typehints
 from typing_extensions import Self
 
 from beam_tfrecord._arrays import Indices
@@ -43,17 +42,6 @@ class CanSetAside(beam.PTransform):
         self, good: beam.PCollection, bad: beam.PCollection
     ) -> beam.PCollection | GoodAndBad:
         return GoodAndBad(good, bad) if self._sets_aside else good
-
-
-def apply_with_outputs(
-    elements: beam.PCollection, label: str, step: Any, main_type: Any, *tags: str
-) -> list[beam.PCollection]:
-    """The main output, then one for each tag. A type hint would apply to them all."""
-    outputs = elements | label >> step.with_outputs(*tags, main="main")
-    for tag in tags:
-        outputs[tag].element_type = typehints.Any
-    outputs.main.element_type = typehints.normalize(main_type)
-    return [outputs.main, *(outputs[tag] for tag in tags)]
 
 
 def good_and_bad(

@@ -16,9 +16,6 @@ _T = TypeVar("_T")
 class Deferred(Generic[_T]):
     """`build(*paths)`: at once if the paths are known, so that errors come early, else on use."""
 
-    def __class_getitem__(cls, item: Any) -> Any:
-        return cls  # Beam checks a step's arguments against its annotations, and knows no generics.
-
     def __init__(self, build: Callable[..., _T], *paths: Any) -> None:
         self._build = build
         self._paths = [_listed(path) for path in paths]

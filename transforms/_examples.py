@@ -17,9 +17,9 @@ from beam_tfrecord._origin import Origin, without_origin
 from ._blocks import from_blocks, to_blocks
 from ._coders import Block
 from ._counters import count
-from ._dead_letters import BAD, CanSetAside, GoodAndBad, apply_with_outputs, good_and_bad
-from ._display import described
+from ._dead_letters import BAD, CanSetAside, GoodAndBad, good_and_bad
 from ._gather import batching_resolution
+from ._step import step, with_second_outputs
 
 
 class RecordBatchToExamples(CanSetAside):
@@ -42,8 +42,8 @@ class RecordBatchToExamples(CanSetAside):
         return {"mapping": self._mapping.describe()}
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection | GoodAndBad:
-        step = described(beam.FlatMap(_encode, self._mapping, self._sets_aside), self)
-        blocks, bad = apply_with_outputs(batches, "Encode", step, Block, BAD)
+        encoding = step(_encode, self._mapping, self._sets_aside, gives=Block, shows=self)
+        blocks, bad = with_second_outputs(batches, "Encode", encoding, BAD)
         return self._result(from_blocks(blocks), bad)
 
 
@@ -115,11 +115,9 @@ class ExamplesToRecordBatches(CanSetAside):
 
     def expand(self, records: beam.PCollection) -> beam.PCollection | GoodAndBad:
         blocks = to_blocks(records, batching_resolution(records))
-        step = described(
-            beam.FlatMap(_decode, self._schema, self._mapping, self._sequences, self._sets_aside),
-            self,
-        )
-        return self._result(*apply_with_outputs(blocks, "Decode", step, pa.RecordBatch, BAD))
+        options = self._schema, self._mapping, self._sequences, self._sets_aside
+        decoding = step(_decode, *options, gives=pa.RecordBatch, shows=self)
+        return self._result(*with_second_outputs(blocks, "Decode", decoding, BAD))
 
 
 def _decode(

@@ -10,6 +10,8 @@ from apache_beam.utils.windowed_value import WindowedValue
 
 from beam_tfrecord._records import BATCH_BYTES
 
+from ._step import UnhintedFn
+
 EXACT_TIMES = 1
 ANY_TIME = 0
 
@@ -20,7 +22,7 @@ def batching_resolution(elements: beam.PCollection) -> int:
     return EXACT_TIMES if is_global else ANY_TIME
 
 
-class GatherFn(beam.DoFn):
+class GatherFn(UnhintedFn):
     """Elements share a list only within one span of `resolution` microseconds, if one is given.
 
     What is made of a list gets its window and its earliest timestamp.

@@ -11,11 +11,12 @@ import pyarrow as pa
 from beam_tfrecord._mapping import Mapping
 from beam_tfrecord._matching import Patterns
 from beam_tfrecord._parquet import ParquetSource
+from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._tasks import Task, tasks_by_size
 
 from ._counters import count
 from ._deferred import Deferred, PathOrProvider
-from ._display import described
+from ._step import step
 
 _TASK_BYTES = 64 << 20
 _TASKS_FOR_SMALL_INPUTS = 32
@@ -52,15 +53,13 @@ class ReadParquetBatches(beam.PTransform):
         return {"pattern": str(self._source)}
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        batches = (
+        return (
             begin.pipeline
             | "Start" >> beam.Impulse()
-            | "Plan" >> beam.FlatMap(_plan, self._source)
+            | "Plan" >> step(_plan, self._source, gives=tuple[int, Any])
             | "Distribute" >> beam.GroupByKey()
-            | "Read" >> described(beam.FlatMap(_read, self._source), self)
+            | "Read" >> step(_read, self._source, gives=pa.RecordBatch, shows=self)
         )
-        batches.element_type = pa.RecordBatch  # As a hint it would reject the timestamps' wrappers.
-        return batches
 
 
 def as_filter(filters: Any) -> Any:
@@ -90,7 +89,7 @@ def _plan(_: bytes, source: Deferred[ParquetSource]) -> Iterator[tuple[int, Task
 
 def _read(group: tuple[int, Iterable[Task]], source: Deferred[ParquetSource]) -> Iterator[Any]:
     for task in group[1]:
-        for batch in source.get().read(task.parts):
+        for batch in read_ahead(source.get().read(task.parts)):
             count("rows_read", len(batch))
             # GroupByKey moved the time to the window's end. Beam's sources give its start.
             yield beam.window.TimestampedValue(batch, beam.window.MIN_TIMESTAMP)

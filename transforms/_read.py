@@ -9,15 +9,16 @@ from apache_beam.pvalue import TaggedOutput
 from beam_tfrecord._errors import Damage, check_count
 from beam_tfrecord._matching import Patterns, match_files
 from beam_tfrecord._ranges import SPLIT_BYTES, FileRange
+from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._reader import Reader
 from beam_tfrecord._records import MAX_RECORD_BYTES, as_list, framed_bytes
 
-from ._blocks import from_blocks
+from ._blocks import from_blocks, without_keys
 from ._coders import Block, BlockCoder
 from ._counters import count
-from ._dead_letters import BAD, GoodAndBad, apply_with_outputs
+from ._dead_letters import BAD, GoodAndBad
 from ._deferred import Deferred, PathOrProvider
-from ._display import described
+from ._step import step, with_second_outputs
 
 BYTES_CODER = beam.coders.BytesCoder()
 
@@ -48,11 +49,11 @@ class _ReadFiles(beam.PTransform):
         ranges = (
             files
             | "DistributeFiles" >> beam.Reshuffle()
-            | "Split" >> beam.FlatMap(_split, self._reader, self._split_bytes)
+            | "Split" >> step(_split, self._reader, self._split_bytes)
             | "DistributeRanges" >> beam.Reshuffle()
         )
-        step = described(beam.FlatMap(_read_range, self._reader), self)
-        blocks, losses = apply_with_outputs(ranges, "Read", step, tuple[str, Block], BAD)
+        reading = step(_read_range, self._reader, gives=tuple[str, Block], shows=self)
+        blocks, losses = with_second_outputs(ranges, "Read", reading, BAD)
         if self._redistribute:
             # As bytes, because Reshuffle pickles what it does not know.
             blocks = (
@@ -62,9 +63,9 @@ class _ReadFiles(beam.PTransform):
                 | "Unpack" >> beam.Map(_unpack)
             )
         if self._with_filename or type(self._coder) is not beam.coders.BytesCoder:
-            records = blocks | "Decode" >> beam.FlatMap(_decode, self._coder, self._with_filename)
+            records = blocks | "Decode" >> step(_decode, self._coder, self._with_filename)
         else:
-            records = from_blocks(blocks | "DropNames" >> beam.Map(_drop_name))
+            records = from_blocks(without_keys(blocks))
         return GoodAndBad(records, losses) if self._reader.skip_damaged else records
 
 
@@ -112,7 +113,7 @@ class ReadFromTFRecord(_ReadFiles):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection | GoodAndBad:
         start = begin.pipeline | "Start" >> beam.Impulse()
         return self._read(
-            start | "Match" >> beam.FlatMap(_match_deferred, self._pattern, not self._validate)
+            start | "Match" >> step(_match_deferred, self._pattern, not self._validate)
         )
 
 
@@ -138,7 +139,7 @@ class ReadAllFromTFRecord(_ReadFiles):
         super().__init__(coder, reader, with_filename, redistribute, split_bytes)
 
     def expand(self, patterns: beam.PCollection) -> beam.PCollection | GoodAndBad:
-        return self._read(patterns | "Match" >> beam.FlatMap(_match, True))
+        return self._read(patterns | "Match" >> step(_match, True))
 
 
 def _unchanged(patterns: Patterns) -> Patterns:
@@ -163,7 +164,7 @@ def _split(file: tuple[str, int], reader: Reader, split_bytes: int) -> list[File
 
 def _read_range(part: FileRange, reader: Reader) -> Iterator[Any]:
     count("ranges_read")
-    for item in reader.read(part):
+    for item in read_ahead(reader.read(part)):
         if isinstance(item, Damage):
             count("damage_skipped")
             yield TaggedOutput(BAD, item)
@@ -179,10 +180,6 @@ def _pack(named: tuple[str, Block]) -> tuple[str, bytes]:
 
 def _unpack(packed: tuple[str, bytes]) -> tuple[str, Block]:
     return packed[0], BlockCoder().decode(packed[1])
-
-
-def _drop_name(named: tuple[str, Block]) -> Block:
-    return named[1]
 
 
 def _decode(

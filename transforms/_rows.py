@@ -15,9 +15,9 @@ from beam_tfrecord._row_types import feature_forms, infer_schema
 from beam_tfrecord._rows import row_bytes, rows_to_batch
 
 from ._counters import count
-from ._dead_letters import BAD, CanSetAside, GoodAndBad, apply_with_outputs, good_and_bad
-from ._display import described
+from ._dead_letters import BAD, CanSetAside, GoodAndBad, good_and_bad
 from ._gather import GatherFn, batching_resolution
+from ._step import step, with_second_outputs
 
 _FORMS = "forms"
 _GIVE_A_SCHEMA = "Pass a schema to RowsToRecordBatches."
@@ -44,11 +44,9 @@ class RowsToRecordBatches(CanSetAside):
         }
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection | GoodAndBad:
-        step = described(
-            beam.ParDo(_ToBatchesFn(self._schema, self._sets_aside, batching_resolution(rows))),
-            self,
-        )
-        batches, bad, forms = apply_with_outputs(rows, "Convert", step, pa.RecordBatch, BAD, _FORMS)
+        convert = _ToBatchesFn(self._schema, self._sets_aside, batching_resolution(rows))
+        converting = step(convert, gives=pa.RecordBatch, shows=self)
+        batches, bad, forms = with_second_outputs(rows, "Convert", converting, BAD, _FORMS)
         if self._schema is None:
             every_time = {
                 "trigger": trigger.Repeatedly(trigger.AfterCount(1)),

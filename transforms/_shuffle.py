@@ -15,11 +15,11 @@ from beam_tfrecord._errors import OptionError, check_count
 from beam_tfrecord._kernels import framing
 from beam_tfrecord._records import BATCH_BYTES, Records, framed_bytes, join, partition
 
-from ._blocks import from_blocks, to_blocks
-from ._coders import Block
+from ._blocks import from_blocks, numbered, to_blocks, without_keys
+from ._coders import Block, Keyed, Numbered
 from ._counters import count
-from ._display import described
 from ._gather import ANY_TIME, GatherFn
+from ._step import step
 
 BUCKET_BYTES = 128 << 20
 # With more buckets than this, blocks are joined first, or their pieces would be tiny.
@@ -54,42 +54,33 @@ class ShuffleRecords(beam.PTransform):
             raise OptionError(
                 "ShuffleRecords must know each window's size. Use fixed windows, or bounded input."
             )
-        numbered = to_blocks(records, ANY_TIME) | "Number" >> described(
-            beam.Map(for_first_output), self
-        )
-        return from_blocks(
-            shuffle_blocks(numbered, self._seed) | "DropNumbers" >> beam.Map(_drop_number)
-        )
-
-
-def for_first_output(block: Block) -> tuple[int, Block]:
-    return 0, block
-
-
-def _drop_number(numbered: tuple[int, Block]) -> Block:
-    return numbered[1]
+        blocks = numbered(to_blocks(records, ANY_TIME), self)
+        return from_blocks(without_keys(shuffle_blocks(blocks, self._seed)))
 
 
 def shuffle_blocks(blocks: beam.PCollection, seed: int | None) -> beam.PCollection:
-    sizes = blocks | "Measure" >> beam.Map(_measure) | "Total" >> beam.CombinePerKey(sum)
+    sizes = (
+        blocks
+        | "Measure" >> step(_measure, gives=tuple[int, int])
+        | "Total" >> beam.CombinePerKey(sum)
+    )
     return (
         blocks
-        | "CountBuckets" >> beam.Map(_with_bucket_count, beam.pvalue.AsDict(sizes), BUCKET_BYTES)
-        | "Scatter" >> beam.ParDo(_ScatterFn(seed)).with_output_types(tuple[tuple[int, int], Block])
+        | "CountBuckets"
+        >> step(_with_bucket_count, BUCKET_BYTES, side_input=beam.pvalue.AsDict(sizes), gives=Keyed)
+        | "Scatter" >> step(_ScatterFn(seed), gives=Keyed)
         | "Group" >> beam.GroupByKey()
-        | "Permute" >> beam.FlatMap(_permute, seed)
+        | "Permute" >> step(_permute, seed, gives=Numbered)
     )
 
 
-def _measure(numbered: tuple[int, Block]) -> tuple[int, int]:
-    return numbered[0], framed_bytes(numbered[1].records)
+def _measure(element: Numbered) -> list[tuple[int, int]]:
+    return [(element[0], framed_bytes(element[1].records))]
 
 
-def _with_bucket_count(
-    numbered: tuple[int, Block], sizes: Any, bucket_bytes: int
-) -> tuple[tuple[int, int], Block]:
-    output, block = numbered
-    return (output, sizes.get(output, 0) // bucket_bytes + 1), block
+def _with_bucket_count(element: Numbered, bucket_bytes: int, sizes: Any) -> list[Keyed]:
+    output, block = element
+    return [((output, sizes.get(output, 0) // bucket_bytes + 1), block)]
 
 
 def _fingerprint(records: Records) -> int:
@@ -118,7 +109,7 @@ class _ScatterFn(GatherFn):
         (_, buckets), block = element
         return self.limit if buckets <= _FEW_BUCKETS else framed_bytes(block.records)
 
-    def convert(self, elements: list[Any]) -> Iterator[tuple[tuple[int, int], Block]]:
+    def convert(self, elements: list[Any]) -> Iterator[Keyed]:
         elements.sort(key=lambda element: element[0])
         for (output, buckets), group in groupby(elements, key=lambda element: element[0]):
             records = join([block.records for _, block in group])
@@ -137,7 +128,7 @@ class _ScatterFn(GatherFn):
 
 def _permute(
     group: tuple[tuple[int, int], Iterable[Block]], seed: int | None
-) -> Iterator[tuple[int, Block]]:
+) -> Iterator[Numbered]:
     (output, bucket), blocks = group
     pieces = [block.records for block in blocks]
     if seed is not None:  # They arrive in any order.

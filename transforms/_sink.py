@@ -12,9 +12,10 @@ from beam_tfrecord._kernels import framing
 from beam_tfrecord._output import Output, Shard, ShardWriter, publish
 from beam_tfrecord._records import Records
 
-from ._coders import Block
+from ._coders import Block, Keyed, Numbered
 from ._counters import count
 from ._deferred import Deferred
+from ._step import UnhintedFn, step
 
 Outputs: TypeAlias = Deferred[list[Output]]
 
@@ -22,15 +23,15 @@ Outputs: TypeAlias = Deferred[list[Output]]
 def write_blocks(blocks: beam.PCollection, outputs: Outputs, shards: int) -> beam.PCollection:
     """From `(output number, block)` to staged shards: so many for each output, or one a bundle."""
     if not shards:
-        return blocks | "Write" >> beam.ParDo(_WriteBundlesFn(outputs)).with_output_types(Any)
-    return deal(blocks, shards) | "Write" >> beam.FlatMap(_write_group, outputs)
+        return blocks | "Write" >> step(_WriteBundlesFn(outputs))
+    return deal(blocks, shards) | "Write" >> step(_write_group, outputs)
 
 
 def deal(blocks: beam.PCollection, shards: int, to_every_shard: bool = False) -> beam.PCollection:
     """Groups blocks by `(output number, shard number)`."""
     return (
         blocks
-        | "Deal" >> beam.ParDo(_DealFn(shards, to_every_shard))
+        | "Deal" >> step(_DealFn(shards, to_every_shard), gives=Keyed)
         | "GroupByShard" >> beam.GroupByKey()
     )
 
@@ -38,7 +39,9 @@ def deal(blocks: beam.PCollection, shards: int, to_every_shard: bool = False) ->
 def finalize(shards: beam.PCollection, outputs: Outputs) -> beam.PCollection:
     """Runs once, when every shard is whole and even if there is none. Gives the final paths."""
     once = shards.pipeline | "Once" >> beam.Impulse()
-    return once | "Finalize" >> beam.FlatMap(_finalize, outputs, beam.pvalue.AsIter(shards))
+    return once | "Finalize" >> step(
+        _finalize, outputs, side_input=beam.pvalue.AsIter(shards), gives=str
+    )
 
 
 def _finalize(_: bytes, outputs: Outputs, shards: Iterable[Any]) -> list[str]:
@@ -97,7 +100,7 @@ def check_shard_count(output: Output, planned: int) -> None:
         )
 
 
-class _WriteBundlesFn(beam.DoFn):
+class _WriteBundlesFn(UnhintedFn):
     def __init__(self, outputs: Outputs) -> None:
         self._outputs = outputs
         self._writers: dict[int, ShardWriter] = {}
@@ -105,7 +108,7 @@ class _WriteBundlesFn(beam.DoFn):
     def start_bundle(self) -> None:
         self.teardown()  # The last bundle may have failed in another step.
 
-    def process(self, numbered: tuple[int, Block]) -> None:
+    def process(self, numbered: Numbered) -> None:
         index, block = numbered
         if index not in self._writers:
             output = self._outputs.get()[index]
@@ -126,7 +129,7 @@ class _WriteBundlesFn(beam.DoFn):
         self._writers = {}
 
 
-class _DealFn(beam.DoFn):
+class _DealFn(UnhintedFn):
     """Cuts each block into a run for each shard. The odd records go round, to keep shards even."""
 
     def __init__(self, shards: int, to_every_shard: bool) -> None:
@@ -135,7 +138,7 @@ class _DealFn(beam.DoFn):
     def start_bundle(self) -> None:
         self._next: dict[int, int] = {}
 
-    def process(self, numbered: tuple[int, Block]) -> Iterator[tuple[tuple[int, int], Block]]:
+    def process(self, numbered: Numbered) -> Iterator[Keyed]:
         index, block = numbered
         size, odd = divmod(len(block.records), self._shards)
         if index not in self._next:  # It differs between bundles, but not between runs.

@@ -11,8 +11,8 @@ from beam_tfrecord._split import Splitter
 from ._blocks import from_blocks, to_blocks
 from ._coders import Block
 from ._counters import count
-from ._display import described
 from ._gather import EXACT_TIMES
+from ._step import step, with_second_outputs
 
 
 class SplitExamples(beam.PTransform):
@@ -37,17 +37,13 @@ class SplitExamples(beam.PTransform):
         names = self._splitter.names
         # Numbers for tags, since a split's name could be one that Beam keeps for itself.
         tags = [f"split{index}" for index in range(len(names))]
-        step = (
-            described(beam.FlatMap(_split, self._splitter), self)
-            .with_output_types(Block)
-            .with_outputs(*tags)
+        assigning = step(_split, self._splitter, shows=self)
+        _, *splits = with_second_outputs(
+            to_blocks(records, EXACT_TIMES), "Assign", assigning, *tags, tags_give=Block
         )
-        outputs = to_blocks(records, EXACT_TIMES) | "Assign" >> step
-        for tag in tags:
-            outputs[tag].element_type = Block
         return {
-            name: from_blocks(outputs[tag], f"Emit[{name}]")
-            for name, tag in zip(names, tags, strict=True)
+            name: from_blocks(blocks, f"Emit[{name}]")
+            for name, blocks in zip(names, splits, strict=True)
         }
 
 

@@ -13,17 +13,21 @@ from beam_tfrecord._output import Output, ShardWriter
 from beam_tfrecord._shard_names import ShardNames
 from beam_tfrecord._staging import new_token
 
-from ._blocks import to_blocks
+from ._blocks import numbered, to_blocks
 from ._coders import Block
 from ._gather import ANY_TIME
-from ._shuffle import for_first_output
 from ._sink import Outputs, check_shard_count, deal, publish_and_count, write_all
+from ._step import UnhintedFn, step
 
 _UTC_FORMAT = "%Y-%m-%dT%H-%M-%S"
 
 
 def write_windows(
-    records: beam.PCollection, outputs: Outputs, shards: int, frequency: float | None
+    records: beam.PCollection,
+    outputs: Outputs,
+    shards: int,
+    frequency: float | None,
+    shows: beam.PTransform,
 ) -> beam.PCollection:
     if outputs.is_known:
         _with_window_placeholder(outputs.get()[0].names)
@@ -39,8 +43,8 @@ def write_windows(
         )
     else:
         blocks = to_blocks(records, ANY_TIME)
-    groups = deal(blocks | "Number" >> beam.Map(for_first_output), shards or 1, to_every_shard=True)
-    return groups | "Write" >> beam.ParDo(_WriteWindowFn(outputs, shards))
+    groups = deal(numbered(blocks, shows), shards or 1, to_every_shard=True)
+    return groups | "Write" >> step(_WriteWindowFn(outputs, shards), gives=str)
 
 
 def _with_window_placeholder(names: ShardNames) -> str:
@@ -59,7 +63,7 @@ def _utc(time: Any) -> str:
     return str(moment.strftime(_UTC_FORMAT + (".%f" if moment.microsecond else "")))
 
 
-class _WriteWindowFn(beam.DoFn):
+class _WriteWindowFn(UnhintedFn):
     """Each shard publishes itself: a retry has the same records, so it writes the same file."""
 
     def __init__(self, outputs: Outputs, shards: int) -> None:

@@ -12,12 +12,10 @@ from beam_tfrecord._output import Output
 from beam_tfrecord._shard_names import DEFAULT_TEMPLATE, ShardNames
 from beam_tfrecord._staging import new_token
 
-from ._blocks import to_blocks
+from ._blocks import numbered, to_blocks
 from ._deferred import Deferred, PathOrProvider
-from ._display import described
 from ._gather import ANY_TIME
 from ._read import BYTES_CODER
-from ._shuffle import for_first_output
 from ._sink import finalize, write_blocks
 from ._streaming import write_windows
 
@@ -172,12 +170,10 @@ class WriteToTFRecord(beam.PTransform):
                 raise OptionError(
                     'In streaming a retry rewrites its file, so if_exists cannot be "error".'
                 )
-            return write_windows(records, self._outputs, shards, self._frequency)
+            return write_windows(records, self._outputs, shards, self._frequency, self)
         if self._outputs.is_known:
             self._output.check_before_work()
-        blocks = to_blocks(records, ANY_TIME) | "Number" >> described(
-            beam.Map(for_first_output), self
-        )
+        blocks = numbered(to_blocks(records, ANY_TIME), self)
         if not blocks.windowing.is_default():
             blocks |= "JoinWindows" >> beam.WindowInto(beam.window.GlobalWindows())
         return finalize(write_blocks(blocks, self._outputs, shards), self._outputs)

@@ -25,6 +25,8 @@ _LAST_BLOCK = b"\x03\x00"
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _ZLIB_HEADER = b"\x78\x9c"
 _STORED_BLOCK_BYTES = 0xFFFF
+# On Examples, zlib-ng's 5 makes files as small as zlib's 6 does, up to twice as fast as its own 6.
+_ZLIB_NG_LEVELS = {-1: 5, 6: 5}
 _INPUT_BYTES = 1 << 17
 
 
@@ -50,7 +52,9 @@ def _deflate(data: Bytes, window: bytes, level: int) -> bytes:
         return _stored_blocks(data)
     library: Any = isal_zlib if level == 1 else zlib_ng
     primed = {"zdict": window} if window else {}
-    stream = library.compressobj(level, library.DEFLATED, _RAW, **primed)
+    stream = library.compressobj(
+        _ZLIB_NG_LEVELS.get(level, level), library.DEFLATED, _RAW, **primed
+    )
     return bytes(stream.compress(data) + stream.flush(library.Z_SYNC_FLUSH))
 
 

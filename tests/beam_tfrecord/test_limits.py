@@ -17,7 +17,7 @@ import pytest
 import zstandard
 
 import beam_tfrecord as bt
-from helpers import flip, frame, header, parquet, save
+from helpers import flip, frame, header, needs_arrow, parquet, save
 
 CAPPED = """
 import resource, sys
@@ -121,6 +121,7 @@ def test_too_many_feature_names_are_refused_without_a_schema():
     assert bt.decode_examples([b"".join(one_each[1:])]).num_columns == 100_000
 
 
+@needs_arrow(13)
 def test_a_dictionary_that_the_footer_understates_is_read_in_bounded_batches():
     column = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int8), [b"x" * (1 << 20)])
     assert os.path.getsize(parquet("x.parquet", {"blob": column}, store_schema=False)) < 1 << 20

@@ -124,9 +124,7 @@ def test_int96_timestamps_keep_their_year():
         [datetime.datetime(1970, 1, 1, 0, 0, 1), datetime.datetime(9999, 12, 31)],
         pa.timestamp("us"),
     )
-    path = parquet(
-        "x.parquet", {"t": times}, use_deprecated_int96_timestamps=True, store_schema=False
-    )
+    path = parquet("x.parquet", {"t": times}, use_deprecated_int96_timestamps=True)
     assert converted(path) == [{"t": [1_000_000]}, {"t": [253402214400_000_000]}]
 
 
@@ -286,7 +284,6 @@ def test_every_outside_file_converts_or_says_how(testdata):
     paths = sorted((testdata / "parquet").glob("*.parquet"))
     assert len(paths) > 15
     for path in paths:
-        table = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()
         if "float16" in path.name:
             if ARROW >= 15:
                 assert converted(path)[1:3] == [{"x": [1.0]}, {"x": [-2.0]}]
@@ -296,6 +293,7 @@ def test_every_outside_file_converts_or_says_how(testdata):
         except Exception as error:
             assert "--null-items" in str(error)
             paths = convert(path, null_items="zero")
+        table = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()
         found = list(bt.read_records(paths))
         assert len(found) == len(table)
         if path.name != "null_list.parquet":

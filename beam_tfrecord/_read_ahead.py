@@ -1,0 +1,21 @@
+"""Overlaps reading with the work on what was read."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+def read_ahead(items: Iterable[_T]) -> Iterator[_T]:
+    """Fetches the next item on a thread while the caller has this one. No item may be None."""
+    source = iter(items)
+
+    def fetch() -> _T | None:
+        return next(source, None)
+
+    with ThreadPoolExecutor(1, "read") as thread:
+        coming = thread.submit(fetch)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(fetch)
+            yield item
