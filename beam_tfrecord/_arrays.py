@@ -82,6 +82,15 @@ def both(first: Mask | None, second: Mask | None) -> Mask | None:
     return first & second
 
 
+def widen(offsets: NDArray[Any]) -> Indices:
+    """As `astype`, in memory that Arrow's pool has warm."""
+    if offsets.dtype == np.int64:
+        return offsets
+    wide = np.frombuffer(allocate(8 * len(offsets)), np.int64)
+    wide[:] = offsets
+    return wide
+
+
 def offsets_of(lengths: NDArray[Any]) -> Indices:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])

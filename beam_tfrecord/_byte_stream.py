@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeAlias
 
+from ._arrays import allocate
+
 Bytes: TypeAlias = bytes | memoryview
 
 READ_BYTES = 1 << 20
+_FIRST_ROOM_BYTES = 8 << 20
 
 
 class Readable(Protocol):
@@ -13,7 +16,7 @@ class Readable(Protocol):
 
 
 class ByteStream:
-    """Holds only bytes that have arrived, so a false length cannot make it allocate."""
+    """Its memory grows only as bytes arrive, so a false length cannot make it allocate."""
 
     def __init__(self, chunks: Iterable[Bytes], position: int = 0) -> None:
         self._chunks = iter(chunks)
@@ -22,14 +25,21 @@ class ByteStream:
 
     def peek(self, size: int) -> memoryview:
         """At least `size` bytes, unless the stream ends first."""
-        if len(self._ahead) < size:
-            pieces: list[Bytes] = [self._ahead] if self._ahead else []
-            total = len(self._ahead)
-            while total < size and (chunk := next(self._chunks, None)) is not None:
-                pieces.append(chunk)
-                total += len(chunk)
-            self._ahead = memoryview(pieces[0] if len(pieces) == 1 else b"".join(pieces))
-        return self._ahead
+        ahead, room = self._ahead, memoryview(b"")
+        while len(ahead) < size and (chunk := next(self._chunks, None)) is not None:
+            total = len(ahead) + len(chunk)
+            if not ahead:
+                ahead = memoryview(chunk)
+                continue
+            if total > len(room):
+                # Chunks are copied as they come, so that the codec can reuse its one buffer.
+                wanted = min(size + READ_BYTES, max(2 * total, _FIRST_ROOM_BYTES))
+                room = memoryview(allocate(max(total, wanted))).cast("B")
+                room[: len(ahead)] = ahead
+            room[len(ahead) : total] = chunk
+            ahead = room[:total]
+        self._ahead = ahead
+        return ahead
 
     def skip(self, size: int) -> None:
         """Drops bytes that `peek` has shown."""

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from . import _storage as storage
 from ._arrays import record_batch, take_rows
-from ._encode import FEATURE_OVERHEAD_BYTES, bounded_batches
+from ._encode import FEATURE_OVERHEAD_BYTES, bounded_batches, estimated_bytes
 from ._errors import DataError
 from ._features import Kind
 from ._leaves import Leaf, check_named_columns, column_paths, leaves_of
@@ -25,6 +25,7 @@ from ._records import FRAMING_BYTES
 from ._tasks import Part
 
 _REMOTE_THREADS = 16
+_SAMPLES = 16
 
 _A = TypeVar("_A")
 _B = TypeVar("_B")
@@ -204,6 +205,17 @@ class ParquetSource:
                 sum(map(len, self._batches(parquet, counting, [part.where[1]]))) for part in parts
             ]
         return [part._replace(rows=rows) for part, rows in zip(parts, counts, strict=True)]
+
+    def sampled_size(self, parts: Sequence[Part]) -> int:
+        """The parts' size as records. Footers count a dictionary's strings once, so read rows."""
+        size, spacing = 0, max(1, -(-len(parts) // _SAMPLES))
+        for start in range(0, len(parts), spacing):
+            batch = next(replace(self, filter=None).read([parts[start]]), None)
+            row_bytes = 0 if batch is None else estimated_bytes(batch) // len(batch)
+            size += sum(
+                max(part.size, part.rows * row_bytes) for part in parts[start : start + spacing]
+            )
+        return size
 
     def read(self, parts: Sequence[Part]) -> Iterator[pa.RecordBatch]:
         for path, grouped in groupby(parts, key=lambda part: part.path):

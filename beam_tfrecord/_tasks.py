@@ -34,6 +34,7 @@ class Task:
     parts: list[Part]
     skipped_rows: int = 0
     shard_rows: tuple[int, ...] | None = None
+    buckets: int = 1  # of the shuffle that follows
 
 
 def tasks_by_size(parts: Sequence[Part], size: int) -> list[Task]:

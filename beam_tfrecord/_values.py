@@ -19,6 +19,7 @@ from ._arrays import (
     refuse_first,
     validity,
     view,
+    widen,
 )
 from ._errors import DataError
 from ._features import Kind
@@ -42,7 +43,7 @@ def as_large_binary(array: pa.Array) -> pa.LargeBinaryArray:
     else:
         is_large = array.type in (pa.large_binary(), pa.large_string())
         offsets = view(array, np.int64 if is_large else np.int32, extra=1)
-    return from_byte_strings(offsets.astype(np.int64, copy=False), array.buffers()[-1] or b"")
+    return from_byte_strings(widen(offsets), array.buffers()[-1] or b"")
 
 
 def zeros(kind: Kind, count: int) -> pa.Array:

@@ -17,11 +17,12 @@ from ._features import Kind
 from ._leaves import Leaf, item_type, wrapped_type
 from ._matching import match_files
 from ._ranges import FileRange
+from ._read_ahead import read_ahead
 from ._reader import Reader, without_damage
 
 __all__ = ["TFRecordDataset", "feature_spec"]
 
-_BATCH_BYTES = 1 << 20
+_BATCH_BYTES = 2 << 20
 _DTYPES = {Kind.INT64: tf.int64, Kind.FLOAT: tf.float32, Kind.BYTES: tf.string}
 
 
@@ -51,7 +52,7 @@ def TFRecordDataset(
 
     def chunks(pattern: bytes) -> Iterator[tuple[bytes, Any, Any]]:
         for file in match_files(os.fsdecode(pattern)):
-            for records in without_damage(reader.read(FileRange(file.path))):
+            for records in read_ahead(without_damage(reader.read(FileRange(file.path)))):
                 offsets, data = byte_strings(records)
                 yield (
                     data[offsets[0] : offsets[-1]].to_pybytes(),
@@ -66,13 +67,15 @@ def TFRecordDataset(
         handed_over = tf.data.Dataset.from_generator(
             chunks, args=(pattern,), output_signature=signature
         )
-        return handed_over.prefetch(1).map(_cut).prefetch(1).unbatch()
+        return handed_over.map(_cut).prefetch(2)
 
     names = _names(filenames)
     if num_parallel_reads is None:
-        return names.flat_map(read)
+        return names.flat_map(read).unbatch()
     cycle_length = None if num_parallel_reads == tf.data.AUTOTUNE else num_parallel_reads
-    return names.interleave(read, cycle_length, num_parallel_calls=num_parallel_reads)
+    return names.interleave(
+        lambda name: read(name).unbatch(), cycle_length, num_parallel_calls=num_parallel_reads
+    )
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

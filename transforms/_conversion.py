@@ -13,15 +13,16 @@ import apache_beam as beam
 from beam_tfrecord import _storage as storage
 from beam_tfrecord._errors import OptionError, check_count
 from beam_tfrecord._output import Output, ShardWriter
+from beam_tfrecord._parquet import ParquetSource
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._records import Records
 from beam_tfrecord._shard_names import ShardNames
 from beam_tfrecord._tasks import Part, Source, Task, positioned, tasks_by_shard, tasks_by_size
 
-from ._coders import Block, Numbered
+from . import _shuffle
+from ._coders import Block, Keyed, Numbered
 from ._counters import count
 from ._deferred import Deferred
-from ._shuffle import shuffle_blocks
 from ._sink import Outputs, abandoning, close_counted, finalize, write_blocks, write_counted
 from ._step import step
 from ._write import OutputOptions
@@ -60,6 +61,11 @@ class Conversion:
     outputs: Outputs
     first_output: int = 0  # the one that the route's first result goes to
 
+    @property
+    def knows_its_size(self) -> bool:
+        """Then a shuffle need not first hold and measure every block."""
+        return not self.source.is_known or isinstance(self.source.get(), ParquetSource)
+
     def tasks(self, shuffled: bool) -> list[Task]:
         outputs = self.outputs.get()
         for output in outputs:
@@ -71,9 +77,11 @@ class Conversion:
             output.check_writable()
         if shards:
             return tasks_by_shard(parts, shards, SHARD_BYTES)
-        return tasks_by_size(
-            parts, SHARD_BYTES // 4 if shuffled else _task_bytes(outputs[0], parts)
-        )
+        if not shuffled:
+            return tasks_by_size(parts, _task_bytes(outputs[0], parts))
+        size = source.sampled_size(parts) if isinstance(source, ParquetSource) else 0
+        buckets = size // _shuffle.BUCKET_BYTES + 1
+        return [replace(task, buckets=buckets) for task in tasks_by_size(parts, SHARD_BYTES // 4)]
 
     def records(self, task: Task) -> Iterator[tuple[int, int, Records]]:
         """The position of a shard, the number of its output, and records for it."""
@@ -137,7 +145,9 @@ class Convert(beam.PTransform):
         ]
         result = results[0] if len(results) == 1 else results | "Merge" >> beam.Flatten()
         if self._shuffle:
-            result = write_blocks(shuffle_blocks(result, self._seed), self.outputs, self._shards)
+            knows = all(item.knows_its_size for item in self._conversions.values())
+            shuffle = _shuffle.scatter_and_permute if knows else _shuffle.shuffle_blocks
+            result = write_blocks(shuffle(result, self._seed), self.outputs, self._shards)
         return finalize(result, self.outputs)
 
     def _convert(
@@ -151,7 +161,9 @@ class Convert(beam.PTransform):
             | f"Distribute{tag}" >> beam.GroupByKey()
         )
         if self._shuffle:
-            return tasks | f"ReadAndEncode{tag}" >> step(_blocks, conversion, gives=Numbered)
+            return tasks | f"ReadAndEncode{tag}" >> step(
+                _blocks, conversion, gives=Keyed if conversion.knows_its_size else Numbered
+            )
         return tasks | f"ReadEncodeAndWrite{tag}" >> step(_write, conversion)
 
 
@@ -159,12 +171,10 @@ def _plan(_: bytes, conversion: Conversion, shuffled: bool) -> list[tuple[int, T
     return [(task.position, task) for task in conversion.tasks(shuffled)]
 
 
-def _blocks(
-    group: tuple[int, Iterable[Task]], conversion: Conversion
-) -> Iterator[tuple[int, Block]]:
+def _blocks(group: tuple[int, Iterable[Task]], conversion: Conversion) -> Iterator[Any]:
     for task in group[1]:
         for _, index, records in conversion.records(task):
-            yield index, Block(records)
+            yield (index, task.buckets) if conversion.knows_its_size else index, Block(records)
 
 
 def _write(group: tuple[int, Iterable[Task]], conversion: Conversion) -> list[Any]:

@@ -64,10 +64,16 @@ def shuffle_blocks(blocks: beam.PCollection, seed: int | None) -> beam.PCollecti
         | "Measure" >> step(_measure, gives=tuple[int, int])
         | "Total" >> beam.CombinePerKey(sum)
     )
+    counting = step(
+        _with_bucket_count, BUCKET_BYTES, side_input=beam.pvalue.AsDict(sizes), gives=Keyed
+    )
+    return scatter_and_permute(blocks | "CountBuckets" >> counting, seed)
+
+
+def scatter_and_permute(blocks: beam.PCollection, seed: int | None) -> beam.PCollection:
+    """Each block is keyed by its output, and by how many buckets that output has."""
     return (
         blocks
-        | "CountBuckets"
-        >> step(_with_bucket_count, BUCKET_BYTES, side_input=beam.pvalue.AsDict(sizes), gives=Keyed)
         | "Scatter" >> step(_ScatterFn(seed), gives=Keyed)
         | "Group" >> beam.GroupByKey()
         | "Permute" >> step(_permute, seed, gives=Numbered)

@@ -10,6 +10,7 @@ cdef extern from "unaligned.h" nogil:
     uint64_t load64(const uint8_t* p)
     void store32(uint8_t* p, uint32_t value)
     void store64(uint8_t* p, uint64_t value)
+    void copy_bytes(uint8_t* to, const uint8_t* source, int64_t size)
 
 
 cdef struct Span:

@@ -11,7 +11,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memset
 
-from .buffers cimport Records, borrow_new, borrow_records, load64, store64
+from .buffers cimport Records, borrow_new, borrow_records, copy_bytes, load32, load64, store64
 from .key_table cimport Key, KeyTable, Slot, find_slot, make_room, same_key
 from .wire cimport *
 
@@ -113,6 +113,44 @@ cdef inline int64_t take_varints(Cursor run, uint8_t* out) noexcept nogil:
     return count
 
 
+cdef inline bint take_short_entry(Cursor entry, Key* key, Cursor* value) noexcept nogil:
+    """The usual spelling: a key and then a value, both with one-byte lengths."""
+    cdef const uint8_t* at = entry.at
+    cdef int64_t size = entry.end - at
+    if size < 4 or size > 127 or at[0] != KEY_TAG or at[1] > size - 4:
+        return False
+    key.name, key.size = at + 2, at[1]
+    at += 2 + at[1]
+    value.at, value.end = at + 2, entry.end
+    return at[0] == VALUE_TAG and at[1] == value.end - value.at
+
+
+cdef inline int64_t take_any_entry(Cursor entry, Key* key, Cursor* value) noexcept nogil:
+    """Finds the last key and value. Returns the number of values, or -1 if it is malformed."""
+    cdef Cursor part
+    cdef int64_t tag, values = 0
+    key.name, key.size = entry.at, 0
+    value.at = value.end = entry.at
+    while entry.at < entry.end:
+        tag = take_field(&entry, &part)
+        if tag == KEY_TAG:
+            key.name, key.size = part.at, part.end - part.at
+        elif tag == VALUE_TAG:
+            value[0] = part
+            values += 1
+        elif tag < 0:
+            return -1
+    return values
+
+
+cdef inline bint is_short_run(Cursor feature, int kind) noexcept nogil:
+    """The usual spelling: a list of that kind with one run, and one-byte lengths."""
+    cdef uint64_t size = feature.end - feature.at
+    return kind != NO_KIND and 4 <= size <= 127 and load32(feature.at) == (
+        kind << 3 | DELIMITED | (size - 2) << 8 | LIST_TAG << 16 | (size - 4) << 24
+    )
+
+
 cdef bint holds_feature_lists(Cursor lists) noexcept nogil:
     """Whether an Example's unknown field 2 begins as a SequenceExample's does."""
     cdef Cursor entry, part
@@ -196,7 +234,9 @@ cdef class Decoder:
 
     cdef inline int add_item(self, Level* level, int64_t index, int64_t end) except -1 nogil:
         if level.offsets.size or index != level.length or end != index + 1:
-            self.pad(level, index)
+            if (index != level.length or level.offsets.size + 8 > level.offsets.capacity
+                    or index >= level.present.capacity):
+                self.pad(level, index)
             push64(&level.offsets, end)
             level.present.data[index] = 1
             level.present.size += 1
@@ -237,7 +277,7 @@ cdef class Decoder:
         return slot.number
 
     cdef int find_entries(self, Cursor entries, bint is_list) except -1 nogil:
-        cdef Cursor entry, rest, part, value
+        cdef Cursor entry, value
         cdef int64_t tag, values
         cdef int32_t number, previous = self.previous
         cdef Key key
@@ -249,17 +289,10 @@ cdef class Decoder:
                 if tag < 0:
                     self.malformed()
                 continue
-            key.name, key.size, values = entry.at, 0, 0
-            value.at = value.end = entry.at
-            rest = entry
-            while rest.at < rest.end:
-                tag = take_field(&rest, &part)
-                if tag == KEY_TAG:
-                    key.name, key.size = part.at, part.end - part.at
-                elif tag == VALUE_TAG:
-                    value = part
-                    values += 1
-                elif tag < 0:
+            values = 1
+            if not take_short_entry(entry, &key, &value):
+                values = take_any_entry(entry, &key, &value)
+                if values < 0:
                     self.malformed()
 
             # Most files keep one order of keys, which saves the look-up.
@@ -295,52 +328,59 @@ cdef class Decoder:
         column.value = Cursor(self.scratch.data, self.scratch.data + self.scratch.size)
         return 0
 
-    cdef inline int append_list(self, Column* column, Cursor items) except -1 nogil:
-        cdef Cursor run
-        cdef int64_t tag, size, count
+    cdef inline int append_run(self, Column* column, Cursor run) except -1 nogil:
+        """Packed or lone numbers, or one value of bytes."""
+        cdef int64_t size = run.end - run.at, count = 1
         cdef Growable* values = &column.values
+        if column.kind == INT64:
+            self.reserve(values, 8 * size + 8)
+            if size == 1 and run.at[0] < 0x80:
+                store64(values.data + values.size, run.at[0])
+            else:
+                count = take_varints(run, values.data + values.size)
+            size = 8 * count
+        else:
+            self.reserve(values, size + 1)
+            copy_bytes(values.data + values.size, run.at, size)
+            if column.kind == FLOAT:
+                count = -1 if size & 3 else size >> 2
+            else:
+                self.reserve(&column.byte_offsets, 16 if column.count == 0 else 8)
+                if column.count == 0:
+                    push64(&column.byte_offsets, 0)
+                push64(&column.byte_offsets, values.size + size)
+        if count < 0:
+            self.malformed()
+        values.size += size
+        column.count += count
+        return 0
+
+    cdef int append_list(self, Column* column, Cursor items) except -1 nogil:
+        cdef Cursor run
+        cdef int64_t tag
         while items.at < items.end:
             tag = take_field(&items, &run)
             if tag < 0:
                 self.malformed()
-            size = run.end - run.at
-            if column.kind == INT64:
-                if (tag == LIST_TAG or tag == LONE_INT64_TAG) and size:
-                    self.reserve(values, 8 * size)
-                    if size == 1 and run.at[0] < 0x80:
-                        push64(values, run.at[0])
-                        column.count += 1
-                        continue
-                    count = take_varints(run, values.data + values.size)
-                    if count < 0:
-                        self.malformed()
-                    values.size += 8 * count
-                    column.count += count
-            elif tag == LIST_TAG or tag == LONE_FLOAT_TAG and column.kind == FLOAT:
-                self.reserve(values, size + 1)
-                memcpy(values.data + values.size, run.at, size)
-                values.size += size
-                if column.kind == FLOAT:
-                    if size & 3:
-                        self.malformed()
-                    column.count += size >> 2
-                else:
-                    self.reserve(&column.byte_offsets, 16 if column.count == 0 else 8)
-                    if column.count == 0:
-                        push64(&column.byte_offsets, 0)
-                    push64(&column.byte_offsets, values.size)
-                    column.count += 1
+            if (tag == LIST_TAG or tag == LONE_INT64_TAG and column.kind == INT64
+                    or tag == LONE_FLOAT_TAG and column.kind == FLOAT):
+                self.append_run(column, run)
         return 0
 
     cdef inline int append_feature(self, Column* column, Cursor feature, int64_t cell) except -1 nogil:
+        if not is_short_run(feature, column.kind):
+            return self.append_any_feature(column, feature, cell)
+        self.append_run(column, Cursor(feature.at + 4, feature.end))
+        return self.add_item(&column.cells, cell, column.count)
+
+    cdef int append_any_feature(self, Column* column, Cursor feature, int64_t cell) except -1 nogil:
         cdef Cursor rest = feature, items
         cdef const uint8_t* field
-        cdef int64_t tag, kind = NO_KIND, fields = 0
+        cdef int64_t tag, kind = NO_KIND
         # The kinds are a oneof: lists of one kind add up, and another kind starts afresh.
         while rest.at < rest.end:
             field = rest.at
             tag = take_field(&rest, &items)
-            fields += 1
             if tag < 0:
                 self.malformed()
             if tag & 7 == DELIMITED and tag >> 3 <= INT64 and tag >> 3 != kind:
@@ -351,18 +391,10 @@ cdef class Decoder:
             if column.kind != NO_KIND:
                 self.wrong_kind(column, kind)
             column.kind = kind
-        if fields == 1:
-            self.append_list(column, items)
-        else:
-            self.append_lists(column, feature)
-        return self.add_item(&column.cells, cell, column.count)
-
-    cdef int append_lists(self, Column* column, Cursor feature) except -1 nogil:
-        cdef Cursor items
         while feature.at < feature.end:
-            if take_field(&feature, &items) == column.kind << 3 | DELIMITED:
+            if take_field(&feature, &items) == kind << 3 | DELIMITED:
                 self.append_list(column, items)
-        return 0
+        return self.add_item(&column.cells, cell, column.count)
 
     cdef int append_steps(self, Column* column) except -1 nogil:
         cdef Cursor steps = column.value, feature

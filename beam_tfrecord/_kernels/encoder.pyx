@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
-from .buffers cimport Span, borrow, borrow_new, borrow_offsets, load64, store64
+from .buffers cimport Span, borrow, borrow_new, borrow_offsets, copy_bytes, load64, store64
 from .wire cimport *
 
 cdef enum:
@@ -221,7 +221,7 @@ cdef inline uint8_t* write_scalar(uint8_t* out, const Column* column, int64_t ro
     elif column.kind == FLOAT:
         memcpy(out, column.values + 4 * row, 4)
     else:
-        memcpy(out, column.values + column.byte_offsets[row], payload)
+        copy_bytes(out, column.values + column.byte_offsets[row], payload)
     return out + payload
 
 

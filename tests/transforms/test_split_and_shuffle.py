@@ -106,6 +106,17 @@ def test_a_bucket_does_not_grow_with_the_input(monkeypatch):
         assert 40_000 < counters["bytes_before_compression"] / counters["shuffle_buckets"] <= 50_000
 
 
+def test_the_composites_buckets_are_bounded_although_footers_understate(monkeypatch):
+    monkeypatch.setattr(_shuffle, "BUCKET_BYTES", 200_000)
+    path = parquet(
+        "x.parquet", {"id": range(4000), "text": ["x" * 1000] * 4000}, row_group_size=100
+    )
+    paths, counters = run(lambda root: root | bt.ParquetToTFRecord(path, "o", shuffle=True, seed=0))
+    assert counters["bytes_before_compression"] / counters["shuffle_buckets"] < 220_000
+    order = bt.decode_examples(list(bt.read_records(paths)))["id"].flatten().to_numpy()
+    assert abs(np.corrcoef(order, np.arange(4000))[0, 1]) < 0.07
+
+
 def test_a_seed_repeats_the_order_and_none_does_not():
     first, again, other, unseeded, unseeded_again = (
         shuffled(seed, 2000)[0].tolist() for seed in (1, 1, 2, None, None)
