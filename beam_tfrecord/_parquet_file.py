@@ -163,7 +163,7 @@ class ParquetFile:
     ) -> pa.RecordBatch:
         for name in self.range_indexes.keys() & columns:
             labels = self.range_indexes[name][row : row + len(batch)]
-            values = from_numbers(np.arange(labels.start, labels.stop, labels.step, np.int64))
+            values = from_numbers(np.arange(labels.start, labels.stop, labels.step, dtype=np.int64))
             schema = batch.schema.append(self.schema.field(name))
             batch = record_batch([*batch.columns, values], schema, len(batch))
         return batch
