@@ -6,7 +6,7 @@ TFX_PYTHON ?= python3
 FUZZ_SECONDS ?= 600
 
 KERNELS = $(wildcard beam_tfrecord/_kernels/*.pyx beam_tfrecord/_kernels/*.pxd beam_tfrecord/_kernels/*.h)
-INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python
 PYTEST_FLAGS ?= --quiet --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-tfx lint bench fuzz test-sanitized clean
@@ -21,7 +21,7 @@ test: $(VENV)/tools
 # `python -m pytest` would let the checkout shadow the installed package.
 test-tfx:
 	$(TFX_PYTHON) -c 'import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())' \
-		$(PYTEST_FLAGS) --tfx -m "not system"
+		$(PYTEST_FLAGS) --tfx -m "not system" $(TESTS)
 
 # mypy must see the three folders as the one package that they are installed as.
 lint: $(VENV)/tools

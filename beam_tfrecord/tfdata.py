@@ -50,24 +50,21 @@ def TFRecordDataset(
         batch_bytes=buffer_size or _BATCH_BYTES,
     )
 
-    def chunks(pattern: bytes) -> Iterator[tuple[bytes, Any, Any]]:
+    def chunks(pattern: bytes) -> Iterator[tuple[Any, Any, Any]]:
         for file in match_files(os.fsdecode(pattern)):
             for records in read_ahead(without_damage(reader.read(FileRange(file.path)))):
                 offsets, data = byte_strings(records)
-                yield (
-                    data[offsets[0] : offsets[-1]].to_pybytes(),
-                    offsets[:-1] - offsets[0],
-                    np.diff(offsets),
-                )
+                used = np.frombuffer(data, np.uint8)[: offsets[-1]]
+                yield used, offsets[:-1] - offsets[-1], np.diff(offsets)
 
     def read(pattern: tf.Tensor) -> tf.data.Dataset:
         positions = tf.TensorSpec([None], tf.int64)
-        signature = (tf.TensorSpec([], tf.string), positions, positions)
+        signature = (tf.TensorSpec([None], tf.uint8), positions, positions)
         # One buffer and its offsets cross from Python; TensorFlow cuts the records out.
         handed_over = tf.data.Dataset.from_generator(
             chunks, args=(pattern,), output_signature=signature
         )
-        return handed_over.map(_cut).prefetch(2)
+        return handed_over.prefetch(2).map(_cut)
 
     names = _names(filenames)
     if num_parallel_reads is None:
@@ -80,7 +77,9 @@ def TFRecordDataset(
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def _cut(data: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    return tf.strings.substr(data, starts, lengths)
+    """Bytes cross from Python far faster as numbers than as a string. Serialized, they are a
+    string again, behind a header; so `starts` count back from the end."""
+    return tf.strings.substr(tf.io.serialize_tensor(data), starts, lengths)
 
 
 def _names(filenames: Any) -> tf.data.Dataset:

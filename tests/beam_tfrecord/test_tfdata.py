@@ -69,6 +69,11 @@ def test_it_works_with_tensorflows_own_steps(files):
     )
 
 
+def test_empty_records_at_either_end():
+    for records in ([b""] * 3, [b"", b"a", b""]):
+        assert items(TFRecordDataset(write("x", records))) == records
+
+
 def test_codec_names_and_errors():
     assert (
         items(TFRecordDataset(write("x.zst", [b"a"]), "ZSTD"))
