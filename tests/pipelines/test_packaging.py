@@ -90,9 +90,10 @@ def test_the_portable_runner_with_a_worker_pool_that_has_only_the_wheel(with_the
         pool_port,
     ]
     os.mkdir("elsewhere")
+    only_its_own = {**os.environ, "PATH": str(python.parent)}  # The pool starts plain `python`.
     with (
         serving(service, job_port, tmp_path / "service.log"),
-        serving(pool, pool_port, tmp_path / "pool.log", cwd="elsewhere"),
+        serving(pool, pool_port, tmp_path / "pool.log", cwd="elsewhere", env=only_its_own),
     ):
         assert_round_trip(
             "--runner=PortableRunner",
