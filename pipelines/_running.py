@@ -57,7 +57,8 @@ def run(job: Convert, options: PipelineOptions, arguments: Namespace, started: f
         raise OptionError(
             "A local runner ignores --dry_run and --template_location, and would run the job."
         )
-    if local:
+    # Beam 2.78's local gRPC workers have lost large elements in a shuffle, on a busy machine.
+    if local and not arguments.shuffle:
         _use_every_core(options, arguments.rest, parts)
     with _beam_log(verbose, local), _cleaning_up(outputs, local), _progress(parts, local):
         try:
@@ -79,10 +80,13 @@ def run(job: Convert, options: PipelineOptions, arguments: Namespace, started: f
         "counters"
     ]:
         totals[counter.key.metric.name] = totals.get(counter.key.metric.name, 0) + counter.result
+    read, written = totals.get("rows_read", 0), totals.get("records_written", 0)
+    if local and read != written:
+        raise Error(
+            f"The runner lost records: {read:,} were read, and {written:,} written. Run it again."
+        )
     sizes = [size for output in outputs for size in output.existing_shards().values()]
-    print_summary(
-        totals.get("records_written", 0), len(sizes), sum(sizes), time.monotonic() - started
-    )
+    print_summary(written, len(sizes), sum(sizes), time.monotonic() - started)
 
 
 def _use_every_core(options: PipelineOptions, flags: list[str], parts: list[Part]) -> None:

@@ -17,7 +17,7 @@ from beam_tfrecord._origin import Origin, without_origin
 from ._blocks import from_blocks, to_blocks
 from ._coders import Block
 from ._counters import count
-from ._dead_letters import BAD, CanSetAside, GoodAndBad, good_and_bad
+from ._dead_letters import BAD, CanSetAside, good_and_bad
 from ._gather import batching_resolution
 from ._step import step, with_second_outputs
 
@@ -41,7 +41,7 @@ class RecordBatchToExamples(CanSetAside):
     def display_data(self) -> dict[str, str]:
         return {"mapping": self._mapping.describe()}
 
-    def expand(self, batches: beam.PCollection) -> beam.PCollection | GoodAndBad:
+    def expand(self, batches: beam.PCollection) -> Any:
         encoding = step(_encode, self._mapping, self._sets_aside, gives=Block, shows=self)
         blocks, bad = with_second_outputs(batches, "Encode", encoding, BAD)
         return self._result(from_blocks(blocks), bad)
@@ -113,7 +113,7 @@ class ExamplesToRecordBatches(CanSetAside):
         columns = "all" if self._schema is None else ", ".join(self._schema.names)[:500]
         return {"columns": columns, "mapping": self._mapping.describe()}
 
-    def expand(self, records: beam.PCollection) -> beam.PCollection | GoodAndBad:
+    def expand(self, records: beam.PCollection) -> Any:
         blocks = to_blocks(records, batching_resolution(records))
         options = self._schema, self._mapping, self._sequences, self._sets_aside
         decoding = step(_decode, *options, gives=pa.RecordBatch, shows=self)

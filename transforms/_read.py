@@ -110,7 +110,7 @@ class ReadFromTFRecord(_ReadFiles):
     def display_data(self) -> dict[str, Any]:
         return {"pattern": str(self._pattern), **super().display_data()}
 
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection | GoodAndBad:
+    def expand(self, begin: beam.pvalue.PBegin) -> Any:
         start = begin.pipeline | "Start" >> beam.Impulse()
         return self._read(
             start | "Match" >> step(_match_deferred, self._pattern, not self._validate)
@@ -138,7 +138,7 @@ class ReadAllFromTFRecord(_ReadFiles):
         reader = Reader(compression_type, max_record_bytes, skip_damaged=skip_damaged)
         super().__init__(coder, reader, with_filename, redistribute, split_bytes)
 
-    def expand(self, patterns: beam.PCollection) -> beam.PCollection | GoodAndBad:
+    def expand(self, patterns: beam.PCollection) -> Any:
         return self._read(patterns | "Match" >> step(_match, True))
 
 

@@ -15,7 +15,7 @@ from beam_tfrecord._row_types import feature_forms, infer_schema
 from beam_tfrecord._rows import row_bytes, rows_to_batch
 
 from ._counters import count
-from ._dead_letters import BAD, CanSetAside, GoodAndBad, good_and_bad
+from ._dead_letters import BAD, CanSetAside, good_and_bad
 from ._gather import GatherFn, batching_resolution
 from ._step import step, with_second_outputs
 
@@ -43,7 +43,7 @@ class RowsToRecordBatches(CanSetAside):
             "columns": "inferred" if self._schema is None else ", ".join(self._schema.names)[:500]
         }
 
-    def expand(self, rows: beam.PCollection) -> beam.PCollection | GoodAndBad:
+    def expand(self, rows: beam.PCollection) -> Any:
         convert = _ToBatchesFn(self._schema, self._sets_aside, batching_resolution(rows))
         converting = step(convert, gives=pa.RecordBatch, shows=self)
         batches, bad, forms = with_second_outputs(rows, "Convert", converting, BAD, _FORMS)
