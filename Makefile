@@ -7,7 +7,7 @@ FUZZ_SECONDS ?= 600
 
 KERNELS = $(wildcard beam_tfrecord/_kernels/*.pyx beam_tfrecord/_kernels/*.pxd beam_tfrecord/_kernels/*.h)
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python
-PYTEST_FLAGS ?= --quiet --numprocesses 2 --dist loadfile
+PYTEST_FLAGS ?= --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-tfx lint bench fuzz test-sanitized clean
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,7 +49,9 @@ def _run(arguments: Namespace) -> bool:
         return _verify.verify(arguments)
     if arguments.command == "convert":
         started = time.monotonic()
-        from ._convert import convert  # It loads Beam.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Beam's dependencies have much to say as they load.
+            from ._convert import convert
 
         convert(arguments, started)
     else:

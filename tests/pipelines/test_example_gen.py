@@ -37,6 +37,11 @@ THREE_WAYS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def without_pytests_flags(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["test"])  # TFX parses them as its own.
+
+
 def do(executor, component, folder, make_pipeline=pipeline):
     """Runs an executor on a component's properties. Gives the artifact and `num_instances`."""
     artifact, root = standard_artifacts.Examples(), make_pipeline()

@@ -15,6 +15,7 @@ from servers import free_port, serving
 
 pytestmark = pytest.mark.system
 UV = Path(sys.executable).with_name("uv")
+OUR_PYTHON = "{}.{}".format(*sys.version_info)
 LOOPBACK_ONLY = ROOT / "tests" / "support" / "loopback_only.py"
 
 
@@ -49,15 +50,9 @@ def with_the_wheel(sdist, tmp_path_factory):
             folder,
             sdist,
         )
-        call(
-            UV,
-            "pip",
-            "install",
-            "--python",
-            python,
-            *folder.glob("*.whl"),
-            f"apache-beam=={beam.__version__}",
-        )
+        # A worker pool needs the launcher's Beam, which older Pythons may not have.
+        pin = [f"apache-beam=={beam.__version__}"] if version == OUR_PYTHON else []
+        call(UV, "pip", "install", "--python", python, *folder.glob("*.whl"), *pin)
         return python
 
     return environment
@@ -73,7 +68,7 @@ def assert_the_main_job_runs(python):
 
 
 def test_the_portable_runner_with_a_worker_pool_that_has_only_the_wheel(with_the_wheel, tmp_path):
-    python = with_the_wheel("{}.{}".format(*sys.version_info))
+    python = with_the_wheel(OUR_PYTHON)
     job_port, pool_port = free_port(), free_port()
     service = [
         sys.executable,
