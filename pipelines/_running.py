@@ -70,6 +70,8 @@ def run(job: Convert, options: PipelineOptions, arguments: Namespace, started: f
                 return
             state = result.wait_until_finish()
         except Exception as error:
+            if str(error).startswith("KeyboardInterrupt"):  # Beam wraps one that strikes in a step.
+                raise KeyboardInterrupt from None
             if verbose:
                 raise
             raise _without_beam(error) from None
