@@ -77,12 +77,15 @@ def megabytes(size: float) -> str:
 
 
 def run_command(words: Iterable[str], cap: int = 0) -> tuple[float, int]:
-    """Seconds and peak resident bytes of `beam-tfrecord`. Linux enforces `cap` on its data."""
+    """Seconds and peak resident bytes of `beam-tfrecord`. It is killed if they pass `cap`."""
     # Through a small process, since a child's peak starts at the size of the one that forked it.
     launcher = (
-        "import resource, subprocess, sys\n"
-        f"if {cap}: resource.setrlimit(resource.RLIMIT_DATA, ({cap}, {cap}))\n"
-        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)\n"
+        "import psutil, resource, sys, time\n"
+        "child = psutil.Popen(sys.argv[1:], stdout=open('/dev/null', 'w'))\n"
+        f"while {cap} and child.poll() is None:\n"
+        f"    if child.memory_info().rss > {cap}: child.kill()\n"
+        "    time.sleep(0.01)\n"
+        "assert child.wait() == 0\n"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     started = time.perf_counter()
