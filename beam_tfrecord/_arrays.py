@@ -1,6 +1,7 @@
 """Moves flat arrays between Arrow, NumPy and plain buffers, without copying."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -89,6 +90,14 @@ def widen(offsets: NDArray[Any]) -> Indices:
     wide = np.frombuffer(allocate(8 * len(offsets)), np.int64)
     wide[:] = offsets
     return wide
+
+
+@lru_cache(maxsize=1)
+def counting(length: int) -> Indices:
+    """0, 1, 2 and so on. A batch's scalar columns share it as their offsets."""
+    shared = np.arange(length, dtype=np.int64)
+    shared.flags.writeable = False
+    return shared
 
 
 def offsets_of(lengths: NDArray[Any]) -> Indices:

@@ -3,10 +3,9 @@
 import enum
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
-from ._arrays import Indices, Mask
+from ._arrays import Indices, Mask, counting
 
 
 class Kind(enum.IntEnum):
@@ -38,7 +37,7 @@ class Level:
     present: Mask | None = None  # None: all
 
     def explicit_offsets(self) -> Indices:
-        return np.arange(self.length + 1, dtype=np.int64) if self.offsets is None else self.offsets
+        return counting(self.length + 1) if self.offsets is None else self.offsets
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from beam_tfrecord._reader import Reader
 from beam_tfrecord._record_source import RecordSource
 from beam_tfrecord._records import Records
 from beam_tfrecord.transforms import ParquetToTFRecord
-from beam_tfrecord.transforms._conversion import Conversion, Convert, conversion_outputs
+from beam_tfrecord.transforms._conversion import Conversion, conversion_outputs
+from beam_tfrecord.transforms._convert import Job
 from beam_tfrecord.transforms._deferred import Deferred
 from beam_tfrecord.transforms._parquet_to_tfrecord import optional_splitter
 from beam_tfrecord.transforms._write import OutputOptions
@@ -212,7 +213,7 @@ def _output_options(arguments: Namespace) -> dict[str, Any]:
     }
 
 
-def _from_parquet(inputs: list[str], output: str, arguments: Namespace) -> Convert:
+def _from_parquet(inputs: list[str], output: str, arguments: Namespace) -> Job:
     _refuse(arguments, "Parquet input", "skip_damaged")
     options = {
         **_given(arguments, "columns", "split_key", "shuffle", "seed", *_ENCODING_FLAGS),
@@ -222,10 +223,10 @@ def _from_parquet(inputs: list[str], output: str, arguments: Namespace) -> Conve
         "null_items": _null_items(arguments.null_items),
         "splits": _as_dict("--split", arguments.split),
     }
-    return ParquetToTFRecord(inputs, output, partitions=not arguments.no_partitions, **options)
+    return ParquetToTFRecord(inputs, output, partitions=not arguments.no_partitions, **options)._job
 
 
-def _from_records(inputs: list[str], output: str, reader: Reader, arguments: Namespace) -> Convert:
+def _from_records(inputs: list[str], output: str, reader: Reader, arguments: Namespace) -> Job:
     _refuse(
         arguments,
         "TFRecord input, whose bytes stay as they are",
@@ -240,9 +241,7 @@ def _from_records(inputs: list[str], output: str, reader: Reader, arguments: Nam
     )
     source = Deferred(partial(RecordSource, reader=reader), inputs)
     conversion = Conversion(source, splitter.split if splitter else _unsplit, outputs)
-    return Convert(
-        {"": conversion}, outputs.get()[0].names.count, arguments.shuffle, arguments.seed
-    )
+    return Job({"": conversion}, outputs.get()[0].names.count, arguments.shuffle, arguments.seed)
 
 
 def _unsplit(records: Records) -> list[Records]:

@@ -27,7 +27,8 @@ from beam_tfrecord._errors import Error, OptionError, first_line
 from beam_tfrecord._output import Output
 from beam_tfrecord._tasks import Part
 from beam_tfrecord.transforms import _counters as counters
-from beam_tfrecord.transforms._conversion import SHARD_BYTES, Convert
+from beam_tfrecord.transforms._conversion import SHARD_BYTES
+from beam_tfrecord.transforms._convert import Convert, Job
 
 from ._runners import is_local, runner_name
 from ._terminal import hiding_other_output, print_summary, progress_bar
@@ -38,7 +39,7 @@ _STOP_SECONDS = 10
 _OUR_ERROR = re.compile(r"beam_tfrecord\.[\w.]+: ([^\n]+(?:\n[^\n]+)??) \[while running ")
 
 
-def run(job: Convert, options: PipelineOptions, arguments: Namespace, started: float) -> None:
+def run(job: Job, options: PipelineOptions, arguments: Namespace, started: float) -> None:
     verbose = arguments.verbose
     standard = options.view_as(StandardOptions)
     if standard.runner is None or runner_name(options) == "fnapi":
@@ -57,13 +58,13 @@ def run(job: Convert, options: PipelineOptions, arguments: Namespace, started: f
         raise OptionError(
             "A local runner ignores --dry_run and --template_location, and would run the job."
         )
-    # Beam 2.78's local gRPC workers have lost large elements in a shuffle, on a busy machine.
+    # One worker shuffles in its own memory, which beats moving the records between several.
     if local and not arguments.shuffle:
         _use_every_core(options, arguments.rest, parts)
     with _beam_log(verbose, local), _cleaning_up(outputs, local), _progress(parts, local):
         try:
             pipeline = beam.Pipeline(options=options)
-            pipeline | "Convert" >> job
+            pipeline | "Convert" >> Convert(job)
             result = pipeline.run()
             if only_builds:
                 print("The job graph was built, and not run.")

@@ -26,7 +26,6 @@ from beam_tfrecord._shard_names import ShardNames
 from beam_tfrecord._split import Splitter, key_bytes
 from beam_tfrecord._values import to_values
 from beam_tfrecord.transforms._conversion import with_size_limit
-from beam_tfrecord.transforms._counters import count
 from beam_tfrecord.transforms._write import OutputOptions
 
 # No value may fail here: the user's options may leave its column out, or cast it.
@@ -43,7 +42,6 @@ def split_outputs(options: OutputOptions, folders: list[str]) -> list[Output]:
 class StockRoute:
     mapping: Mapping
     splitter: Splitter | None
-    metrics_namespace: str
 
     def __call__(self, batch: pa.RecordBatch) -> list[Records]:
         # The stock executor knows nothing of pandas, and writes its index as any other column.
@@ -52,7 +50,6 @@ class StockRoute:
         }
         batch = batch.replace_schema_metadata(metadata)
         records = encode(batch, self.mapping)
-        count("num_instances", len(records), self.metrics_namespace)
         if self.splitter is None:
             return [records]
         with naming_the_file(batch):

@@ -25,7 +25,8 @@ from beam_tfrecord._errors import OptionError
 from beam_tfrecord._mapping import Fill, Mapping
 from beam_tfrecord._parquet import ParquetSource
 from beam_tfrecord._split import Splitter
-from beam_tfrecord.transforms._conversion import Conversion, Convert
+from beam_tfrecord.transforms._conversion import Conversion
+from beam_tfrecord.transforms._convert import Convert, Job
 from beam_tfrecord.transforms._deferred import Deferred
 from beam_tfrecord.transforms._parquet import parquet_source
 from beam_tfrecord.transforms._write import OutputOptions
@@ -85,13 +86,9 @@ def _pack_options(options: Dict[str, Any]) -> example_gen_pb2.CustomConfig:
     def as_json(value: Any) -> Any:
         if isinstance(value, bytes):
             return {"$bytes": base64.b64encode(value).decode()}
-        return (
-            value.item()
-            if hasattr(value, "item")
-            else dict(value)
-            if isinstance(value, Dict)
-            else list(value)
-        )
+        if isinstance(value, Dict):
+            return dict(value)
+        return value.item() if hasattr(value, "item") else list(value)
 
     text = json.dumps({_OPTIONS_KEY: options}, sort_keys=True, default=as_json)
     config = example_gen_pb2.CustomConfig()
@@ -153,7 +150,7 @@ class Executor(BaseBeamExecutor):
         )
         try:
             with pipeline:
-                pipeline | "ParquetToExamples" >> job
+                pipeline | "ParquetToExamples" >> Convert(job)
         except Exception:
             for output in job.outputs.get():
                 output.discard_staging()
@@ -178,9 +175,10 @@ def _splitter(config: example_gen_pb2.SplitConfig) -> Splitter | None:
 
 def _job(
     settings: _Settings, patterns: dict[str, str], splitter: Splitter | None, folders: list[str]
-) -> Convert:
+) -> Job:
     outputs = Deferred(partial(split_outputs, settings.output), folders)
-    route = StockRoute(settings.mapping, splitter, write_split.METRICS_NAMESPACE)
+    route = StockRoute(settings.mapping, splitter)
+    counter = write_split.METRICS_NAMESPACE, "num_instances"
     source = ParquetSource(
         (),
         settings.mapping,
@@ -191,10 +189,12 @@ def _job(
         descend=False,  # TFX's cache would not notice a change inside a folder.
     )
     conversions = {
-        name: Conversion(parquet_source(pattern, source, validate=True), route, outputs, index)
+        name: Conversion(
+            parquet_source(pattern, source, validate=True), route, outputs, index, counter
+        )
         for index, (name, pattern) in enumerate(patterns.items())
     }
-    return Convert(conversions, settings.output.num_shards, settings.shuffle, settings.seed)
+    return Job(conversions, settings.output.num_shards, settings.shuffle, settings.seed)
 
 
 class ParquetExampleGen(FileBasedExampleGen):

@@ -1,6 +1,7 @@
 """The PTransforms. Import them from `beam_tfrecord`."""
 
 from ._examples import ExamplesToRecordBatches, RecordBatchToExamples
+from ._flush_race import stop_timed_flushes
 from ._parquet import ReadParquetBatches
 from ._parquet_to_tfrecord import ParquetToTFRecord
 from ._read import ReadAllFromTFRecord, ReadFromTFRecord
@@ -21,3 +22,5 @@ __all__ = [
     "SplitExamples",
     "WriteToTFRecord",
 ]
+
+stop_timed_flushes()

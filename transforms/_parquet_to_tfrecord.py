@@ -16,7 +16,8 @@ from beam_tfrecord._parquet import ParquetSource
 from beam_tfrecord._records import Records
 from beam_tfrecord._split import Splitter
 
-from ._conversion import Conversion, Convert, conversion_outputs
+from ._conversion import Conversion, conversion_outputs
+from ._convert import Convert, Job
 from ._deferred import Deferred, PathOrProvider
 from ._parquet import as_filter, parquet_source
 from ._write import IfExists, OutputOptions
@@ -119,4 +120,4 @@ class ParquetToTFRecord(Convert):
         )
         conversion = Conversion(parquet_source(pattern, source, validate), route, outputs)
         shards = outputs.get()[0].names.count if outputs.is_known else options.num_shards
-        super().__init__({"": conversion}, shards, shuffle, seed)
+        super().__init__(Job({"": conversion}, shards, shuffle, seed))

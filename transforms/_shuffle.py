@@ -64,9 +64,7 @@ def shuffle_blocks(blocks: beam.PCollection, seed: int | None) -> beam.PCollecti
         | "Measure" >> step(_measure, gives=tuple[int, int])
         | "Total" >> beam.CombinePerKey(sum)
     )
-    counting = step(
-        _with_bucket_count, BUCKET_BYTES, side_input=beam.pvalue.AsDict(sizes), gives=Keyed
-    )
+    counting = step(_with_bucket_count, side_input=beam.pvalue.AsDict(sizes), gives=Keyed)
     return scatter_and_permute(blocks | "CountBuckets" >> counting, seed)
 
 
@@ -80,13 +78,46 @@ def scatter_and_permute(blocks: beam.PCollection, seed: int | None) -> beam.PCol
     )
 
 
+def shuffle_in_memory(batches: list[Records], seed: int | None, output: int) -> Iterator[Records]:
+    """The same two steps without a runner. It empties `batches`, to hold each record only once."""
+    buckets: list[list[Records]] = [
+        [] for _ in range(bucket_count(sum(map(framed_bytes, batches))))
+    ]
+    random = _generator(seed, output)
+    while batches:
+        for bucket, piece in zip(
+            buckets, _scatter(batches.pop(), len(buckets), random), strict=True
+        ):
+            bucket.append(piece)
+    while buckets:
+        yield from _in_random_order(join(buckets.pop()), random)
+
+
+def _scatter(records: Records, buckets: int, random: np.random.Generator) -> list[Records]:
+    if buckets == 1:
+        return [records]
+    return partition(records, random.integers(buckets, size=len(records)), buckets)
+
+
+def _in_random_order(records: Records, random: np.random.Generator) -> Iterator[Records]:
+    count("shuffle_buckets")
+    order = random.permutation(len(records))
+    for part in np.array_split(order, framed_bytes(records) // (BATCH_BYTES // 2) + 1):
+        if len(part):
+            yield records.take(from_numbers(part))
+
+
 def _measure(element: Numbered) -> list[tuple[int, int]]:
     return [(element[0], framed_bytes(element[1].records))]
 
 
-def _with_bucket_count(element: Numbered, bucket_bytes: int, sizes: Any) -> list[Keyed]:
+def bucket_count(size: int) -> int:
+    return size // BUCKET_BYTES + 1
+
+
+def _with_bucket_count(element: Numbered, sizes: Any) -> list[Keyed]:
     output, block = element
-    return [((output, sizes.get(output, 0) // bucket_bytes + 1), block)]
+    return [((output, bucket_count(sizes.get(output, 0))), block)]
 
 
 def _fingerprint(records: Records) -> int:
@@ -119,17 +150,12 @@ class _ScatterFn(GatherFn):
         elements.sort(key=lambda element: element[0])
         for (output, buckets), group in groupby(elements, key=lambda element: element[0]):
             records = join([block.records for _, block in group])
-            pieces = [records]
-            if buckets > 1:
-                # Every bundle has the same seed, so their records must set them apart.
-                self._scattered += 1
-                random = _generator(self._seed, self._scattered, _fingerprint(records))
-                pieces = partition(records, random.integers(buckets, size=len(records)), buckets)
-            yield from (
-                ((output, bucket), Block(piece))
-                for bucket, piece in enumerate(pieces)
-                if len(piece)
-            )
+            # Every bundle has the same seed, so their records must set them apart.
+            self._scattered += 1
+            random = _generator(self._seed, self._scattered, _fingerprint(records))
+            for bucket, piece in enumerate(_scatter(records, buckets, random)):
+                if len(piece):
+                    yield (output, bucket), Block(piece)
 
 
 def _permute(
@@ -141,9 +167,5 @@ def _permute(
         pieces.sort(key=_fingerprint)
     records = join(pieces)
     del pieces
-    count("shuffle_buckets")
-    order = _generator(seed, 0, output, bucket).permutation(len(records))
-    for part in np.array_split(
-        order, min(len(order), framed_bytes(records) // (BATCH_BYTES // 2) + 1)
-    ):
-        yield output, Block(records.take(from_numbers(part)))
+    for batch in _in_random_order(records, _generator(seed, 0, output, bucket)):
+        yield output, Block(batch)

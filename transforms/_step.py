@@ -15,6 +15,10 @@ class UnhintedFn(beam.DoFn):
     gives: Any = Any
     shows: dict[str, Any] | None = None
 
+    def __dir__(self) -> list[str]:
+        """Beam inspects every method listed here, eight times over, for state that we have not."""
+        return ["process"]
+
     def default_type_hints(self) -> IOTypeHints:
         return IOTypeHints.empty()
 

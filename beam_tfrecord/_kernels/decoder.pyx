@@ -11,8 +11,10 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memset
 
-from .buffers cimport Records, borrow_new, borrow_records, copy_bytes, load32, load64, store64
+from .buffers cimport Records, borrow_new, borrow_records, copy_bytes, load64, store64
+from .entries cimport holds_feature_lists, is_short_run, take_any_entry, take_short_entry
 from .key_table cimport Key, KeyTable, Slot, find_slot, make_room, same_key
+from .varints cimport take_varints
 from .wire cimport *
 
 cdef enum:
@@ -77,86 +79,32 @@ cdef inline void push64(Growable* buffer, int64_t value) noexcept nogil:
     buffer.size += 8
 
 
-cdef inline int64_t take_varints(Cursor run, uint8_t* out) noexcept nogil:
-    """Parses a packed run into `out`. Returns the count, or -1 if it is malformed."""
-    cdef int64_t count = 0, i, start, stop
-    cdef uint64_t ends, value = 0
-    # Find all the last bytes in a window first: no value then waits for the one before it.
-    while run.end - run.at >= 72:
-        ends = 0
-        for i in range(8):
-            value = ~load64(run.at + 8 * i) & 0x8080808080808080ULL
-            ends |= (value * 0x0002040810204081ULL) >> 56 << 8 * i
-        start = 0
-        while ends:
-            stop = trailing_zeros(ends) + 1
-            if stop - start > 8:
-                break
-            value = load64(run.at + start) & (0x7F7F7F7F7F7F7F7FULL >> (64 - 8 * (stop - start)))
-            value -= (value & 0x7F007F007F007F00ULL) >> 1
-            value = (value & 0x00003FFF00003FFFULL) | (value & 0x3FFF00003FFF0000ULL) >> 2
-            store64(out + 8 * count, (value & 0x0FFFFFFFULL) | (value >> 32) << 28)
-            count += 1
-            start = stop
-            ends &= ends - 1
-        run.at += start
-        if ends or start == 0:  # Nine or ten bytes, as negative numbers take.
-            if not take_varint(&run, &value):
-                return -1
-            store64(out + 8 * count, value)
-            count += 1
-    while run.at < run.end:
-        if not take_varint(&run, &value):
-            return -1
-        store64(out + 8 * count, value)
-        count += 1
-    return count
-
-
-cdef inline bint take_short_entry(Cursor entry, Key* key, Cursor* value) noexcept nogil:
-    """The usual spelling: a key and then a value, both with one-byte lengths."""
-    cdef const uint8_t* at = entry.at
-    cdef int64_t size = entry.end - at
-    if size < 4 or size > 127 or at[0] != KEY_TAG or at[1] > size - 4:
+cdef inline bint append_one_value(Column* column, Cursor run) noexcept nogil:
+    """The usual run, of a single value. False if it is another, or if a buffer must grow."""
+    cdef int64_t size = run.end - run.at, used = column.values.size, count = column.count
+    cdef int64_t offsets_used = column.byte_offsets.size
+    cdef uint8_t* out = column.values.data
+    cdef uint8_t* offsets = column.byte_offsets.data
+    cdef uint64_t value = 0
+    if used + size + 8 > column.values.capacity:
         return False
-    key.name, key.size = at + 2, at[1]
-    at += 2 + at[1]
-    value.at, value.end = at + 2, entry.end
-    return at[0] == VALUE_TAG and at[1] == value.end - value.at
-
-
-cdef inline int64_t take_any_entry(Cursor entry, Key* key, Cursor* value) noexcept nogil:
-    """Finds the last key and value. Returns the number of values, or -1 if it is malformed."""
-    cdef Cursor part
-    cdef int64_t tag, values = 0
-    key.name, key.size = entry.at, 0
-    value.at = value.end = entry.at
-    while entry.at < entry.end:
-        tag = take_field(&entry, &part)
-        if tag == KEY_TAG:
-            key.name, key.size = part.at, part.end - part.at
-        elif tag == VALUE_TAG:
-            value[0] = part
-            values += 1
-        elif tag < 0:
-            return -1
-    return values
-
-
-cdef inline bint is_short_run(Cursor feature, int kind) noexcept nogil:
-    """The usual spelling: a list of that kind with one run, and one-byte lengths."""
-    cdef uint64_t size = feature.end - feature.at
-    return kind != NO_KIND and 4 <= size <= 127 and load32(feature.at) == (
-        kind << 3 | DELIMITED | (size - 2) << 8 | LIST_TAG << 16 | (size - 4) << 24
-    )
-
-
-cdef bint holds_feature_lists(Cursor lists) noexcept nogil:
-    """Whether an Example's unknown field 2 begins as a SequenceExample's does."""
-    cdef Cursor entry, part
-    if take_field(&lists, &entry) != ENTRY_TAG:
-        return False
-    return take_field(&entry, &part) in (KEY_TAG, VALUE_TAG)
+    if column.kind == INT64:
+        if not take_varint(&run, &value) or run.at != run.end:
+            return False
+        store64(out + used, value)
+        size = 8
+    elif column.kind == FLOAT:
+        if size != 4:
+            return False
+        memcpy(out + used, run.at, 4)
+    else:
+        if offsets_used + 8 > column.byte_offsets.capacity:
+            return False
+        copy_bytes(out + used, run.at, size)
+        store64(offsets + offsets_used, used + size)
+        column.byte_offsets.size = offsets_used + 8
+    column.values.size, column.count = used + size, count + 1
+    return True
 
 
 @cython.final
@@ -233,14 +181,15 @@ cdef class Decoder:
         return 0
 
     cdef inline int add_item(self, Level* level, int64_t index, int64_t end) except -1 nogil:
-        if level.offsets.size or index != level.length or end != index + 1:
-            if (index != level.length or level.offsets.size + 8 > level.offsets.capacity
-                    or index >= level.present.capacity):
+        cdef int64_t length = level.length, used = level.offsets.size
+        if used or index != length or end != index + 1:
+            if index != length or used + 8 > level.offsets.capacity or index >= level.present.capacity:
                 self.pad(level, index)
-            push64(&level.offsets, end)
+                used = level.offsets.size
+            level.offsets.size, level.present.size = used + 8, index + 1
+            store64(level.offsets.data + used, end)
             level.present.data[index] = 1
-            level.present.size += 1
-        level.length += 1
+        level.length = index + 1
         return 0
 
     # Step one: find each key's last entry
@@ -328,16 +277,13 @@ cdef class Decoder:
         column.value = Cursor(self.scratch.data, self.scratch.data + self.scratch.size)
         return 0
 
-    cdef inline int append_run(self, Column* column, Cursor run) except -1 nogil:
+    cdef int append_run(self, Column* column, Cursor run) except -1 nogil:
         """Packed or lone numbers, or one value of bytes."""
         cdef int64_t size = run.end - run.at, count = 1
         cdef Growable* values = &column.values
         if column.kind == INT64:
             self.reserve(values, 8 * size + 8)
-            if size == 1 and run.at[0] < 0x80:
-                store64(values.data + values.size, run.at[0])
-            else:
-                count = take_varints(run, values.data + values.size)
+            count = take_varints(run, values.data + values.size)
             size = 8 * count
         else:
             self.reserve(values, size + 1)
@@ -370,7 +316,9 @@ cdef class Decoder:
     cdef inline int append_feature(self, Column* column, Cursor feature, int64_t cell) except -1 nogil:
         if not is_short_run(feature, column.kind):
             return self.append_any_feature(column, feature, cell)
-        self.append_run(column, Cursor(feature.at + 4, feature.end))
+        cdef Cursor run = Cursor(feature.at + 4, feature.end)
+        if not append_one_value(column, run):
+            self.append_run(column, run)
         return self.add_item(&column.cells, cell, column.count)
 
     cdef int append_any_feature(self, Column* column, Cursor feature, int64_t cell) except -1 nogil:

@@ -1,7 +1,8 @@
 """Writes tf.Example and tf.SequenceExample records from columns. wire.pxd draws the layout.
 
-The first pass measures every row, a column at a time. The second writes, a row at a time, so
-a wide store may run past its field: the next field, or the slack at the end, takes the excess.
+The first pass measures every row, and the second writes. Both go down one column at a time, so
+that their loops are short and predictable; the second in tiles of rows that stay in the cache.
+A wide store may run past its field: the next field, or the slack after the row, takes the excess.
 """
 
 from libc.stdint cimport int64_t, uint8_t, uint64_t
@@ -9,11 +10,15 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
 from .buffers cimport Span, borrow, borrow_new, borrow_offsets, copy_bytes, load64, store64
+from .varints cimport measure_varints, write_varint, write_varints
 from .wire cimport *
 
 cdef enum:
     WIDE_COPY = 32
-    SLACK = 64
+    SLACK = 192  # more than an entry with one-byte lengths, and a wide store after it
+    TILE_ROWS = 128
+    TILE_BYTES = 1 << 18
+    MAX_TILED_ROW_BYTES = 1 << 15
     # What stands between a key and its one value, when all lengths take one byte:
     # 12 length, kind length, 0A length.
     SHORT_HEADERS = 6
@@ -34,10 +39,10 @@ cdef struct Column:
     const int64_t* byte_offsets  # value -> bytes
     const uint8_t* values
     int64_t* payloads            # measured bytes of each cell's values; NULL for plain scalars
-    const uint8_t* head          # the entry's tag, a byte for its length, and the key field
-    int64_t key_size             # of the key field
-    int64_t short_payload        # the largest value whose entry needs only one-byte lengths
-    uint64_t short_headers       # SHORT_HEADERS for a value of no bytes
+    const uint8_t* key           # the whole field, followed by WIDE_COPY spare bytes
+    int64_t key_size
+    int64_t short_payload        # the largest scalar that needs only one-byte lengths and a wide copy
+    int64_t width                # the payload of every scalar, if they are alike; or else 0
 
 
 cdef int bind(Column* column, feature, int64_t rows, allocate, list keep) except -1:
@@ -69,13 +74,11 @@ cdef int bind(Column* column, feature, int64_t rows, allocate, list keep) except
         column.present = span.start
 
     column.key_size = field_size(len(name))
-    cdef uint8_t* head = borrow(bytearray(2 + column.key_size + WIDE_COPY), keep).start
-    head[0] = ENTRY_TAG
-    memcpy(put_header(head + 2, KEY_TAG, len(name)), <const char*>name, len(name))
-    column.head = head
-    column.short_payload = 127 - column.key_size - SHORT_HEADERS
-    column.short_headers = (
-        VALUE_TAG | 4 << 8 | <uint64_t>kind_tag(column) << 16 | 2 << 24 | <uint64_t>LIST_TAG << 32
+    cdef uint8_t* key = borrow(bytearray(column.key_size + WIDE_COPY), keep).start
+    memcpy(put_header(key, KEY_TAG, len(name)), <const char*>name, len(name))
+    column.key = key
+    column.short_payload = (
+        127 - column.key_size - SHORT_HEADERS if column.key_size <= WIDE_COPY else -1
     )
     return 0
 
@@ -96,23 +99,6 @@ cdef inline int64_t scalar_payload(const Column* column, int64_t value) noexcept
     if column.kind == FLOAT:
         return 4
     return column.byte_offsets[value + 1] - column.byte_offsets[value]
-
-
-cdef int64_t measure_varints(const uint8_t* values, int64_t count) noexcept nogil:
-    cdef int64_t i, size = count
-    cdef uint64_t value, bits = 0
-    # Additions and shifts alone, so that the compiler vectorizes it. Right below 2**28.
-    for i in range(count):
-        value = load64(values + 8 * i)
-        bits |= value
-        size += (
-            ((value + 0x0FFFFF80) >> 28) + ((value + 0x0FFFC000) >> 28) + ((value + 0x0FE00000) >> 28)
-        )
-    if bits >> 28:
-        size = 0
-        for i in range(count):
-            size += varint_size(load64(values + 8 * i))
-    return size
 
 
 cdef int64_t measure_cell(Column* column, int64_t cell) noexcept nogil:
@@ -143,25 +129,40 @@ cdef inline int64_t entry_size(const Column* column, int64_t value_size) noexcep
     return field_size(column.key_size + field_size(value_size))
 
 
-cdef void measure_column(Column* shared, int64_t rows, int64_t* sizes) noexcept nogil:
-    """Adds the size of the column's entry to that of each row."""
-    cdef Column copy = shared[0]  # The compiler then knows that `sizes` cannot overlap it.
-    cdef Column* column = &copy
+cdef int64_t common_width(const Column* column, int64_t rows) noexcept nogil:
+    if column.kind != INT64:
+        return 4 if column.kind == FLOAT else 0
+    cdef uint64_t bits = 0
+    cdef int64_t row, start = 0
+    while start < rows and bits < 0x80:
+        for row in range(start, min(start + TILE_ROWS, rows)):
+            bits |= load64(column.values + 8 * row)
+        start += TILE_ROWS
+    return bits < 0x80
+
+
+cdef inline int64_t scalar_entry_size(const Column* column, int64_t payload) noexcept nogil:
+    if payload <= column.short_payload:
+        return 2 + column.key_size + SHORT_HEADERS + payload
+    return entry_size(column, field_size(field_size(payload)))
+
+
+cdef void measure_scalars(Column column, int64_t rows, int64_t* sizes) noexcept nogil:
+    """With a copy of the column, the compiler knows that no store changes it."""
+    cdef int64_t row, size = scalar_entry_size(&column, column.width)
+    cdef int64_t null_size = entry_size(&column, 0) if column.keep_nulls else 0
+    for row in range(rows):
+        if not column.width:
+            size = scalar_entry_size(&column, scalar_payload(&column, row))
+        sizes[row] += size + ((null_size - size) & -<int64_t>is_null(&column, row))
+
+
+cdef void measure_lists(Column* column, int64_t rows, int64_t* sizes) noexcept nogil:
     cdef int64_t row, step, size
-    cdef int64_t null_size = entry_size(column, 0) if column.keep_nulls else 0
-    cdef int64_t short_size = 2 + column.key_size + SHORT_HEADERS
-    if column.payloads == NULL:
-        for row in range(rows):
-            size = scalar_payload(column, row)
-            if size <= column.short_payload:
-                size += short_size
-            else:
-                size = entry_size(column, field_size(field_size(size)))
-            sizes[row] += null_size if is_null(column, row) else size
-        return
     for row in range(rows):
         if is_null(column, row):
-            sizes[row] += null_size
+            if column.keep_nulls:
+                sizes[row] += entry_size(column, 0)
         elif column.steps == NULL:
             sizes[row] += entry_size(column, measure_cell(column, row))
         else:
@@ -173,56 +174,69 @@ cdef void measure_column(Column* shared, int64_t rows, int64_t* sizes) noexcept 
 
 # Writing
 
-cdef uint64_t[9] CONTINUATION_BITS = [
-    0, 0, 0x80, 0x8080, 0x808080, 0x80808080, 0x8080808080, 0x808080808080, 0x80808080808080
-]
-
-
-cdef inline uint8_t* write_varint(uint8_t* out, uint64_t value) noexcept nogil:
-    """Free of branches on the length, which real data makes unpredictable."""
-    if value >> 56:
-        return put_varint(out, value)
-    cdef int64_t size = varint_size(value)
-    if value >> 28:
-        value = (value & 0x0FFFFFFFULL) | (value & 0x00FFFFFFF0000000ULL) << 4
-    value += 3 * (value & 0x0FFFC0000FFFC000ULL)  # moves those bits up by two
-    value += value & 0x3F803F803F803F80ULL        # and these by one
-    store64(out, value | CONTINUATION_BITS[size])
-    return out + size
+# Rows that are being written, and where each has got to.
+cdef struct Tile:
+    int64_t first
+    int64_t count
+    uint8_t* ends[TILE_ROWS]
 
 
 cdef inline uint8_t* write_key(uint8_t* out, const Column* column, int64_t value_size) noexcept nogil:
     """Everything in an entry that comes before its value's body."""
     out = put_header(out, ENTRY_TAG, column.key_size + field_size(value_size))
-    memcpy(out, column.head + 2, column.key_size)
+    memcpy(out, column.key, column.key_size)
     return put_header(out + column.key_size, VALUE_TAG, value_size)
 
 
-cdef inline uint8_t* write_scalar(uint8_t* out, const Column* column, int64_t row) noexcept nogil:
-    cdef int64_t payload = scalar_payload(column, row), key_size = column.key_size
-    if payload <= column.short_payload:
-        if key_size + 2 <= WIDE_COPY:
-            memcpy(out, column.head, WIDE_COPY)
-        else:
-            memcpy(out, column.head, key_size + 2)
-        out[1] = key_size + SHORT_HEADERS + payload
-        # One multiplication adds the payload to all three lengths.
-        store64(out + 2 + key_size, column.short_headers + payload * 0x010001000100ULL)
-        out += 2 + key_size + SHORT_HEADERS
-    else:
-        out = write_key(out, column, field_size(field_size(payload)))
-        out = put_header(out, kind_tag(column), field_size(payload))
-        out = put_header(out, LIST_TAG, payload)
-    if column.kind == INT64:
-        if payload == 1:
-            out[0] = column.values[8 * row]
-        else:
-            write_varint(out, load64(column.values + 8 * row))
+cdef inline void write_value(
+    uint8_t* out, const Column* column, int64_t row, int64_t payload
+) noexcept nogil:
+    if column.width == 1:
+        out[0] = column.values[8 * row]
+    elif column.kind == INT64:
+        write_varint(out, load64(column.values + 8 * row), payload)
     elif column.kind == FLOAT:
         memcpy(out, column.values + 4 * row, 4)
     else:
         copy_bytes(out, column.values + column.byte_offsets[row], payload)
+
+
+cdef uint8_t* write_any_scalar(uint8_t* out, const Column* column, int64_t row) noexcept nogil:
+    if is_null(column, row):
+        return write_key(out, column, 0) if column.keep_nulls else out
+    cdef int64_t payload = scalar_payload(column, row)
+    out = write_key(out, column, field_size(field_size(payload)))
+    out = put_header(out, kind_tag(column), field_size(payload))
+    out = put_header(out, LIST_TAG, payload)
+    write_value(out, column, row, payload)
     return out + payload
+
+
+cdef inline void write_scalars(const Column* shared, Tile* tile, int kind, int64_t width) noexcept nogil:
+    """Callers pass constants for the last two, and so get a loop without those branches."""
+    cdef Column column = shared[0]
+    column.kind, column.width = kind, width
+    cdef uint8_t[WIDE_COPY] key
+    memcpy(key, column.key, WIDE_COPY)
+    cdef uint64_t empty_headers = (
+        VALUE_TAG | 4 << 8 | <uint64_t>kind_tag(&column) << 16 | 2 << 24 | <uint64_t>LIST_TAG << 32
+    )
+    cdef int64_t i, row, payload, kept, first = tile.first, head = 2 + column.key_size + SHORT_HEADERS
+    cdef uint8_t* out
+    for i in range(tile.count):
+        out, row = tile.ends[i], first + i
+        payload = width if width else scalar_payload(&column, row)
+        if payload > column.short_payload or column.keep_nulls and is_null(&column, row):
+            tile.ends[i] = write_any_scalar(out, shared, row)
+            continue
+        # Nulls come at random, so one is written like any value, and then not kept.
+        kept = <int64_t>is_null(&column, row) - 1
+        out[0], out[1] = ENTRY_TAG, head - 2 + payload
+        memcpy(out + 2, key, WIDE_COPY)
+        # One multiplication adds the payload to all three lengths.
+        store64(out + head - SHORT_HEADERS, empty_headers + payload * 0x010001000100ULL)
+        write_value(out + head, &column, row, payload)
+        tile.ends[i] = out + ((head + payload) & kept)
 
 
 cdef uint8_t* write_feature(uint8_t* out, const Column* column, int64_t cell) noexcept nogil:
@@ -245,8 +259,7 @@ cdef uint8_t* write_feature(uint8_t* out, const Column* column, int64_t cell) no
             memcpy(out, values + 4 * first, payload)
             out += payload
         else:
-            for i in range(first, last):
-                out = write_varint(out, load64(values + 8 * i))
+            out = write_varints(out, values + 8 * first, last - first)
     return out
 
 
@@ -261,23 +274,33 @@ cdef uint8_t* write_feature_list(uint8_t* out, const Column* column, int64_t row
     return out
 
 
-cdef uint8_t* write_entries(
-    uint8_t* out, const Column* column, int64_t count, int64_t row
-) noexcept nogil:
-    cdef const Column* end = column + count
-    while column < end:
+cdef void write_lists(const Column* column, Tile* tile) noexcept nogil:
+    cdef int64_t i, row
+    cdef uint8_t* out
+    for i in range(tile.count):
+        out, row = tile.ends[i], tile.first + i
         if is_null(column, row):
             if column.keep_nulls:
                 out = write_key(out, column, 0)
-        elif column.payloads == NULL:
-            out = write_scalar(out, column, row)
         elif column.steps == NULL:
             out = write_key(out, column, feature_size(column, column.payloads[row]))
             out = write_feature(out, column, row)
         else:
             out = write_feature_list(out, column, row)
-        column += 1
-    return out
+        tile.ends[i] = out
+
+
+cdef void write_column(const Column* column, Tile* tile) noexcept nogil:
+    if column.payloads != NULL:
+        write_lists(column, tile)
+    elif column.kind == BYTES:
+        write_scalars(column, tile, BYTES, 0)
+    elif column.kind == FLOAT:
+        write_scalars(column, tile, FLOAT, 4)
+    elif column.width:
+        write_scalars(column, tile, INT64, 1)
+    else:
+        write_scalars(column, tile, INT64, 0)
 
 
 cdef class Columns:
@@ -305,10 +328,53 @@ cdef class Columns:
         cdef int64_t i
         memset(self.sizes, 0, self.rows * 8)
         for i in range(self.count):
-            measure_column(&self.at[i], self.rows, self.sizes)
+            if self.at[i].payloads == NULL:
+                self.at[i].width = common_width(&self.at[i], self.rows)
+                measure_scalars(self.at[i], self.rows, self.sizes)
+            else:
+                measure_lists(&self.at[i], self.rows, self.sizes)
 
-    cdef uint8_t* write(self, uint8_t* out, uint8_t tag, int64_t row) noexcept nogil:
-        return write_entries(put_header(out, tag, self.sizes[row]), self.at, self.count, row)
+    cdef void write(self, Tile* tile, uint8_t tag) noexcept nogil:
+        cdef int64_t i
+        for i in range(tile.count):
+            tile.ends[i] = put_header(tile.ends[i], tag, self.sizes[tile.first + i])
+        for i in range(self.count):
+            write_column(&self.at[i], tile)
+
+
+cdef void start_tile(Tile* tile, const int64_t* offsets, int64_t rows, uint8_t* scratch) noexcept nogil:
+    """Takes the next rows that fit in the scratch, each with its slack. That may be none."""
+    cdef int64_t row = tile.first, used = 0, size
+    tile.count = 0
+    while row < rows and tile.count < TILE_ROWS:
+        size = offsets[row + 1] - offsets[row] + SLACK
+        if used + size > TILE_BYTES or size > MAX_TILED_ROW_BYTES:
+            break
+        tile.ends[tile.count] = scratch + used
+        tile.count += 1
+        used += size
+        row += 1
+
+
+cdef void write_rows(
+    Columns context, Columns lists, const int64_t* offsets, uint8_t* data, uint8_t* scratch
+) noexcept nogil:
+    cdef Tile tile
+    cdef int64_t i, size
+    cdef bint in_place
+    tile.first = 0
+    while tile.first < context.rows:
+        start_tile(&tile, offsets, context.rows, scratch)
+        in_place = tile.count == 0
+        if in_place:  # A large row is not worth a copy, and the rows after it are its slack.
+            tile.count, tile.ends[0] = 1, data + offsets[tile.first]
+        context.write(&tile, FEATURES_TAG)
+        if lists.count:
+            lists.write(&tile, FEATURE_LISTS_TAG)
+        for i in range(0 if in_place else tile.count):
+            size = offsets[tile.first + i + 1] - offsets[tile.first + i]
+            memcpy(data + offsets[tile.first + i], tile.ends[i] - size, size)
+        tile.first += tile.count
 
 
 def encode_records(int64_t rows, list features, list feature_lists, allocate):
@@ -332,11 +398,9 @@ def encode_records(int64_t rows, list features, list feature_lists, allocate):
 
     data = allocate(offsets[rows] + SLACK)
     cdef uint8_t* out = borrow_new(data, offsets[rows] + SLACK, keep)
+    cdef uint8_t* scratch = borrow_new(allocate(TILE_BYTES), TILE_BYTES, keep)
     with nogil:
-        for row in range(rows):
-            out = context.write(out, FEATURES_TAG, row)
-            if lists.count:
-                out = lists.write(out, FEATURE_LISTS_TAG, row)
+        write_rows(context, lists, offsets, out, scratch)
     return offsets_buffer, data
 
 

@@ -1,10 +1,12 @@
 import os
+import time
 
 import apache_beam as beam
 import pyarrow as pa
 import pytest
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
+from apache_beam.runners.worker import data_plane
 
 import beam_tfrecord as bt
 import loopback_only
@@ -15,6 +17,7 @@ from beam_tfrecord.transforms._coders import Block, BlockCoder
 from helpers import (
     JOB_FLAGS,
     assert_round_trip,
+    collect,
     create,
     dataflow_flags,
     distributed_input,
@@ -26,6 +29,33 @@ WHEEL = "beam_tfrecord-0.1.0-cp311-cp311-linux_x86_64.whl"
 
 def test_several_worker_processes():
     assert_round_trip("--direct_running_mode=multi_processing", "--direct_num_workers=2")
+
+
+def test_worker_threads_lose_nothing_to_a_timed_flush(monkeypatch):
+    """A flush that dawdles after sending its buffer would lose what is written meanwhile."""
+    start_flusher = data_plane.PeriodicThread.__init__
+    open_stream = data_plane._GrpcDataChannel.output_stream
+
+    def often(thread, interval, *arguments):
+        start_flusher(thread, 0.01, *arguments)
+
+    def dawdling(*arguments):
+        stream = open_stream(*arguments)
+        send = stream._flush_callback
+        stream._flush_callback = lambda data: (send(data), time.sleep(0.02))
+        return stream
+
+    monkeypatch.setattr(data_plane.PeriodicThread, "__init__", often)
+    monkeypatch.setattr(data_plane._GrpcDataChannel, "output_stream", dawdling)
+
+    def slowly(_):
+        for number in range(100):
+            time.sleep(0.002)
+            yield pa.table({"id": [number]})
+
+    steps = beam.FlatMap(slowly) | bt.RecordBatchToExamples() | bt.WriteToTFRecord("x@1")
+    collect(lambda root: root | beam.Impulse() | steps, "--direct_running_mode=multi_threading")
+    assert len(list(bt.read_records("x@1"))) == 100
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_batches_stay_whole_from_file_to_file(redistribute):
 
 
 def test_redistribution_spreads_one_gzip_file_over_the_workers():
-    ours("x.gz", [bytes(1 << 20)] * 12)
+    ours("x.gz", [bytes(1 << 20)] * 80)
     flags = "--direct_num_workers=2", "--direct_running_mode=multi_threading"
 
     class Worker(beam.DoFn):
@@ -61,7 +61,7 @@ def test_redistribution_spreads_one_gzip_file_over_the_workers():
     for redistribute, workers in [(False, 1), (True, 2)]:
         read = bt.ReadFromTFRecord("x.gz", redistribute=redistribute)
         bundles = collect(lambda root, read=read: root | read | beam.ParDo(Worker()), *flags)
-        assert len(set(bundles)) == workers
+        assert len(bundles) == 80 and len(set(bundles)) == workers
 
 
 def test_read_all_takes_patterns_and_can_name_the_files():

@@ -16,6 +16,7 @@ WEIGHTS = {"train": 5, "eval": 2, "test": 3}
 TABLE = pa.table(
     {"id": range(600), "user": [f"u{number % 40}" for number in range(600)], "day": [0, 1, 2] * 200}
 )
+ID = pa.schema([("id", pa.int64())])
 RECORDS = bt.encode_examples(TABLE).to_pylist()
 
 
@@ -106,15 +107,38 @@ def test_a_bucket_does_not_grow_with_the_input(monkeypatch):
         assert 40_000 < counters["bytes_before_compression"] / counters["shuffle_buckets"] <= 50_000
 
 
-def test_the_composites_buckets_are_bounded_although_footers_understate(monkeypatch):
+# One local worker shuffles in its own memory, and several through the runner.
+each_shuffle = pytest.mark.parametrize("workers", [1, 2])
+
+
+def converted(path, output, workers, **options):
+    job = bt.ParquetToTFRecord(path, output, shuffle=True, **options)
+    paths, counters = run(lambda root: root | job, f"--direct_num_workers={workers}")
+    shards = [bt.decode_examples(list(bt.read_records(path)), ID) for path in paths]
+    return [shard["id"].to_pylist() for shard in shards], counters
+
+
+@each_shuffle
+def test_the_composite_mixes_in_bounded_buckets_although_footers_understate(workers, monkeypatch):
     monkeypatch.setattr(_shuffle, "BUCKET_BYTES", 200_000)
-    path = parquet(
-        "x.parquet", {"id": range(4000), "text": ["x" * 1000] * 4000}, row_group_size=100
-    )
-    paths, counters = run(lambda root: root | bt.ParquetToTFRecord(path, "o", shuffle=True, seed=0))
+    columns = {"id": range(4000), "text": ["x" * 1000] * 4000}
+    path = parquet("x.parquet", columns, row_group_size=100)
+    shards, counters = converted(path, "o", workers, seed=0)
     assert counters["bytes_before_compression"] / counters["shuffle_buckets"] < 220_000
-    order = bt.decode_examples(list(bt.read_records(paths)))["id"].flatten().to_numpy()
+    order = np.concatenate(shards)
+    assert sorted(order) == list(range(4000))
     assert abs(np.corrcoef(order, np.arange(4000))[0, 1]) < 0.07
+    assert (abs(np.diff(order)) == 1).sum() < 12
+
+
+@each_shuffle
+@pytest.mark.parametrize("rows", [0, 2, 1000])
+def test_shuffled_shards_are_even_and_a_seed_repeats_them(workers, rows):
+    path = parquet("x.parquet", pa.table({"id": range(rows)}, ID))
+    first, again, other = (converted(path, "o@3", workers, seed=seed)[0] for seed in (1, 1, 2))
+    assert sorted(map(len, first)) == [(rows + turn) // 3 for turn in range(3)]
+    assert sorted(number for shard in first for number in shard) == list(range(rows))
+    assert first == again and (first != other or rows < 3)
 
 
 def test_a_seed_repeats_the_order_and_none_does_not():

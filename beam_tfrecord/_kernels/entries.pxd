@@ -1,0 +1,53 @@
+# Recognizes the parts of a map entry. wire.pxd draws the layout.
+
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+
+from .buffers cimport load32
+from .key_table cimport Key
+from .wire cimport *
+
+
+cdef inline bint take_short_entry(Cursor entry, Key* key, Cursor* value) noexcept nogil:
+    """The usual spelling: a key and then a value, both with one-byte lengths."""
+    cdef const uint8_t* at = entry.at
+    cdef int64_t size = entry.end - at
+    if size < 4 or size > 127 or at[0] != KEY_TAG or at[1] > size - 4:
+        return False
+    key.name, key.size = at + 2, at[1]
+    at += 2 + at[1]
+    value.at, value.end = at + 2, entry.end
+    return at[0] == VALUE_TAG and at[1] == value.end - value.at
+
+
+cdef inline int64_t take_any_entry(Cursor entry, Key* key, Cursor* value) noexcept nogil:
+    """Finds the last key and value. Returns the number of values, or -1 if it is malformed."""
+    cdef Cursor part
+    cdef int64_t tag, values = 0
+    key.name, key.size = entry.at, 0
+    value.at = value.end = entry.at
+    while entry.at < entry.end:
+        tag = take_field(&entry, &part)
+        if tag == KEY_TAG:
+            key.name, key.size = part.at, part.end - part.at
+        elif tag == VALUE_TAG:
+            value[0] = part
+            values += 1
+        elif tag < 0:
+            return -1
+    return values
+
+
+cdef inline bint is_short_run(Cursor feature, int kind) noexcept nogil:
+    """The usual spelling: a list of that kind with one run, and one-byte lengths."""
+    cdef uint64_t size = feature.end - feature.at
+    return kind != NO_KIND and 4 <= size <= 127 and load32(feature.at) == (
+        kind << 3 | DELIMITED | (size - 2) << 8 | LIST_TAG << 16 | (size - 4) << 24
+    )
+
+
+cdef inline bint holds_feature_lists(Cursor lists) noexcept nogil:
+    """Whether an Example's unknown field 2 begins as a SequenceExample's does."""
+    cdef Cursor entry, part
+    if take_field(&lists, &entry) != ENTRY_TAG:
+        return False
+    return take_field(&entry, &part) in (KEY_TAG, VALUE_TAG)
