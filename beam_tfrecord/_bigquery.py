@@ -46,6 +46,8 @@ def _parse(text: str) -> Any:
             return json.loads(text)
         except ValueError as error:
             raise OptionError(f"The BigQuery schema is not valid JSON: {error}.") from None
+    if "{" in text:
+        raise OptionError("The BigQuery schema has other text before its JSON. Remove that.")
     columns = (column.split(":") for column in text.split(",") if column.strip())
     return [
         dict(zip(("name", "type", "mode"), map(str.strip, parts), strict=False))
@@ -63,8 +65,8 @@ def _fields(items: Iterable[Any]) -> list[pa.Field]:
 
 def _field(item: Any) -> pa.Field:
     name = _get(item, "name")
-    type_name = str(_get(item, "type") or _get(item, "field_type")).upper()
-    mode = str(_get(item, "mode") or "NULLABLE").upper()
+    type_name = str(_get(item, "type") or _get(item, "field_type")).strip().upper()
+    mode = str(_get(item, "mode") or "NULLABLE").strip().upper()
     if not name:
         raise OptionError(f"A field of the BigQuery schema has no name: {item!r}.")
     for word, known in ((type_name, (*_TYPES, *_RECORDS)), (mode, _MODES)):
@@ -78,8 +80,18 @@ def _field(item: Any) -> pa.Field:
         else _TYPES[type_name]
     )
     if pa.types.is_decimal(data_type) and (precision := _get(item, "precision")):
-        decimal = pa.decimal128 if int(precision) <= 38 else pa.decimal256
-        data_type = decimal(int(precision), int(_get(item, "scale") or 0))
+        data_type = _decimal(name, precision, _get(item, "scale") or 0)
     return pa.field(
         name, pa.list_(data_type) if mode == "REPEATED" else data_type, mode != "REQUIRED"
     )
+
+
+def _decimal(name: str, precision: Any, scale: Any) -> pa.DataType:
+    try:
+        decimal = pa.decimal128 if int(precision) <= 38 else pa.decimal256
+        return decimal(int(precision), int(scale))
+    except (OverflowError, TypeError, ValueError):
+        raise OptionError(
+            f'The BigQuery field "{name}" cannot have the precision {precision!r} and the scale '
+            f"{scale!r}. Give whole numbers, up to 76."
+        ) from None

@@ -88,11 +88,9 @@ def _match(pattern: str, allow_none: bool, allow_gaps: bool) -> list[Match]:
         for file, root, parts in candidates
         if _is_data(file.path[len(root) :].split("/"), parts)
     )
-    for file, _, _ in candidates:
-        if _LOOKS_LIKE_DATA.search(file.path) and file.path not in {
-            match.path for match in matches
-        }:
-            _LOG.warning("%s is skipped, as its name starts with _. Name it to read it.", file.path)
+    left_out = {file.path for file, _, _ in candidates} - {match.path for match in matches}
+    for path in sorted(filter(_LOOKS_LIKE_DATA.search, left_out)):
+        _LOG.warning("%s is skipped, as its name starts with _. Name it to read it.", path)
     if matches:
         return matches
     if not is_folder and not candidates and "," in pattern:

@@ -172,8 +172,8 @@ class ShardWriter:
         self._file, self._shards = None, []
 
 
-def publish(outputs: Sequence[Output], shards: Iterable[Shard]) -> list[list[str]]:
-    """Gives staged shards their final names, and returns those of each output.
+def publish(outputs: Sequence[Output], shards: Iterable[Shard]) -> list[str]:
+    """Gives staged shards their final names, and returns those.
 
     It may run again after it failed or succeeded. Nothing is renamed until every output has been
     checked, and nothing is deleted until every new shard is in place.
@@ -187,7 +187,7 @@ def publish(outputs: Sequence[Output], shards: Iterable[Shard]) -> list[list[str
         publication.rename()
     for publication in publications:
         publication.tidy_up()
-    return [publication.paths for publication in publications]
+    return [path for publication in publications for path in publication.paths]
 
 
 class _Publication:

@@ -95,11 +95,9 @@ class ParquetSource:
                 for group, (rows, size) in enumerate(footer.row_groups)
                 if rows
             ]
-            return (
-                self._passing(parts, file, count_rows)
-                if parts and self.filter is not None
-                else parts
-            )
+            if parts and self.filter is not None:
+                return self._passing(parts, file, count_rows)
+            return parts
 
         by_file = _in_parallel(file_parts, range(len(matches)), matches[0].path)
         return [part for parts in by_file for part in parts]
@@ -170,8 +168,7 @@ class ParquetSource:
                     if known is not kind:
                         raise DataError(
                             f'The feature "{name}" would be {known.label} from {where} '
-                            f"({other.type}) "
-                            f"but {kind.label} from {path} ({leaf.type}).\n"
+                            f"({other.type}) but {kind.label} from {path} ({leaf.type}).\n"
                             "Cast it to one kind (ParquetToTFRecord's cast, --cast), or "
                             "leave it out."
                         )

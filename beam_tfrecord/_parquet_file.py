@@ -256,12 +256,9 @@ def _explain_footer(path: str, file: BinaryIO, size: int) -> str | None:
     if not head:
         return "it is empty, and so not a Parquet file. Write it again, or remove it."
     if b"PAR1".startswith(head[:4]):
-        whole = tail == b"PAR1" and size > 8
-        return (
-            None
-            if whole
-            else "the Parquet file has no footer, so it is cut. Write or copy it again."
-        )
+        if tail == b"PAR1" and size > 8:
+            return None
+        return "the Parquet file has no footer, so it is cut. Write or copy it again."
     if codec := codec_of_bytes(head):
         looks = "a TFRecord file" if codec is NONE else f"a TFRecord or other file in {codec.name}"
     else:

@@ -14,7 +14,19 @@ from tfx.types import standard_artifacts
 import beam_tfrecord as bt
 import inputs
 from beam_tfrecord.pipelines.example_gen import Executor, ParquetExampleGen
-from measuring import LOCAL_RUNNER, Table, folder_bytes, fresh, in_turn, megabytes, pipeline, ratio
+from measuring import (
+    LOCAL_RUNNER,
+    Table,
+    count_records,
+    empty_pipeline,
+    folder_bytes,
+    fresh,
+    in_turn,
+    megabytes,
+    pipeline,
+    ratio,
+    write_file,
+)
 
 
 def _do(executor, component, folder: str) -> None:
@@ -37,28 +49,29 @@ def _run_dag(executor) -> None:
 def example_gen() -> Table:
     os.mkdir("in")
     pq.write_table(pa.Table.from_batches([inputs.ints()]), "in/ints.parquet")
-    table = Table(["measure", "ours", "stock", "times as fast", "size, ours / stock"])
-    default, fast, stock = in_turn(
+    records = bt.encode_examples(inputs.ints())
+    floors = ["floor: Parquet read", "floor: codec and file", "floor: empty pipeline"]
+    table = Table(["measure", "ours", "stock", "times as fast", "size, ours / stock", *floors])
+    default, fast, stock, read, default_codec, fast_codec, empty = in_turn(
         partial(_do, Executor, ParquetExampleGen("in"), "default"),
         partial(_do, Executor, ParquetExampleGen("in", compression_level=1), "fast"),
         partial(_do, parquet_executor.Executor, FileBasedExampleGen("in"), "stock"),
+        partial(pq.read_table, "in/ints.parquet"),
+        partial(write_file, "floor.gz", records, threads=None),
+        partial(write_file, "floor.gz", records, 1, threads=None),
+        empty_pipeline,
         rounds=3,
     )
-    for label, ours, folder in [("`Do`", default, "default"), ("`Do`, gzip level 1", fast, "fast")]:
-        assert len(list(bt.read_records(f"{folder}/Split-eval"))) == len(
-            list(bt.read_records("stock/Split-eval"))
-        )
+    for label, ours, codec, folder in [
+        ("`Do`", default, default_codec, "default"),
+        ("`Do`, gzip level 1", fast, fast_codec, "fast"),
+    ]:
+        assert count_records(f"{folder}/Split-eval") == count_records("stock/Split-eval")
         size, theirs = folder_bytes(folder), folder_bytes("stock")
-        times = ratio(ours, stock)
-        table.add(
-            label,
-            ours,
-            stock,
-            times,
-            f"{megabytes(size)} / {megabytes(theirs)} ({size / theirs:.1%})",
-        )
+        sizes = f"{megabytes(size)} / {megabytes(theirs)} ({size / theirs:.1%})"
+        table.add(label, ours, stock, ratio(ours, stock), sizes, read, codec, empty)
     ours, stock = in_turn(
         partial(_run_dag, Executor), partial(_run_dag, parquet_executor.Executor), rounds=3
     )
-    table.add("the whole `LocalDagRunner` run", ours, stock, ratio(ours, stock), "")
+    table.add("the whole `LocalDagRunner` run", ours, stock, ratio(ours, stock), *[""] * 4)
     return table

@@ -9,8 +9,18 @@ from tfx_bsl.coders import example_coder
 
 import beam_tfrecord as bt
 import inputs
-from kernels import count_records, write_file
-from measuring import Table, folder_bytes, fresh, in_turn, megabytes, pipeline, ratio
+from measuring import (
+    Table,
+    count_records,
+    empty_pipeline,
+    folder_bytes,
+    fresh,
+    in_turn,
+    megabytes,
+    pipeline,
+    ratio,
+    write_file,
+)
 
 ROWS = 300_000
 CODECS = {"none": "", "gzip": ".gz", "zstd": ".zst"}
@@ -61,6 +71,7 @@ def write() -> Table:
             "size, ours / peer",
             "floor: Parquet read",
             "floor: codec and file",
+            "floor: empty pipeline",
         ]
     )
     for name, batch, codecs in [
@@ -72,7 +83,7 @@ def write() -> Table:
         records = bt.encode_examples(batch)
         for codec in codecs:
             suffix = CODECS[codec]
-            ours, steps, peer, read, compress = in_turn(
+            ours, steps, peer, *floors = in_turn(
                 partial(_our_write, suffix),
                 partial(_our_three_steps, suffix),
                 partial(_peer_write, suffix),
@@ -80,18 +91,14 @@ def write() -> Table:
                 lambda suffix=suffix, records=records: write_file(
                     f"{fresh('floor')}/x{suffix}", records, threads=None
                 ),
+                empty_pipeline,
                 rounds=3,
             )
-            assert (
-                count_records("ours")
-                == count_records("steps")
-                == count_records("peer")
-                == len(batch)
-            )
+            assert set(map(count_records, ["ours", "steps", "peer"])) == {len(batch)}
             sizes = " / ".join(megabytes(folder_bytes(folder)) for folder in ("ours", "peer"))
             sizes += f" ({folder_bytes('ours') / folder_bytes('peer'):.1%})"
             times = ratio(ours, peer)
-            table.add(name, codec, ours, steps, peer, times, sizes, read, compress)
+            table.add(name, codec, ours, steps, peer, times, sizes, *floors)
     return table
 
 

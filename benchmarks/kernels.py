@@ -9,16 +9,16 @@ from tfx_bsl.coders import example_coder
 
 import beam_tfrecord as bt
 from inputs import INPUTS, for_tfx_bsl
-from measuring import Table, in_turn, ratio
+from measuring import Table, Time, count_records, in_turn, ratio, write_file
 
 CODEC_SETTINGS = [
     ("none", "", None),
     ("snappy", ".snappy", None),
-    *(("zstd", ".zst", level) for level in (1, 3, 9)),
-    *(("gzip", ".gz", level) for level in (1, 3, 6, 9)),
+    *(("zstd", ".zst", level) for level in (-5, 1, 2, 3, 5, 7, 9, 12, 15, 19)),
+    *(("gzip", ".gz", level) for level in range(10)),
     ("zlib", ".zlib", 6),
-    ("bzip2", ".bz2", 9),
-    ("xz", ".xz", 6),
+    *(("bzip2", ".bz2", level) for level in (1, 9)),
+    *(("xz", ".xz", level) for level in (0, 3, 6)),
 ]
 CODEC_SAMPLE_BYTES = 16 << 20
 
@@ -64,15 +64,9 @@ def decode() -> Table:
     return table
 
 
-def write_file(
-    path: str, records: pa.Array, level: int | None = None, threads: int | None = 1
-) -> None:
-    with bt.TFRecordWriter(path, compression_level=level, compression_threads=threads) as writer:
-        writer.write_batch(records)
-
-
-def count_records(path: str) -> int:
-    return sum(map(len, bt.read_record_batches(path)))
+def _speed(size: int, time: Time) -> str:
+    speed = size / time.wall / 1e6
+    return f"{speed:,.0f}" if speed >= 10 else f"{speed:.1f}"
 
 
 def codecs() -> Table:
@@ -89,11 +83,9 @@ def codecs() -> Table:
             write, read = in_turn(
                 partial(write_file, path, records, level),
                 partial(count_records, path),
-                rounds=1 if codec in ("bzip2", "xz") else 3,
+                rounds=1 if codec in ("bzip2", "xz") or (level or 0) > 7 else 5,
             )
             share = os.path.getsize(path) / size
-            cells.append(
-                f"{size / write.wall / 1e6:,.0f} / {size / read.wall / 1e6:,.0f} / {share:.0%}"
-            )
+            cells.append(f"{_speed(size, write)} / {_speed(size, read)} / {share:.1%}")
         table.add(codec, "" if level is None else level, *cells)
     return table

@@ -12,7 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import apache_beam as beam
+import pyarrow as pa
 from apache_beam.options.pipeline_options import PipelineOptions
+
+import beam_tfrecord as bt
 
 LOCAL_RUNNER = "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 COMMAND = str(Path(sys.executable).with_name("beam-tfrecord"))
@@ -61,6 +64,22 @@ def ratio(ours: Time, peer: Time) -> str:
 
 def pipeline() -> beam.Pipeline:
     return beam.Pipeline(options=PipelineOptions([LOCAL_RUNNER]))
+
+
+def empty_pipeline() -> None:
+    with pipeline() as root:
+        root | beam.Impulse() | beam.Map(len)
+
+
+def write_file(
+    path: str, records: pa.Array, level: int | None = None, threads: int | None = 1
+) -> None:
+    with bt.TFRecordWriter(path, compression_level=level, compression_threads=threads) as writer:
+        writer.write_batch(records)
+
+
+def count_records(path: str) -> int:
+    return sum(map(len, bt.read_record_batches(path)))
 
 
 def fresh(folder: str) -> str:

@@ -5,8 +5,7 @@ import pyarrow.parquet as pq
 
 import beam_tfrecord as bt
 import inputs
-from kernels import count_records
-from measuring import Table, folder_bytes, fresh, megabytes, run_command
+from measuring import Table, count_records, folder_bytes, fresh, megabytes, run_command
 
 SMALL = 2_000_000
 GROUP_ROWS = 1_000_000

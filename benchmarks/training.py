@@ -12,8 +12,7 @@ import beam_tfrecord as bt
 import inputs
 from beam_tfrecord._rows import rows_to_batch
 from beam_tfrecord.tfdata import TFRecordDataset
-from kernels import write_file
-from measuring import Table, in_turn, pipeline, ratio
+from measuring import Table, in_turn, pipeline, ratio, write_file
 
 ROWS = 5000
 # TensorFlow Datasets would take several minutes a round on all the rows.

@@ -78,13 +78,10 @@ def inspect(arguments: Namespace) -> None:
 
     files = _read_all(arguments, visit)
     features = [] if problems else sorted(survey.features.items())
+    message = "SequenceExample" if survey.has_feature_lists else "Example"
     report = {
         "records": sum(facts.records for facts in files),
-        "record_type": "other"
-        if problems
-        else "SequenceExample"
-        if survey.has_feature_lists
-        else "Example",
+        "record_type": "other" if problems else message,
         "problem": problems[0] if problems else None,
         "files": [facts.as_json() for facts in files],
         "features": [_feature_json(name, facts) for (name, _), facts in features],
@@ -132,17 +129,11 @@ def _print_report(report: dict[str, Any]) -> None:
         ],
     )
     if report["problem"]:
-        print(
-            "\n"
-            f"{counted(report['records'], 'record')}. No features are listed: "
-            f"{printable(report['problem'])}"
-        )
+        records = counted(report["records"], "record")
+        print(f"\n{records}. No features are listed: {printable(report['problem'])}")
         return
-    print(
-        "\n"
-        f"{counted(report['records'], 'tf.' + report['record_type'])}, "
-        f"{counted(len(report['features']), 'feature')}"
-    )
+    records = counted(report["records"], f"tf.{report['record_type']}")
+    print(f"\n{records}, {counted(len(report['features']), 'feature')}")
     rows = []
     for item in report["features"]:
         lengths = span(item["min_length"], item["max_length"])

@@ -36,8 +36,7 @@ def check_runner(options: PipelineOptions) -> None:
         raise OptionError(
             "Nothing would install beam-tfrecord on the workers.\n"
             "Pass --extra_package=dist/beam_tfrecord-VERSION-PLATFORM.whl (from `pip wheel "
-            "--no-deps -w dist .`), "
-            "or --sdk_container_image with an image that has it."
+            "--no-deps -w dist .`), or --sdk_container_image with an image that has it."
         )
 
 

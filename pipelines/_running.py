@@ -20,6 +20,7 @@ from apache_beam.options.pipeline_options import (
     StandardOptions,
     TestOptions,
 )
+from apache_beam.runners.runner import PipelineResult
 
 from beam_tfrecord import _storage as storage
 from beam_tfrecord._codecs.choice import usable_cores
@@ -78,18 +79,18 @@ def run(job: Job, options: PipelineOptions, arguments: Namespace, started: float
             raise _without_beam(error) from None
     if state not in (None, "DONE"):
         raise Error(f"The job ended in the state {state}.")
-    totals: dict[str, int] = {}
-    for counter in result.metrics().query(MetricsFilter().with_namespace(counters.NAMESPACE))[
-        "counters"
-    ]:
-        totals[counter.key.metric.name] = totals.get(counter.key.metric.name, 0) + counter.result
-    read, written = totals.get("rows_read", 0), totals.get("records_written", 0)
+    read, written = _total(result, "rows_read"), _total(result, "records_written")
     if local and read != written:
         raise Error(
             f"The runner lost records: {read:,} were read, and {written:,} written. Run it again."
         )
     sizes = [size for output in outputs for size in output.existing_shards().values()]
     print_summary(written, len(sizes), sum(sizes), time.monotonic() - started)
+
+
+def _total(result: PipelineResult, name: str) -> int:
+    wanted = MetricsFilter().with_namespace(counters.NAMESPACE).with_name(name)
+    return sum(counter.result for counter in result.metrics().query(wanted)["counters"])
 
 
 def _use_every_core(options: PipelineOptions, flags: list[str], parts: list[Part]) -> None:

@@ -1,13 +1,13 @@
 """TFRecord to one Parquet file: a first pass finds the schema of all records, a second writes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_tfrecord import _storage as storage
-from beam_tfrecord._decode import as_list_array, column_name, parse
+from beam_tfrecord._decode import Wanted, as_list_array, column_name, parse
 from beam_tfrecord._errors import DataError, OptionError, RowError
 from beam_tfrecord._features import Feature, Kind
 from beam_tfrecord._matching import Match, match_files
@@ -48,30 +48,40 @@ def write_parquet(
         (column_name(*key, context), _column_type(facts)) for key, facts in features.items()
     )
     wanted = [(*key, next(iter(facts.kinds), Kind.NONE)) for key, facts in features.items()]
-    step = max(1, _CELLS_PER_BATCH // len(schema))
     with (
         progress_bar(rows) as bar,
         staged(output) as temporary,
         storage.create(temporary) as file,
         pq.ParquetWriter(file, schema) as writer,
     ):
-        group: list[pa.RecordBatch] = []
-        for _, _, records in _batches(files, reader):
-            for start in range(0, len(records), step):
-                found = parse(records[start : start + step], wanted, sequences=True)
-                group.append(
-                    pa.RecordBatch.from_arrays(
-                        list(map(_column, found, schema.types)), schema=schema
-                    )
-                )
-                if sum(batch.nbytes for batch in group) >= _ROW_GROUP_BYTES:
-                    writer.write_table(pa.Table.from_batches(group))
-                    group = []
-            bar.update(len(records))
-        if group:
+        for group in _row_groups(_decoded(files, reader, wanted, schema)):
             writer.write_table(pa.Table.from_batches(group))
+            bar.update(sum(map(len, group)))
     written = storage.find_file(output)
     print_summary(rows, 1, written.size if written else 0, time.monotonic() - started)
+
+
+def _decoded(
+    files: list[Match], reader: Reader, wanted: list[Wanted], schema: pa.Schema
+) -> Iterator[pa.RecordBatch]:
+    step = max(1, _CELLS_PER_BATCH // len(schema))
+    for _, _, records in _batches(files, reader):
+        for start in range(0, len(records), step):
+            found = parse(records[start : start + step], wanted, sequences=True)
+            columns = list(map(_column, found, schema.types))
+            yield pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        size += batch.nbytes
+        if size >= _ROW_GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def _batches(files: list[Match], reader: Reader) -> Iterator[tuple[str, int, Records]]:

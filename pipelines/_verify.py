@@ -58,7 +58,6 @@ def _file_problems(facts: FileFacts, max_record_bytes: int) -> Iterator[str]:
         if (records, size) != (facts.records, facts.framed_bytes):
             yield (
                 f"{index} lists {counted(records, 'record')} in {size:,} bytes, but "
-                f"{facts.path} has "
-                f"{facts.records:,} in {facts.framed_bytes:,}. The file is cut, or the index "
-                "is stale."
+                f"{facts.path} has {facts.records:,} in {facts.framed_bytes:,}. "
+                "The file is cut, or the index is stale."
             )

@@ -89,9 +89,8 @@ def _single_records(block: Block) -> list[bytes]:
 
 def from_blocks(blocks: beam.PCollection, label: str = "Emit") -> beam.PCollection:
     options = blocks.pipeline.options.view_as(TypeOptions)
-    if (
-        options.runtime_type_check or options.performance_runtime_type_check
-    ):  # They know no batches.
+    # These checks know no batches.
+    if options.runtime_type_check or options.performance_runtime_type_check:
         return blocks | label >> step(_single_records, gives=bytes)
     return blocks | label >> step(_YieldBatchesFn(), gives=bytes)
 

@@ -101,11 +101,8 @@ class ExamplesToRecordBatches(CanSetAside):
         **mapping: Unpack[MappingOptions],
     ) -> None:
         super().__init__()
-        self._schema, self._sequences, self._mapping = (
-            schema,
-            sequence_examples,
-            Mapping.of(mapping),
-        )
+        self._schema, self._sequences = schema, sequence_examples
+        self._mapping = Mapping.of(mapping)
         if schema is not None:
             schema_leaves(schema, self._mapping)
 

@@ -73,9 +73,8 @@ class _ToBatchesFn(GatherFn):
 
     def start_bundle(self) -> None:
         super().start_bundle()
-        self._reported: pa.Schema | None = (
-            None  # For each bundle, since an earlier one may be lost.
-        )
+        # For each bundle, since an earlier one may be lost.
+        self._reported: pa.Schema | None = None
 
     def size_of(self, element: Any) -> int:
         try:

@@ -122,9 +122,8 @@ def _with_bucket_count(element: Numbered, sizes: Any) -> list[Keyed]:
 
 def _fingerprint(records: Records) -> int:
     offsets, data = byte_strings(records)
-    return framing.masked_crc(data[offsets[0] : offsets[-1]]) << 32 | framing.masked_crc(
-        np.diff(offsets)
-    )
+    contents, lengths = data[offsets[0] : offsets[-1]], np.diff(offsets)
+    return framing.masked_crc(contents) << 32 | framing.masked_crc(lengths)
 
 
 def _generator(seed: int | None, *context: int) -> np.random.Generator:

@@ -49,8 +49,7 @@ def _finalize(_: bytes, outputs: Outputs, shards: Iterable[Any]) -> list[str]:
 
 
 def publish_and_count(outputs: list[Output], shards: Iterable[Shard]) -> list[str]:
-    written = list(shards)
-    paths = [path for paths in publish(outputs, written) for path in paths]
+    paths = publish(outputs, list(shards))
     count("files_written", len(paths))
     return paths
 

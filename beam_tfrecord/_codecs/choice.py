@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from .._errors import DataError, OptionError, check_count
 from .._mapping import suggest
-from . import CODECS, NONE
+from . import CODECS, NONE, SNAPPY
 from .codec import Codec
 
 # Enough for the largest deflate header, and for the first block of a small Hadoop file.
@@ -149,11 +149,8 @@ def codec_for_reading(
     path: str, head: bytes, compression_type: str | None, warn: bool = True
 ) -> Codec:
     """The bytes decide wherever they are plain. Otherwise the named codec reports the damage."""
-    asked, by_suffix, by_bytes = (
-        codec_named(compression_type),
-        _codec_of_suffix(path),
-        codec_of_bytes(head),
-    )
+    asked, by_suffix = codec_named(compression_type), _codec_of_suffix(path)
+    by_bytes = codec_of_bytes(head)
     if not head:
         return NONE
     if by_bytes is None:
@@ -190,9 +187,7 @@ def _is_hadoop_lz4(head: bytes) -> bool:
     if not 0 < size <= total + total // 255 + 16 or total > 1 << 26:
         return False
     if len(head) < 8 + size:  # Too long to try: go by the literals that it must start with.
-        return (
-            1 <= head[8] >> 4 <= 8 and not CODECS["snappy"].starts_like(head) if head[8:] else False
-        )
+        return len(head) > 8 and 1 <= head[8] >> 4 <= 8 and not SNAPPY.starts_like(head)
     try:
         pa.decompress(head[8 : 8 + size], total, "lz4_raw")
     except (pa.ArrowException, OSError):

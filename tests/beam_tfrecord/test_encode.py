@@ -63,6 +63,37 @@ def test_every_length_of_name_and_value_around_the_one_byte_limit():
         assert records.to_pylist() == [oracle.serialize(row, schema) for row in rows]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_small_rows_beside_large_ones_in_batches_of_many_tiles(seed):
+    rng = random.Random(seed)
+    sizes, bits = [0, 1, 8, 17, 90, 120, 3000] * 9 + [40_000], [0, 7, 14, 21, 28, 29, 56, 63]
+    makers = {
+        "small": (pa.int64(), lambda: rng.randrange(128)),
+        "one_is_not_small": (pa.int64(), lambda: 128 * (rng.random() < 0.003)),
+        "a" * 30: (pa.int64(), lambda: rng.getrandbits(rng.choice(bits)) * rng.choice([1, -1])),
+        "b" * 31: (pa.float32(), lambda: rng.randrange(99) / 4),
+        "bytes": (pa.binary(), lambda: rng.randbytes(rng.choice(sizes))),
+        "list": (
+            pa.list_(pa.int64()),
+            lambda: [
+                rng.getrandbits(rng.randint(0, 28 + seed % 2)) for _ in range(rng.randrange(300))
+            ],
+        ),
+        "z": (pa.float32(), lambda: 0.5),
+    }
+    schema = pa.schema([(name, data_type) for name, (data_type, _) in makers.items()])
+    rows = [
+        {name: make() if rng.random() < 0.7 else None for name, (_, make) in makers.items()}
+        for _ in range(600)
+    ]
+    batch = pa.RecordBatch.from_pylist(rows, schema)
+    expected = [oracle.serialize(row, schema) for row in rows]
+    assert bt.encode_examples(batch).to_pylist() == expected
+    with_nulls = bt.encode_examples(batch, nulls="empty").to_pylist()
+    absent = dict.fromkeys(schema.names)
+    assert list(map(oracle.values, with_nulls)) == [absent | oracle.values(row) for row in expected]
+
+
 def test_every_varint_length():
     edges = [sign * 2**bits + step for bits in range(63) for step in (-1, 0) for sign in (1, -1)]
     assert encoded(edges) == [{"x": [value]} for value in edges]

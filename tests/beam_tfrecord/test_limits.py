@@ -20,9 +20,10 @@ import beam_tfrecord as bt
 from helpers import flip, frame, header, needs_arrow, parquet, save
 
 CAPPED = """
-import resource, sys
+import functools, resource, sys
 import numpy as np, pyarrow as pa, pyarrow.parquet
 import beam_tfrecord as bt
+from beam_tfrecord._row_types import infer_schema
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (600 << 20),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
@@ -142,3 +143,39 @@ def test_a_record_over_two_gibibytes_is_not_written():
         "pa.foreign_buffer(8, 2**31)])"  # Never read, so it needs no memory behind it.
     )
     assert "over the limit of 2 GiB" in capped(f"bt.TFRecordWriter('x').write_batch({array})")
+
+
+def test_a_row_whose_example_would_pass_two_gibibytes_is_refused_before_it_is_written():
+    column = (
+        "pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(np.array([0, 2**30])), "
+        "pa.foreign_buffer(8, 2**30)])"
+    )
+    batch = f"pa.RecordBatch.from_arrays([{column}] * 2, ['a', 'b'])"
+    assert "protobuf allows under 2 GiB" in capped(f"bt.encode_examples({batch})")
+
+
+@pytest.mark.parametrize(("depth", "result"), [(32, "encoded"), (33, "nests"), (500, "nests")])
+def test_the_nesting_of_a_column(depth, result):
+    nested = f"functools.reduce(lambda inner, _: pa.list_(inner), range({depth}), pa.int64())"
+    assert result in capped(
+        f"bt.encode_examples(pa.table({{'a': pa.nulls(1, {nested})}})), 'encoded'"
+    )
+
+
+@pytest.mark.parametrize(("depth", "is_taken"), [(100, True), (101, False), (10**7, False)])
+def test_the_nesting_of_unknown_groups(depth, is_taken):
+    result = capped(f"len(bt.decode_examples([b'{{' * {depth} + b'|' * {depth}]))")
+    assert result == "1" if is_taken else "not a tf.Example" in result
+
+
+@pytest.mark.parametrize(("keys", "result"), [(5000, "5000"), (10**6, "over 5,000 different keys")])
+def test_the_keys_of_rows_without_a_schema(keys, result):
+    rows = f"[{{str(key): 1}} for key in range({keys})]"
+    assert result in capped(f"len(infer_schema({rows}, pa.schema([])))")
+
+
+def test_a_large_xz_dictionary_is_refused():
+    data = bytearray(lzma.compress(frame([b"a"])))
+    data[16] = 38  # 2 GiB
+    data[20:24] = struct.pack("<I", zlib.crc32(data[12:20]))
+    assert "Memory usage limit" in capped(COUNT.format(save("x.xz", data)))

@@ -230,6 +230,16 @@ def test_rows_as_bigquery_gives_them_from_avro_and_from_json():
         encoded([{}], BIGQUERY)
 
 
+def test_a_bigquery_schema_as_people_paste_it():
+    price = '[{"name": "a", "type": " numeric ", "precision": %s, "scale": "2"}]'
+    assert as_arrow_schema(price % '"10"').types == [pa.decimal128(10, 2)]
+    for precision in ('"n/a"', "NaN", "77"):
+        with pytest.raises(bt.OptionError, match='"a" cannot have the precision'):
+            as_arrow_schema(price % precision)
+    with pytest.raises(bt.OptionError, match="other text before its JSON"):
+        as_arrow_schema("// Prices\n" + price % 10)
+
+
 def test_csv_cells_are_parsed_and_an_empty_one_is_null():
     rows = [{"a": " 7", "b": "1.5", "c": "True", "d": ""}, {"a": "", "b": "", "c": "", "d": "x"}]
     assert encoded(rows, "a:integer, b:FLOAT, c:BOOL, d:STRING") == [
