@@ -93,9 +93,9 @@ def widen(offsets: NDArray[Any]) -> Indices:
 
 
 @lru_cache(maxsize=1)
-def counting(length: int) -> Indices:
-    """0, 1, 2 and so on. A batch's scalar columns share it as their offsets."""
-    shared = np.arange(length, dtype=np.int64)
+def unit_offsets(lists: int) -> Indices:
+    """Those of lists with one item each. A batch's scalar columns share them."""
+    shared = np.arange(lists + 1, dtype=np.int64)
     shared.flags.writeable = False
     return shared
 

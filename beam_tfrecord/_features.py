@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ._arrays import Indices, Mask, counting
+from ._arrays import Indices, Mask, unit_offsets
 
 
 class Kind(enum.IntEnum):
@@ -37,7 +37,7 @@ class Level:
     present: Mask | None = None  # None: all
 
     def explicit_offsets(self) -> Indices:
-        return counting(self.length + 1) if self.offsets is None else self.offsets
+        return unit_offsets(self.length) if self.offsets is None else self.offsets
 
 
 @dataclass(frozen=True)

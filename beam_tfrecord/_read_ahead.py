@@ -1,13 +1,13 @@
 """Overlaps reading with the work on what was read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 _T = TypeVar("_T")
 
 
-def read_ahead(items: Iterable[_T]) -> Iterator[_T]:
+def read_ahead(items: Iterable[_T]) -> Generator[_T, None, None]:
     """Fetches the next item on a thread while the caller has this one. No item may be None."""
     source = iter(items)
 

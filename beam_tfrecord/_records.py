@@ -51,6 +51,11 @@ def join(batches: Sequence[Records]) -> Records:
     return pa.concat_arrays(batches) if batches else pa.array([], pa.large_binary())
 
 
+def compact(records: Records) -> Records:
+    """A copy, without the rest of the array that it may be a slice of."""
+    return pa.concat_arrays([records])
+
+
 def payload_bytes(records: Records) -> int:
     offsets, _ = byte_strings(records)
     return int(offsets[-1] - offsets[0])

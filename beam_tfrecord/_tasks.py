@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from ._arrays import offsets_of
+from ._arrays import Indices, offsets_of
 from ._errors import DataError
 from ._origin import slice_batch
 
@@ -48,6 +48,17 @@ def tasks_by_size(parts: Sequence[Part], size: int) -> list[Task]:
     return [Task(position, group) for position, group in enumerate(groups.values())]
 
 
+def _even_counts(rows: int, shards: int) -> Indices:
+    """The first shards take a row more, so that empty ones come last."""
+    counts: Indices = rows // shards + (np.arange(shards) < rows % shards)
+    return counts
+
+
+def even_shards(rows: int, shards: int) -> Task:
+    """One task that writes every shard, from rows that are in memory."""
+    return Task(0, [Part("", None, rows, 0)], 0, tuple(_even_counts(rows, shards).tolist()))
+
+
 def tasks_by_shard(parts: Sequence[Part], shards: int, size: int) -> list[Task]:
     """Tasks that write `shards` even shards, in input order."""
     parts = [part for part in parts if part.rows]
@@ -55,8 +66,7 @@ def tasks_by_shard(parts: Sequence[Part], shards: int, size: int) -> list[Task]:
     total = int(starts[-1])
     if total == 0:
         return []
-    # The first shards take a row more, so that empty ones come last.
-    counts = total // shards + (np.arange(shards) < total % shards)
+    counts = _even_counts(total, shards)
     bounds = offsets_of(counts)
     # A task reads the start of its first part in vain. Make that no more than its own share.
     wanted = max(size, *(part.size for part in parts))

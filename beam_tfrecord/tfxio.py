@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
-import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
@@ -13,7 +12,7 @@ from tfx_bsl.tfxio import dataset_options, tensor_representation_util, tf_exampl
 
 import beam_tfrecord
 
-from ._arrays import record_batch
+from ._arrays import record_batch, unit_offsets
 from ._mapping import name_list
 from ._matching import Patterns, match_files
 from ._nested import list_array
@@ -129,6 +128,6 @@ class _Decoder:
             raise beam_tfrecord.OptionError(
                 f'raw_record_column_name is "{self.raw_column}", as a feature is. Use another name.'
             )
-        raw = list_array(_RAW_TYPE, np.arange(len(records) + 1, dtype=np.int64), records, None)
+        raw = list_array(_RAW_TYPE, unit_offsets(len(records)), records, None)
         schema = batch.schema.append(pa.field(self.raw_column, _RAW_TYPE))
         return record_batch([*batch.columns, raw], schema, len(records))

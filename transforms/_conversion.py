@@ -1,6 +1,7 @@
 """A conversion without its pipeline: plan tasks over an input, and turn them into files."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -9,9 +10,17 @@ from beam_tfrecord._errors import OptionError
 from beam_tfrecord._output import Output, Shard, ShardWriter
 from beam_tfrecord._parquet import ParquetSource
 from beam_tfrecord._read_ahead import read_ahead
-from beam_tfrecord._records import Records
+from beam_tfrecord._records import Records, compact
 from beam_tfrecord._shard_names import ShardNames
-from beam_tfrecord._tasks import Part, Source, Task, positioned, tasks_by_shard, tasks_by_size
+from beam_tfrecord._tasks import (
+    Part,
+    Source,
+    Task,
+    even_shards,
+    positioned,
+    tasks_by_shard,
+    tasks_by_size,
+)
 
 from ._counters import count
 from ._deferred import Deferred
@@ -83,37 +92,43 @@ class Conversion:
         buckets = bucket_count(self.source.get().sampled_size(parts) if self.knows_its_size else 0)
         return [replace(task, buckets=buckets) for task in tasks_by_size(parts, SHARD_BYTES // 4)]
 
-    def records(self, task: Task) -> Iterator[Placed]:
-        """Reading, encoding and the caller each have a thread. Only the caller's can count."""
-        batches = positioned(task, read_ahead(self.source.get().read(task.parts)))
-        routed = ((position, self.route(batch)) for position, batch in batches)
-        for position, by_output in read_ahead(routed):
-            rows = sum(map(len, by_output))
-            count("rows_read", rows)
-            if self.row_counter:
-                count(self.row_counter[1], rows, namespace=self.row_counter[0])
-            for index, records in enumerate(by_output, start=self.first_output):
-                if len(records):
-                    yield position, index, records
+    def records(self, task: Task) -> Generator[Placed, None, None]:
+        """Reading, encoding and the caller each have a thread. Counters work on the last alone."""
+        with closing(read_ahead(self.source.get().read(task.parts))) as batches:
+            routed = (
+                (position, len(batch), self.route(batch))
+                for position, batch in positioned(task, batches)
+            )
+            with closing(read_ahead(routed)) as results:
+                for position, rows, by_output in results:
+                    self._count(rows)
+                    for index, records in enumerate(by_output, start=self.first_output):
+                        if len(records):
+                            yield position, index, records
 
-    def shuffled_records(self, seed: int | None) -> Iterator[Placed]:
+    def _count(self, rows: int) -> None:
+        count("rows_read", rows)
+        if self.row_counter:
+            namespace, name = self.row_counter
+            count(name, rows, namespace)
+
+    def shuffled_records(self, seed: int | None) -> Generator[Placed, None, None]:
         """The whole input, mixed in this worker's memory."""
+        outputs = self.outputs.get()
         held: dict[int, list[Records]] = {}
         for _, index, records in self.records(Task(0, self._checked_parts(count_rows=False))):
-            held.setdefault(index, []).append(records)
+            # A split's records are a slice, which would keep those of the other splits alive.
+            held.setdefault(index, []).append(compact(records) if len(outputs) > 1 else records)
         for index, batches in sorted(held.items()):
-            whole = Part("", None, sum(map(len, batches)), 1)
-            [task] = tasks_by_shard(
-                [whole], self.outputs.get()[index].names.count or 1, SHARD_BYTES
-            )
+            task = even_shards(sum(map(len, batches)), outputs[index].names.count or 1)
             for position, records in positioned(task, shuffle_in_memory(batches, seed, index)):
                 yield position, index, records
 
-    def write(self, placed: Iterable[Placed]) -> list[Shard]:
+    def write(self, placed: Generator[Placed, None, None]) -> list[Shard]:
         outputs = self.outputs.get()
         writers: dict[int, ShardWriter] = {}
         shards = []
-        with abandoning(writers.values()):
+        with closing(placed), abandoning(writers.values()):
             for position, index, records in placed:
                 if index in writers and writers[index].position != position:
                     shards += close_counted(writers[index])

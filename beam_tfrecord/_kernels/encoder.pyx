@@ -401,7 +401,7 @@ def encode_records(int64_t rows, list features, list feature_lists, allocate):
     cdef uint8_t* scratch = borrow_new(allocate(TILE_BYTES), TILE_BYTES, keep)
     with nogil:
         write_rows(context, lists, offsets, out, scratch)
-    return offsets_buffer, data
+    return offsets_buffer, data[:offsets[rows]]
 
 
 def join_features(int64_t rows, list features, allocate):
@@ -426,4 +426,4 @@ def join_features(int64_t rows, list features, allocate):
         for row in range(rows):
             for i in range(columns.count):
                 out = write_feature(out, &columns.at[i], row)
-    return offsets_buffer, data
+    return offsets_buffer, data[:offsets[rows]]

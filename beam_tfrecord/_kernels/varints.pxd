@@ -12,7 +12,7 @@ cdef enum:
 cdef inline int64_t measure_varints(const uint8_t* values, int64_t count) noexcept nogil:
     cdef int64_t i, size = count
     cdef uint64_t value, bits = 0
-    # Additions and shifts alone, so that the compiler vectorizes it. Right below 2**28.
+    # Additions and shifts alone, so that the compiler vectorizes it. Wrong from 2**28 on.
     for i in range(count):
         value = load64(values + 8 * i)
         bits |= value

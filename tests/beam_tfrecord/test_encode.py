@@ -94,6 +94,11 @@ def test_small_rows_beside_large_ones_in_batches_of_many_tiles(seed):
     assert list(map(oracle.values, with_nulls)) == [absent | oracle.values(row) for row in expected]
 
 
+def test_no_unwritten_memory_follows_the_records():
+    records = bt.encode_examples(pa.table({"a": [1]}))
+    assert records.buffers()[2].to_pybytes() == records[0].as_py()
+
+
 def test_every_varint_length():
     edges = [sign * 2**bits + step for bits in range(63) for step in (-1, 0) for sign in (1, -1)]
     assert encoded(edges) == [{"x": [value]} for value in edges]

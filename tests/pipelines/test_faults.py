@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -274,3 +275,16 @@ def test_a_worker_process_killed_in_mid_write(earlier):
     assert published() == earlier and len(tree("o")) == 2
     assert command(*CONVERT).returncode == 0
     assert_exact()
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("failing", ["encoding", "writing"])
+def test_a_failed_job_leaves_no_thread_reading(failing, shuffle, monkeypatch):
+    for part in range(4):
+        parquet(f"in/{part}.parquet", {"a": [[1], [None if failing == "encoding" else 2]]})
+    fail_once(monkeypatch, RecordFile, "write", 1)
+    before = set(threading.enumerate())
+    with pytest.raises(Exception, match=r"holds a null|injected") as kept_with_its_frames:
+        run(lambda: bt.ParquetToTFRecord("in", "o/x", shuffle=shuffle))
+    started = set(threading.enumerate()) - before
+    assert kept_with_its_frames and not [item for item in started if item.name.startswith("read")]

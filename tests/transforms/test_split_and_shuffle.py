@@ -141,6 +141,22 @@ def test_shuffled_shards_are_even_and_a_seed_repeats_them(workers, rows):
     assert first == again and (first != other or rows < 3)
 
 
+def test_one_worker_holds_each_record_once_while_it_shuffles_splits(monkeypatch):
+    monkeypatch.setattr(_shuffle, "BUCKET_BYTES", 1 << 20)
+    columns = {"id": range(20_000), "text": ["x" * 1000] * 20_000}
+    path = parquet("x.parquet", columns, row_group_size=500)
+    held, permute = [], _shuffle._in_random_order
+
+    def measuring(*arguments):
+        held.append(pa.total_allocated_bytes())
+        return permute(*arguments)
+
+    monkeypatch.setattr(_shuffle, "_in_random_order", measuring)
+    before = pa.total_allocated_bytes()
+    collect(lambda root: root | bt.ParquetToTFRecord(path, "o", shuffle=True, splits=WEIGHTS))
+    assert 20e6 < max(held) - before < 26e6
+
+
 def test_a_seed_repeats_the_order_and_none_does_not():
     first, again, other, unseeded, unseeded_again = (
         shuffled(seed, 2000)[0].tolist() for seed in (1, 1, 2, None, None)
