@@ -1,5 +1,6 @@
 """Fast Apache Beam transforms that get data into and out of TFRecord files."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from ._codecs.choice import codec_for_path, with_codec_suffix
@@ -50,6 +51,10 @@ __all__ = [
     "read_records",
     "with_codec_suffix",
 ]
+
+# Python may be started in a checkout, where `transforms` and `pipelines` lie beside this folder.
+if not os.path.isdir(os.path.join(__path__[0], "transforms")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 
 def __getattr__(name: str) -> Any:

@@ -141,7 +141,7 @@ def as_arrow(batch: Tabular, mapping: Mapping) -> pa.RecordBatch | pa.Table:
     if pandas is None or not isinstance(batch, pandas.DataFrame):
         raise DataError(
             f"Expected a RecordBatch, Table or DataFrame, not {type(batch).__name__}.\n"
-            "RowsToRecordBatches makes batches from dicts and other Python rows."
+            "For dicts, use pyarrow.Table.from_pylist, or in a pipeline RowsToRecordBatches."
         )
     named = [(str(name), column) for name, column in batch.items()]
     for level, name in enumerate(batch.index.names):

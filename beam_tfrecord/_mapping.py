@@ -60,14 +60,17 @@ class Mapping:
 
     @classmethod
     def of(
-        cls, options: Dict[str, Any], sequence_columns: Iterable[str] | None = None
+        cls,
+        options: Dict[str, Any],
+        sequence_columns: Iterable[str] | None = None,
+        beside: Iterable[str] = (),
     ) -> "Mapping":
-        """Checks a user's keywords."""
+        """Checks a user's keywords. `beside` names the caller's others, for misspelt ones."""
         given = {name: value for name, value in options.items() if value is not None}
         known = [item.name for item in fields(cls) if item.name != "sequence_columns"]
         for name in options:
             if name not in known:
-                raise OptionError(f"Unknown option {name!r}. {suggest(name, known)}")
+                raise OptionError(f"Unknown option {name!r}. {suggest(name, [*known, *beside])}")
         for name, choices in CHOICES.items():
             check_choice(name, given.get(name, choices[0]), choices)
         if isinstance(given.get("null_items"), str):
@@ -116,9 +119,9 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise OptionError(f"{name} must be one of {listed}, not {value!r}.")
 
 
-def suggest(name: str, known: Collection[str]) -> str:
+def suggest(name: str, known: Collection[str], likeness: float = 0.6) -> str:
     by_lower_case = {item.lower(): item for item in known}
-    if close := difflib.get_close_matches(str(name).lower(), by_lower_case, n=1):
+    if close := difflib.get_close_matches(str(name).lower(), by_lower_case, 1, likeness):
         return f'Did you mean "{by_lower_case[close[0]]}"?'
     shown = list(known)[:20]
     return f"Choose from: {', '.join(shown)}{', ...' if len(known) > len(shown) else '.'}"

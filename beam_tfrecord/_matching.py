@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from . import _storage as storage
 from ._errors import FileError
 from ._mapping import name_list
-from ._shard_names import ShardNames, mixed_counts
+from ._shard_names import Gap, ShardNames, missing_shards, mixed_sets
 
 Path: TypeAlias = str | os.PathLike[str]
 Patterns: TypeAlias = Path | Iterable[Path]
@@ -43,7 +43,7 @@ def match_files(
 ) -> list[Match]:
     """Each data file once: in the order of the patterns, and sorted within each.
 
-    `allow_none` lets a pattern match nothing, and `allow_gaps` a `name@N.ext` lack shards.
+    `allow_none` lets a pattern match nothing, and `allow_gaps` leaves shard sets unchecked.
     Without `descend`, a folder that a pattern matches does not stand for its files.
     """
     listed = [storage.as_path(pattern) for pattern in name_list(patterns)]
@@ -59,9 +59,22 @@ def match_files(
         for match in matches:
             key = match.path if storage.is_remote(match.path) else _through_links(match.path)
             found.setdefault(key, match)
-    for warning in mixed_counts(match.path for match in found.values()):
-        _LOG.warning(warning)
+    if not allow_gaps:
+        _warn_of_sets([match.path for match in found.values()], listed)
     return list(found.values())
+
+
+def _warn_of_sets(paths: list[str], patterns: list[str]) -> None:
+    for warning in mixed_sets(paths):
+        _LOG.warning("%s", warning)
+    for gap in gaps_in(paths, patterns):
+        if not storage.find_file(gap.path):  # Otherwise the pattern leaves it out on purpose.
+            _LOG.warning("%s", gap)
+
+
+def gaps_in(paths: list[str], patterns: list[str]) -> list[Gap]:
+    """One shard, asked for by name, is no set."""
+    return [] if len(paths) == 1 and paths == patterns else missing_shards(paths)
 
 
 def _through_links(path: str) -> str:

@@ -1,7 +1,7 @@
 """A batch of records is one Arrow large_binary array."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,24 +17,42 @@ FRAMING_BYTES = 16
 # protobuf parses nothing larger. The writers' limit, and the readers' default.
 MAX_RECORD_BYTES = 2**31 - 1
 
+_EXPECTED = "Records must be bytes, in a list or an Arrow binary array"
+
+
+def way_to_bytes(value: object, otherwise: str) -> str:
+    """Advice for what stands where a record should."""
+    if _is_rows(value):
+        return "Encode the rows first (encode_examples, RecordBatchToExamples)."
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return "That is a whole batch. Pass each batch by itself (write_batch, decode_examples)."
+    return otherwise
+
+
+def _is_rows(value: object) -> bool:
+    return isinstance(value, pa.RecordBatch | pa.Table) or type(value).__name__ == "DataFrame"
+
 
 def as_records(records: pa.Array | pa.ChunkedArray | Iterable[bytes]) -> Records:
-    expected = "Records must be bytes, in a list or an Arrow binary array"
-    if isinstance(records, bytes | bytearray | str):
-        raise DataError(f"{expected}. Put a single record in a list.")
+    if isinstance(records, bytes | bytearray | str) or _is_rows(records):
+        raise DataError(f"{_EXPECTED}. {way_to_bytes(records, 'Put a single record in a list.')}")
+    items: Any = records
     try:
-        array = records if isinstance(records, pa.Array | pa.ChunkedArray) else _from_list(records)
+        if not isinstance(items, pa.Array | pa.ChunkedArray | list):
+            items = list(items)
+        array = _from_list(items) if isinstance(items, list) else items
         if array.type != pa.large_binary():
             array = array.cast(pa.large_binary())
     except (pa.ArrowException, TypeError) as error:
-        raise DataError(f"{expected}: {first_line(error)}. Serialize them first.") from None
+        first = items[0] if isinstance(items, list) else None
+        advice = way_to_bytes(first, "Serialize them first.")
+        raise DataError(f"{_EXPECTED}: {first_line(error)}. {advice}") from None
     if array.null_count:
-        raise DataError(f"{expected}, and one is null. Leave it out.")
+        raise DataError(f"{_EXPECTED}, and one is null. Leave it out.")
     return join(array.chunks) if isinstance(array, pa.ChunkedArray) else array
 
 
-def _from_list(records: Iterable[bytes]) -> Records:
-    items = records if isinstance(records, list) else list(records)
+def _from_list(items: list[bytes]) -> Records:
     if str in set(map(type, items)):  # Arrow would pick an encoding for them.
         raise TypeError("one is a str")
     return pa.array(items, pa.large_binary())

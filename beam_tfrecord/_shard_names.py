@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ._codecs.choice import split_codec_suffix
 from ._errors import OptionError
@@ -91,30 +92,41 @@ def shard_sets(paths: Iterable[str]) -> dict[tuple[str, str, int, int], set[int]
     return sets
 
 
-def mixed_counts(paths: Iterable[str]) -> list[str]:
-    """Describes each name that occurs with two shard counts, as after two runs."""
-    counts = defaultdict(list)
+def without_codec(suffix: str) -> str:
+    return split_codec_suffix(suffix)[0]
+
+
+def mixed_sets(paths: Iterable[str]) -> list[str]:
+    """Describes each name that occurs with two shard counts or codecs, as after two runs."""
+    sets = defaultdict(list)
     for prefix, suffix, count, _ in shard_sets(paths):
-        counts[f"{prefix}-*{suffix}"].append(count)
+        sets[prefix, without_codec(suffix)].append(f"{prefix}@{count}{suffix}")
     return [
-        f"{name} matches sets of {' and '.join(map(str, sorted(found)))} shards, "
+        f"{' and '.join(sorted(found))} are sets of shards of one name, "
         "so records may come twice. Remove the older set."
-        for name, found in counts.items()
+        for found in sets.values()
         if len(found) > 1
     ]
 
 
-def missing_shards(paths: Iterable[str]) -> list[str]:
-    """Describes each incomplete set."""
-    problems = []
+class Gap(NamedTuple):
+    """The first shard that a set lacks, and how many it lacks."""
+
+    path: str
+    absent: int
+
+    def __str__(self) -> str:
+        others = f", and {self.absent - 1} more of its set" if self.absent > 1 else ""
+        return f"{self.path} is missing{others}."
+
+
+def missing_shards(paths: Iterable[str]) -> list[Gap]:
+    gaps = []
     for (prefix, suffix, count, width), numbers in shard_sets(paths).items():
         # Some tools number their shards from 1.
         first = int(count in numbers and 0 not in numbers)
         wanted = range(first, first + count)
         if absent := count - sum(number in wanted for number in numbers):
             number = next(number for number in wanted if number not in numbers)
-            others = f", and {absent - 1} more of its set" if absent > 1 else ""
-            problems.append(
-                f"{prefix}-{number:0{width}d}-of-{count:0{width}d}{suffix} is missing{others}."
-            )
-    return problems
+            gaps.append(Gap(f"{prefix}-{number:0{width}d}-of-{count:0{width}d}{suffix}", absent))
+    return gaps

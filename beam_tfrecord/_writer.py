@@ -18,7 +18,7 @@ from ._codecs import CODECS
 from ._codecs.choice import Compression, usable_cores
 from ._errors import DataError, FileError, OptionError, check_count
 from ._kernels import framing
-from ._records import FRAMING_BYTES, MAX_RECORD_BYTES, Records, as_records, bounded
+from ._records import FRAMING_BYTES, MAX_RECORD_BYTES, Records, as_records, bounded, way_to_bytes
 from ._shard_names import ShardNames
 from ._staging import new_token, real_target, staging_folder
 
@@ -120,10 +120,12 @@ class TFRecordWriter:
     def write(self, record: bytes) -> None:
         """Adds one record."""
         self._check_open()
+        if isinstance(record, pa.BinaryScalar) and not isinstance(record, pa.StringScalar):
+            record = record.as_py()
         if not isinstance(record, bytes | bytearray | memoryview):
             raise DataError(
-                f"{self.path}: a record must be bytes, not {type(record).__name__}. Serialize "
-                "it first."
+                f"{self.path}: a record must be bytes, not {type(record).__name__}.\n"
+                + way_to_bytes(record, "Serialize it first.")
             )
         self._buffer.append(bytes(record))
         self._buffered_bytes += len(self._buffer[-1]) + FRAMING_BYTES

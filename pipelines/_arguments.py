@@ -14,16 +14,12 @@ _SIZE = re.compile(r"\s*([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b?|b)?\s*",
 _PATTERNS = "files, globs, folders, comma lists or name@N.ext"
 
 
-class UsageError(OptionError):
-    pass
-
-
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**{**options, "allow_abbrev": False})
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `{self.prog} --help`.")
+        raise OptionError(f"{message}. See `{self.prog} --help`.")
 
     def flag(self, *names: str, **options: Any) -> None:
         """Beam's own flags have underscores, so ours take those too."""
@@ -40,8 +36,8 @@ def refuse_unknown(words: list[str], *parsers: argparse.ArgumentParser) -> None:
             for action in parser._actions
             for name in action.option_strings
         ]
-        hint = suggest(flags[0], known)
-        raise UsageError(
+        hint = suggest(flags[0], known, likeness=0.8)
+        raise OptionError(
             f"Unknown flag {flags[0]}. {hint if hint.endswith('?') else 'See --help.'}"
         )
 
@@ -139,7 +135,7 @@ def _add_convert(commands: Any) -> Parser:
     )
     parser.flag(
         "--split",
-        type=_pairs("train=8,eval=2", int),
+        type=_pairs("train=8,eval=2, with whole numbers", int),
         action="extend",
         metavar="train=8,eval=2",
         help="write each split to a folder of its own",

@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from beam_tfrecord._errors import Error
+from beam_tfrecord._errors import Error, OptionError
 
 from . import _arguments, _look, _verify
 from ._terminal import error_stream, printable
@@ -34,7 +34,7 @@ def main(words: list[str] | None = None) -> int:
             raise
         lines = map(printable, str(error).split("\n"))
         print("beam-tfrecord:", "\n".join(lines), file=sys.stderr)
-        return _MISUSED if isinstance(error, _arguments.UsageError) else _FAILED
+        return _MISUSED if isinstance(error, OptionError) else _FAILED
     except KeyboardInterrupt:
         print("beam-tfrecord: interrupted.", file=sys.stderr)
         return _INTERRUPTED
@@ -49,14 +49,24 @@ def _run(arguments: Namespace) -> bool:
         return _verify.verify(arguments)
     if arguments.command == "convert":
         started = time.monotonic()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Beam's dependencies have much to say as they load.
+        with _quietly():  # Beam and its dependencies have much to say as they load.
             from ._convert import convert
 
         convert(arguments, started)
     else:
         getattr(_look, arguments.command)(arguments)
     return True
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 @contextmanager

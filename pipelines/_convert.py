@@ -1,7 +1,5 @@
 """`convert`: tells what the input is, and builds the job that the flags ask for."""
 
-import glob
-import logging
 import os
 import re
 from argparse import Namespace
@@ -17,7 +15,6 @@ from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_path, codec_of_by
 from beam_tfrecord._errors import FileError, OptionError
 from beam_tfrecord._mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES
 from beam_tfrecord._matching import match_files
-from beam_tfrecord._output import Output
 from beam_tfrecord._reader import Reader
 from beam_tfrecord._record_source import RecordSource
 from beam_tfrecord._records import Records
@@ -28,7 +25,8 @@ from beam_tfrecord.transforms._deferred import Deferred
 from beam_tfrecord.transforms._parquet_to_tfrecord import optional_splitter
 from beam_tfrecord.transforms._write import OutputOptions
 
-from ._arguments import Parser, UsageError, refuse_unknown
+from ._arguments import Parser, refuse_unknown
+from ._neighbours import refuse_forgotten_output, refuse_own_output, warn_of_other_runs
 from ._runners import check_runner, is_local
 from ._running import run
 from ._to_parquet import write_parquet
@@ -37,7 +35,6 @@ _PARQUET_NAME = re.compile(r".*\.(parquet|parq|pq)", re.IGNORECASE | re.DOTALL)
 _OTHER_FORMAT = re.compile(
     r".*\.((csv|tsv|jsonl?|avro)(\.\w+)?|parquet(@\d+|\.(gz|zst|snappy)))", re.IGNORECASE
 )
-_LOG = logging.getLogger("beam_tfrecord")
 _ENCODING_FLAGS = (
     "rename",
     "cast",
@@ -102,6 +99,7 @@ def convert(arguments: Namespace, started: float) -> None:
             inputs, storage.as_path(output), reader, arguments.columns, arguments.overwrite, started
         )
         return
+    refuse_forgotten_output(inputs, storage.as_path(output), arguments.overwrite)
     if os.path.isdir(storage.as_path(output)):
         output = os.path.join(output, "")
     job = (
@@ -109,7 +107,8 @@ def convert(arguments: Namespace, started: float) -> None:
         if from_parquet
         else _from_records(inputs, output, reader, arguments)
     )
-    _check_neighbours(inputs, job.outputs.get(), has_splits=bool(arguments.split))
+    refuse_own_output(inputs, job.outputs.get())
+    warn_of_other_runs(job.outputs.get(), has_splits=bool(arguments.split))
     run(job, options, arguments, started)
 
 
@@ -124,31 +123,11 @@ def _paths_and_options(arguments: Namespace) -> tuple[list[str], PipelineOptions
     refuse_unknown(unknown, arguments.parser, parser)
     paths = [*map(str, unknown), *arguments.rest[end + 1 :]]
     if len(paths) < 2:
-        raise UsageError(
+        raise OptionError(
             "convert needs an INPUT and an OUTPUT. See `beam-tfrecord convert --help`."
         )
     taken = set(map(id, unknown))
     return paths, PipelineOptions([str(word) for word in words if id(word) not in taken])
-
-
-def _check_neighbours(inputs: list[str], outputs: list[Output], has_splits: bool) -> None:
-    """An earlier run's files may be among the inputs, or in the folder of another split."""
-    earlier = {os.path.abspath(path) for output in outputs for path in output.existing_shards()}
-    read = {os.path.abspath(file.path): file.path for file in match_files(inputs)}
-    if (own := sorted(earlier & read.keys())) and len(own) < len(read):
-        raise OptionError(
-            f"{read[own[0]]} is an earlier output, and among the inputs, so records would "
-            "come twice.\n"
-            "Write to another folder."
-        )
-    names = outputs[0].names
-    folder, name = storage.split(names.prefix)
-    if has_splits and not storage.is_remote(folder):
-        base = storage.split(folder.rstrip("/"))[0]
-        for path in sorted(glob.glob(f"{glob.escape(base)}*/{glob.escape(name)}-*")):
-            is_shard = names.any_shard().fullmatch(folder + storage.split(path)[1])
-            if is_shard and os.path.abspath(path) not in earlier:
-                _LOG.warning("%s is no split of this run. Its files stay.", storage.split(path)[0])
 
 
 def _head(path: str) -> bytes:
@@ -181,12 +160,12 @@ def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
 
 def _refuse(arguments: Namespace, case: str, *names: str) -> None:
     for name in _given(arguments, *names):
-        raise UsageError(f"--{name.replace('_', '-')} has no effect on {case}. Leave it out.")
+        raise OptionError(f"--{name.replace('_', '-')} has no effect on {case}. Leave it out.")
 
 
 def _as_dict(flag: str, pairs: list[tuple[str, Any]] | None) -> dict[str, Any] | None:
     if pairs is not None and len(dict(pairs)) < len(pairs):
-        raise UsageError(f"{flag} has the same name twice.")
+        raise OptionError(f"{flag} has the same name twice.")
     return None if pairs is None else dict(pairs)
 
 
@@ -199,7 +178,7 @@ def _null_items(words: list[str] | None) -> dict[str, Any] | None:
         for rule in parts if is_list else [word]:
             column, is_pair, fill = rule.partition("=")
             if not is_pair and rule.lower() not in NULL_ITEM_POLICIES:
-                raise UsageError(
+                raise OptionError(
                     f"--null-items takes error, drop, zero or COLUMN=VALUE, not {rule!r}."
                 )
             pairs.append((column.strip(), fill) if is_pair else (EVERY_OTHER_COLUMN, rule.lower()))

@@ -26,6 +26,7 @@ from beam_tfrecord import _storage as storage
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._errors import Error, OptionError, first_line
 from beam_tfrecord._output import Output
+from beam_tfrecord._shard_names import shard_sets
 from beam_tfrecord._tasks import Part
 from beam_tfrecord.transforms import _counters as counters
 from beam_tfrecord.transforms._conversion import SHARD_BYTES
@@ -84,8 +85,11 @@ def run(job: Job, options: PipelineOptions, arguments: Namespace, started: float
         raise Error(
             f"The runner lost records: {read:,} were read, and {written:,} written. Run it again."
         )
-    sizes = [size for output in outputs for size in output.existing_shards().values()]
-    print_summary(written, len(sizes), sum(sizes), time.monotonic() - started)
+    sizes = {path: size for output in outputs for path, size in output.existing_shards().items()}
+    pattern = ",".join(
+        f"{prefix}@{count}{suffix}" for prefix, suffix, count, _ in shard_sets(sizes)
+    )
+    print_summary(written, len(sizes), sum(sizes.values()), time.monotonic() - started, pattern)
 
 
 def _total(result: PipelineResult, name: str) -> int:

@@ -78,8 +78,9 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         )
 
 
-def print_summary(rows: int, files: int, size: int, seconds: float) -> None:
+def print_summary(rows: int, files: int, size: int, seconds: float, pattern: str) -> None:
+    where = f": {printable(pattern)}" if files else ""
     print(
         f"Wrote {counted(rows, 'row')} to {counted(files, 'file')} ({byte_size(size)}) in "
-        f"{seconds:.1f} s"
+        f"{seconds:.1f} s{where}"
     )

@@ -58,7 +58,7 @@ def write_parquet(
             writer.write_table(pa.Table.from_batches(group))
             bar.update(sum(map(len, group)))
     written = storage.find_file(output)
-    print_summary(rows, 1, written.size if written else 0, time.monotonic() - started)
+    print_summary(rows, 1, written.size if written else 0, time.monotonic() - started, output)
 
 
 def _decoded(

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from beam_tfrecord._codecs import NONE
 from beam_tfrecord._errors import Damage, Error
 from beam_tfrecord._index import find_index, index_entries
-from beam_tfrecord._matching import match_files
+from beam_tfrecord._matching import gaps_in, match_files
 from beam_tfrecord._ranges import FileRange
-from beam_tfrecord._shard_names import missing_shards, mixed_counts
+from beam_tfrecord._shard_names import mixed_sets
 
 from ._file_facts import FileFacts, WatchingReader
 from ._terminal import counted, printable
@@ -29,9 +29,8 @@ def verify(arguments: Namespace) -> bool:
 
 def _problems(files: list[FileFacts], arguments: Namespace) -> Iterator[str]:
     paths = [facts.path for facts in files]
-    if paths != arguments.paths or len(paths) > 1:  # One shard, asked for by name, is no set.
-        yield from missing_shards(paths)
-    yield from mixed_counts(paths)
+    yield from map(str, gaps_in(paths, arguments.paths))
+    yield from mixed_sets(paths)
     for facts in files:
         try:
             yield from _file_problems(facts, arguments.max_record_bytes)

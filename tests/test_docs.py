@@ -33,7 +33,7 @@ def test_the_examples_run(page_with_examples, monkeypatch):
     monkeypatch.setattr("sys.argv", ["example"])
     rides = runpy.run_path(str(ROOT / "examples" / "demo.py"))["rides"]()[:2000]
     parquet("rides.parquet", rides), parquet("out/demo/rides.parquet", rides)
-    with bt.TFRecordWriter("rides.tfrecord.zst") as writer:
+    with bt.TFRecordWriter("out/rides.tfrecord.zst") as writer:
         writer.write_batch(bt.encode_examples(pq.read_table("rides.parquet")))
     names = {}
     for language, code in BLOCK.findall(page_with_examples.read_text()):

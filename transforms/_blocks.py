@@ -22,6 +22,7 @@ from beam_tfrecord._records import (
     bounded,
     join,
     payload_bytes,
+    way_to_bytes,
 )
 
 from ._coders import Block, Numbered
@@ -61,7 +62,7 @@ class _ToBlocksFn(GatherFn):
         if not isinstance(element, bytes | bytearray | memoryview):
             raise DataError(
                 f"A record must be bytes, not {type(element).__name__}.\n"
-                "Serialize it first, or give WriteToTFRecord a coder."
+                + way_to_bytes(element, "Serialize it first, or give WriteToTFRecord a coder.")
             )
         return len(element) + FRAMING_BYTES
 

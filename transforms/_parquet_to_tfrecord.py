@@ -1,5 +1,6 @@
 """The main job."""
 
+import inspect
 from collections.abc import Mapping as Dict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -106,8 +107,9 @@ class ParquetToTFRecord(Convert):
             skip_if_empty,
             if_exists,
         )
+        keywords = inspect.getfullargspec(ParquetToTFRecord.__init__).kwonlyargs
         route = EncodeAndSplit(
-            Mapping.of(mapping, sequence_columns), optional_splitter(splits, split_key)
+            Mapping.of(mapping, sequence_columns, keywords), optional_splitter(splits, split_key)
         )
         outputs = Deferred(partial(conversion_outputs, options, tuple(splits or ())), output)
         source = ParquetSource(

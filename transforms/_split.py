@@ -33,7 +33,7 @@ class SplitExamples(beam.PTransform):
     def display_data(self) -> dict[str, str]:
         return {"splits": self._splitter.describe()}
 
-    def expand(self, records: beam.PCollection) -> dict[str, beam.PCollection]:
+    def expand(self, records: beam.PCollection) -> Any:
         names = self._splitter.names
         # Numbers for tags, since a split's name could be one that Beam keeps for itself.
         tags = [f"split{index}" for index in range(len(names))]

@@ -1,5 +1,6 @@
 """Picks a file's codec: from its name, from the user's word, and from its first bytes."""
 
+import difflib
 import logging
 import os
 import re
@@ -125,6 +126,8 @@ class Compression:
                 "Change one of them."
             )
         codec = asked or CODECS[codec_for_path(path, default)]
+        if codec is NONE and _misleads(suffix := path[slice(*_suffix_span(path))]):
+            _LOG.warning("%s: %s names no codec, so this is uncompressed TFRecord.", path, suffix)
         check_count("compression_threads", threads)
         if level is not None and not codec.levels:
             _LOG.warning(
@@ -139,6 +142,12 @@ class Compression:
                 f"not {level!r}."
             )
         return cls(codec.name, codec.default_level if level is None else int(level), threads)
+
+
+def _misleads(suffix: str) -> bool:
+    """A codec that we lack, another format, or a slip of the finger."""
+    promises = [*_BY_SUFFIX, *_FOREIGN_SUFFIXES, ".parquet", ".csv", ".json", ".avro"]
+    return bool(difflib.get_close_matches(suffix.lower(), promises, cutoff=0.85))
 
 
 def codec_of_bytes(head: bytes) -> Codec | None:

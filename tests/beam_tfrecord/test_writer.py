@@ -245,3 +245,25 @@ def test_a_link_is_followed_and_a_pipe_is_not_replaced():
         writer.write(b"a")
         os.chdir("elsewhere")
     assert Path("../link").is_symlink() and Path("../target").read_bytes() == frame([b"a"])
+
+
+@pytest.mark.parametrize("suffix", [".lz4", ".gzp", ".PARQUET", ".parqet", ".tfrecord", ".bin", ""])
+def test_a_suffix_that_promises_something_else_gets_a_warning(suffix, caplog):
+    bt.TFRecordWriter(f"x{suffix}").close()
+    assert ("uncompressed TFRecord" in caplog.text) == (suffix not in (".tfrecord", ".bin", ""))
+
+
+def test_rows_and_batches_in_the_place_of_records_get_the_right_advice():
+    table = pa.table({"a": [1]})
+    records = bt.encode_examples(table)
+    with bt.TFRecordWriter("x") as writer:
+        writer.write(records[0])
+        for call, value, advice in [
+            (writer.write, records, "write_batch"),
+            (writer.write, table, "encode_examples"),
+            (writer.write_batch, table, "encode_examples"),
+            (bt.decode_examples, iter([records]), "each batch by itself"),
+        ]:
+            with pytest.raises(bt.DataError, match=advice):
+                call(value)
+    assert list(bt.read_records("x")) == records.to_pylist()

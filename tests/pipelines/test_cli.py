@@ -43,7 +43,8 @@ def examples(path, **columns):
 def test_the_taxi_file_converts_and_tensorflow_reads_every_value(testdata):
     result = command("convert", testdata / "taxi" / "taxi.parquet", "out/taxi.tfrecord.gz")
     assert (result.returncode, result.stderr) == (0, "")
-    assert re.fullmatch(r"Wrote 10,000 rows to 1 file \([\d.]+ kB\) in [\d.]+ s\n", result.stdout)
+    summary = r"Wrote 10,000 rows to 1 file \([\d.]+ kB\) in [\d.]+ s: out/taxi.tfrecord@1.gz\n"
+    assert re.fullmatch(summary, result.stdout)
     assert tree() == ["out/taxi.tfrecord-00000-of-00001.gz"]
     records, table = (
         by_tensorflow("out/*", "GZIP"),
@@ -94,6 +95,7 @@ def test_splits_shuffle_shards_and_beams_own_options(cli):
     )
     code, output, _ = cli(f"{line} --split train=8,eval=2 --split-key id --shuffle --seed 0")
     assert code == 0 and output.startswith("Wrote 1,000 rows to 4 files")
+    assert cli("count", output.split()[-1])[1] == "1000\n"
     train = [oracle.values(record)["id"][0] for record in bt.read_records("o/train/x@2.zst")]
     assert 750 < len(train) < 850 and train != sorted(train)
 
@@ -147,6 +149,9 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
         ("x.parquet o/x --dry_run=true", "would run the job"),
         ("x.parquet o/x.csv", "writes TFRecord files"),
         ("records o/x.parquet@2", "writes TFRecord files"),
+        ("x.parquet o/x --filter id>3", "Unknown flag --filter. See --help"),
+        ("x.parquet o/x --split a=0.8", "with whole numbers"),
+        ("records text.tfrecord", "text.tfrecord exists, and would be taken for OUTPUT"),
         ("x.parquet", "needs an INPUT and an OUTPUT"),
         ("records o/x --cast a=bytes", "--cast has no effect on TFRecord input"),
         ("records o/x.parquet --shuffle", "--shuffle has no effect on Parquet output"),
@@ -181,17 +186,41 @@ def test_no_traceback_escapes_from_any_kind_of_worker(mode):
     assert tree() == ["x.parquet"]
 
 
+def test_a_wrong_option_exits_with_two_and_a_wrong_file_with_one(cli):
+    path = parquet("x.parquet", {"a": [1]})
+    lines = [f"{path} o --seed 3", f"{path} o --cast a=float64", f"{path} o --nope", "absent o"]
+    assert [cli(f"convert {line}")[0] for line in lines] == [2, 2, 2, 1]
+
+
+def test_a_shell_glob_without_an_output_is_refused(cli):
+    assert cli(f"convert {parquet('x.parquet', {'a': [1, 2, 3]})} g/x@3.gz")[0] == 0
+    code, _, errors = cli("convert --overwrite", *(f"g/{name}" for name in tree("g")))
+    assert code == 2 and "Add an OUTPUT" in errors and len(tree("g")) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "warning"),
+    [
+        ("k/x.gz", "k/x.zst", "k/x@1.gz is from another run"),
+        ("k/x.gz", "k/x.gz --split a=1", "k/x@1.gz is from another run"),
+        ("k/x --split a=1", "k/x --split b=1", "k/a/x@1 is from another run"),
+        ("k/x.gz", "k/x@2.gz", ""),
+        ("k/x-y.gz", "k/x.gz", ""),
+        ("k/x@1.labels", "k/x@1.gz", ""),
+    ],
+)
+def test_shards_that_another_run_left_get_a_warning(cli, first, second, warning):
+    path = parquet("x.parquet", {"a": [1]})
+    assert cli(f"convert {path} {first}")[0] == 0
+    code, _, errors = cli(f"convert {path} {second} --overwrite")
+    assert code == 0 and warning in errors and bool(errors) == bool(warning)
+
+
 def test_a_rerun_does_not_read_its_own_output_but_may_reshard_in_place(cli):
     examples("d/a", x=[1, 2])
     assert cli("convert --job_name d -- d d/all.gz")[0] == 0
     assert "records would come twice" in cli("convert d d/all.gz --overwrite")[2]
     assert cli("convert d/all-* d/all@2.gz --overwrite")[1].startswith("Wrote 2 rows to 2 files")
-
-
-def test_a_split_left_by_an_earlier_run_gets_a_warning(cli):
-    line = f"convert {parquet('x.parquet', {'a': range(9)})} o/x --overwrite --split a=1,b=1"
-    assert cli(f"{line},c=1")[2] == ""
-    assert "o/c/ is no split of this run" in cli(line)[2]
 
 
 def test_a_terminal_gets_a_progress_bar():

@@ -10,6 +10,7 @@ from pathlib import Path
 import apache_beam as beam
 import pytest
 
+import beam_tfrecord as bt
 from helpers import ROOT, assert_round_trip
 from servers import free_port, serving
 
@@ -121,3 +122,12 @@ def test_an_unbuilt_checkout_says_how_to_build():
         [sys.executable, "-c", "import beam_tfrecord"], capture_output=True, text=True
     )
     assert result.returncode and "run `pip install -e .`" in result.stderr
+
+
+def test_a_built_checkout_works_as_the_current_folder():
+    installed = Path(bt.__file__).parent
+    shutil.copytree(installed, "beam_tfrecord", ignore=shutil.ignore_patterns("transforms"))
+    shutil.copytree(ROOT / "transforms", "transforms")
+    code = "import beam_tfrecord as bt; bt.WriteToTFRecord; print(bt.transforms.__path__[0])"
+    found = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert os.path.samefile(found.strip(), "transforms")
