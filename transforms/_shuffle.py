@@ -151,7 +151,8 @@ class _ScatterFn(GatherFn):
             records = join([block.records for _, block in group])
             # Every bundle has the same seed, so their records must set them apart.
             self._scattered += 1
-            random = _generator(self._seed, self._scattered, _fingerprint(records))
+            fingerprint = _fingerprint(records) if self._seed is not None and buckets > 1 else 0
+            random = _generator(self._seed, self._scattered, fingerprint)
             for bucket, piece in enumerate(_scatter(records, buckets, random)):
                 if len(piece):
                     yield (output, bucket), Block(piece)

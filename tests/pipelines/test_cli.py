@@ -204,6 +204,8 @@ def test_a_shell_glob_without_an_output_is_refused(cli):
         ("k/x.gz", "k/x.zst", "k/x@1.gz is from another run"),
         ("k/x.gz", "k/x.gz --split a=1", "k/x@1.gz is from another run"),
         ("k/x --split a=1", "k/x --split b=1", "k/a/x@1 is from another run"),
+        ("k/x --split a=1,b=1,c=1", "k/x --split a=1,b=1", "k/c/x@1 is from another run"),
+        ("k/x --split a=1,b=1", "k/x --split a=1,b=1", ""),
         ("k/x.gz", "k/x@2.gz", ""),
         ("k/x-y.gz", "k/x.gz", ""),
         ("k/x@1.labels", "k/x@1.gz", ""),
