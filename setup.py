@@ -36,19 +36,20 @@ extensions = [
     for source in sorted(KERNELS.glob("*.pyx"))
 ]
 
+# `transforms` and `pipelines` lie beside `beam_tfrecord` here, and are installed inside it.
+package_folders = {
+    ".".join((*parent, *marker.parent.parts)): marker.parent.as_posix()
+    for top, parent in [
+        ("beam_tfrecord", ()),
+        ("transforms", ("beam_tfrecord",)),
+        ("pipelines", ("beam_tfrecord",)),
+    ]
+    for marker in sorted(Path(top).rglob("__init__.py"))
+}
+
 setup(
-    packages=[
-        "beam_tfrecord",
-        "beam_tfrecord._codecs",
-        "beam_tfrecord._kernels",
-        "beam_tfrecord.pipelines",
-        "beam_tfrecord.transforms",
-    ],
-    package_dir={
-        "beam_tfrecord": "beam_tfrecord",
-        "beam_tfrecord.pipelines": "pipelines",
-        "beam_tfrecord.transforms": "transforms",
-    },
+    packages=list(package_folders),
+    package_dir=package_folders,
     package_data={"": ["py.typed", "*.pyi"]},
     include_package_data=False,
     ext_modules=cythonize(

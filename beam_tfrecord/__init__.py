@@ -4,11 +4,11 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from ._codecs.choice import codec_for_path, with_codec_suffix
-from ._decode import decode_examples, decode_sequence_examples
-from ._encode import encode_examples, encode_sequence_examples
 from ._errors import Damage, DamageError, DataError, Error, FileError, OptionError
-from ._reader import read_record_batches, read_records
-from ._writer import TFRecordWriter
+from ._example.decode import decode_examples, decode_sequence_examples
+from ._example.encode import encode_examples, encode_sequence_examples
+from ._tfrecord.reader import read_record_batches, read_records
+from ._tfrecord.writer import TFRecordWriter
 
 if TYPE_CHECKING:
     from .transforms import (

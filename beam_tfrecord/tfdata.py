@@ -9,16 +9,16 @@ import pyarrow as pa
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from . import _mapping
-from ._arrays import byte_strings
-from ._decode import schema_leaves
+from ._arrow.arrays import byte_strings
 from ._errors import OptionError, check_count
-from ._features import Kind
-from ._leaves import Leaf, item_type, wrapped_type
-from ._matching import match_files
-from ._ranges import FileRange
+from ._example import mapping as _mapping
+from ._example.decode import schema_leaves
+from ._example.features import Kind
+from ._example.leaves import Leaf, item_type, wrapped_type
+from ._files.matching import match_files
 from ._read_ahead import read_ahead
-from ._reader import Reader, without_damage
+from ._tfrecord.ranges import FileRange
+from ._tfrecord.reader import Reader, without_damage
 
 __all__ = ["TFRecordDataset", "feature_spec"]
 

@@ -12,11 +12,11 @@ from tfx_bsl.tfxio import dataset_options, tensor_representation_util, tf_exampl
 
 import beam_tfrecord
 
-from ._arrays import record_batch, unit_offsets
-from ._mapping import name_list
-from ._matching import Patterns, match_files
-from ._nested import list_array
-from ._records import as_records
+from ._arrow.arrays import record_batch, unit_offsets
+from ._arrow.nested import list_array
+from ._arrow.records import as_records
+from ._example.mapping import name_list
+from ._files.matching import Patterns, match_files
 from .tfdata import TFRecordDataset
 
 __all__ = ["TFExampleRecord"]

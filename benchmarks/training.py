@@ -10,7 +10,7 @@ import tensorflow_datasets as tfds
 
 import beam_tfrecord as bt
 import inputs
-from beam_tfrecord._rows import rows_to_batch
+from beam_tfrecord._rows.batches import rows_to_batch
 from beam_tfrecord.tfdata import TFRecordDataset
 from measuring import Table, in_turn, pipeline, ratio, write_file
 

@@ -11,14 +11,14 @@ import zstandard
 from google.protobuf.message import DecodeError
 
 import beam_tfrecord as bt
-from beam_tfrecord._arrays import allocate, byte_strings
-from beam_tfrecord._byte_stream import ByteStream
+from beam_tfrecord._arrow.arrays import allocate, byte_strings
 from beam_tfrecord._codecs import CODECS, seek_table
-from beam_tfrecord._decode import KindConflict, as_list_array, parse
-from beam_tfrecord._index import parse_index
+from beam_tfrecord._codecs.byte_stream import ByteStream
+from beam_tfrecord._example.decode import KindConflict, as_list_array, parse
+from beam_tfrecord._example.messages import sequence_example_class
+from beam_tfrecord._example.split import key_bytes
 from beam_tfrecord._kernels import decoder, framing
-from beam_tfrecord._messages import sequence_example_class
-from beam_tfrecord._split import key_bytes
+from beam_tfrecord._tfrecord.index import parse_index
 
 SEPARATOR = b"\xfe\xfd"
 ROWS = pa.RecordBatch.from_pydict(

@@ -11,21 +11,21 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-from beam_tfrecord._arrays import both, byte_strings, from_numbers, numbers
-from beam_tfrecord._decode import parse
-from beam_tfrecord._encode import encode, naming_the_file, serialize
-from beam_tfrecord._features import Feature, Kind, Level
-from beam_tfrecord._flatten import fill_nulls, leaf_items, spanning
-from beam_tfrecord._leaves import Leaf, leaves_of
-from beam_tfrecord._mapping import Mapping
-from beam_tfrecord._messages import sequence_example_class
-from beam_tfrecord._origin import Origin
-from beam_tfrecord._output import Output
-from beam_tfrecord._records import Records, as_records
-from beam_tfrecord._shard_names import ShardNames
-from beam_tfrecord._split import Splitter, key_bytes
-from beam_tfrecord._values import to_values
-from beam_tfrecord.transforms._conversion import with_size_limit
+from beam_tfrecord._arrow.arrays import both, byte_strings, from_numbers, numbers
+from beam_tfrecord._arrow.origin import Origin
+from beam_tfrecord._arrow.records import Records, as_records
+from beam_tfrecord._example.decode import parse
+from beam_tfrecord._example.encode import encode, naming_the_file, serialize
+from beam_tfrecord._example.features import Feature, Kind, Level
+from beam_tfrecord._example.flatten import fill_nulls, leaf_items, spanning
+from beam_tfrecord._example.leaves import Leaf, leaves_of
+from beam_tfrecord._example.mapping import Mapping
+from beam_tfrecord._example.messages import sequence_example_class
+from beam_tfrecord._example.split import Splitter, key_bytes
+from beam_tfrecord._example.values import to_values
+from beam_tfrecord._files.shard_names import ShardNames
+from beam_tfrecord._output.publishing import Output
+from beam_tfrecord.transforms._beam.conversion import with_size_limit
 from beam_tfrecord.transforms._write import OutputOptions
 
 # No value may fail here: the user's options may leave its column out, or cast it.

@@ -22,13 +22,13 @@ from tfx.utils import proto_utils
 from beam_tfrecord._codecs import GZIP
 from beam_tfrecord._codecs.choice import codec_named
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._mapping import Fill, Mapping
-from beam_tfrecord._parquet import ParquetSource
-from beam_tfrecord._split import Splitter
-from beam_tfrecord.transforms._conversion import Conversion
-from beam_tfrecord.transforms._convert import Convert, Job
-from beam_tfrecord.transforms._deferred import Deferred
-from beam_tfrecord.transforms._parquet import parquet_source
+from beam_tfrecord._example.mapping import Fill, Mapping
+from beam_tfrecord._example.split import Splitter
+from beam_tfrecord._sources.table import ParquetSource
+from beam_tfrecord.transforms._beam.conversion import Conversion
+from beam_tfrecord.transforms._beam.convert import Convert, Job
+from beam_tfrecord.transforms._beam.deferred import Deferred
+from beam_tfrecord.transforms._read_parquet import parquet_source
 from beam_tfrecord.transforms._write import OutputOptions
 
 from ._runners import check_runner

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from beam_tfrecord._mapping import MappingOptions
-from beam_tfrecord.pipelines import _arguments
+from beam_tfrecord._example.mapping import MappingOptions
+from beam_tfrecord.pipelines._cli import arguments as _arguments
 from helpers import ROOT
 
 MODULES = ["beam_tfrecord", "beam_tfrecord.tfdata", "beam_tfrecord.tfxio"]

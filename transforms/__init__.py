@@ -1,10 +1,10 @@
 """The PTransforms. Import them from `beam_tfrecord`."""
 
-from ._examples import ExamplesToRecordBatches, RecordBatchToExamples
-from ._flush_race import stop_timed_flushes
-from ._parquet import ReadParquetBatches
+from ._beam.flush_race import stop_timed_flushes
+from ._encode import ExamplesToRecordBatches, RecordBatchToExamples
 from ._parquet_to_tfrecord import ParquetToTFRecord
 from ._read import ReadAllFromTFRecord, ReadFromTFRecord
+from ._read_parquet import ReadParquetBatches
 from ._rows import RowsToRecordBatches
 from ._shuffle import ShuffleRecords
 from ._split import SplitExamples

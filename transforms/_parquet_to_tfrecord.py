@@ -10,17 +10,17 @@ from typing import Any
 import pyarrow as pa
 from typing_extensions import Unpack
 
-from beam_tfrecord._encode import encode, naming_the_file
+from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._mapping import Mapping, MappingOptions
-from beam_tfrecord._parquet import ParquetSource
-from beam_tfrecord._records import Records
-from beam_tfrecord._split import Splitter
+from beam_tfrecord._example.encode import encode, naming_the_file
+from beam_tfrecord._example.mapping import Mapping, MappingOptions
+from beam_tfrecord._example.split import Splitter
+from beam_tfrecord._sources.table import ParquetSource
 
-from ._conversion import Conversion, conversion_outputs
-from ._convert import Convert, Job
-from ._deferred import Deferred, PathOrProvider
-from ._parquet import as_filter, parquet_source
+from ._beam.conversion import Conversion, conversion_outputs
+from ._beam.convert import Convert, Job
+from ._beam.deferred import Deferred, PathOrProvider
+from ._read_parquet import as_filter, parquet_source
 from ._write import IfExists, OutputOptions
 
 

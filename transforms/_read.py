@@ -6,19 +6,19 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 
+from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, as_list, framed_bytes
 from beam_tfrecord._errors import Damage, check_count
-from beam_tfrecord._matching import Patterns, match_files
-from beam_tfrecord._ranges import SPLIT_BYTES, FileRange
+from beam_tfrecord._files.matching import Patterns, match_files
 from beam_tfrecord._read_ahead import read_ahead
-from beam_tfrecord._reader import Reader
-from beam_tfrecord._records import MAX_RECORD_BYTES, as_list, framed_bytes
+from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange
+from beam_tfrecord._tfrecord.reader import Reader
 
-from ._blocks import from_blocks, without_keys
-from ._coders import Block, BlockCoder
-from ._counters import count
-from ._dead_letters import BAD, GoodAndBad
-from ._deferred import Deferred, PathOrProvider
-from ._step import step, with_second_outputs
+from ._beam.blocks import from_blocks, without_keys
+from ._beam.coders import Block, BlockCoder
+from ._beam.counters import count
+from ._beam.dead_letters import BAD, GoodAndBad
+from ._beam.deferred import Deferred, PathOrProvider
+from ._beam.step import step, with_second_outputs
 
 BYTES_CODER = beam.coders.BytesCoder()
 

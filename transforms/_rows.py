@@ -8,16 +8,16 @@ import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.transforms import trigger
 
-from beam_tfrecord._arrays import Indices
-from beam_tfrecord._bigquery import as_arrow_schema
+from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._errors import DataError, RowError
-from beam_tfrecord._row_types import feature_forms, infer_schema
-from beam_tfrecord._rows import row_bytes, rows_to_batch
+from beam_tfrecord._rows.batches import row_bytes, rows_to_batch
+from beam_tfrecord._rows.bigquery import as_arrow_schema
+from beam_tfrecord._rows.inference import feature_forms, infer_schema
 
-from ._counters import count
-from ._dead_letters import BAD, CanSetAside, good_and_bad
-from ._gather import GatherFn, batching_resolution
-from ._step import step, with_second_outputs
+from ._beam.counters import count
+from ._beam.dead_letters import BAD, CanSetAside, good_and_bad
+from ._beam.gather import GatherFn, batching_resolution
+from ._beam.step import step, with_second_outputs
 
 _FORMS = "forms"
 _GIVE_A_SCHEMA = "Pass a schema to RowsToRecordBatches."

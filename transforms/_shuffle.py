@@ -10,16 +10,16 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 
-from beam_tfrecord._arrays import byte_strings, from_numbers
+from beam_tfrecord._arrow.arrays import byte_strings, from_numbers
+from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes, join, partition
 from beam_tfrecord._errors import OptionError, check_count
 from beam_tfrecord._kernels import framing
-from beam_tfrecord._records import BATCH_BYTES, Records, framed_bytes, join, partition
 
-from ._blocks import from_blocks, numbered, to_blocks, without_keys
-from ._coders import Block, Keyed, Numbered
-from ._counters import count
-from ._gather import ANY_TIME, GatherFn
-from ._step import step
+from ._beam.blocks import from_blocks, numbered, to_blocks, without_keys
+from ._beam.coders import Block, Keyed, Numbered
+from ._beam.counters import count
+from ._beam.gather import ANY_TIME, GatherFn
+from ._beam.step import step
 
 BUCKET_BYTES = 128 << 20
 # With more buckets than this, blocks are joined first, or their pieces would be tiny.

@@ -6,13 +6,13 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 
-from beam_tfrecord._split import Splitter
+from beam_tfrecord._example.split import Splitter
 
-from ._blocks import from_blocks, to_blocks
-from ._coders import Block
-from ._counters import count
-from ._gather import EXACT_TIMES
-from ._step import step, with_second_outputs
+from ._beam.blocks import from_blocks, to_blocks
+from ._beam.coders import Block
+from ._beam.counters import count
+from ._beam.gather import EXACT_TIMES
+from ._beam.step import step, with_second_outputs
 
 
 class SplitExamples(beam.PTransform):

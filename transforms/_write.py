@@ -5,19 +5,19 @@ from typing import Any, Literal
 
 import apache_beam as beam
 
-from beam_tfrecord import _storage as storage
 from beam_tfrecord._codecs.choice import Compression, codec_for_path
 from beam_tfrecord._errors import OptionError, check_count
-from beam_tfrecord._output import Output
-from beam_tfrecord._shard_names import DEFAULT_TEMPLATE, ShardNames
-from beam_tfrecord._staging import new_token
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.shard_names import DEFAULT_TEMPLATE, ShardNames
+from beam_tfrecord._files.staging import new_token
+from beam_tfrecord._output.publishing import Output
 
-from ._blocks import numbered, to_blocks
-from ._deferred import Deferred, PathOrProvider
-from ._gather import ANY_TIME
+from ._beam.blocks import numbered, to_blocks
+from ._beam.deferred import Deferred, PathOrProvider
+from ._beam.gather import ANY_TIME
+from ._beam.sink import finalize, write_blocks
+from ._beam.streaming import write_windows
 from ._read import BYTES_CODER
-from ._sink import finalize, write_blocks
-from ._streaming import write_windows
 
 IfExists = Literal["overwrite", "replace", "error"]
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from .._errors import DataError, OptionError, check_count
-from .._mapping import suggest
+from beam_tfrecord._errors import DataError, OptionError, check_count
+from beam_tfrecord._example.mapping import suggest
+
 from . import CODECS, NONE, SNAPPY
 from .codec import Codec
 

@@ -6,8 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from .._byte_stream import Bytes, ByteStream
-from .._records import Records
+from beam_tfrecord._arrow.records import Records
+
+from .byte_stream import Bytes, ByteStream
 
 Write: TypeAlias = Callable[[Bytes], None]
 

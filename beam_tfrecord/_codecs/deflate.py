@@ -13,9 +13,10 @@ import zstandard
 from isal import isal_zlib
 from zlib_ng import zlib_ng
 
-from .._byte_stream import Bytes, ByteStream
-from .._errors import first_line
+from beam_tfrecord._errors import first_line
+
 from . import plain
+from .byte_stream import Bytes, ByteStream
 from .codec import END_OF_MEMBER, OUTPUT_BYTES, ParallelCompressor, StreamError, Write, cut_short
 
 _WINDOW_BYTES = 1 << 15

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from .._byte_stream import Bytes, ByteStream
-from .._kernels import framing
+from beam_tfrecord._kernels import framing
+
+from .byte_stream import Bytes, ByteStream
 
 HEADER_BYTES = 12
 

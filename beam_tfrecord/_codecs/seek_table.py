@@ -11,9 +11,10 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays import Indices, offsets_of
-from .._byte_stream import Bytes, ByteStream, file_chunks
-from .._kernels import framing
+from beam_tfrecord._arrow.arrays import Indices, offsets_of
+from beam_tfrecord._kernels import framing
+
+from .byte_stream import Bytes, ByteStream, file_chunks
 
 COUNTS_MAGIC = 0x184D2A5B
 MAX_FRAMES = 1 << 24  # 64 TiB of records

@@ -12,9 +12,10 @@ from typing import Literal
 
 import snappy
 
-from .._byte_stream import Bytes, ByteStream
-from .._kernels import framing
+from beam_tfrecord._kernels import framing
+
 from . import plain
+from .byte_stream import Bytes, ByteStream
 from .codec import ParallelCompressor, StreamError, cut_short, read_exactly
 
 # TensorFlow refuses a block of more than this, although its own writer makes them.

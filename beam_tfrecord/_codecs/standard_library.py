@@ -4,9 +4,10 @@ import bz2
 import lzma
 from collections.abc import Callable, Iterator
 
-from .._byte_stream import Bytes, ByteStream
-from .._errors import first_line
-from .._records import Records
+from beam_tfrecord._arrow.records import Records
+from beam_tfrecord._errors import first_line
+
+from .byte_stream import Bytes, ByteStream
 from .codec import Compressor, StreamError, Write, cut_short
 
 # Sixteen times what `xz -9` needs. A header can ask for 4 GiB.

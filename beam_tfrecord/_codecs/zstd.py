@@ -9,10 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 import zstandard
 
-from .._byte_stream import Bytes, ByteStream
-from .._errors import first_line
-from .._records import Records, framed_offsets
+from beam_tfrecord._arrow.records import Records, framed_offsets
+from beam_tfrecord._errors import first_line
+
 from . import seek_table
+from .byte_stream import Bytes, ByteStream
 from .codec import ParallelCompressor, StreamError, Write, cut_short, read_exactly
 
 LEVELS = range(-(1 << 17), zstandard.MAX_COMPRESSION_LEVEL + 1)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from beam_tfrecord._arrays import allocate, byte_strings
+from beam_tfrecord._arrow.arrays import allocate, byte_strings
 from beam_tfrecord._kernels import decoder, encoder, framing, hashing
 from helpers import ROOT, masked_crc
 

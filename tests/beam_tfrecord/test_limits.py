@@ -23,7 +23,7 @@ CAPPED = """
 import functools, resource, sys
 import numpy as np, pyarrow as pa, pyarrow.parquet
 import beam_tfrecord as bt
-from beam_tfrecord._row_types import infer_schema
+from beam_tfrecord._rows.inference import infer_schema
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (600 << 20),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
@@ -126,7 +126,7 @@ def test_too_many_feature_names_are_refused_without_a_schema():
 def test_a_dictionary_that_the_footer_understates_is_read_in_bounded_batches():
     column = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int8), [b"x" * (1 << 20)])
     assert os.path.getsize(parquet("x.parquet", {"blob": column}, store_schema=False)) < 1 << 20
-    source = "__import__('beam_tfrecord._parquet')._parquet.ParquetSource('x.parquet')"
+    source = "__import__('beam_tfrecord._sources.table')._sources.table.ParquetSource('x.parquet')"
     assert (
         capped(f"sum(len(bt.encode_examples(b)) for b in {source}.read({source}.parts(False)))")
         == "2000"

@@ -17,9 +17,9 @@ import zstandard
 
 import beam_tfrecord as bt
 from beam_tfrecord._codecs import zstd
-from beam_tfrecord._index import write_index
-from beam_tfrecord._ranges import split_file
-from beam_tfrecord._reader import Reader
+from beam_tfrecord._tfrecord.index import write_index
+from beam_tfrecord._tfrecord.ranges import split_file
+from beam_tfrecord._tfrecord.reader import Reader
 from helpers import ROOT, SUFFIXES, by_tensorflow, flip, frame, header, parquet, save
 
 THREE = [b"first record", b"second", b"third, and last"]

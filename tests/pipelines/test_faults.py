@@ -16,9 +16,9 @@ import pytest
 from apache_beam.runners.portability.fn_api_runner import fn_runner
 
 import beam_tfrecord as bt
-from beam_tfrecord import _output
-from beam_tfrecord._writer import RecordFile
-from beam_tfrecord.transforms import _sink
+from beam_tfrecord._output import publishing as _output
+from beam_tfrecord._tfrecord.writer import RecordFile
+from beam_tfrecord.transforms._beam import sink as _sink
 from helpers import COMMAND, collect, command, parquet, tree
 
 ROWS = 30_000
@@ -208,7 +208,7 @@ def test_a_full_disk(earlier):
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
 @pytest.mark.parametrize("size", [1, 1 << 20])
 def test_no_space_left_on_the_device_whether_on_write_or_on_close(size, monkeypatch):
-    monkeypatch.setattr("beam_tfrecord._storage.create", lambda path: open("/dev/full", "wb"))  # noqa: SIM115
+    monkeypatch.setattr("beam_tfrecord._files.storage.create", lambda path: open("/dev/full", "wb"))  # noqa: SIM115
     with (
         pytest.raises(bt.FileError, match="x: cannot write it: No space left"),
         bt.TFRecordWriter("x") as writer,

@@ -13,9 +13,10 @@ from apache_beam.io.filesystems import FileSystems
 
 import beam_tfrecord as bt
 import loopback_only
-from beam_tfrecord import _parquet_file, _storage
-from beam_tfrecord._parquet import ParquetSource
-from beam_tfrecord._reader import Reader
+from beam_tfrecord._files import storage as _storage
+from beam_tfrecord._sources import parquet as _parquet_file
+from beam_tfrecord._sources.table import ParquetSource
+from beam_tfrecord._tfrecord.reader import Reader
 from beam_tfrecord.pipelines._cli import main
 from helpers import collect, create, parquet
 from servers import free_port, serving

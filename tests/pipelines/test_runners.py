@@ -10,10 +10,10 @@ from apache_beam.runners.worker import data_plane
 
 import beam_tfrecord as bt
 import loopback_only
-from beam_tfrecord._tasks import Part
-from beam_tfrecord.pipelines import _running
+from beam_tfrecord._conversion.tasks import Part
 from beam_tfrecord.pipelines._cli import main
-from beam_tfrecord.transforms._coders import Block, BlockCoder
+from beam_tfrecord.pipelines._cli import running as _running
+from beam_tfrecord.transforms._beam.coders import Block, BlockCoder
 from helpers import (
     JOB_FLAGS,
     assert_round_trip,

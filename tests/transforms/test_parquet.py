@@ -12,10 +12,10 @@ import pytest
 
 import beam_tfrecord as bt
 import oracle
-from beam_tfrecord._parquet import ParquetSource
-from beam_tfrecord._records import BATCH_BYTES
-from beam_tfrecord._tasks import Part, positioned, tasks_by_shard
-from beam_tfrecord.transforms import _conversion
+from beam_tfrecord._arrow.records import BATCH_BYTES
+from beam_tfrecord._conversion.tasks import Part, positioned, tasks_by_shard
+from beam_tfrecord._sources.table import ParquetSource
+from beam_tfrecord.transforms._beam import conversion as _conversion
 from helpers import (
     ARROW,
     by_tensorflow,

@@ -12,11 +12,11 @@ from apache_beam.utils.timestamp import Timestamp
 
 import beam_tfrecord as bt
 import oracle
-from beam_tfrecord._bigquery import as_arrow_schema
-from beam_tfrecord._records import BATCH_BYTES
-from beam_tfrecord._row_types import infer_schema
-from beam_tfrecord._rows import rows_to_batch
-from beam_tfrecord.transforms._gather import GatherFn
+from beam_tfrecord._arrow.records import BATCH_BYTES
+from beam_tfrecord._rows.batches import rows_to_batch
+from beam_tfrecord._rows.bigquery import as_arrow_schema
+from beam_tfrecord._rows.inference import infer_schema
+from beam_tfrecord.transforms._beam.gather import GatherFn
 from helpers import collect, create, needs_arrow, parquet, run
 
 UTC = datetime.timezone.utc

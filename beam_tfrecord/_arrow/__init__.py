@@ -1,0 +1,1 @@
+"""Array and batch helpers that Arrow itself lacks."""

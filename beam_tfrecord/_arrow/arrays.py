@@ -1,0 +1,165 @@
+"""Moves flat arrays between Arrow, NumPy and plain buffers, without copying."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from beam_tfrecord._errors import BadValue, first_line
+
+Indices: TypeAlias = NDArray[np.int64]
+Mask: TypeAlias = NDArray[np.bool_]
+
+_T = TypeVar("_T")
+
+# Arrow's pool reuses memory; a fresh page costs more than the kernels take to fill it.
+allocate: Callable[[int], pa.Buffer] = pa.allocate_buffer
+
+
+def view(array: pa.Array, dtype: DTypeLike, buffer: int = 1, extra: int = 0) -> NDArray[Any]:
+    """One of the array's buffers. What lies under a null is arbitrary."""
+    dtype = np.dtype(dtype)
+    if len(array) == 0:  # Its buffers may be missing.
+        return np.zeros(extra, dtype)
+    start = array.offset * dtype.itemsize
+    items = np.frombuffer(array.buffers()[buffer], dtype, len(array) + extra, start)
+    return items if items.flags.aligned else items.copy()
+
+
+def numbers(array: pa.Array) -> NDArray[Any]:
+    """The values of an integer, float or time array."""
+    letter = "i"
+    if pa.types.is_floating(array.type):
+        letter = "f"
+    elif pa.types.is_unsigned_integer(array.type):
+        letter = "u"
+    return view(array, f"{letter}{array.type.bit_width // 8}")
+
+
+def from_numbers(values: NDArray[Any]) -> pa.Array:
+    """As `pa.array`, which would import pandas."""
+    if values.dtype == np.bool_:
+        return pa.Array.from_buffers(pa.bool_(), len(values), [None, bitmap(values)])
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def from_byte_strings(offsets: Any, data: Any) -> pa.LargeBinaryArray:
+    """A large_binary array over 64-bit offsets and the bytes that they cut."""
+    offsets, data = (
+        item if isinstance(item, pa.Buffer) else pa.py_buffer(item) for item in (offsets, data)
+    )
+    return pa.Array.from_buffers(pa.large_binary(), offsets.size // 8 - 1, [None, offsets, data])
+
+
+def byte_strings(array: pa.LargeBinaryArray) -> tuple[Indices, pa.Buffer]:
+    """The offsets and bytes of a large_binary array."""
+    data = array.buffers()[2]
+    return view(array, np.int64, extra=1), pa.py_buffer(b"") if data is None else data
+
+
+def validity(array: pa.Array) -> Mask | None:
+    """Which items are not null; None if all."""
+    if array.null_count == 0:
+        return None
+    if pa.types.is_null(array.type):
+        return np.zeros(len(array), np.bool_)
+    skipped = array.offset % 8
+    packed = np.frombuffer(array.buffers()[0], np.uint8, offset=array.offset // 8)
+    bits = np.unpackbits(packed, count=skipped + len(array), bitorder="little")
+    return bits[skipped:].view(np.bool_)
+
+
+def bitmap(mask: Mask | None) -> pa.Buffer | None:
+    return None if mask is None else pa.py_buffer(np.packbits(mask, bitorder="little"))
+
+
+def both(first: Mask | None, second: Mask | None) -> Mask | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+def widen(offsets: NDArray[Any]) -> Indices:
+    """As `astype`, in memory that Arrow's pool has warm."""
+    if offsets.dtype == np.int64:
+        return offsets
+    wide = np.frombuffer(allocate(8 * len(offsets)), np.int64)
+    wide[:] = offsets
+    return wide
+
+
+@lru_cache(maxsize=1)
+def unit_offsets(lists: int) -> Indices:
+    """Those of lists with one item each. A batch's scalar columns share them."""
+    shared = np.arange(lists + 1, dtype=np.int64)
+    shared.flags.writeable = False
+    return shared
+
+
+def offsets_of(lengths: NDArray[Any]) -> Indices:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def outermost_index(index: int, levels: Sequence[Indices]) -> int:
+    """The row that holds an item, given the offsets of the lists around it."""
+    for offsets in reversed(levels):
+        index = int(np.searchsorted(offsets, index, side="right")) - 1
+    return index
+
+
+def refuse_first(bad: Mask, valid: Mask | None, reason: Callable[[int], str]) -> None:
+    """Raises BadValue for the first item that is bad and not null."""
+    if valid is not None:
+        bad = bad & valid
+    if bad.any():
+        index = int(bad.argmax())
+        raise BadValue(index, reason(index))
+
+
+def convert_or_locate(
+    items: Any, convert: Callable[[Any], _T], reason: Callable[[int, str], str]
+) -> _T:
+    """Runs a conversion. Arrow does not say which item failed, so halving finds it."""
+    failures = (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError, TypeError, ValueError)
+    try:
+        return convert(items)
+    except failures as error:
+        cause = first_line(error)
+    good, bad = 0, len(items)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        try:
+            convert(items[:middle])
+            good = middle
+        except failures as error:
+            bad, cause = middle, first_line(error)
+    raise BadValue(good, reason(good, cause))
+
+
+def record_batch(columns: list[pa.Array], schema: pa.Schema, rows: int) -> pa.RecordBatch:
+    """As `RecordBatch.from_arrays`, which forgets the row count if there are no columns."""
+    if columns:
+        return pa.RecordBatch.from_arrays(columns, schema=schema)
+    empty_rows = pa.Array.from_buffers(pa.struct([]), rows, [None], children=[])
+    return pa.RecordBatch.from_struct_array(empty_rows).replace_schema_metadata(schema.metadata)
+
+
+def take_rows(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
+    """`rows` rise."""
+    if len(rows) == 0 or rows[-1] - rows[0] + 1 == len(rows):
+        return batch.slice(rows[0] if len(rows) else 0, len(rows))
+    try:
+        columns = [column.take(from_numbers(rows)) for column in batch.columns]
+    except pa.ArrowNotImplementedError:  # View and run-end encoded columns.
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        columns = [
+            pa.concat_arrays([column.slice(run[0], len(run)) for run in runs])
+            for column in batch.columns
+        ]
+    return record_batch(columns, batch.schema, len(rows))

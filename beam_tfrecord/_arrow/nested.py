@@ -1,0 +1,88 @@
+"""Builds Arrow's nested and encoded arrays from their parts."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tfrecord._errors import DataError, first_line
+
+from . import compat
+from .arrays import Indices, Mask, bitmap, byte_strings, from_numbers, numbers, offsets_of
+
+
+def cannot_build(name: str, data_type: pa.DataType, error: Exception) -> DataError:
+    return DataError(
+        f'column "{name}" cannot be built as {data_type}: {first_line(error)}.\n'
+        "Use a plain or larger type in the schema."
+    )
+
+
+def spread(dense: pa.Array, present: Mask) -> pa.Array:
+    """Inserts a null wherever `present` is false."""
+    if len(dense) == 0:
+        return pa.nulls(len(present), dense.type)
+    positions = offsets_of(present)
+    if pa.types.is_large_binary(dense.type) and dense.null_count == 0:  # The bytes can stay.
+        offsets, data = byte_strings(dense)
+        buffers = [bitmap(present), pa.py_buffer(offsets[positions]), data]
+        return pa.Array.from_buffers(dense.type, len(present), buffers)
+    buffers = [bitmap(present), pa.py_buffer(positions)]
+    return dense.take(pa.Array.from_buffers(pa.int64(), len(present), buffers))
+
+
+def item_field(list_type: pa.DataType) -> pa.Field:
+    if pa.types.is_map(list_type):
+        return pa.field("entries", pa.struct([list_type.key_field, list_type.item_field]), False)
+    return list_type.value_field
+
+
+def list_array(
+    list_type: pa.DataType, offsets: Indices, items: pa.Array, present: Mask | None
+) -> pa.Array:
+    """Any kind of list, or a map. A null has no items, even where the size is fixed."""
+    buffers = [bitmap(present)]
+    if pa.types.is_fixed_size_list(list_type):
+        if present is not None and not present.all():
+            items = spread(items, np.repeat(present, list_type.list_size))
+    else:
+        if not compat.is_large_list(list_type):
+            offsets = numbers(from_numbers(offsets).cast(pa.int32()))
+        buffers.append(pa.py_buffer(offsets))
+        if compat.is_list_view(list_type):
+            buffers.append(pa.py_buffer(np.diff(offsets)))
+    return pa.Array.from_buffers(list_type, len(offsets) - 1, buffers, children=[items])
+
+
+def struct_array(
+    struct_type: pa.DataType, length: int, children: list[pa.Array], present: Mask | None
+) -> pa.Array:
+    return pa.Array.from_buffers(struct_type, length, [bitmap(present)], children=children)
+
+
+def tensor_order(tensor: pa.DataType) -> Indices | None:
+    """Where each value of the row-major tensor is stored; None if in that very order."""
+    if not tensor.permutation or not tensor.storage_type.list_size:
+        return None
+    stored = np.arange(tensor.storage_type.list_size, dtype=np.int64).reshape(tensor.shape)
+    return stored.transpose(tensor.permutation).ravel()
+
+
+def tensor_array(
+    tensor: pa.DataType, offsets: Indices, row_major: pa.Array, present: Mask | None
+) -> pa.Array:
+    if (order := tensor_order(tensor)) is not None:
+        stored = np.arange(len(row_major)).reshape(-1, len(order))[:, np.argsort(order)]
+        row_major = row_major.take(from_numbers(stored.ravel()))
+    storage = list_array(tensor.storage_type, offsets, row_major, present)
+    return pa.ExtensionArray.from_storage(tensor, storage)
+
+
+def wrap(plain: pa.Array, data_type: pa.DataType) -> pa.Array:
+    """Makes a dictionary, run-end encoded or extension array of plain values."""
+    if isinstance(data_type, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(data_type, plain)
+    if compat.is_run_end_encoded(data_type):
+        return pc.run_end_encode(plain, run_end_type=data_type.run_end_type)
+    encoded = plain.dictionary_encode()
+    indices = encoded.indices.cast(data_type.index_type)
+    return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, ordered=data_type.ordered)

@@ -1,0 +1,119 @@
+"""A batch of records is one Arrow large_binary array."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from beam_tfrecord._errors import DataError, first_line
+
+from .arrays import Indices, byte_strings, from_numbers
+
+Records: TypeAlias = pa.LargeBinaryArray
+
+# Large enough to hide Python's cost for each batch, small enough to stay in the cache.
+BATCH_BYTES = 8 << 20
+FRAMING_BYTES = 16
+# protobuf parses nothing larger. The writers' limit, and the readers' default.
+MAX_RECORD_BYTES = 2**31 - 1
+
+_EXPECTED = "Records must be bytes, in a list or an Arrow binary array"
+
+
+def way_to_bytes(value: object, otherwise: str) -> str:
+    """Advice for what stands where a record should."""
+    if _is_rows(value):
+        return "Encode the rows first (encode_examples, RecordBatchToExamples)."
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return "That is a whole batch. Pass each batch by itself (write_batch, decode_examples)."
+    return otherwise
+
+
+def _is_rows(value: object) -> bool:
+    return isinstance(value, pa.RecordBatch | pa.Table) or type(value).__name__ == "DataFrame"
+
+
+def as_records(records: pa.Array | pa.ChunkedArray | Iterable[bytes]) -> Records:
+    if isinstance(records, bytes | bytearray | str) or _is_rows(records):
+        raise DataError(f"{_EXPECTED}. {way_to_bytes(records, 'Put a single record in a list.')}")
+    items: Any = records
+    try:
+        if not isinstance(items, pa.Array | pa.ChunkedArray | list):
+            items = list(items)
+        array = _from_list(items) if isinstance(items, list) else items
+        if array.type != pa.large_binary():
+            array = array.cast(pa.large_binary())
+    except (pa.ArrowException, TypeError) as error:
+        first = items[0] if isinstance(items, list) else None
+        advice = way_to_bytes(first, "Serialize them first.")
+        raise DataError(f"{_EXPECTED}: {first_line(error)}. {advice}") from None
+    if array.null_count:
+        raise DataError(f"{_EXPECTED}, and one is null. Leave it out.")
+    return join(array.chunks) if isinstance(array, pa.ChunkedArray) else array
+
+
+def _from_list(items: list[bytes]) -> Records:
+    if str in set(map(type, items)):  # Arrow would pick an encoding for them.
+        raise TypeError("one is a str")
+    return pa.array(items, pa.large_binary())
+
+
+def as_list(records: Records) -> list[bytes]:
+    """Several times as fast as `to_pylist`, which makes an Arrow scalar of each."""
+    return list(records.to_numpy(zero_copy_only=False).tolist())
+
+
+def join(batches: Sequence[Records]) -> Records:
+    if len(batches) == 1:
+        return batches[0]
+    return pa.concat_arrays(batches) if batches else pa.array([], pa.large_binary())
+
+
+def compact(records: Records) -> Records:
+    """A copy, without the rest of the array that it may be a slice of."""
+    return pa.concat_arrays([records])
+
+
+def payload_bytes(records: Records) -> int:
+    offsets, _ = byte_strings(records)
+    return int(offsets[-1] - offsets[0])
+
+
+def framed_offsets(records: Records) -> Indices:
+    """Where each record starts in a file of these alone, and where the last ends."""
+    offsets, _ = byte_strings(records)
+    ends: Indices = offsets - offsets[0] + np.arange(len(offsets)) * FRAMING_BYTES
+    return ends
+
+
+def framed_bytes(records: Records) -> int:
+    return payload_bytes(records) + FRAMING_BYTES * len(records)
+
+
+def count_within(records: Records, limit: int) -> int:
+    """How many of the first records fit in `limit` framed bytes."""
+    if framed_bytes(records) <= limit:
+        return len(records)
+    return max(0, int(np.searchsorted(framed_offsets(records), limit, side="right")) - 1)
+
+
+def bounded(records: Records, limit: int = BATCH_BYTES) -> Iterator[Records]:
+    """Slices of at most `limit` bytes or of one record, and none that is empty."""
+    if framed_bytes(records) <= limit:
+        yield from [records] if len(records) else []
+        return
+    offsets, start = framed_offsets(records), 0
+    while start < len(records):
+        fitting = int(np.searchsorted(offsets, offsets[start] + limit, side="right")) - 1
+        end = max(start + 1, fitting)
+        yield records[start:end]
+        start = end
+
+
+def partition(records: Records, groups: Indices, count: int) -> list[Records]:
+    """The records of each group, in their order."""
+    narrow = groups.astype(np.min_scalar_type(count))  # NumPy sorts small integers by radix.
+    ordered = records.take(from_numbers(np.argsort(narrow, kind="stable")))
+    sizes = np.bincount(groups, minlength=count).tolist()
+    return [ordered[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]

@@ -1,0 +1,1 @@
+"""Converts Arrow columns to tf.Example features, and back."""

@@ -1,0 +1,200 @@
+"""Puts flat features back together as a nested Arrow column."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tfrecord._arrow import compat
+from beam_tfrecord._arrow.arrays import Indices, Mask, numbers, offsets_of, outermost_index
+from beam_tfrecord._arrow.nested import (
+    cannot_build,
+    item_field,
+    list_array,
+    spread,
+    struct_array,
+    tensor_array,
+    wrap,
+)
+from beam_tfrecord._errors import BadValue, RowError
+
+from .features import Feature, Level
+from .leaves import Leaf, item_type, wrapped_type
+from .mapping import Mapping
+from .values import from_values
+
+
+@dataclass
+class _Part:
+    """A leaf's values, under the lists that its features describe."""
+
+    leaf: Leaf
+    levels: list[Level]  # the outermost first
+    values: pa.Array
+    present: Mask | None = None  # of the values; those that are absent hold a null
+
+    def present_at(self, depth: int) -> Mask | None:
+        return self.levels[depth].present if depth < len(self.levels) else self.present
+
+    def refuse(self, index: int, depth: int, reason: str) -> NoReturn:
+        """Raises for an item that lies inside `depth` lists."""
+        outer = [level.explicit_offsets() for level in self.levels[:depth]]
+        raise RowError(
+            reason, outermost_index(index, outer), f'feature "{self.leaf.name}"', "record"
+        )
+
+    def check(self, bad: Mask, depth: int, reason: str) -> None:
+        if bad.any():
+            self.refuse(int(bad.argmax()), depth, f"{reason}.\nCorrect the schema.")
+
+
+def assemble(
+    field: pa.Field,
+    leaves: list[Leaf],
+    found: dict[tuple[str, bool], Feature],
+    rows: int,
+    mapping: Mapping,
+) -> pa.Array:
+    try:
+        parts = [
+            _part(leaf, [found[name, leaf.is_sequence] for name, _ in leaf.features], mapping)
+            for leaf in leaves
+        ]
+        return _Builder(parts, rows).field(field, None)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise cannot_build(field.name, field.type, error) from None
+
+
+def _part(leaf: Leaf, features: list[Feature], mapping: Mapping) -> _Part:
+    flat, *lengths = features
+    part = _Part(leaf, [] if flat.steps is None else [flat.steps], flat.values)
+    for other in lengths:
+        if flat.steps is not None and other.steps is not None:
+            differs = flat.steps.explicit_offsets()[1:] != other.steps.explicit_offsets()[1:]
+            part.check(differs, 0, "its ragged values and lengths have different numbers of steps")
+    if leaf.cell_depth == 0 and leaf.tensor is None:
+        _spread_scalars(part, flat.cells)
+    else:
+        _restore_lists(part, flat, lengths)
+    if pa.types.is_null(leaf.type) and part.values.null_count < len(part.values):
+        first = pc.index(part.values.is_valid(), True).as_py()
+        part.refuse(first, len(part.levels), "it has values, but its type in the schema is null.")
+    try:
+        part.values = from_values(part.values, leaf.type, mapping)
+    except BadValue as bad:
+        part.refuse(bad.index, len(part.levels), bad.reason)
+    return part
+
+
+def _spread_scalars(part: _Part, cells: Level) -> None:
+    if cells.offsets is None or cells.present is None:
+        return
+    counts = np.diff(cells.offsets)
+    if (wrong := counts != cells.present).any():
+        index = int(wrong.argmax())
+        reason = (
+            f"it holds {counts[index]} values, but the schema needs one.\nMake its type a list."
+        )
+        part.refuse(index, len(part.levels), reason)
+    part.values, part.present = spread(part.values, cells.present), cells.present
+
+
+def _restore_lists(part: _Part, flat: Feature, lengths: list[Feature]) -> None:
+    depth, tensor = len(part.levels), part.leaf.tensor
+    innermost = flat.cells
+    width = 0 if tensor is None else tensor.storage_type.list_size
+    if tensor is not None and part.leaf.cell_depth:
+        tensors, rest = np.divmod(innermost.explicit_offsets(), max(width, 1))
+        part.check(rest[1:] != 0, depth, f"its length is not a multiple of {width}")
+        innermost = Level(innermost.length, tensors, innermost.present)
+
+    # Each feature's cells span the items of one level, and its values are their lengths.
+    spans = [feature.cells for feature in lengths] + [innermost]
+    part.levels.append(spans[0])
+    for feature, outer, inner in zip(lengths, spans, spans[1:], strict=False):
+        counts, expected = numbers(feature.values), inner.explicit_offsets()
+        # Clipped so that no sum overflows, yet a false length stays false.
+        offsets = offsets_of(
+            np.where((counts < 0) | (counts > expected[-1]), expected[-1] + 1, counts)
+        )
+        differs = offsets[outer.explicit_offsets()][1:] != expected[1:]
+        part.check(differs, depth, "its ragged row lengths do not add up to its values")
+        part.levels.append(Level(len(counts), offsets))
+    if tensor is not None and part.leaf.cell_depth:
+        count = int(innermost.explicit_offsets()[-1])
+        part.levels.append(Level(count, np.arange(count + 1, dtype=np.int64) * width))
+
+
+@dataclass(frozen=True)
+class _Builder:
+    """Builds one node of a column's type, from the parts beneath it."""
+
+    parts: list[_Part]
+    length: int
+    depth: int = 0  # the lists above this node
+    structs: int = 0  # the structs above it
+
+    def present(self) -> Mask | None:
+        """An item is null if all of its leaves are absent."""
+        result = np.zeros(self.length, np.bool_)
+        for part in self.parts:
+            if (present := part.present_at(self.depth)) is None:
+                return None
+            result |= present
+        return result
+
+    def field(self, field: pa.Field, parent_present: Mask | None) -> pa.Array:
+        if not self.parts:
+            return pa.nulls(self.length, field.type)
+        present = self.present()
+        if not field.nullable and present is not None:
+            if pa.types.is_struct(field.type):
+                present = parent_present
+            else:
+                missing = ~present if parent_present is None else parent_present & ~present
+                self.parts[0].check(missing, self.depth, "it is absent, but not nullable")
+        return self.array(field.type, present)
+
+    def array(self, data_type: pa.DataType, present: Mask | None) -> pa.Array:
+        if compat.is_tensor(data_type):
+            return tensor_array(data_type, *self.lists(data_type.storage_type, present))
+        if (inner := wrapped_type(data_type)) is not None:
+            return wrap(self.array(inner, present), data_type)
+        if pa.types.is_struct(data_type):
+            return self.struct(data_type, present)
+        if item_type(data_type) is not None:
+            return list_array(data_type, *self.lists(data_type, present))
+        return self.parts[0].values
+
+    def struct(self, data_type: pa.DataType, present: Mask | None) -> pa.Array:
+        below: list[list[_Part]] = [[] for _ in data_type]
+        for part in self.parts:
+            below[part.leaf.route[self.structs + 1]].append(part)
+        children = [
+            _Builder(parts, self.length, self.depth, self.structs + 1).field(child, present)
+            for parts, child in zip(below, data_type, strict=True)
+        ]
+        return struct_array(data_type, self.length, children, present)
+
+    def offsets(self) -> Indices:
+        first, *others = self.parts
+        offsets = first.levels[self.depth].explicit_offsets()
+        for part in others:
+            differs = part.levels[self.depth].explicit_offsets()[1:] != offsets[1:]
+            part.check(differs, self.depth, f'its length differs from that of "{first.leaf.name}"')
+        return offsets
+
+    def lists(
+        self, list_type: pa.DataType, present: Mask | None
+    ) -> tuple[Indices, pa.Array, Mask | None]:
+        offsets = self.offsets()
+        if pa.types.is_fixed_size_list(list_type):
+            lengths, size = np.diff(offsets), list_type.list_size
+            if self.depth and present is None and size:
+                present = lengths != 0  # An inner null was written as an empty list.
+            wrong = lengths != (size if present is None else present * size)
+            self.parts[0].check(wrong, self.depth, f"a list's length is not {size}")
+        below = _Builder(self.parts, int(offsets[-1]), self.depth + 1, self.structs)
+        return offsets, below.field(item_field(list_type), None), present

@@ -1,0 +1,221 @@
+"""Arrow to tf.Example and tf.SequenceExample."""
+
+import datetime
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+from typing_extensions import Unpack
+
+from beam_tfrecord._arrow.arrays import (
+    allocate,
+    byte_strings,
+    from_byte_strings,
+    numbers,
+    record_batch,
+)
+from beam_tfrecord._arrow.origin import Origin, slice_batch
+from beam_tfrecord._arrow.records import BATCH_BYTES, Records, join
+from beam_tfrecord._errors import DataError, OptionError, RowError, first_line
+from beam_tfrecord._kernels import encoder
+
+from .features import Feature, Kind
+from .flatten import features_of
+from .leaves import Leaf, check_named_columns, column_paths, leaves_of
+from .mapping import Mapping, MappingOptions
+
+Tabular: TypeAlias = Any  # a pyarrow RecordBatch or Table, or a pandas DataFrame
+
+# The tags and lengths around a feature's name and values.
+FEATURE_OVERHEAD_BYTES = 10
+
+
+def encode_examples(batch: Tabular, **mapping: Unpack[MappingOptions]) -> Records:
+    """Encodes each row of a RecordBatch, Table or DataFrame as a serialized tf.Example.
+
+    Args:
+      batch: The rows.
+      **mapping: `columns`, `rename`, `cast`, `nulls`, `empty_lists`, `null_items`, `time_unit`
+        and `uint64`, as docs/mapping.md describes them.
+
+    Returns:
+      An Arrow large_binary array, with one record for each row.
+    """
+    return encode(batch, Mapping.of(mapping))
+
+
+def encode_sequence_examples(
+    batch: Tabular, sequence_columns: Sequence[str], **mapping: Unpack[MappingOptions]
+) -> Records:
+    """Encodes each row as a serialized tf.SequenceExample.
+
+    Args:
+      batch: The rows, as a RecordBatch, Table or DataFrame.
+      sequence_columns: The list columns that become feature lists, with a step for each item.
+        The other columns are the context.
+      **mapping: As for `encode_examples`.
+    """
+    if not sequence_columns:
+        raise OptionError("sequence_columns is empty. Name a list column, or use encode_examples.")
+    return encode(batch, Mapping.of(mapping, sequence_columns))
+
+
+def encode(batch: Tabular, mapping: Mapping, leaves: list[Leaf] | None = None) -> Records:
+    rows = as_arrow(batch, mapping)
+    with naming_the_file(rows):
+        if leaves is None:
+            leaves = checked_leaves(rows, mapping)
+        encoded, start = [], 0
+        for chunk in _chunks(rows):
+            try:
+                features = flatten(chunk, leaves, mapping)
+                features.sort(key=lambda feature: feature.name.encode())
+                encoded.append(serialize(features, len(chunk)))
+            except RowError as error:
+                raise error.moved(start + error.row) from None
+            start += len(chunk)
+    return join(encoded)
+
+
+def checked_leaves(rows: pa.RecordBatch | pa.Table, mapping: Mapping) -> list[Leaf]:
+    if any(mapping.named_columns()):
+        # A struct in one Parquet file may lack a part that the other files have.
+        from_file = Origin.of(rows) is not None
+        check_named_columns(mapping, list(column_paths(rows.schema)), or_parts=from_file)
+    return leaves_of(rows.schema, mapping)
+
+
+def flatten(batch: pa.RecordBatch, leaves: Iterable[Leaf], mapping: Mapping) -> list[Feature]:
+    return [
+        feature
+        for leaf in leaves
+        for feature in features_of(batch.column(leaf.route[0]), leaf, mapping)
+    ]
+
+
+@contextmanager
+def naming_the_file(rows: pa.RecordBatch | pa.Table) -> Iterator[None]:
+    """Adds the Parquet file and its row number to errors about rows that came from one."""
+    try:
+        yield
+    except DataError as error:
+        origin = Origin.of(rows)
+        if origin is None:
+            raise
+        if isinstance(error, RowError):
+            raise error.moved(origin.file_row(error.row), origin.path) from None
+        raise DataError(f"{origin.path}: {error}") from None
+
+
+def serialize(features: list[Feature], rows: int) -> Records:
+    """One record for each row, with the features in the order given."""
+    context = [_for_kernel(item) for item in features if item.steps is None]
+    lists = [_for_kernel(item) for item in features if item.steps is not None]
+    try:
+        return from_byte_strings(*encoder.encode_records(rows, context, lists, allocate))
+    except encoder.RecordTooLarge as error:
+        row, size = error.args
+        raise RowError(
+            f"its Example takes {size:,} bytes, and protobuf allows under 2 GiB.\n"
+            "Split the row, or leave a column out (columns, --columns).",
+            row,
+        ) from None
+
+
+def serialize_bare(features: list[Feature], rows: int) -> Records:
+    """Each row's tf.train.Feature messages, joined. The cells need explicit offsets."""
+    columns = [_for_kernel(item) for item in features]
+    return from_byte_strings(*encoder.join_features(rows, columns, allocate))
+
+
+def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, bool]:
+    byte_offsets, values = None, b""
+    if feature.kind is Kind.BYTES:
+        byte_offsets, values = byte_strings(feature.values)
+    elif feature.kind is not Kind.NONE:
+        values = numbers(feature.values).data  # type: ignore[assignment]
+    steps = None if feature.steps is None else feature.steps.explicit_offsets()
+    name, offsets, present = feature.name.encode(), feature.cells.offsets, feature.rows.present
+    return name, feature.kind, values, byte_offsets, offsets, present, steps, feature.keep_nulls
+
+
+def as_arrow(batch: Tabular, mapping: Mapping) -> pa.RecordBatch | pa.Table:
+    if isinstance(batch, pa.RecordBatch | pa.Table):
+        return batch
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(batch, pandas.DataFrame):
+        raise DataError(
+            f"Expected a RecordBatch, Table or DataFrame, not {type(batch).__name__}.\n"
+            "For dicts, use pyarrow.Table.from_pylist, or in a pipeline RowsToRecordBatches."
+        )
+    named = [(str(name), column) for name, column in batch.items()]
+    for level, name in enumerate(batch.index.names):
+        if name is not None and name not in batch.columns:
+            named.append((str(name), batch.index.get_level_values(level)))
+    if mapping.columns is not None:
+        # What is not selected need not be convertible, but its name helps with a typing error.
+        named = [
+            (name, column if _is_selected(name, mapping.columns) else None)
+            for name, column in named
+        ]
+    columns = [
+        pa.nulls(len(batch)) if column is None else _from_pandas(name, column)
+        for name, column in named
+    ]
+    if not columns:
+        return record_batch([], pa.schema([]), len(batch))
+    return pa.Table.from_arrays(columns, [name for name, _ in named])
+
+
+def _is_selected(name: str, columns: Sequence[str]) -> bool:
+    return any(wanted == name or wanted.startswith(f"{name}/") for wanted in columns)
+
+
+def _from_pandas(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
+    try:
+        array = pa.array(column, from_pandas=True)
+        # Arrow goes by the first value, and would drop the later ones' time of day.
+        times = {datetime.datetime, sys.modules["pandas"].Timestamp}
+        if pa.types.is_date(array.type) and not times.isdisjoint(map(type, column)):
+            raise TypeError("it mixes dates and datetimes")
+        return array
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+        raise DataError(
+            f'column "{name}": {first_line(error)}.\nGive it one type, or leave it out (columns).'
+        ) from None
+
+
+def _chunks(rows: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
+    if isinstance(rows, pa.RecordBatch):
+        return [rows]
+    return rows.to_batches() if rows.num_columns else [record_batch([], rows.schema, len(rows))]
+
+
+def estimated_bytes(batch: pa.RecordBatch) -> int:
+    """Roughly the size of the batch in memory or as Examples, whichever is larger."""
+    keys = sum(len(name) + FEATURE_OVERHEAD_BYTES for name in batch.schema.names)
+    size = 0
+    for column in batch.columns:
+        if pa.types.is_dictionary(column.type):
+            size += len(column) * _array_bytes(column.dictionary) // max(1, len(column.dictionary))
+        else:
+            size += _array_bytes(column)
+    return max(size, keys * len(batch) + size // 4)
+
+
+def _array_bytes(array: pa.Array) -> int:
+    try:
+        return int(array.nbytes)
+    except pa.ArrowException:  # It does not know the view types.
+        return int(array.get_total_buffer_size())
+
+
+def bounded_batches(rows: pa.RecordBatch | pa.Table) -> Iterator[pa.RecordBatch]:
+    """The rows in slices near BATCH_BYTES, so that encoding a huge table needs little memory."""
+    for batch in _chunks(rows):
+        pieces = estimated_bytes(batch) // (2 * BATCH_BYTES) * 2 or 1
+        step = max(1, -(-len(batch) // pieces))
+        for start in range(0, len(batch), step):
+            yield slice_batch(batch, start, start + step)

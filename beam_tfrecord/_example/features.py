@@ -1,0 +1,56 @@
+"""One feature of a batch of records, in the shape that the kernels write and parse."""
+
+import enum
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow.arrays import Indices, Mask, unit_offsets
+
+
+class Kind(enum.IntEnum):
+    """The values are the field numbers in tf.train.Feature."""
+
+    NONE = 0
+    BYTES = 1
+    FLOAT = 2
+    INT64 = 3
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return _ARROW_TYPES[self]
+
+
+_ARROW_TYPES = (pa.null(), pa.large_binary(), pa.float32(), pa.int64())
+
+
+@dataclass(frozen=True)
+class Level:
+    """A run of lists: `length` of them, of which `present` are not null."""
+
+    length: int
+    offsets: Indices | None = None  # None: each has one item
+    present: Mask | None = None  # None: all
+
+    def explicit_offsets(self) -> Indices:
+        return unit_offsets(self.length) if self.offsets is None else self.offsets
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A cell is one tf.train.Feature message: a row's or, in a feature list, a step's."""
+
+    name: str
+    kind: Kind
+    values: pa.Array  # of kind.arrow_type; its own nulls are ignored
+    cells: Level
+    steps: Level | None = None  # rows -> cells, in a feature list
+    keep_nulls: bool = False  # write a null as a feature of no kind, and not as nothing
+
+    @property
+    def rows(self) -> Level:
+        return self.steps or self.cells

@@ -1,0 +1,209 @@
+"""Takes a nested Arrow column apart into flat features."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tfrecord._arrow import compat
+from beam_tfrecord._arrow.arrays import (
+    Indices,
+    Mask,
+    both,
+    from_numbers,
+    numbers,
+    offsets_of,
+    outermost_index,
+    validity,
+    view,
+)
+from beam_tfrecord._arrow.nested import tensor_order
+from beam_tfrecord._errors import BadValue, RowError
+
+from .features import Feature, Kind, Level
+from .leaves import Leaf, is_bytes, wrapped_type
+from .mapping import Fill, Mapping
+from .values import as_large_binary, to_values
+
+
+@dataclass(frozen=True)
+class _Items:
+    """Chosen items of an array. Only leaves are gathered, as Arrow cannot `take` every type."""
+
+    array: pa.Array
+    picks: Indices | None = None  # None: all, in order
+    valid: Mask | None = None  # False under a null parent
+
+    def __len__(self) -> int:
+        return len(self.array if self.picks is None else self.picks)
+
+    def pick(self, per_item: Indices) -> Indices:
+        return per_item if self.picks is None else per_item[self.picks]
+
+    def own_validity(self) -> Mask | None:
+        own = validity(self.array)
+        return both(self.valid, own if own is None or self.picks is None else own[self.picks])
+
+
+def features_of(column: pa.Array, leaf: Leaf, mapping: Mapping) -> list[Feature]:
+    items, valid, levels, present = leaf_items(column, leaf)
+    try:
+        values = to_values(items, valid, leaf.kind, mapping)
+        if not levels:
+            present = valid
+        elif valid is not None and not valid.all():
+            values, levels = _settle_null_items(values, valid, levels, leaf)
+    except BadValue as bad:
+        raise RowError(bad.reason, outermost_index(bad.index, levels), leaf.subject) from None
+
+    if mapping.empty_lists == "null" and levels:
+        present = both(present, levels[0][1:] != levels[0][:-1])
+    if leaf.kind is Kind.NONE and not levels:
+        levels = [np.zeros(len(column) + 1, np.int64)]
+    steps, cell_count = None, len(column)
+    if leaf.is_sequence:
+        steps, cell_count = Level(len(column), levels[0], present), int(levels[0][-1])
+        present, levels = None, levels[1:]
+        if leaf.kind is Kind.NONE and not levels:
+            levels = [np.zeros(cell_count + 1, np.int64)]
+
+    contents = [(values, levels)] + [
+        (from_numbers(np.diff(levels[depth])), levels[:depth])
+        for depth in range(1, leaf.cell_depth)
+    ]
+    keep_nulls = mapping.nulls == "empty"
+    return [
+        Feature(name, kind, values, Level(cell_count, spanning(above), present), steps, keep_nulls)
+        for (name, kind), (values, above) in zip(leaf.features, contents, strict=True)
+    ]
+
+
+def spanning(levels: list[Indices]) -> Indices | None:
+    """The offsets from the outermost of some levels straight to the innermost's items."""
+    return reduce(lambda outer, inner: inner[outer], levels) if levels else None
+
+
+def leaf_items(
+    column: pa.Array, leaf: Leaf
+) -> tuple[pa.Array, Mask | None, list[Indices], Mask | None]:
+    """A leaf's items, which are not null, the lists around them, and the rows with a list."""
+    items, route = _Items(column), iter(leaf.route[1:])
+    levels: list[Indices] = []
+    present = None
+    while (data_type := items.array.type) != leaf.type:
+        if wrapped_type(data_type) is not None and not compat.is_tensor(data_type):
+            items = _unwrap(items)
+        elif pa.types.is_struct(data_type):
+            items = _Items(items.array.field(next(route)), items.picks, items.own_validity())
+        else:
+            valid = items.own_validity()
+            if not levels:
+                present = valid
+            if compat.is_tensor(data_type):
+                offsets, items = _open_tensors(items, valid, keep_nulls=bool(levels))
+            else:
+                offsets, items = _open_lists(items, valid)
+            levels.append(offsets)
+    return _gather(items), items.own_validity(), levels, present
+
+
+def _unwrap(items: _Items) -> _Items:
+    array = items.array
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _Items(array.storage, items.picks, items.valid)
+    if compat.is_run_end_encoded(array.type):
+        positions = items.pick(np.arange(len(array), dtype=np.int64)) + array.offset
+        runs = np.searchsorted(numbers(array.run_ends), positions, side="right")
+        return _Items(array.values, runs, items.valid)
+    valid = _Items(array.indices, items.picks, items.valid).own_validity()
+    picks = items.pick(numbers(array.indices).astype(np.int64))
+    if valid is not None:
+        picks = np.where(valid, picks, 0)
+    dictionary = array.dictionary
+    return _Items(dictionary if len(dictionary) else pa.nulls(1, dictionary.type), picks, valid)
+
+
+def _list_ranges(array: pa.Array) -> tuple[Indices, Indices]:
+    """Each list's start in `array.values`, and its length."""
+    if pa.types.is_fixed_size_list(array.type):
+        size = array.type.list_size
+        positions = np.arange(array.offset, array.offset + len(array), dtype=np.int64)
+        return positions * size, np.full(len(array), size, np.int64)
+    dtype = np.int64 if compat.is_large_list(array.type) else np.int32
+    if compat.is_list_view(array.type):
+        return view(array, dtype).astype(np.int64), view(array, dtype, buffer=2).astype(np.int64)
+    offsets = view(array, dtype, extra=1).astype(np.int64, copy=False)
+    return offsets[:-1], np.diff(offsets)
+
+
+def _open_lists(items: _Items, valid: Mask | None) -> tuple[Indices, _Items]:
+    """A null list counts as empty, whatever lies under it."""
+    starts, lengths = map(items.pick, _list_ranges(items.array))
+    if valid is not None:
+        lengths = lengths * valid
+    offsets = offsets_of(lengths)
+    shifts = starts - offsets[:-1]
+    used = shifts[lengths > 0]
+    if len(used) == 0 or (used == used[0]).all():
+        first = int(used[0]) if len(used) else 0
+        return offsets, _Items(items.array.values.slice(first, int(offsets[-1])))
+    picks = np.arange(offsets[-1], dtype=np.int64) + np.repeat(shifts, lengths)
+    return offsets, _Items(items.array.values, picks)
+
+
+def _open_tensors(items: _Items, valid: Mask | None, keep_nulls: bool) -> tuple[Indices, _Items]:
+    """In a list, a null tensor keeps its place as a tensor of nulls."""
+    storage = _Items(items.array.storage, items.picks)
+    size = storage.array.type.list_size
+    offsets, values = _open_lists(storage, None if keep_nulls else valid)
+    picks = values.picks
+    if (order := tensor_order(items.array.type)) is not None:
+        stored = values.pick(np.arange(len(values.array), dtype=np.int64))
+        picks = stored.reshape(-1, size)[:, order].ravel()
+    inherited = np.repeat(valid, size) if keep_nulls and valid is not None else None
+    return offsets, _Items(values.array, picks, inherited)
+
+
+def _gather(items: _Items) -> pa.Array:
+    # Widened first, because a dictionary's strings may pass 2 GiB once they are repeated.
+    array = as_large_binary(items.array) if is_bytes(items.array.type) else items.array
+    if items.picks is None:
+        return array
+    if pa.types.is_floating(array.type):  # Old versions cannot take float16.
+        return from_numbers(numbers(array)[items.picks])
+    return array.take(from_numbers(items.picks))
+
+
+def _settle_null_items(
+    values: pa.Array, valid: Mask, levels: list[Indices], leaf: Leaf
+) -> tuple[pa.Array, list[Indices]]:
+    policy = leaf.null_items
+    if policy == "drop" and leaf.droppable:
+        kept = values.filter(from_numbers(valid))
+        return kept, [*levels[:-1], offsets_of(valid)[levels[-1]]]
+    if policy in ("error", "drop") or leaf.kind is Kind.NONE:
+        raise BadValue(int(valid.argmin()), _null_item_reason(leaf))
+    return fill_nulls(values, valid, policy), levels
+
+
+def fill_nulls(values: pa.Array, valid: Mask, fill: Fill) -> pa.Array:
+    if fill == "zero":
+        fill = b"" if pa.types.is_large_binary(values.type) else 0
+    return pc.if_else(from_numbers(valid), values, pa.scalar(fill, values.type))
+
+
+def _null_item_reason(leaf: Leaf) -> str:
+    problem = "a list holds a null, which tf.Example cannot store"
+    if leaf.droppable and leaf.null_items == "error":
+        return f'{problem}.\nPass null_items="drop" (--null-items drop) or a fill value.'
+    if leaf.kind is Kind.NONE:
+        return (
+            f"{problem}, and the column has no type.\n"
+            'Give it one (cast, --cast) and pass null_items="zero" (--null-items zero).'
+        )
+    return (
+        f"{problem}, and dropping it would misalign the values beside it.\n"
+        'Pass null_items="zero" (--null-items zero) or a fill value.'
+    )

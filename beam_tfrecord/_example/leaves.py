@@ -1,0 +1,238 @@
+"""Which features a schema gives: the type mapping, before any value is seen.
+
+A leaf is a scalar at the end of a path through a column's structs and lists.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow import compat
+from beam_tfrecord._errors import DataError, OptionError
+
+from .features import Kind
+from .mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES, Fill, Mapping, suggest
+
+MAX_NESTING = 32
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Leaf:
+    route: tuple[int, ...]  # the column's index, then a child's index for each struct
+    paths: tuple[str, ...]  # "a", "a/b", "a/b/c"
+    name: str
+    type: pa.DataType
+    kind: Kind
+    depth: int  # the lists around it; a tensor is not counted
+    tensor: pa.DataType | None
+    droppable: bool  # its items align with nothing else
+    null_items: Fill
+    is_sequence: bool
+
+    @property
+    def subject(self) -> str:
+        return f'column "{self.paths[-1]}"'
+
+    @property
+    def cell_depth(self) -> int:
+        return self.depth - self.is_sequence
+
+    @property
+    def features(self) -> list[tuple[str, Kind]]:
+        """The values' feature, then one for the lengths of each inner level of lists."""
+        if self.cell_depth < 2:
+            return [(self.name, self.kind)]
+        lengths = [f"{self.name}/ragged_row_lengths_{i}" for i in range(self.cell_depth - 1)]
+        values = (f"{self.name}/ragged_flat_values", self.kind)
+        return [values, *((name, Kind.INT64) for name in lengths)]
+
+
+def is_bytes(data_type: pa.DataType) -> bool:
+    types = pa.types
+    return bool(
+        compat.is_text(data_type)
+        or types.is_binary(data_type)
+        or types.is_large_binary(data_type)
+        or types.is_fixed_size_binary(data_type)
+        or compat.is_binary_view(data_type)
+    )
+
+
+def is_time(data_type: pa.DataType) -> bool:
+    return bool(pa.types.is_temporal(data_type) and not pa.types.is_interval(data_type))
+
+
+def item_type(data_type: pa.DataType) -> pa.DataType | None:
+    """The type of a list's items, or None if this is no list. A map is a list of structs."""
+    types = pa.types
+    if not types.is_nested(data_type) and not types.is_fixed_size_list(data_type):
+        return None
+    if types.is_map(data_type):
+        return pa.struct(
+            [data_type.key_field.with_name("key"), data_type.item_field.with_name("value")]
+        )
+    if types.is_struct(data_type) or types.is_union(data_type):
+        return None
+    return None if compat.is_run_end_encoded(data_type) else data_type.value_type
+
+
+def wrapped_type(data_type: pa.DataType) -> pa.DataType | None:
+    """The type behind a dictionary, run-end encoding or extension, or else None."""
+    if isinstance(data_type, pa.BaseExtensionType):
+        return data_type.storage_type
+    if pa.types.is_dictionary(data_type) or compat.is_run_end_encoded(data_type):
+        return data_type.value_type
+    return None
+
+
+def natural_kind(data_type: pa.DataType) -> Kind | None:
+    types = pa.types
+    if types.is_integer(data_type) or types.is_boolean(data_type) or is_time(data_type):
+        return Kind.INT64
+    if types.is_floating(data_type):
+        return Kind.FLOAT
+    if is_bytes(data_type):
+        return Kind.BYTES
+    if types.is_decimal(data_type):
+        return Kind.INT64 if data_type.scale == 0 else Kind.FLOAT
+    return Kind.NONE if types.is_null(data_type) else None
+
+
+def leaves_of(schema: pa.Schema, mapping: Mapping) -> list[Leaf]:
+    """The selected leaves. Refuses whatever the schema alone shows cannot be converted."""
+    skipped = unnamed_index(schema) if mapping.columns is None else ()
+    leaves = [
+        leaf
+        for index, column in enumerate(schema)
+        if column.name not in skipped
+        for leaf in _column_leaves(index, column, mapping)
+    ]
+    owners: dict[tuple[str, bool], Leaf] = {}
+    for leaf in leaves:
+        for name, _ in leaf.features:
+            owner = owners.setdefault((name, leaf.is_sequence), leaf)
+            if owner is not leaf:
+                raise DataError(
+                    f'columns "{owner.paths[-1]}" and "{leaf.paths[-1]}" both map to the feature '
+                    f'"{name}".\n'
+                    "Rename one (rename, --rename) or leave one out (columns, --columns)."
+                )
+    return leaves
+
+
+def unnamed_index(schema: pa.Schema) -> list[str]:
+    """The columns in which pandas saved an index that has no name."""
+    if not schema.metadata or b"pandas" not in schema.metadata:
+        return []
+    return [name for name in schema.names if name.startswith("__index_level_")]
+
+
+def check_named_columns(mapping: Mapping, known: Collection[str], or_parts: bool = False) -> None:
+    """Refuses an option that names no column. `or_parts` lets any `known/child` pass."""
+    for option, name in mapping.named_columns():
+        if name not in known and not (or_parts and name.split("/")[0] in known):
+            raise OptionError(
+                f'{option} names "{name}", which is not a column. {suggest(name, known)}'
+            )
+
+
+def column_paths(fields: Iterable[pa.Field], parent: str = "") -> Iterator[str]:
+    """Every name that an option may use."""
+    for field in fields:
+        yield parent + field.name
+        data_type = field.type
+        while (inner := wrapped_type(data_type) or item_type(data_type)) is not None:
+            data_type = inner
+        if pa.types.is_struct(data_type):
+            yield from column_paths(data_type, f"{parent}{field.name}/")
+
+
+def _column_leaves(index: int, column: pa.Field, mapping: Mapping) -> Iterator[Leaf]:
+    def descend(
+        data_type: pa.DataType,
+        route: tuple[int, ...],
+        paths: tuple[str, ...],
+        depth: int,
+        in_list: bool,
+    ) -> Iterator[Leaf]:
+        selected = mapping.columns is None or any(path in mapping.columns for path in paths)
+        if len(route) - 1 + depth > MAX_NESTING:
+            if selected:
+                raise DataError(
+                    f'column "{column.name}" nests more than {MAX_NESTING} lists and structs.\n'
+                    "Flatten it, or leave it out (columns, --columns)."
+                )
+        elif compat.is_tensor(data_type):
+            if selected:
+                yield _leaf(data_type.value_type, route, paths, depth, data_type, False, mapping)
+        elif (inner := wrapped_type(data_type)) is not None:
+            yield from descend(inner, route, paths, depth, in_list)
+        elif (inner := item_type(data_type)) is not None:
+            yield from descend(inner, route, paths, depth + 1, True)
+        elif pa.types.is_struct(data_type):
+            for position, child in enumerate(data_type):
+                path = f"{paths[-1]}/{child.name}"
+                yield from descend(child.type, (*route, position), (*paths, path), depth, False)
+        elif selected:
+            yield _leaf(data_type, route, paths, depth, None, in_list, mapping)
+
+    return descend(column.type, (index,), (column.name,), 0, False)
+
+
+def _leaf(
+    data_type: pa.DataType,
+    route: tuple[int, ...],
+    paths: tuple[str, ...],
+    depth: int,
+    tensor: pa.DataType | None,
+    droppable: bool,
+    mapping: Mapping,
+) -> Leaf:
+    path = paths[-1]
+    kind = natural_kind(data_type)
+    if kind is None:
+        raise DataError(
+            f'column "{path}" has the type {data_type}, which tf.Example cannot store.\n'
+            "Convert it first, or leave it out (columns, --columns)."
+        )
+    is_sequence = any(part in mapping.sequence_columns for part in paths)
+    if is_sequence and depth == 0 and kind is not Kind.NONE:
+        raise DataError(
+            f'column "{path}" is not a list, so it cannot be a feature list.\n'
+            "Take it out of sequence_columns (--sequence-columns)."
+        )
+    renamed = next((part for part in reversed(paths) if part in mapping.rename), None)
+    name = path if renamed is None else mapping.rename[renamed] + path[len(renamed) :]
+    kind = _most_specific(mapping.cast, paths, kind)
+    fill = _most_specific(mapping.null_items, (EVERY_OTHER_COLUMN, *paths), "error")
+    if fill not in NULL_ITEM_POLICIES and (depth or tensor is not None):
+        kind, fill = _fill_of_kind(fill, kind, path)
+    return Leaf(route, paths, name, data_type, kind, depth, tensor, droppable, fill, is_sequence)
+
+
+def _most_specific(options: dict[str, _T], paths: tuple[str, ...], default: _T) -> _T:
+    return next((options[path] for path in reversed(paths) if path in options), default)
+
+
+def _fill_of_kind(fill: Fill, kind: Kind, path: str) -> tuple[Kind, Fill]:
+    """Text counts as a number where one is needed, since the command line has only text."""
+    if kind is Kind.NONE:
+        kind = {int: Kind.INT64, float: Kind.FLOAT}.get(type(fill), Kind.BYTES)
+    try:
+        if kind is Kind.BYTES and isinstance(fill, str | bytes):
+            return kind, fill.encode() if isinstance(fill, str) else fill
+        if kind is Kind.FLOAT and not 3.4028235e38 < abs(float(fill)) < float("inf"):
+            return kind, float(fill)
+        whole = kind is Kind.INT64 and (isinstance(fill, str) or int(fill) == fill)
+        if whole and -(2**63) <= int(fill) < 2**63:
+            return kind, int(fill)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise OptionError(
+        f'null_items gives {fill!r} for column "{path}", which holds {kind.label} values.\n'
+        "Give a fill value of that kind; the parts of a struct can be named as parent/child."
+    )

@@ -1,0 +1,102 @@
+"""Assigns serialized Examples to splits by TFX's rule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from beam_tfrecord._arrow.arrays import Indices, allocate, byte_strings
+from beam_tfrecord._arrow.records import Records, join, partition
+from beam_tfrecord._errors import OptionError, RowError, check_count
+from beam_tfrecord._kernels import hashing
+
+from .decode import KindConflict, parse
+from .encode import serialize_bare
+from .features import Kind, Level
+from .leaves import Leaf
+from .mapping import name_list, suggest
+
+MAX_BUCKETS = 2**32 - 1
+
+_IS_FLOAT = "it is a float, whose rounding could move a row.\nChoose an int64 or bytes feature."
+
+
+@dataclass(frozen=True)
+class Splitter:
+    names: tuple[str, ...]
+    weights: tuple[int, ...]
+    key: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, splits: Mapping[str, int], key: str | Sequence[str] | None) -> "Splitter":
+        if not isinstance(splits, Mapping) or not splits:
+            raise OptionError(f'splits must look like {{"train": 2, "eval": 1}}, not {splits!r}.')
+        for name, weight in splits.items():
+            # A name becomes a folder, which readers must not take for a hidden one.
+            if not isinstance(name, str) or name[:1] in ("", ".", "_") or set(name) & set("/\\"):
+                raise OptionError(f"{name!r} cannot name a split. Use a plain word, such as train.")
+            check_count(f'The weight of "{name}"', 0 if weight is None else weight)
+        if sum(splits.values()) > MAX_BUCKETS:
+            raise OptionError(
+                f"The splits' weights add up to over {MAX_BUCKETS:,}. Scale them down."
+            )
+        if key is not None and not name_list(key):
+            raise OptionError("The split key is empty. Name a feature, or pass None.")
+        return cls(
+            tuple(splits),
+            tuple(map(int, splits.values())),
+            tuple(sorted(set(name_list(key or ())))),
+        )
+
+    def describe(self) -> str:
+        weights = ", ".join(
+            f"{name}={weight}" for name, weight in zip(self.names, self.weights, strict=True)
+        )
+        return f"{weights} by {', '.join(self.key) or 'record'}"
+
+    def check_key(self, leaves: list[Leaf]) -> None:
+        """Refuses a key that the schema alone shows to be unusable."""
+        kinds = [feature for leaf in leaves if not leaf.is_sequence for feature in leaf.features]
+        for name in self.key:
+            if name not in dict(kinds):
+                raise OptionError(
+                    f'The split key "{name}" is not a feature. {suggest(name, dict(kinds))}'
+                )
+            if (name, Kind.FLOAT) in kinds:
+                raise OptionError(f'split key "{name}": {_IS_FLOAT}')
+
+    def split(self, records: Records, keys: Records | None = None) -> list[Records]:
+        """The records of each split. `keys` replaces the bytes that would be hashed."""
+        if keys is None:
+            keys = key_bytes(records, self.key) if self.key else records
+        return partition(records, self._assign(keys), len(self.names))
+
+    def _assign(self, keys: Records) -> Indices:
+        ends = np.cumsum(self.weights)
+        buckets = hashing.buckets(*byte_strings(keys), int(ends[-1]), allocate)
+        return np.searchsorted(ends, np.frombuffer(buckets, np.int64), side="right")
+
+
+def key_bytes(records: Records, names: Sequence[str]) -> Records:
+    """Each record's key features, written anew, so that their spelling on the wire is no matter."""
+    try:
+        features = parse(records, [(name, False, Kind.NONE) for name in names], sequences=True)
+    except KindConflict:
+        # A column has one kind, yet a key may be a number here and text there.
+        middle = len(records) // 2
+        first = key_bytes(records[:middle], names)
+        try:
+            return join([first, key_bytes(records[middle:], names)])
+        except RowError as error:
+            raise error.moved(middle + error.row) from None
+    for feature in features:
+        subject, present = f'split key "{feature.name}"', feature.cells.present
+        if present is not None and not present.all():
+            reason = "it is missing.\nChoose a feature that every row has, or fill its nulls."
+            raise RowError(reason, int(present.argmin()), subject, "record")
+        if feature.kind is Kind.FLOAT:
+            raise RowError(_IS_FLOAT, 0, subject, "record")
+    explicit = [
+        replace(item, cells=Level(len(records), item.cells.explicit_offsets())) for item in features
+    ]
+    return serialize_bare(explicit, len(records))

@@ -1,0 +1,96 @@
+"""Which features a stream of records has: their kinds, presence and lengths."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from beam_tfrecord._arrow.records import Records
+from beam_tfrecord._errors import RowError
+
+from .decode import KindConflict, TooManyFeatures, parse
+from .features import Feature, Kind, Level
+
+MAX_SURVEYED_FEATURES = 100_000
+
+
+@dataclass
+class Span:
+    """The least and most items in a run of lists, and how many lists there were."""
+
+    count: int = 0
+    least: int | None = None
+    most: int | None = None
+
+    def add(self, level: Level) -> None:
+        lengths = np.diff(level.explicit_offsets())
+        if level.present is not None:
+            lengths = lengths[level.present]
+        if len(lengths):
+            least, most = int(lengths.min()), int(lengths.max())
+            self.count += len(lengths)
+            self.least = least if self.least is None else min(self.least, least)
+            self.most = max(self.most or 0, most)
+
+
+@dataclass
+class FeatureFacts:
+    kinds: dict[Kind, str] = field(default_factory=dict)  # and a file that has each
+    values: Span = field(default_factory=Span)
+    steps: Span | None = None  # in a feature list
+    is_text: bool = True
+
+    @property
+    def records(self) -> int:
+        return (self.steps or self.values).count
+
+    def add(self, feature: Feature, path: str) -> None:
+        if feature.kind is not Kind.NONE:
+            self.kinds.setdefault(feature.kind, path)
+        self.values.add(feature.cells)
+        if feature.steps is not None:
+            self.steps = self.steps or Span()
+            self.steps.add(feature.steps)
+        if feature.kind is Kind.BYTES and self.is_text:
+            try:
+                feature.values.cast(pa.large_string())
+            except pa.ArrowInvalid:
+                self.is_text = False
+
+
+class Survey:
+    def __init__(self, names: list[str] | None = None) -> None:
+        self.features: dict[tuple[str, bool], FeatureFacts] = {}  # by name, and is a feature list
+        self._wanted = None
+        if names is not None:
+            self._wanted = [
+                (name, is_list, Kind.NONE) for name in names for is_list in (False, True)
+            ]
+
+    @property
+    def has_feature_lists(self) -> bool:
+        return any(is_list for _, is_list in self.features)
+
+    def add(self, records: Records, path: str) -> None:
+        for feature in self._parse(records):
+            if self._wanted is None or feature.rows.present is None or feature.rows.present.any():
+                key = (feature.name, feature.steps is not None)
+                self.features.setdefault(key, FeatureFacts()).add(feature, path)
+            if len(self.features) > MAX_SURVEYED_FEATURES:
+                reason = f"there are over {MAX_SURVEYED_FEATURES:,} different feature names."
+                raise RowError(reason, 0, unit="record")
+
+    def _parse(self, records: Records) -> Iterator[Feature]:
+        """Halves a batch that cannot be one table, such as one where a feature has two kinds."""
+        try:
+            yield from parse(records, self._wanted, sequences=True)
+        except (KindConflict, TooManyFeatures):
+            if len(records) == 1:
+                raise
+            middle = len(records) // 2
+            yield from self._parse(records[:middle])
+            try:
+                yield from self._parse(records[middle:])
+            except RowError as error:
+                raise error.moved(middle + error.row) from None

@@ -1,0 +1,280 @@
+"""Converts flat Arrow arrays to the three kinds of feature value, and back."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from beam_tfrecord._arrow import compat
+from beam_tfrecord._arrow.arrays import (
+    Indices,
+    Mask,
+    byte_strings,
+    convert_or_locate,
+    from_byte_strings,
+    from_numbers,
+    numbers,
+    refuse_first,
+    validity,
+    view,
+    widen,
+)
+from beam_tfrecord._arrow.nested import spread
+from beam_tfrecord._arrow.numeric_text import parse_decimals, parse_floats
+from beam_tfrecord._errors import DataError
+
+from .features import Kind
+from .leaves import is_bytes, is_time
+from .mapping import NANOSECONDS, Mapping
+
+_MAX_INT64 = 2**63 - 1
+_MILLISECONDS_PER_DAY = 86_400_000
+_KEEP_AS_TEXT = 'Cast the column to "bytes" (cast, --cast) to keep it exactly.'
+
+
+def as_large_binary(array: pa.Array) -> pa.LargeBinaryArray:
+    """Any string or binary array. The result's nulls are not to be trusted."""
+    if compat.is_binary_view(array.type):
+        return array.view(pa.binary_view()).cast(pa.large_binary())
+    if pa.types.is_fixed_size_binary(array.type):
+        positions = np.arange(array.offset, array.offset + len(array) + 1, dtype=np.int64)
+        offsets = positions * array.type.byte_width
+    else:
+        is_large = array.type in (pa.large_binary(), pa.large_string())
+        offsets = view(array, np.int64 if is_large else np.int32, extra=1)
+    return from_byte_strings(widen(offsets), array.buffers()[-1] or b"")
+
+
+def zeros(kind: Kind, count: int) -> pa.Array:
+    if kind is Kind.NONE:
+        return pa.nulls(count)
+    if kind is Kind.BYTES:
+        return from_byte_strings(np.zeros(count + 1, np.int64), b"")
+    return from_numbers(np.zeros(count, np.int64 if kind is Kind.INT64 else np.float32))
+
+
+def to_values(array: pa.Array, valid: Mask | None, kind: Kind, mapping: Mapping) -> pa.Array:
+    """Items that are not `valid` become arbitrary. Strings must be large_binary already."""
+    if array.type == kind.arrow_type:
+        return array
+    if pa.types.is_null(array.type):
+        return zeros(kind, len(array))
+    if pa.types.is_large_binary(array.type):
+        array = _parse_numbers(array, valid, pa.int64() if kind is Kind.INT64 else pa.float64())
+    elif is_time(array.type):
+        array = from_numbers(_to_ticks(array, valid, mapping.time_unit))
+    elif pa.types.is_boolean(array.type):
+        array = array.cast(pa.int8())
+    elif pa.types.is_float16(array.type):
+        array = from_numbers(numbers(array).astype(np.float32))
+
+    if kind is Kind.BYTES:
+        return as_large_binary(_to_text(array))
+    if pa.types.is_decimal(array.type):
+        values = (
+            _decimals_to_int64(array, valid) if kind is Kind.INT64 else _decimals_to_float64(array)
+        )
+    else:
+        values = numbers(array)
+    if kind is Kind.INT64:
+        return from_numbers(_to_int64(values, valid, keep_bits=mapping.uint64 == "bits"))
+    return from_numbers(_to_float32(values, valid))
+
+
+def _to_int64(values: NDArray[Any], valid: Mask | None, keep_bits: bool) -> Indices:
+    if values.dtype == np.uint64 and not keep_bits:
+        refuse_first(
+            values.view(np.int64) < 0,
+            valid,
+            lambda i: (
+                f"{values[i]} is too large for int64.\n"
+                'Pass uint64="bits" (--uint64 bits) to keep its bits, as a negative number.'
+            ),
+        )
+    with np.errstate(invalid="ignore"):
+        if values.dtype.kind == "f":
+            whole = (values == np.trunc(values)) & (values >= -(2.0**63)) & (values < 2.0**63)
+            refuse_first(~whole, valid, lambda i: f"{values[i]} is not an int64.\n{_KEEP_AS_TEXT}")
+        return values.astype(np.int64, copy=False)
+
+
+def _to_float32(values: NDArray[Any], valid: Mask | None) -> NDArray[np.float32]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = values.astype(np.float32, copy=False)
+    if values.dtype == np.float64 and (infinite := np.isinf(narrow)).any():
+        refuse_first(
+            infinite & np.isfinite(values),
+            valid,
+            lambda i: f"{values[i]} is too large for float32.\n{_KEEP_AS_TEXT}",
+        )
+    return narrow
+
+
+def _to_text(array: pa.Array) -> pa.Array:
+    try:
+        return array.cast(pa.large_string())
+    except pa.ArrowNotImplementedError:
+        raise DataError(
+            f"pyarrow {pa.__version__} cannot cast {array.type} to bytes. Upgrade pyarrow."
+        ) from None
+
+
+def _parse_numbers(array: pa.Array, valid: Mask | None, target: pa.DataType) -> pa.Array:
+    if valid is not None:
+        array = pc.if_else(from_numbers(valid), array, pa.scalar(None, array.type))
+    return convert_or_locate(
+        array,
+        lambda part: _parse(part.cast(pa.large_string()), target),
+        lambda i, _: (
+            f"{array[i].as_py()[:60]!r} cannot be read as {target}.\n"
+            "Correct the value, or drop the column's cast."
+        ),
+    )
+
+
+def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
+    if pa.types.is_decimal(target):
+        return parse_decimals(text, target)
+    return parse_floats(text) if pa.types.is_floating(target) else text.cast(target)
+
+
+def _tick_nanoseconds(data_type: pa.DataType, unit: str) -> tuple[int, int]:
+    """The length of a tick in the Arrow type and in the feature, in a common unit."""
+    if pa.types.is_date(data_type):
+        return (1, _MILLISECONDS_PER_DAY if pa.types.is_date64(data_type) else 1)
+    return NANOSECONDS[compat.unit_of(data_type)], NANOSECONDS[unit]
+
+
+def _to_ticks(array: pa.Array, valid: Mask | None, unit: str) -> Indices:
+    return _rescale(numbers(array), valid, *_tick_nanoseconds(array.type, unit))
+
+
+def _rescale(ticks: NDArray[Any], valid: Mask | None, old: int, new: int) -> Indices:
+    wide: Indices = ticks.astype(np.int64, copy=False)
+    if old <= new:
+        return wide if old == new else wide // (new // old)
+    limit = _MAX_INT64 // (old // new)
+    refuse_first(
+        (wide > limit) | (wide < -limit),
+        valid,
+        lambda i: (
+            f"the time {wide[i]} overflows int64 in the finer unit.\n"
+            "Use a coarser unit (time_unit, --time-unit)."
+        ),
+    )
+    return wide * (old // new)
+
+
+def _decimal_words(array: pa.Array) -> Indices:
+    """Each unscaled value as a row of 64-bit words, the lowest first."""
+    width = array.type.byte_width
+    if width <= 8:
+        return view(array, f"i{width}").astype(np.int64).reshape(-1, 1)
+    return view(array, f"V{width}").view(np.int64).reshape(-1, width // 8)
+
+
+def _decimals_to_int64(array: pa.Array, valid: Mask | None) -> Indices:
+    def reason(index: int, _cause: str = "") -> str:
+        return f"{array[index]} is not an int64.\n{_KEEP_AS_TEXT}"
+
+    whole = array
+    if array.type.scale:
+        if valid is not None:
+            whole = pc.if_else(from_numbers(valid), array, pa.scalar(None, array.type))
+        whole = convert_or_locate(whole, lambda part: part.cast(pa.decimal256(76, 0)), reason)
+    words = _decimal_words(whole)
+    refuse_first(np.any(words[:, 1:] != words[:, :1] >> 63, axis=1), valid, reason)
+    return words[:, 0]
+
+
+def _decimals_to_float64(array: pa.Array) -> NDArray[np.float64]:
+    """Not Arrow's cast: its rounding differs between versions, and would move rows' splits."""
+    words = _decimal_words(array)
+    negative = words[:, -1] < 0
+    # Flipping the bits gives the magnitude less one, with no words that cancel each other.
+    magnitude = np.where(negative[:, None], ~words, words).view(np.uint64)
+    total = negative.astype(np.float64)
+    for position in range(words.shape[1]):
+        total += magnitude[:, position] * 2.0 ** (64 * position)
+    scaled: NDArray[np.float64] = np.where(negative, -total, total) / 10.0**array.type.scale
+    return scaled
+
+
+def from_values(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.Array:
+    """Undoes `to_values`. Nulls stay nulls."""
+    if values.type == target:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), target)
+    return convert_or_locate(
+        values,
+        lambda part: _restore(part, target, mapping),
+        lambda i, _: (
+            f"{repr(values[i].as_py())[:60]} does not fit {target}.\n"
+            + (
+                "Read it as binary."
+                if compat.is_text(target)
+                else "Use a wider type in the schema."
+            )
+        ),
+    )
+
+
+def _restore(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.Array:
+    types = pa.types
+    if is_bytes(target):
+        if not types.is_large_binary(values.type):
+            values = values.cast(pa.large_string())
+        if types.is_fixed_size_binary(target):
+            return fixed_size(values, target)
+        return (values.cast(pa.large_string()) if compat.is_text(target) else values).cast(target)
+    if types.is_large_binary(values.type):
+        is_exact = types.is_decimal(target) or types.is_floating(target) or target == pa.uint64()
+        values = _parse(values.cast(pa.large_string()), target if is_exact else pa.int64())
+        if values.type == target:
+            return values
+
+    if is_time(target):
+        return _restore_time(values.cast(pa.int64()), target, mapping.time_unit)
+    if types.is_boolean(target):
+        if pc.any(pc.and_(pc.not_equal(values, 0), pc.not_equal(values, 1))).as_py():
+            raise ValueError("neither 0 nor 1")
+    elif types.is_uint64(target) and types.is_int64(values.type) and mapping.uint64 == "bits":
+        return values.view(target)
+    elif types.is_decimal(target):
+        if types.is_floating(values.type):
+            return values.cast(pa.float64()).cast(target)
+        values = values.cast(pa.decimal256(19, 0))
+    return narrow_floats(values, target) if types.is_floating(target) else values.cast(target)
+
+
+def narrow_floats(values: pa.Array, target: pa.DataType) -> pa.Array:
+    """Rounds, but raises ValueError where a finite number would become infinite."""
+    wide = values.cast(pa.float64())
+    narrow = wide.cast(target, safe=False)
+    if pc.any(pc.and_(pc.is_inf(narrow.cast(pa.float64())), pc.is_finite(wide))).as_py():
+        raise ValueError("too large")
+    return narrow
+
+
+def fixed_size(values: pa.Array, target: pa.DataType) -> pa.Array:
+    """pyarrow 10 has no such cast."""
+    offsets, data = byte_strings(values.drop_null())
+    if (np.diff(offsets) != target.byte_width).any():
+        raise ValueError("a wrong length")
+    dense = pa.Array.from_buffers(target, len(offsets) - 1, [None, data[offsets[0] :]])
+    valid = validity(values)
+    return dense if valid is None else spread(dense, valid)
+
+
+def _restore_time(values: pa.Array, target: pa.DataType, unit: str) -> pa.Array:
+    valid = validity(values)
+    arrow_tick, feature_tick = _tick_nanoseconds(target, unit)
+    if (numbers(values.drop_null()) % max(1, arrow_tick // feature_tick)).any():
+        raise ValueError("finer than the unit")
+    ticks = from_numbers(_rescale(numbers(values), valid, feature_tick, arrow_tick))
+    if valid is not None:
+        ticks = pc.if_else(from_numbers(valid), ticks, pa.scalar(None, pa.int64()))
+    return ticks.cast(pa.int32() if target.bit_width == 32 else pa.int64()).view(target)

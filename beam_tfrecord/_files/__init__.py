@@ -1,0 +1,1 @@
+"""Paths, patterns and shard names, on local disks and object stores."""

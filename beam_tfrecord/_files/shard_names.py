@@ -1,0 +1,132 @@
+"""How shards are named: Beam's templates, and DeepVariant's `name@N.ext`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from beam_tfrecord._codecs.choice import split_codec_suffix
+from beam_tfrecord._errors import OptionError
+
+DEFAULT_TEMPLATE = "-SSSSS-of-NNNNN"
+MAX_SHARDS = 1_000_000
+
+_SPEC = re.compile(r"(?P<prefix>.*)@(?P<count>0*[1-9][0-9]{0,17})(?P<suffix>\.[^/]*)?", re.DOTALL)
+_SHARD = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\.[^/]*)?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ShardNames:
+    prefix: str
+    suffix: str = ""
+    template: str = DEFAULT_TEMPLATE
+    count: int = 0  # 0: as many as get written
+    fields: dict[str, str] = field(default_factory=dict)  # the text for W, V and U
+
+    def __post_init__(self) -> None:
+        if self.template and "S" not in self.template:
+            raise OptionError(
+                f"shard_name_template needs S for the shard number: {self.template!r}."
+            )
+        if self.count > MAX_SHARDS:
+            raise OptionError(
+                f"{self.prefix}: {self.count:,} shards are over the limit of {MAX_SHARDS:,}.\n"
+                "If the number after @ is not a shard count, use another character."
+            )
+
+    @classmethod
+    def from_spec(cls, path: str) -> "ShardNames | None":
+        """Reads `name@N.ext`."""
+        match = _SPEC.fullmatch(path)
+        if match is None:
+            return None
+        count = int(match["count"])
+        width = max(5, len(str(count)))
+        return cls(
+            match["prefix"], match["suffix"] or "", f"-{'S' * width}-of-{'N' * width}", count
+        )
+
+    @classmethod
+    def around_codec_suffix(cls, path: str) -> "ShardNames":
+        return cls.from_spec(path) or cls(*split_codec_suffix(path))
+
+    @property
+    def unsharded(self) -> str:
+        return self.prefix + self.suffix
+
+    def _parts(self) -> list[str]:
+        """The template's literal text, with a run of one placeholder at every odd index."""
+        return re.split(
+            "(" + "|".join(f"{letter}+" for letter in ("S", "N", *self.fields)) + ")", self.template
+        )
+
+    def name(self, shard: int, count: int) -> str:
+        parts = self._parts()
+        numbers = {"S": shard, "N": count}
+        parts[1::2] = [
+            f"{numbers[run[0]]:0{len(run)}d}" if run[0] in numbers else self.fields[run[0]]
+            for run in parts[1::2]
+        ]
+        return self.prefix + "".join(parts) + self.suffix
+
+    def any_shard(self) -> re.Pattern[str]:
+        """Matches this name with any shard number and count."""
+        parts = self._parts()
+        parts[0::2] = map(re.escape, parts[0::2])
+        parts[1::2] = [
+            # A name@N.ext of another count may be narrower, but never under five digits.
+            f"[0-9]{{{min(len(run), 5)},}}" if run[0] in "SN" else re.escape(self.fields[run[0]])
+            for run in parts[1::2]
+        ]
+        return re.compile(re.escape(self.prefix) + "".join(parts) + re.escape(self.suffix))
+
+
+def shard_sets(paths: Iterable[str]) -> dict[tuple[str, str, int, int], set[int]]:
+    """The shard numbers that are there, by prefix, suffix, count and width of the numbers."""
+    sets = defaultdict(set)
+    for path in paths:
+        if match := _SHARD.fullmatch(path):
+            prefix, number, count, suffix = match.groups("")
+            sets[prefix, suffix, int(count), len(count)].add(int(number))
+    return sets
+
+
+def without_codec(suffix: str) -> str:
+    return split_codec_suffix(suffix)[0]
+
+
+def mixed_sets(paths: Iterable[str]) -> list[str]:
+    """Describes each name that occurs with two shard counts or codecs, as after two runs."""
+    sets = defaultdict(list)
+    for prefix, suffix, count, _ in shard_sets(paths):
+        sets[prefix, without_codec(suffix)].append(f"{prefix}@{count}{suffix}")
+    return [
+        f"{' and '.join(sorted(found))} are sets of shards of one name, "
+        "so records may come twice. Remove the older set."
+        for found in sets.values()
+        if len(found) > 1
+    ]
+
+
+class Gap(NamedTuple):
+    """The first shard that a set lacks, and how many it lacks."""
+
+    path: str
+    absent: int
+
+    def __str__(self) -> str:
+        others = f", and {self.absent - 1} more of its set" if self.absent > 1 else ""
+        return f"{self.path} is missing{others}."
+
+
+def missing_shards(paths: Iterable[str]) -> list[Gap]:
+    gaps = []
+    for (prefix, suffix, count, width), numbers in shard_sets(paths).items():
+        # Some tools number their shards from 1.
+        first = int(count in numbers and 0 not in numbers)
+        wanted = range(first, first + count)
+        if absent := count - sum(number in wanted for number in numbers):
+            number = next(number for number in wanted if number not in numbers)
+            gaps.append(Gap(f"{prefix}-{number:0{width}d}-of-{count:0{width}d}{suffix}", absent))
+    return gaps

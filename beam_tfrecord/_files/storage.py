@@ -1,0 +1,207 @@
+"""Files by path. URLs go through Beam's file systems; local paths need no Beam, and start fast."""
+
+import glob
+import io
+import os
+import posixpath
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, NamedTuple, cast
+
+from beam_tfrecord._errors import Error, FileError, first_line
+
+_URL = re.compile(r"[A-Za-z][-A-Za-z0-9+.]*://")
+_BEAM_EXTRAS = {"gs": "gcp", "s3": "aws", "azfs": "azure"}
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+
+
+def is_remote(path: str) -> bool:
+    return _URL.match(path) is not None
+
+
+def as_path(path: str | os.PathLike[str]) -> str:
+    """The shell expands neither `~` in quotes nor `file://`."""
+    return os.path.expanduser(os.fspath(path).removeprefix("file://"))
+
+
+def split(path: str) -> tuple[str, str]:
+    """The folder, with its final slash, and the name."""
+    name = posixpath.basename(path)
+    return path[: len(path) - len(name)], name
+
+
+@contextmanager
+def reporting(path: str, action: str) -> Iterator[None]:
+    """Turns a file system's own error into ours."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        if not isinstance(error, OSError) and not is_remote(path):
+            raise
+        details = getattr(error, "exception_details", None)
+        cause = next(iter(details.values())) if details else error
+        raise FileError(f"{path}: cannot {action}: {first_line(cause)}.") from error
+
+
+def _beam(path: str) -> Any:
+    from apache_beam.io.filesystems import FileSystems
+    from apache_beam.options.pipeline_options import PipelineOptions
+    from apache_beam.options.value_provider import RuntimeValueProvider
+
+    try:
+        system = FileSystems.get_filesystem(path)
+    except ValueError:
+        scheme = path.split(":")[0]
+        extra = _BEAM_EXTRAS.get(scheme)
+        way_out = (
+            f"Install apache-beam[{extra}]." if extra else "Use gs, s3, azfs, hdfs or a local path."
+        )
+        raise FileError(f"{path}: Beam has no file system for {scheme}://. {way_out}") from None
+    if FileSystems._pipeline_options is None and not RuntimeValueProvider.runtime_options:
+        # Before any pipeline is made, Beam has no options, and its S3 client insists on some.
+        return type(system)(pipeline_options=PipelineOptions([]))
+    return system
+
+
+def open_for_reading(path: str) -> BinaryIO:
+    """A read may return less than was asked for. Nothing is read ahead, so ask for much."""
+    with reporting(path, "read it"):
+        if not is_remote(path):
+            return open(path, "rb", buffering=0)
+        file = _beam(path).open(path, compression_type="uncompressed")
+    # Beam's files fetch 16 MiB for every small read, such as a footer's.
+    if isinstance(file, io.BufferedReader):
+        return cast(BinaryIO, file.detach())
+    if hasattr(file, "_chunk_size"):
+        file._chunk_size = 1
+    return cast(BinaryIO, file)
+
+
+def read_size(path: str) -> int:
+    """How much to ask for at once when reading straight through."""
+    return 16 << 20 if is_remote(path) else 1 << 20
+
+
+def create(path: str) -> BinaryIO:
+    if is_remote(path):
+        file = _beam(path).create(path, compression_type="uncompressed")
+        if path.startswith("s3:"):
+            _allow_empty_object(file.raw._uploader)
+        return cast(BinaryIO, file)
+    make_folder(split(path)[0])
+    return open(path, "wb")
+
+
+def _allow_empty_object(uploader: Any) -> None:
+    """Beam would end an upload that has no parts, which S3 refuses. An empty shard is one."""
+    finish = uploader.finish
+
+    def finish_with_a_part() -> None:
+        if not uploader.parts and not uploader.buffer:
+            uploader._write_to_s3(b"")
+        finish()
+
+    uploader.finish = finish_with_a_part
+
+
+def make_folder(folder: str) -> None:
+    if folder and not is_remote(folder):
+        os.makedirs(folder, exist_ok=True)
+
+
+def missing_folders(path: str) -> Iterator[str]:
+    """The local folders above a path that do not exist yet."""
+    while not is_remote(path) and (path := os.path.dirname(path)) and not os.path.lexists(path):
+        yield path
+
+
+def is_same_file(first: str, second: str) -> bool:
+    return first == second or (
+        os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
+    )
+
+
+def find_file(path: str) -> File | None:
+    """The file of exactly this name. A pipe counts; a folder does not."""
+    with reporting(path, "read it"):
+        if not is_remote(path):
+            is_file = os.path.exists(path) and not os.path.isdir(path)
+            return File(path, os.path.getsize(path)) if is_file else None
+        if path.endswith("/") or path.count("/") < 3 or not (system := _beam(path)).exists(path):
+            return None
+        if system.has_dirs() and next(list_files(f"{path}/"), None):
+            return None
+        return File(path, system.size(path))
+
+
+def list_files(prefix: str, recursive: bool = True) -> Iterator[File]:
+    """The files whose paths start with `prefix`, which is no pattern."""
+    with reporting(prefix, "list it"):
+        if is_remote(prefix):
+            [result] = _beam(prefix).match([glob.escape(prefix) + ("**" if recursive else "*")])
+            found = (File(item.path, item.size_in_bytes) for item in result.metadata_list)
+            yield from (file for file in found if not file.path.endswith("/"))
+        else:
+            yield from _list_local(*split(prefix), recursive, ())
+
+
+def _list_local(
+    folder: str, start: str, recursive: bool, parents: tuple[str, ...]
+) -> Iterator[File]:
+    real = os.path.realpath(folder or ".")
+    if real in parents or not os.path.isdir(real):  # A link may lead back up.
+        return
+    with os.scandir(real) as listing:
+        entries = [entry for entry in listing if entry.name.startswith(start)]
+    for entry in entries:
+        if not entry.is_dir():
+            size = 0
+            with suppress(FileNotFoundError):  # A broken link is reported when it is opened.
+                size = entry.stat().st_size
+            yield File(folder + entry.name, size)
+        elif recursive:
+            yield from _list_local(f"{folder}{entry.name}/", "", True, (*parents, real))
+
+
+def rename(sources: list[str], targets: list[str]) -> None:
+    """Replaces each target that exists."""
+    if sources and is_remote(sources[0]):
+        with reporting(targets[0], "move the finished files into place"):
+            system = _beam(sources[0])
+            if system.has_dirs():  # HDFS does not replace.
+                delete([target for target in targets if system.exists(target)])
+            system.rename(sources, targets)
+        return
+    for source, target in zip(sources, targets, strict=True):
+        with reporting(target, "move the finished file into place"):
+            os.replace(source, target)
+
+
+def delete(paths: list[str]) -> None:
+    """Files that are gone already are no error."""
+    if paths and is_remote(paths[0]):
+        # Beam takes a gs:// path for a pattern here, and would delete what it matches.
+        literal = [glob.escape(path) if path.startswith("gs:") else path for path in paths]
+        with reporting(paths[0], "delete it"):
+            _beam(paths[0]).delete(literal)
+        return
+    for path in paths:
+        with reporting(path, "delete it"), suppress(FileNotFoundError):
+            os.remove(path)
+
+
+def delete_folder(folder: str) -> None:
+    """Best effort: it is used on temporary folders, whose remains harm nothing."""
+    if not is_remote(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    with suppress(FileError):
+        delete([file.path for file in list_files(folder)])

@@ -1,0 +1,1 @@
+"""Sets of shards: naming them, writing them in a staging folder, and publishing them."""

@@ -1,0 +1,1 @@
+"""Converts Python rows to Arrow batches."""

@@ -1,0 +1,145 @@
+"""Infers a schema from Python rows. What is known already never changes; only gaps are filled."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from beam_tfrecord._arrow import compat
+from beam_tfrecord._errors import DataError
+from beam_tfrecord._example.leaves import MAX_NESTING, natural_kind
+
+from .batches import NoneType, dict_maker
+from .python_scalars import natural_type
+
+# Every key costs a cell in every row.
+MAX_INFERRED_KEYS = 5_000
+# Among numbers in one batch, and among strings, the later type takes the earlier ones.
+_WIDENING = (
+    (pa.bool_(), pa.int64(), pa.uint64(), pa.float32(), pa.float64()),
+    (pa.int64(), pa.decimal256(76, 38)),
+    (pa.large_string(), pa.large_binary()),
+)
+
+
+def infer_schema(rows: list[Any], known: pa.Schema) -> pa.Schema:
+    """Whatever does not fit is left for the conversion, which names the row."""
+    return pa.schema(list(_infer(rows, pa.struct(list(known)), 0)))
+
+
+def _infer(values: list[Any], known: pa.DataType, depth: int) -> pa.DataType:
+    if depth > MAX_NESTING or not _has_gaps(known):
+        return known
+    classes = [item for item in dict.fromkeys(map(type, values)) if item is not NoneType]
+    if not classes:
+        return known
+    is_open = pa.types.is_null(known)
+    if pa.types.is_struct(known) or (is_open and dict_maker(classes[0])):
+        return _infer_struct(values, classes, [] if is_open else list(known), depth)
+    first = next(value for value in values if value is not None)
+    if pa.types.is_large_list(known) or (is_open and _is_list(first)):
+        return pa.large_list(
+            _infer_items(values, pa.null() if is_open else known.value_type, depth)
+        )
+    if isinstance(first, np.ndarray):
+        return _dtype_type(first)
+    found = [item for item in map(natural_type, classes) if item is not None]
+    return _widest(found) if found else known
+
+
+def _has_gaps(known: pa.DataType) -> bool:
+    while pa.types.is_large_list(known):
+        known = known.value_type
+    return bool(pa.types.is_null(known) or pa.types.is_struct(known))
+
+
+def _is_list(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, list | tuple | range)
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and key.encode(errors="ignore").decode() == key
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufmM"
+
+
+def _infer_struct(
+    values: list[Any], classes: list[type], known: list[pa.Field], depth: int
+) -> pa.DataType:
+    makers = {item: maker for item in classes if (maker := dict_maker(item))}
+    rows = values
+    if set(map(type, values)) != {dict}:
+        rows = [makers[type(value)](value) for value in values if type(value) in makers]
+    types = {field.name: field.type for field in known}
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    if len(keys.keys() | types.keys()) > MAX_INFERRED_KEYS:
+        raise DataError(
+            f"The rows have over {MAX_INFERRED_KEYS:,} different keys in one dict.\n"
+            "Pass a schema; if the keys are data, give that column a pyarrow map type."
+        )
+    for key in keys:
+        if _is_name(key) and _has_gaps(current := types.get(key, pa.null())):
+            types[key] = _infer([row.get(key) for row in rows], current, depth + 1)
+    return pa.struct(list(types.items()))
+
+
+def _infer_items(values: list[Any], known: pa.DataType, depth: int) -> pa.DataType:
+    lists = [value for value in values if _is_list(value)]
+    others = lists
+    if pa.types.is_null(known):
+        others = [item for item in lists if not _is_numeric(item)]
+    plain = (item.tolist() if isinstance(item, np.ndarray) else item for item in others)
+    found = _infer(list(chain.from_iterable(plain)), known, depth + 1)
+    # np.array([]) is float64 whatever it stands for, so an empty array has no say.
+    arrays = [item for item in lists if _is_numeric(item) and (item.size or item.dtype != float)]
+    if not arrays or not pa.types.is_null(known):
+        return found
+    by_dtype = {item.dtype: item for item in arrays}
+    item_type = _widest([*map(_dtype_type, by_dtype.values()), found])
+    inner_shape = arrays[0].shape[1:]
+    if not inner_shape:
+        return item_type
+    # The first axis may vary, as in a spectrogram. The values are flattened row-major.
+    if compat.HAS_TENSORS:
+        return pa.fixed_shape_tensor(item_type, inner_shape)
+    for _ in inner_shape:
+        item_type = pa.large_list(item_type)
+    return item_type
+
+
+def _dtype_type(array: NDArray[Any]) -> pa.DataType:
+    if array.dtype.kind == "f" and array.dtype.itemsize <= 4:
+        return pa.float32()
+    found = natural_type(type(array.item()) if array.dtype == object else array.dtype.type)
+    return pa.null() if found is None else found
+
+
+def _widest(types: list[pa.DataType]) -> pa.DataType:
+    widest = types[0]
+    for other in types[1:]:
+        for order in _WIDENING:
+            if widest in order and other in order:
+                widest = max(widest, other, key=order.index)
+    return widest
+
+
+def feature_forms(
+    data_type: pa.DataType, path: str = "", lists: int = 0
+) -> Iterator[tuple[str, str]]:
+    """Each leaf whose type is known, with what must not differ between workers."""
+    if pa.types.is_struct(data_type):
+        for child in data_type:
+            yield from feature_forms(
+                child.type, f"{path}/{child.name}" if path else child.name, lists
+            )
+    elif pa.types.is_large_list(data_type):
+        yield from feature_forms(data_type.value_type, path, lists + 1)
+    elif kind := natural_kind(data_type.value_type if compat.is_tensor(data_type) else data_type):
+        yield path, kind.label + (f" in {lists} levels of lists" if lists > 1 else "")

@@ -1,0 +1,1 @@
+"""The inputs of a conversion, with a module for each file format."""

@@ -1,0 +1,147 @@
+"""Splits a TFRecord file into ranges, wherever record boundaries are known for certain."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import BinaryIO
+
+import numpy as np
+
+from beam_tfrecord._arrow.records import FRAMING_BYTES
+from beam_tfrecord._codecs import NONE, ZSTD, plain, seek_table
+from beam_tfrecord._codecs.byte_stream import file_chunks
+from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading
+from beam_tfrecord._errors import DataError
+from beam_tfrecord._files import storage
+from beam_tfrecord._kernels import framing
+
+from .index import find_index, index_entries
+
+SPLIT_BYTES = 64 << 20
+
+_LOG = logging.getLogger("beam_tfrecord")
+
+
+@dataclass(frozen=True)
+class FileRange:
+    """Whole records of a file. With only a path, all of them."""
+
+    path: str
+    codec: str | None = None  # set if this is a part, whose first bytes tell nothing
+    start: int = 0
+    end: int | None = None  # None: to the stream's end
+    first_record: int = 0
+    first_offset: int = 0  # after decompression
+    records: int | None = None
+    indexed: bool = False  # its bounds come from an index file
+
+
+def split_file(
+    path: str, size: int, compression_type: str, split_bytes: int, use_index: bool = True
+) -> list[FileRange]:
+    """Ranges of about `split_bytes`, counted after decompression."""
+    # zstd may hold far more than its size; a pipe has no size, and must not be read twice.
+    if size <= split_bytes // 64:
+        return [FileRange(path)]
+    with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
+        head = b"".join(file_chunks(file, HEAD_BYTES))
+        codec = codec_for_reading(path, head, compression_type, warn=False)
+        ranges: list[FileRange] = []
+        if codec is ZSTD and (table := seek_table.read(file, size)):
+            ranges = _frame_ranges(path, table, split_bytes)
+        elif codec is NONE and size > split_bytes:
+            starts = _indexed_starts(path, file, size, split_bytes) if use_index else None
+            walked = starts or list(_walked_starts(path, file, size, split_bytes))
+            ranges = _plain_ranges(path, walked, indexed=starts is not None)
+        if len(ranges) < 2:
+            return [FileRange(path)]
+        codec_for_reading(path, head, compression_type)  # Its one warning: no range will give it.
+        return ranges
+
+
+def _frame_ranges(path: str, table: seek_table.SeekTable, split_bytes: int) -> list[FileRange]:
+    frames = len(table.positions) - 1
+    firsts = np.unique(table.offsets[:-1] // split_bytes, return_index=True)[1].tolist()
+    return [frame_range(path, table, first, last) for first, last in pairwise([*firsts, frames])]
+
+
+def frame_range(path: str, table: seek_table.SeekTable, first: int, last: int) -> FileRange:
+    return FileRange(
+        path,
+        ZSTD.name,
+        start=int(table.positions[first]),
+        end=int(table.positions[last]),
+        first_record=int(table.records[first]),
+        first_offset=int(table.offsets[first]),
+        records=int(table.records[last] - table.records[first]),
+    )
+
+
+def _plain_ranges(path: str, starts: list[tuple[int, int]], indexed: bool) -> list[FileRange]:
+    """Each range must end on the next one's start, so a false start cannot go unnoticed."""
+    ranges = [
+        FileRange(path, NONE.name, start, end, first, start, following - first, indexed)
+        for (start, first), (end, following) in pairwise(starts)
+    ]
+    start, first = starts[-1]
+    return [*ranges, FileRange(path, NONE.name, start, None, first, start, None, indexed)]
+
+
+def _read_at(file: BinaryIO, position: int, size: int) -> bytes:
+    file.seek(position)
+    return b"".join(file_chunks(file, size, size))
+
+
+def _walked_starts(
+    path: str, file: BinaryIO, size: int, split_bytes: int
+) -> Iterator[tuple[int, int]]:
+    """Offsets and record numbers. It stops at damage, which the last range then meets."""
+    position = record = last_start = 0
+    window = max(plain.HEADER_BYTES, min(storage.read_size(path), split_bytes // 4))
+    yield 0, 0
+    while position < size:
+        if position - last_start >= split_bytes:
+            yield position, record
+            last_start = position
+        data = _read_at(file, position, window)
+        count, used, _ = framing.walk(data, 2**63)
+        if count == 0:
+            if not plain.starts_like(data):
+                return
+            count, used = 1, int.from_bytes(data[:8], "little") + FRAMING_BYTES
+        position, record = position + used, record + count
+
+
+def _indexed_starts(
+    path: str, file: BinaryIO, size: int, split_bytes: int
+) -> list[tuple[int, int]] | None:
+    index = find_index(path)
+    if index is None:
+        return None
+    starts: dict[int, tuple[int, int, int]] = {}
+    record = end = 0
+    try:
+        for offsets, lengths in index_entries(index):
+            for slot, row in zip(
+                *np.unique(offsets // split_bytes, return_index=True), strict=True
+            ):
+                starts.setdefault(
+                    int(slot), (int(offsets[row]), record + int(row), int(lengths[row]))
+                )
+            record, end = record + len(offsets), int(offsets[-1] + lengths[-1])
+            if end > size:
+                break
+        if end != size:
+            raise DataError(f"{index}: it does not cover the {size:,} bytes of its file.")
+        for offset, _, length in starts.values():
+            header = _read_at(file, offset, plain.HEADER_BYTES)
+            if (
+                not plain.starts_like(header)
+                or int.from_bytes(header[:8], "little") + FRAMING_BYTES != length
+            ):
+                raise DataError(f"{index}: its file has no such record at offset {offset}.")
+    except DataError as error:
+        _LOG.warning("%s The index is ignored.", error)
+        return None
+    return [(offset, record) for offset, record, _ in starts.values()]

@@ -1,0 +1,223 @@
+"""Reads TFRecord files, without a pipeline."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import BinaryIO, cast
+
+import numpy as np
+
+from beam_tfrecord._arrow.arrays import from_numbers
+from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records, as_list
+from beam_tfrecord._codecs import CODECS, ZSTD, seek_table, zstd
+from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable, file_chunks
+from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_named
+from beam_tfrecord._codecs.codec import Codec
+from beam_tfrecord._errors import Damage, DamageError, OptionError, check_count
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.matching import Match, Patterns, match_files
+
+from .ranges import SPLIT_BYTES, FileRange, frame_range, split_file
+from .unframe import Unframer
+
+# Half the usual batch, since its decoded columns share the cache with it.
+READ_BATCH_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Yields batches and, if `skip_damaged`, each loss between them."""
+
+    compression_type: str = "auto"
+    max_record_bytes: int = MAX_RECORD_BYTES
+    batch_bytes: int = READ_BATCH_BYTES
+    skip_damaged: bool = False
+
+    def __post_init__(self) -> None:
+        codec_named(self.compression_type)
+        check_count("max_record_bytes", self.max_record_bytes or 0)
+        check_count("batch_bytes", self.batch_bytes or 0)
+
+    def split(self, path: str, size: int, split_bytes: int) -> list[FileRange]:
+        # Where damage is skipped, a false index would pass for damage, and cost good records.
+        return split_file(path, size, self.compression_type, split_bytes, not self.skip_damaged)
+
+    def read(self, part: FileRange) -> Iterator[Records | Damage]:
+        with storage.open_for_reading(part.path) as file:
+            rest: FileRange | None = part
+            while rest is not None:
+                unframer = self._open(file, rest)
+                yield from self._checked(unframer, rest)
+                rest = self._frames_after_damage(file, rest, unframer)
+
+    def read_stream(self, file: Readable) -> Iterator[Records | Damage]:
+        name = getattr(file, "name", None)
+        part = FileRange(os.fspath(name) if isinstance(name, str | os.PathLike) else "<stream>")
+        if not isinstance(file.read(0), bytes):
+            raise OptionError(f'{part.path}: the file is open as text. Open it with "rb".')
+        return self._checked(self._open(cast(BinaryIO, file), part), part)
+
+    def _open(self, file: BinaryIO, part: FileRange) -> Unframer:
+        source = ByteStream(_stored_bytes(file, part), part.start)
+        chunks: Iterable[Bytes]
+        head = b""
+        if part.codec == ZSTD.name:
+            chunks = zstd.decompress_frames(source, whole_file=False)
+        elif part.codec is not None:
+            chunks = CODECS[part.codec].decompress(source, self.max_record_bytes)
+        else:
+            head = bytes(source.peek(HEAD_BYTES)[:HEAD_BYTES])
+            codec = codec_for_reading(part.path, head, self.compression_type)
+            chunks = self._decompress(codec, head, source)
+        return Unframer(part, head, chunks, min(self.max_record_bytes, 2**62), self.batch_bytes)
+
+    def _decompress(self, codec: Codec, head: bytes, source: ByteStream) -> Iterator[Bytes]:
+        """A whole file's bytes. A subclass may watch them pass."""
+        return codec.decompress(source, self.max_record_bytes)
+
+    def _checked(self, unframer: Unframer, part: FileRange) -> Iterator[Records | Damage]:
+        damaged = False
+        for item in unframer:
+            if isinstance(item, Damage):
+                damaged = True
+                self._raise_unless_skipping(item, part)
+            yield item
+        if not damaged and part.records not in (None, unframer.record - part.first_record):
+            item = unframer.damage("the file has changed since it was split into ranges")
+            self._raise_unless_skipping(item, part)
+            yield item
+
+    def _raise_unless_skipping(self, damage: Damage, part: FileRange) -> None:
+        if self.skip_damaged:
+            return
+        way_out = "Restore the file, or skip its damage (skip_damaged, on_damage, --skip-damaged)."
+        if "not a TFRecord file" in damage.reason:
+            way_out = "Check the path, or decompress or convert the file first."
+        elif part.indexed:
+            way_out = "If `beam-tfrecord verify` finds the file whole, delete its index."
+        raise DamageError(f"{damage}.\n{way_out}", damage)
+
+    @staticmethod
+    def _frames_after_damage(
+        file: BinaryIO, part: FileRange, unframer: Unframer
+    ) -> FileRange | None:
+        """Our zstd frames stand alone, so reading can go on after a damaged one."""
+        error = unframer.stream_error
+        if error is None or error.position is None or not file.seekable():
+            return None
+        with storage.reporting(part.path, "read it"):
+            file.seek(0, os.SEEK_END)
+            table = seek_table.read(file, file.tell())
+        if table is None:
+            return None
+        first = int(np.searchsorted(table.positions, error.position, side="right"))
+        last = int(np.searchsorted(table.positions, part.end or table.positions[-1]))
+        return frame_range(part.path, table, first, last) if first < last else None
+
+
+def _stored_bytes(file: BinaryIO, part: FileRange) -> Iterator[bytes]:
+    with storage.reporting(part.path, "read it"):
+        if part.start:
+            file.seek(part.start)
+        limit = None if part.end is None else part.end - part.start
+        yield from file_chunks(file, limit, storage.read_size(part.path))
+
+
+def read_record_batches(
+    pattern: Patterns | BinaryIO,
+    compression_type: str = "auto",
+    *,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    batch_bytes: int = READ_BATCH_BYTES,
+    on_damage: Callable[[Damage], object] | None = None,
+    worker_index: int = 0,
+    worker_count: int = 1,
+) -> Iterator[Records]:
+    """Reads TFRecord files as batches, in order, checking every CRC.
+
+    Args:
+      pattern: A file, glob, folder, comma list or `name@N.ext`; a list of those; or a file that
+        is open for reading bytes.
+      compression_type: A codec's name, to insist on it. By default it is decided for each file.
+      max_record_bytes: A longer record counts as damage. Default: 2 GiB.
+      batch_bytes: About the most that a batch holds, unless one record is larger.
+      on_damage: If given, damage is skipped, and this is called with each `Damage`. Otherwise
+        damage raises `DamageError`.
+      worker_index: Which share to read, from 0.
+      worker_count: The number of shares. Together they hold each record exactly once.
+
+    Returns:
+      An iterator of Arrow large_binary arrays, none of them empty.
+    """
+    reader = Reader(compression_type, max_record_bytes, batch_bytes, on_damage is not None)
+    check_count("worker_count", worker_count)
+    check_count("worker_index", worker_index, least=0)
+    if worker_index >= worker_count:
+        raise OptionError(f"worker_index must be under {worker_count}, not {worker_index}.")
+    if hasattr(pattern, "read"):
+        items = _every_nth(reader.read_stream(cast(BinaryIO, pattern)), worker_index, worker_count)
+    else:
+        items = _share(reader, match_files(pattern), worker_index, worker_count)
+    return without_damage(items, on_damage)
+
+
+def read_records(
+    pattern: Patterns | BinaryIO,
+    compression_type: str = "auto",
+    *,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    on_damage: Callable[[Damage], object] | None = None,
+    worker_index: int = 0,
+    worker_count: int = 1,
+) -> Iterator[bytes]:
+    """Reads TFRecord files record by record. The arguments are those of `read_record_batches`."""
+    batches = read_record_batches(
+        pattern,
+        compression_type,
+        max_record_bytes=max_record_bytes,
+        on_damage=on_damage,
+        worker_index=worker_index,
+        worker_count=worker_count,
+    )
+    return chain.from_iterable(map(as_list, batches))
+
+
+def without_damage(
+    items: Iterable[Records | Damage], on_damage: Callable[[Damage], object] | None = None
+) -> Iterator[Records]:
+    for item in items:
+        if not isinstance(item, Damage):
+            yield item
+        elif on_damage is not None:
+            on_damage(item)
+
+
+def _share(
+    reader: Reader, files: list[Match], index: int, count: int
+) -> Iterator[Records | Damage]:
+    """Whole files while there are enough to go round. All workers share each of the rest."""
+    dealt = len(files) - len(files) % count
+    for file in files[index:dealt:count]:
+        yield from reader.read(FileRange(file.path))
+    for file in files[dealt:]:
+        ranges = reader.split(file.path, file.size, min(SPLIT_BYTES, file.size // (8 * count) + 1))
+        if len(ranges) < 4 * count:
+            yield from _every_nth(reader.read(FileRange(file.path)), index, count)
+        else:
+            for part in ranges[index * len(ranges) // count : (index + 1) * len(ranges) // count]:
+                yield from reader.read(part)
+
+
+def _every_nth(
+    items: Iterator[Records | Damage], index: int, count: int
+) -> Iterator[Records | Damage]:
+    seen = 0
+    for item in items:
+        if count == 1 or isinstance(item, Damage):
+            yield from [item] if index == 0 else []
+            continue
+        picks = np.arange((index - seen) % count, len(item), count)
+        seen += len(item)
+        if len(picks):
+            yield item.take(from_numbers(picks))

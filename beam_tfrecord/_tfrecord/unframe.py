@@ -1,0 +1,135 @@
+"""Cuts a stream of decompressed bytes into batches of records, and finds its damage."""
+
+from collections.abc import Iterable, Iterator
+
+from beam_tfrecord._arrow.arrays import allocate, from_byte_strings
+from beam_tfrecord._arrow.records import FRAMING_BYTES, Records
+from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
+from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format
+from beam_tfrecord._codecs.codec import StreamError
+from beam_tfrecord._codecs.plain import HEADER_BYTES
+from beam_tfrecord._errors import Damage
+from beam_tfrecord._kernels import framing
+
+from .ranges import FileRange
+
+# How far to look for the payload CRC of a record with a damaged header. Each failure halves it,
+# and good records earn it back, so that a file full of damage takes linear time.
+_SEARCH_BYTES = 64 << 20
+_LEAST_SEARCH_BYTES = 1 << 12
+
+
+class Unframer:
+    """Yields batches and damage in file order. Whoever does not skip damage stops at the first."""
+
+    def __init__(
+        self,
+        part: FileRange,
+        stored_head: bytes,
+        chunks: Iterable[Bytes],
+        max_record_bytes: int,
+        batch_bytes: int,
+    ) -> None:
+        self.record = part.first_record
+        self.stream_error: StreamError | None = None
+        self._path, self._limit, self._batch_bytes = part.path, max_record_bytes, batch_bytes
+        self._stored_head = stored_head  # before decompression
+        self._stream = ByteStream(self._until_error(chunks), part.first_offset)
+        self._search_bytes = _SEARCH_BYTES
+
+    def _until_error(self, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
+        """The records before the codec's error are good, and come first."""
+        try:
+            yield from chunks
+        except StreamError as error:
+            self.stream_error = error
+
+    def damage(self, reason: str) -> Damage:
+        return Damage(self._path, self.record, self._stream.position, reason)
+
+    def __iter__(self) -> Iterator[Records | Damage]:
+        stream, refill = self._stream, True
+        while data := stream.peek(max(HEADER_BYTES, self._batch_bytes if refill else 0)):
+            size = self._claimed_size(data)
+            if size is not None and size <= self._limit:
+                data = stream.peek(size + FRAMING_BYTES)
+            # After damage, start small: the kernel first walks all that it is given.
+            span = max(self._batch_bytes if refill else 0, (size or 0) + FRAMING_BYTES, 1 << 12)
+            count, used, stop, offsets, payloads = framing.unframe(
+                data[:span], self._limit, allocate
+            )
+            refill = stop == framing.Stop.INCOMPLETE
+            if count:
+                yield from_byte_strings(offsets[: 8 * count + 8], payloads)
+                stream.skip(used)
+                self.record += count
+                self._search_bytes = min(self._search_bytes + used, _SEARCH_BYTES)
+            elif stop != framing.Stop.INCOMPLETE:
+                yield self.damage(self._explain(stop, size, data))
+                self._skip_record(stop, size)
+            elif self.stream_error is None:
+                whole = f" of {size + FRAMING_BYTES:,}" if size is not None else ""
+                cut = f"the file ends {len(data):,}{whole} bytes into the record, so it is cut"
+                yield self.damage(self._not_tfrecord(data) or cut)
+                return
+            else:
+                break
+        if self.stream_error is not None:
+            yield self.damage(self._not_tfrecord(data) or str(self.stream_error))
+
+    @staticmethod
+    def _claimed_size(data: memoryview) -> int | None:
+        is_header = framing.find_header(data[:HEADER_BYTES], 0) == 0
+        return int.from_bytes(data[:8], "little") if is_header else None
+
+    def _not_tfrecord(self, data: memoryview) -> str | None:
+        if self._stream.position or self._claimed_size(data) is not None:
+            return None
+        looks = foreign_format(self._path, self._stored_head)
+        if looks is None and self.stream_error is None:
+            looks = foreign_format("", bytes(data[:HEAD_BYTES]))
+        return looks and f"this is not a TFRecord file: it looks like {looks}"
+
+    def _explain(self, stop: int, size: int | None, data: memoryview) -> str:
+        if stop == framing.Stop.BAD_PAYLOAD:
+            return "the record's CRC is wrong"
+        if stop == framing.Stop.TOO_LARGE:
+            return (
+                f"the record claims {size:,} bytes, over the limit of {self._limit:,} "
+                "(max_record_bytes, --max-record-bytes)"
+            )
+        doubt = "" if self._stream.position else ", or this is not a TFRecord file"
+        return self._not_tfrecord(data) or f"the CRC of the record's length is wrong{doubt}"
+
+    def _skip_record(self, stop: int, size: int | None) -> None:
+        self.record += 1
+        # A length with a good CRC is believed, unless no real record could have it.
+        if size is not None and size < 1 << 36:
+            self._stream.discard(size + FRAMING_BYTES)
+        elif not self._skip_to_payload_end():
+            self._skip_to_next_header()
+
+    def _skip_to_payload_end(self) -> bool:
+        """The payload's CRC marks its end for certain, even if it holds TFRecord bytes itself."""
+        window = _LEAST_SEARCH_BYTES
+        while window <= self._search_bytes:
+            data = self._stream.peek(window)[:window]
+            end = framing.find_payload_end(data, len(data) < window)
+            if end >= 0:
+                self._stream.skip(end)
+                return True
+            if len(data) < window:
+                break
+            window *= 4
+        self._search_bytes = max(self._search_bytes // 2, _LEAST_SEARCH_BYTES)
+        return False
+
+    def _skip_to_next_header(self) -> None:
+        start = 1
+        while len(data := self._stream.peek(2 * HEADER_BYTES)) >= start + HEADER_BYTES:
+            if (found := framing.find_header(data, start)) >= 0:
+                self._stream.skip(found)
+                return
+            self._stream.skip(len(data) - HEADER_BYTES + 1)
+            start = 0
+        self._stream.skip(len(data))

@@ -1,0 +1,217 @@
+"""Writes one TFRecord file."""
+
+import logging
+import os
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from types import TracebackType
+
+import numpy as np
+import pyarrow as pa
+from zlib_ng import zlib_ng
+
+from beam_tfrecord._arrow.arrays import allocate, byte_strings
+from beam_tfrecord._arrow.records import (
+    FRAMING_BYTES,
+    MAX_RECORD_BYTES,
+    Records,
+    as_records,
+    bounded,
+    way_to_bytes,
+)
+from beam_tfrecord._codecs import CODECS
+from beam_tfrecord._codecs.byte_stream import Bytes
+from beam_tfrecord._codecs.choice import Compression, usable_cores
+from beam_tfrecord._errors import DataError, FileError, OptionError, check_count
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.shard_names import ShardNames
+from beam_tfrecord._files.staging import new_token, real_target, staging_folder
+from beam_tfrecord._kernels import framing
+
+_LOG = logging.getLogger("beam_tfrecord")
+_MAX_DEFAULT_THREADS = 8
+_BUFFER_BYTES = 1 << 20
+
+
+class RecordFile:
+    """Frames, compresses and writes batches. Errors name `label`, the path that the user knows."""
+
+    def __init__(self, path: str, label: str, compression: Compression) -> None:
+        self.path, self._label = path, label
+        self.records = self.framed_bytes = self.size = self.crc = 0
+        threads = compression.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
+        with storage.reporting(label, "write it"):
+            self._file = storage.create(path)
+        self._compressor = CODECS[compression.codec].compressor(
+            self._put, compression.level, threads
+        )
+
+    def _put(self, data: Bytes) -> None:
+        with storage.reporting(self._label, "write it"):
+            self._file.write(data)
+        self.size += len(data)
+        self.crc = zlib_ng.crc32(data, self.crc)
+
+    def write(self, records: Records) -> None:
+        for batch in bounded(records):
+            offsets, data = byte_strings(batch)
+            if (size := int(np.diff(offsets).max())) > MAX_RECORD_BYTES:
+                raise DataError(
+                    f"{self._label}: a record of {size:,} bytes is over the limit of 2 GiB. "
+                    "Split it."
+                )
+            framed = memoryview(framing.frame(offsets, data, allocate)).cast("B")
+            self._compressor.add(framed, batch)
+            self.records += len(batch)
+            self.framed_bytes += len(framed)
+
+    def close(self) -> None:
+        self._compressor.finish()
+        self._compressor.release()
+        with storage.reporting(self._label, "write it"):
+            self._file.close()
+
+    def abandon(self) -> None:
+        self._compressor.release()
+        # Another error is on its way to the user already.
+        with suppress(Exception):
+            self._file.close()
+        with suppress(FileError):
+            storage.delete([self.path])
+
+
+class TFRecordWriter:
+    """Writes one TFRecord file, without a pipeline. Use it in a `with` block.
+
+    The file appears under its name when the writer is closed. An exception inside the block
+    leaves no file, and any earlier file of that name stays as it was.
+
+    Args:
+      path: A local path or a URL of one of Beam's file systems. Its suffix picks the codec.
+      compression_type: A codec's name, for a path that has no codec suffix.
+      compression_level: The codec's level.
+      shard: Which shard of a `name@N.ext` path to write, from 0.
+      default_compression: The codec when neither the suffix nor `compression_type` gives one.
+      compression_threads: Default: one for each core, up to 8. The bytes do not depend on it.
+
+    Attributes:
+      path: The file's final path.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        compression_type: str = "auto",
+        compression_level: int | None = None,
+        shard: int | None = None,
+        *,
+        default_compression: str = "none",
+        compression_threads: int | None = None,
+    ) -> None:
+        self.path = _shard_path(storage.as_path(path), shard)
+        compression = Compression.for_path(
+            self.path, compression_type, compression_level, default_compression, compression_threads
+        )
+        self._target = real_target(self.path)
+        folder = staging_folder(self._target, new_token())
+        self._file = RecordFile(folder + "file", self.path, compression)
+        self._folder = folder
+        self._if_forgotten = weakref.finalize(
+            self, _forgotten, self._file, folder, self.path, os.getpid()
+        )
+        self._buffer: list[bytes] = []
+        self._buffered_bytes = 0
+        self._failed = False
+
+    def write(self, record: bytes) -> None:
+        """Adds one record."""
+        self._check_open()
+        if isinstance(record, pa.BinaryScalar) and not isinstance(record, pa.StringScalar):
+            record = record.as_py()
+        if not isinstance(record, bytes | bytearray | memoryview):
+            raise DataError(
+                f"{self.path}: a record must be bytes, not {type(record).__name__}.\n"
+                + way_to_bytes(record, "Serialize it first.")
+            )
+        self._buffer.append(bytes(record))
+        self._buffered_bytes += len(self._buffer[-1]) + FRAMING_BYTES
+        if self._buffered_bytes >= _BUFFER_BYTES:
+            self.write_batch([])
+
+    def write_batch(self, records: pa.Array | pa.ChunkedArray | Iterable[bytes]) -> None:
+        """Adds many records: an Arrow binary array, as `encode_examples` returns, or a list."""
+        self._check_open()
+        batches = [as_records(self._buffer)] if self._buffer else []
+        if not isinstance(records, list) or records:
+            batches.append(as_records(records))
+        self._buffer, self._buffered_bytes = [], 0
+        try:
+            for batch in batches:
+                self._file.write(batch)
+        except BaseException:
+            # Some records are missing now, so a later close() must not publish the file.
+            self._failed = True
+            self._clean_up()
+            raise
+
+    def close(self) -> None:
+        """Finishes the file and gives it its name. A second call does nothing."""
+        if not self._if_forgotten.alive and not self._failed:
+            return
+        try:
+            self.write_batch([])
+            self._failed = True
+            self._file.close()
+            storage.rename([self._file.path], [self._target])
+            self._failed = False
+        finally:
+            self._clean_up()
+
+    def _clean_up(self) -> None:
+        if self._if_forgotten.detach():
+            _discard(self._file, self._folder)
+
+    def _check_open(self) -> None:
+        if not self._if_forgotten.alive:
+            state = "has failed, and wrote no file" if self._failed else "is closed"
+            raise FileError(f"{self.path}: the writer {state}. Make a new one.")
+
+    def __enter__(self) -> "TFRecordWriter":
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error_type is None:
+            self.close()
+        else:
+            self._clean_up()
+
+
+def _discard(file: RecordFile, folder: str) -> None:
+    file.abandon()
+    storage.delete_folder(folder)
+
+
+def _forgotten(file: RecordFile, folder: str, path: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child's exit must not take the parent's file.
+        _LOG.warning("%s was not written: its TFRecordWriter was never closed.", path)
+        _discard(file, folder)
+
+
+def _shard_path(path: str, shard: int | None) -> str:
+    check_count("shard", shard, least=0)
+    names = ShardNames.from_spec(path)
+    if names is None:
+        if shard is not None:
+            raise OptionError(f"{path}: shard={shard} needs a path of the form name@N.ext.")
+        return path
+    if shard is None and names.count == 1:
+        shard = 0
+    if shard is None or shard >= names.count:
+        raise OptionError(f"{path}: pass a shard from 0 to {names.count - 1}, not {shard}.")
+    return names.name(shard, names.count)

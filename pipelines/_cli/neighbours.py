@@ -1,0 +1,52 @@
+"""What `convert` finds where it is about to write, and that could make records come twice."""
+
+import glob
+import logging
+import os
+
+from beam_tfrecord._errors import OptionError
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._files.shard_names import shard_sets, without_codec
+from beam_tfrecord._output.publishing import Output
+
+_LOG = logging.getLogger("beam_tfrecord")
+
+
+def refuse_forgotten_output(inputs: list[str], output: str, overwrite: bool) -> None:
+    """After `convert *.gz`, the shell's last match stands where the output should."""
+    if not os.path.isfile(output) or any(storage.is_same_file(output, path) for path in inputs):
+        return
+    if shard_sets([output]) or not overwrite:
+        raise OptionError(
+            f"{output} exists, and would be taken for OUTPUT and not read.\n"
+            "Add an OUTPUT after it, or use another name."
+        )
+
+
+def refuse_own_output(inputs: list[str], outputs: list[Output]) -> None:
+    earlier = {os.path.abspath(path) for output in outputs for path in output.existing_shards()}
+    read = {os.path.abspath(file.path): file.path for file in match_files(inputs)}
+    if (own := sorted(earlier & read.keys())) and len(own) < len(read):
+        raise OptionError(
+            f"{read[own[0]]} is an earlier output, and among the inputs, so records would "
+            "come twice.\n"
+            "Write to another folder."
+        )
+
+
+def warn_of_other_runs(outputs: list[Output], has_splits: bool) -> None:
+    """Local shards of the same name, but of another codec or split, which this run leaves."""
+    names = outputs[0].names
+    folder, name = storage.split(names.prefix)
+    if storage.is_remote(folder):
+        return
+    base = glob.escape(storage.split(folder.rstrip("/"))[0] if has_splits else folder)
+    places = [base, f"{base}*/"] if has_splits else [base]
+    paths = [path for place in places for path in glob.glob(f"{place}{glob.escape(name)}-*")]
+    ours = {(output.names.prefix, output.names.suffix) for output in outputs}
+    for prefix, suffix, count, _ in sorted(shard_sets(paths)):
+        is_namesake = storage.split(prefix)[1] == name
+        is_namesake &= without_codec(suffix) == without_codec(names.suffix)
+        if is_namesake and (prefix, suffix) not in ours:
+            _LOG.warning("%s@%d%s is from another run. Its files stay.", prefix, count, suffix)

@@ -1,0 +1,62 @@
+"""`verify`: lists all damage, missing shards and stale indexes."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from beam_tfrecord._codecs import NONE
+from beam_tfrecord._errors import Damage, Error
+from beam_tfrecord._files.matching import gaps_in, match_files
+from beam_tfrecord._files.shard_names import mixed_sets
+from beam_tfrecord._tfrecord.index import find_index, index_entries
+from beam_tfrecord._tfrecord.ranges import FileRange
+
+from .file_facts import FileFacts, WatchingReader
+from .terminal import counted, printable
+
+
+def verify(arguments: Namespace) -> bool:
+    paths = [file.path for file in match_files(arguments.paths, allow_gaps=True)]
+    files = [FileFacts(path) for path in paths]
+    problems = 0
+    for problem in _problems(files, arguments):
+        print(printable(problem), flush=True)
+        problems += 1
+    records = counted(sum(facts.records for facts in files), "good record")
+    verdict = f"FAILED: {counted(problems, 'problem')}" if problems else "OK"
+    print(f"{verdict}; {records} in {counted(len(files), 'file')}")
+    return not problems
+
+
+def _problems(files: list[FileFacts], arguments: Namespace) -> Iterator[str]:
+    paths = [facts.path for facts in files]
+    yield from map(str, gaps_in(paths, arguments.paths))
+    yield from mixed_sets(paths)
+    for facts in files:
+        try:
+            yield from _file_problems(facts, arguments.max_record_bytes)
+        except Error as error:
+            yield str(error).split("\n")[0]
+
+
+def _file_problems(facts: FileFacts, max_record_bytes: int) -> Iterator[str]:
+    reader = WatchingReader(max_record_bytes=max_record_bytes, skip_damaged=True, facts=facts)
+    is_whole = True
+    for item in reader.read(FileRange(facts.path)):
+        if isinstance(item, Damage):
+            is_whole = False
+            yield f"{item}."
+            if "it looks like" in item.reason:
+                return
+        else:
+            facts.add(item)
+    # Only an index can show that an uncompressed file was cut between two records.
+    if is_whole and facts.codec is NONE and (index := find_index(facts.path)):
+        records = size = 0
+        for _, lengths in index_entries(index):
+            records, size = records + len(lengths), size + int(lengths.sum())
+        if (records, size) != (facts.records, facts.framed_bytes):
+            yield (
+                f"{index} lists {counted(records, 'record')} in {size:,} bytes, but "
+                f"{facts.path} has {facts.records:,} in {facts.framed_bytes:,}. "
+                "The file is cut, or the index is stale."
+            )

@@ -1,0 +1,1 @@
+"""The Beam plumbing that the public transforms share."""
