@@ -78,11 +78,3 @@ def first_line(error: BaseException) -> str:
     """Another library's message, short enough to stand inside one of ours."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return text.strip().split("\n")[0][:300].rstrip(".") or type(error).__name__
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuses an optional argument that is not a whole number of at least `least`."""
-    if value is None:
-        return
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
-        raise OptionError(f"{name} must be a whole number of at least {least}, not {value!r}.")

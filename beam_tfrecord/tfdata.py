@@ -10,11 +10,13 @@ import tensorflow as tf
 from typing_extensions import Unpack
 
 from ._arrow.arrays import byte_strings
-from ._errors import OptionError, check_count
+from ._arrow.types import item_type, wrapped_type
+from ._checks import check_count
+from ._errors import OptionError
 from ._example import mapping as _mapping
 from ._example.decode import schema_leaves
 from ._example.features import Kind
-from ._example.leaves import Leaf, item_type, wrapped_type
+from ._example.leaves import Leaf
 from ._files.matching import match_files
 from ._read_ahead import read_ahead
 from ._tfrecord.ranges import FileRange

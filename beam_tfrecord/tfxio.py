@@ -15,7 +15,7 @@ import beam_tfrecord
 from ._arrow.arrays import record_batch, unit_offsets
 from ._arrow.nested import list_array
 from ._arrow.records import as_records
-from ._example.mapping import name_list
+from ._checks import name_list
 from ._files.matching import Patterns, match_files
 from .tfdata import TFRecordDataset
 

@@ -9,15 +9,10 @@ from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.arrays import Indices, from_numbers, take_rows
 from beam_tfrecord._arrow.origin import Origin, without_origin
+from beam_tfrecord._arrow.sizing import bounded_batches
 from beam_tfrecord._errors import RowError
 from beam_tfrecord._example.decode import decode, schema_leaves
-from beam_tfrecord._example.encode import (
-    as_arrow,
-    bounded_batches,
-    checked_leaves,
-    encode,
-    naming_the_file,
-)
+from beam_tfrecord._example.encode import as_arrow, checked_leaves, encode, naming_the_file
 from beam_tfrecord._example.mapping import Mapping, MappingOptions
 
 from ._beam.blocks import from_blocks, to_blocks

@@ -7,7 +7,8 @@ import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, as_list, framed_bytes
-from beam_tfrecord._errors import Damage, check_count
+from beam_tfrecord._checks import check_count
+from beam_tfrecord._errors import Damage
 from beam_tfrecord._files.matching import Patterns, match_files
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange

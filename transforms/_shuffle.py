@@ -12,7 +12,8 @@ import numpy as np
 
 from beam_tfrecord._arrow.arrays import byte_strings, from_numbers
 from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes, join, partition
-from beam_tfrecord._errors import OptionError, check_count
+from beam_tfrecord._checks import check_count
+from beam_tfrecord._errors import OptionError
 from beam_tfrecord._kernels import framing
 
 from ._beam.blocks import from_blocks, numbered, to_blocks, without_keys

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import apache_beam as beam
 
+from beam_tfrecord._checks import check_count
 from beam_tfrecord._codecs.choice import Compression, codec_for_path
-from beam_tfrecord._errors import OptionError, check_count
+from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import DEFAULT_TEMPLATE, ShardNames
 from beam_tfrecord._files.staging import new_token

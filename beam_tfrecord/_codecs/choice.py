@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from beam_tfrecord._errors import DataError, OptionError, check_count
-from beam_tfrecord._example.mapping import suggest
+from beam_tfrecord._checks import check_count, suggest
+from beam_tfrecord._errors import DataError, OptionError
 
 from . import CODECS, NONE, SNAPPY
 from .codec import Codec

@@ -18,10 +18,11 @@ from beam_tfrecord._arrow.nested import (
     tensor_array,
     wrap,
 )
+from beam_tfrecord._arrow.types import item_type, wrapped_type
 from beam_tfrecord._errors import BadValue, RowError
 
 from .features import Feature, Level
-from .leaves import Leaf, item_type, wrapped_type
+from .leaves import Leaf
 from .mapping import Mapping
 from .values import from_values
 

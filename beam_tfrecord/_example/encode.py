@@ -16,8 +16,11 @@ from beam_tfrecord._arrow.arrays import (
     numbers,
     record_batch,
 )
-from beam_tfrecord._arrow.origin import Origin, slice_batch
-from beam_tfrecord._arrow.records import BATCH_BYTES, Records, join
+from beam_tfrecord._arrow.origin import Origin
+from beam_tfrecord._arrow.records import Records, join
+from beam_tfrecord._arrow.sizing import (
+    batches_of,
+)
 from beam_tfrecord._errors import DataError, OptionError, RowError, first_line
 from beam_tfrecord._kernels import encoder
 
@@ -27,9 +30,6 @@ from .leaves import Leaf, check_named_columns, column_paths, leaves_of
 from .mapping import Mapping, MappingOptions
 
 Tabular: TypeAlias = Any  # a pyarrow RecordBatch or Table, or a pandas DataFrame
-
-# The tags and lengths around a feature's name and values.
-FEATURE_OVERHEAD_BYTES = 10
 
 
 def encode_examples(batch: Tabular, **mapping: Unpack[MappingOptions]) -> Records:
@@ -68,7 +68,7 @@ def encode(batch: Tabular, mapping: Mapping, leaves: list[Leaf] | None = None) -
         if leaves is None:
             leaves = checked_leaves(rows, mapping)
         encoded, start = [], 0
-        for chunk in _chunks(rows):
+        for chunk in batches_of(rows):
             try:
                 features = flatten(chunk, leaves, mapping)
                 features.sort(key=lambda feature: feature.name.encode())
@@ -185,37 +185,3 @@ def _from_pandas(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
         raise DataError(
             f'column "{name}": {first_line(error)}.\nGive it one type, or leave it out (columns).'
         ) from None
-
-
-def _chunks(rows: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
-    if isinstance(rows, pa.RecordBatch):
-        return [rows]
-    return rows.to_batches() if rows.num_columns else [record_batch([], rows.schema, len(rows))]
-
-
-def estimated_bytes(batch: pa.RecordBatch) -> int:
-    """Roughly the size of the batch in memory or as Examples, whichever is larger."""
-    keys = sum(len(name) + FEATURE_OVERHEAD_BYTES for name in batch.schema.names)
-    size = 0
-    for column in batch.columns:
-        if pa.types.is_dictionary(column.type):
-            size += len(column) * _array_bytes(column.dictionary) // max(1, len(column.dictionary))
-        else:
-            size += _array_bytes(column)
-    return max(size, keys * len(batch) + size // 4)
-
-
-def _array_bytes(array: pa.Array) -> int:
-    try:
-        return int(array.nbytes)
-    except pa.ArrowException:  # It does not know the view types.
-        return int(array.get_total_buffer_size())
-
-
-def bounded_batches(rows: pa.RecordBatch | pa.Table) -> Iterator[pa.RecordBatch]:
-    """The rows in slices near BATCH_BYTES, so that encoding a huge table needs little memory."""
-    for batch in _chunks(rows):
-        pieces = estimated_bytes(batch) // (2 * BATCH_BYTES) * 2 or 1
-        step = max(1, -(-len(batch) // pieces))
-        for start in range(0, len(batch), step):
-            yield slice_batch(batch, start, start + step)

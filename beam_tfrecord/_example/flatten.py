@@ -19,13 +19,15 @@ from beam_tfrecord._arrow.arrays import (
     validity,
     view,
 )
+from beam_tfrecord._arrow.casts import as_large_binary
 from beam_tfrecord._arrow.nested import tensor_order
+from beam_tfrecord._arrow.types import is_bytes, wrapped_type
 from beam_tfrecord._errors import BadValue, RowError
 
 from .features import Feature, Kind, Level
-from .leaves import Leaf, is_bytes, wrapped_type
+from .leaves import Leaf
 from .mapping import Fill, Mapping
-from .values import as_large_binary, to_values
+from .values import to_values
 
 
 @dataclass(frozen=True)

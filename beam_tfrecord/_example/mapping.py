@@ -1,12 +1,11 @@
 """The options that say how Arrow columns become features, and features columns."""
 
-import difflib
-import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from collections.abc import Mapping as Dict
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeAlias, TypedDict
 
+from beam_tfrecord._checks import check_choice, name_list, suggest
 from beam_tfrecord._errors import OptionError
 
 from .features import Kind
@@ -107,22 +106,3 @@ class Mapping:
             for name in getattr(self, option) or ():
                 if (option, name) != ("null_items", EVERY_OTHER_COLUMN):
                     yield option, name
-
-
-def name_list(names: Any) -> tuple[Any, ...]:
-    """A lone name counts as a list of one, and not as its letters."""
-    return (names,) if isinstance(names, str | os.PathLike) else tuple(names)
-
-
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        listed = ", ".join(f'"{choice}"' for choice in choices)
-        raise OptionError(f"{name} must be one of {listed}, not {value!r}.")
-
-
-def suggest(name: str, known: Collection[str], likeness: float = 0.6) -> str:
-    by_lower_case = {item.lower(): item for item in known}
-    if close := difflib.get_close_matches(str(name).lower(), by_lower_case, 1, likeness):
-        return f'Did you mean "{by_lower_case[close[0]]}"?'
-    shown = list(known)[:20]
-    return f"Choose from: {', '.join(shown)}{', ...' if len(known) > len(shown) else '.'}"

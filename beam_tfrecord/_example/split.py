@@ -7,14 +7,14 @@ import numpy as np
 
 from beam_tfrecord._arrow.arrays import Indices, allocate, byte_strings
 from beam_tfrecord._arrow.records import Records, join, partition
-from beam_tfrecord._errors import OptionError, RowError, check_count
+from beam_tfrecord._checks import check_count, name_list, suggest
+from beam_tfrecord._errors import OptionError, RowError
 from beam_tfrecord._kernels import hashing
 
 from .decode import KindConflict, parse
 from .encode import serialize_bare
 from .features import Kind, Level
 from .leaves import Leaf
-from .mapping import name_list, suggest
 
 MAX_BUCKETS = 2**32 - 1
 

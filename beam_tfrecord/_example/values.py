@@ -11,7 +11,6 @@ from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import (
     Indices,
     Mask,
-    byte_strings,
     convert_or_locate,
     from_byte_strings,
     from_numbers,
@@ -19,32 +18,18 @@ from beam_tfrecord._arrow.arrays import (
     refuse_first,
     validity,
     view,
-    widen,
 )
-from beam_tfrecord._arrow.nested import spread
+from beam_tfrecord._arrow.casts import as_large_binary, fixed_size, narrow_floats
 from beam_tfrecord._arrow.numeric_text import parse_decimals, parse_floats
+from beam_tfrecord._arrow.types import is_bytes, is_time
 from beam_tfrecord._errors import DataError
 
 from .features import Kind
-from .leaves import is_bytes, is_time
 from .mapping import NANOSECONDS, Mapping
 
 _MAX_INT64 = 2**63 - 1
 _MILLISECONDS_PER_DAY = 86_400_000
 _KEEP_AS_TEXT = 'Cast the column to "bytes" (cast, --cast) to keep it exactly.'
-
-
-def as_large_binary(array: pa.Array) -> pa.LargeBinaryArray:
-    """Any string or binary array. The result's nulls are not to be trusted."""
-    if compat.is_binary_view(array.type):
-        return array.view(pa.binary_view()).cast(pa.large_binary())
-    if pa.types.is_fixed_size_binary(array.type):
-        positions = np.arange(array.offset, array.offset + len(array) + 1, dtype=np.int64)
-        offsets = positions * array.type.byte_width
-    else:
-        is_large = array.type in (pa.large_binary(), pa.large_string())
-        offsets = view(array, np.int64 if is_large else np.int32, extra=1)
-    return from_byte_strings(widen(offsets), array.buffers()[-1] or b"")
 
 
 def zeros(kind: Kind, count: int) -> pa.Array:
@@ -248,25 +233,6 @@ def _restore(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.Arra
             return values.cast(pa.float64()).cast(target)
         values = values.cast(pa.decimal256(19, 0))
     return narrow_floats(values, target) if types.is_floating(target) else values.cast(target)
-
-
-def narrow_floats(values: pa.Array, target: pa.DataType) -> pa.Array:
-    """Rounds, but raises ValueError where a finite number would become infinite."""
-    wide = values.cast(pa.float64())
-    narrow = wide.cast(target, safe=False)
-    if pc.any(pc.and_(pc.is_inf(narrow.cast(pa.float64())), pc.is_finite(wide))).as_py():
-        raise ValueError("too large")
-    return narrow
-
-
-def fixed_size(values: pa.Array, target: pa.DataType) -> pa.Array:
-    """pyarrow 10 has no such cast."""
-    offsets, data = byte_strings(values.drop_null())
-    if (np.diff(offsets) != target.byte_width).any():
-        raise ValueError("a wrong length")
-    dense = pa.Array.from_buffers(target, len(offsets) - 1, [None, data[offsets[0] :]])
-    valid = validity(values)
-    return dense if valid is None else spread(dense, valid)
 
 
 def _restore_time(values: pa.Array, target: pa.DataType, unit: str) -> pa.Array:

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
+from beam_tfrecord._checks import name_list
 from beam_tfrecord._errors import FileError
-from beam_tfrecord._example.mapping import name_list
 
 from . import storage
 from .shard_names import Gap, ShardNames, missing_shards, mixed_sets

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from beam_tfrecord._arrow.records import Records, count_within
+from beam_tfrecord._checks import check_choice, check_count
 from beam_tfrecord._codecs.byte_stream import file_chunks
 from beam_tfrecord._codecs.choice import Compression
-from beam_tfrecord._errors import FileError, OptionError, check_count
-from beam_tfrecord._example.mapping import check_choice
+from beam_tfrecord._errors import FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import MAX_SHARDS, ShardNames
 from beam_tfrecord._files.staging import check_replaceable, new_token, staging_folder

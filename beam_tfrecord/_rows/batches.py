@@ -24,6 +24,7 @@ from beam_tfrecord._arrow.arrays import (
     refuse_first,
     validity,
 )
+from beam_tfrecord._arrow.casts import cast, time_array
 from beam_tfrecord._arrow.nested import (
     cannot_build,
     item_field,
@@ -33,11 +34,11 @@ from beam_tfrecord._arrow.nested import (
     tensor_array,
     wrap,
 )
+from beam_tfrecord._arrow.types import item_type, wrapped_type
+from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import BadValue, RowError
-from beam_tfrecord._example.leaves import item_type, wrapped_type
-from beam_tfrecord._example.mapping import suggest
 
-from .python_scalars import cast, does_not_fit, scalar_array, time_array
+from .python_scalars import does_not_fit, scalar_array
 
 NoneType = type(None)
 _POINTER_BYTES = 16

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.mapping import suggest
 
 _TYPES = {
     **dict.fromkeys(["INTEGER", "INT64"], pa.int64()),

@@ -9,14 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import convert_or_locate
-from beam_tfrecord._arrow.numeric_text import parse_decimals, parse_floats
-from beam_tfrecord._example.leaves import is_bytes, is_time
-from beam_tfrecord._example.values import fixed_size, narrow_floats
+from beam_tfrecord._arrow.casts import cast, time_array
+from beam_tfrecord._arrow.numeric_text import parse_decimals
+from beam_tfrecord._arrow.types import is_bytes, is_time
 
 # The widest of each kind, so that later rows fit too. Order matters: a bool is an int.
 _INFERRED: list[tuple[Any, pa.DataType]] = [
@@ -110,74 +107,3 @@ def _numpy_times(values: list[Any], target: pa.DataType) -> pa.Array:
         if dtypes
         else pa.nulls(len(values), target)
     )
-
-
-def time_array(times: NDArray[Any]) -> pa.Array:
-    """Arrow has no unit above the second."""
-    is_fine = np.datetime_data(times.dtype)[0].endswith("s")
-    return pa.array(times if is_fine else times.astype(f"{times.dtype.char}8[s]"))
-
-
-def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
-    """Raises ValueError or TypeError where information would be lost, apart from rounding."""
-    source, types = array.type, pa.types
-    if source == target:
-        return array
-    try:
-        if is_bytes(target):
-            if not is_bytes(source):
-                raise TypeError("not text")
-            if types.is_fixed_size_binary(target):
-                return fixed_size(array.cast(pa.large_binary()), target)
-            return array.cast(target)
-        if compat.is_text(source):
-            return _parse(array, target)
-        if is_time(source) != is_time(target) and not types.is_integer(source):
-            raise TypeError("a time is no number")
-        if is_time(target):
-            return _cast_time(array, target)
-        if is_bytes(source):
-            raise TypeError("bytes are no number")
-        if types.is_floating(target):
-            return narrow_floats(array, target)
-        if types.is_decimal(target):
-            return parse_decimals(array.cast(pa.string()), target)
-        result = array.cast(target)
-        if types.is_boolean(target) and not result.cast(source).equals(array):
-            raise TypeError("neither 0 nor 1")
-    except pa.ArrowNotImplementedError as error:
-        raise TypeError(str(error)) from None
-    return result
-
-
-def _cast_time(array: pa.Array, target: pa.DataType) -> pa.Array:
-    if pa.types.is_integer(array.type):
-        return array.cast(pa.int32() if target.bit_width == 32 else pa.int64()).view(target)
-    result = array.cast(target)
-    if not result.cast(array.type).equals(array):  # Arrow drops the time of day silently.
-        raise ValueError("not a whole date")
-    return result
-
-
-def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
-    """Text, as CSV and BigQuery's JSON exports give it. An empty cell is a null."""
-    text = pc.utf8_trim_whitespace(text)
-    text = pc.if_else(pc.equal(pc.binary_length(text), 0), pa.scalar(None, text.type), text)
-    if pa.types.is_timestamp(target):
-        text = pc.replace_substring_regex(text, " ?UTC$", "Z")
-        zoned = pc.match_substring_regex(text, r"[T ]\d\d.*(Z|[+-]\d\d(:?\d\d)?)$")
-        nothing = pa.scalar(None, text.type)
-        aware = pc.if_else(zoned, text, nothing).cast(pa.timestamp(target.unit, "UTC"))
-        naive = pc.if_else(zoned, nothing, text).cast(pa.timestamp(target.unit))
-        return pc.coalesce(aware.view(target), naive.view(target))
-    if pa.types.is_date(target):
-        return _cast_time(text.cast(pa.timestamp("us")), target)
-    if pa.types.is_time(target):
-        day, separator = (pa.scalar(item, text.type) for item in ("1970-01-01", "T"))
-        ticks = pc.binary_join_element_wise(day, text, separator).cast(
-            pa.timestamp(compat.unit_of(target))
-        )
-        return _cast_time(ticks.view(pa.int64()), target)
-    if pa.types.is_floating(target):
-        return narrow_floats(parse_floats(text), target)
-    return parse_decimals(text, target) if pa.types.is_decimal(target) else text.cast(target)

@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import from_numbers, record_batch
 from beam_tfrecord._arrow.records import BATCH_BYTES
+from beam_tfrecord._arrow.sizing import estimated_bytes
 from beam_tfrecord._codecs import NONE
 from beam_tfrecord._codecs.byte_stream import file_chunks
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_of_bytes, foreign_format
 from beam_tfrecord._errors import DataError, Error, first_line
-from beam_tfrecord._example.encode import estimated_bytes
 from beam_tfrecord._files import storage
 
 _MAX_BATCH_ROWS = 1 << 16

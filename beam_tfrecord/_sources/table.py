@@ -13,9 +13,9 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import record_batch, take_rows
 from beam_tfrecord._arrow.origin import Origin
 from beam_tfrecord._arrow.records import FRAMING_BYTES
+from beam_tfrecord._arrow.sizing import FEATURE_OVERHEAD_BYTES, bounded_batches, estimated_bytes
 from beam_tfrecord._conversion.tasks import Part
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._example.encode import FEATURE_OVERHEAD_BYTES, bounded_batches, estimated_bytes
 from beam_tfrecord._example.features import Kind
 from beam_tfrecord._example.leaves import Leaf, check_named_columns, column_paths, leaves_of
 from beam_tfrecord._example.mapping import Mapping

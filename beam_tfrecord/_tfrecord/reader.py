@@ -10,11 +10,12 @@ import numpy as np
 
 from beam_tfrecord._arrow.arrays import from_numbers
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records, as_list
+from beam_tfrecord._checks import check_count
 from beam_tfrecord._codecs import CODECS, ZSTD, seek_table, zstd
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable, file_chunks
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_named
 from beam_tfrecord._codecs.codec import Codec
-from beam_tfrecord._errors import Damage, DamageError, OptionError, check_count
+from beam_tfrecord._errors import Damage, DamageError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match, Patterns, match_files
 

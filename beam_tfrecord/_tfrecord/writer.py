@@ -20,10 +20,11 @@ from beam_tfrecord._arrow.records import (
     bounded,
     way_to_bytes,
 )
+from beam_tfrecord._checks import check_count
 from beam_tfrecord._codecs import CODECS
 from beam_tfrecord._codecs.byte_stream import Bytes
 from beam_tfrecord._codecs.choice import Compression, usable_cores
-from beam_tfrecord._errors import DataError, FileError, OptionError, check_count
+from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import new_token, real_target, staging_folder

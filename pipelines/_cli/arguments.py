@@ -7,8 +7,9 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
+from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.mapping import CHOICES, suggest
+from beam_tfrecord._example.mapping import CHOICES
 
 _SIZE = re.compile(r"\s*([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b?|b)?\s*", re.IGNORECASE)
 _PATTERNS = "files, globs, folders, comma lists or name@N.ext"

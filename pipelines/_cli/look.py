@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Any
 
 from beam_tfrecord._arrow.records import Records
+from beam_tfrecord._checks import check_count
 from beam_tfrecord._codecs import NONE
-from beam_tfrecord._errors import DataError, OptionError, RowError, check_count
+from beam_tfrecord._errors import DataError, OptionError, RowError
 from beam_tfrecord._example.survey import FeatureFacts, Span, Survey
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import match_files

@@ -11,8 +11,9 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions
 
+from beam_tfrecord._checks import check_count
 from beam_tfrecord._conversion.tasks import Part, Task
-from beam_tfrecord._errors import OptionError, check_count
+from beam_tfrecord._errors import OptionError
 from beam_tfrecord._output.publishing import Shard
 from beam_tfrecord.transforms._shuffle import scatter_and_permute, shuffle_blocks
 

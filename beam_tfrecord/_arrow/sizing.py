@@ -1,0 +1,46 @@
+"""Estimates the size of a batch of rows, and cuts large batches into smaller ones."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from .arrays import record_batch
+from .origin import slice_batch
+from .records import BATCH_BYTES
+
+# The tags and lengths around a feature's name and values.
+FEATURE_OVERHEAD_BYTES = 10
+
+
+def batches_of(rows: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
+    if isinstance(rows, pa.RecordBatch):
+        return [rows]
+    return rows.to_batches() if rows.num_columns else [record_batch([], rows.schema, len(rows))]
+
+
+def estimated_bytes(batch: pa.RecordBatch) -> int:
+    """Roughly the size of the batch in memory or as Examples, whichever is larger."""
+    keys = sum(len(name) + FEATURE_OVERHEAD_BYTES for name in batch.schema.names)
+    size = 0
+    for column in batch.columns:
+        if pa.types.is_dictionary(column.type):
+            size += len(column) * _array_bytes(column.dictionary) // max(1, len(column.dictionary))
+        else:
+            size += _array_bytes(column)
+    return max(size, keys * len(batch) + size // 4)
+
+
+def _array_bytes(array: pa.Array) -> int:
+    try:
+        return int(array.nbytes)
+    except pa.ArrowException:  # It does not know the view types.
+        return int(array.get_total_buffer_size())
+
+
+def bounded_batches(rows: pa.RecordBatch | pa.Table) -> Iterator[pa.RecordBatch]:
+    """The rows in slices near BATCH_BYTES, so that encoding a huge table needs little memory."""
+    for batch in batches_of(rows):
+        pieces = estimated_bytes(batch) // (2 * BATCH_BYTES) * 2 or 1
+        step = max(1, -(-len(batch) // pieces))
+        for start in range(0, len(batch), step):
+            yield slice_batch(batch, start, start + step)

@@ -1,0 +1,43 @@
+"""Questions about Arrow types that `pyarrow.types` does not answer."""
+
+import pyarrow as pa
+
+from . import compat
+
+
+def is_bytes(data_type: pa.DataType) -> bool:
+    types = pa.types
+    return bool(
+        compat.is_text(data_type)
+        or types.is_binary(data_type)
+        or types.is_large_binary(data_type)
+        or types.is_fixed_size_binary(data_type)
+        or compat.is_binary_view(data_type)
+    )
+
+
+def is_time(data_type: pa.DataType) -> bool:
+    return bool(pa.types.is_temporal(data_type) and not pa.types.is_interval(data_type))
+
+
+def item_type(data_type: pa.DataType) -> pa.DataType | None:
+    """The type of a list's items, or None if this is no list. A map is a list of structs."""
+    types = pa.types
+    if not types.is_nested(data_type) and not types.is_fixed_size_list(data_type):
+        return None
+    if types.is_map(data_type):
+        return pa.struct(
+            [data_type.key_field.with_name("key"), data_type.item_field.with_name("value")]
+        )
+    if types.is_struct(data_type) or types.is_union(data_type):
+        return None
+    return None if compat.is_run_end_encoded(data_type) else data_type.value_type
+
+
+def wrapped_type(data_type: pa.DataType) -> pa.DataType | None:
+    """The type behind a dictionary, run-end encoding or extension, or else None."""
+    if isinstance(data_type, pa.BaseExtensionType):
+        return data_type.storage_type
+    if pa.types.is_dictionary(data_type) or compat.is_run_end_encoded(data_type):
+        return data_type.value_type
+    return None
