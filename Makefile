@@ -6,16 +6,18 @@ TFX_PYTHON ?= python3
 FUZZ_SECONDS ?= 600
 
 KERNELS = $(wildcard beam_tfrecord/_kernels/*.pyx beam_tfrecord/_kernels/*.pxd beam_tfrecord/_kernels/*.h)
+AS_INSTALLED = build/as-installed
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python
 PYTEST_FLAGS ?= --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-tfx lint bench fuzz test-sanitized clean
+.PHONY: demo test test-tfx lint docs as-installed bench fuzz test-sanitized clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py out/demo
 
 test: $(VENV)/tools
 	$(BIN)/pytest $(PYTEST_FLAGS)
+	@echo "The tests that need TFX were left out. CONTRIBUTING.md says how to run them."
 
 # Where TFX is installed, with this project and requirements/test.txt. tools/tfx-venv makes one.
 # `python -m pytest` would let the checkout shadow the installed package.
@@ -23,13 +25,20 @@ test-tfx:
 	$(TFX_PYTHON) -c 'import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())' \
 		$(PYTEST_FLAGS) --tfx -m "not system" $(TESTS)
 
-# mypy must see the three folders as the one package that they are installed as.
-lint: $(VENV)/tools
+lint: $(VENV)/tools as-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed
-	cp -R beam_tfrecord build/typed && cp -R transforms pipelines build/typed/beam_tfrecord
-	cd build/typed && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p beam_tfrecord
+	cd $(AS_INSTALLED) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p beam_tfrecord
+	cd $(AS_INSTALLED) && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+
+# Builds the manual and the API reference in build/site. Any warning is an error.
+docs: $(VENV)/tools as-installed
+	$(BIN)/mkdocs build --strict
+
+# Tools that read the source must see the three folders as the one package that they install as.
+as-installed:
+	rm -rf $(AS_INSTALLED) && mkdir -p $(AS_INSTALLED)
+	cp -R beam_tfrecord $(AS_INSTALLED) && cp -R transforms pipelines $(AS_INSTALLED)/beam_tfrecord
 
 bench: $(VENV)/tools
 	$(BIN)/python benchmarks/run.py $(BENCH)

@@ -1,8 +1,26 @@
-"""Fast Apache Beam transforms that get data into and out of TFRecord files."""
+"""Fast Apache Beam transforms that get data into and out of TFRecord files.
 
-import os
+Convert Parquet in a pipeline:
+
+```python
+import apache_beam as beam
+import beam_tfrecord as bt
+
+with beam.Pipeline() as pipeline:
+    pipeline | bt.ParquetToTFRecord("rides.parquet", "out/rides.tfrecord@4.gz")
+```
+
+And read the records back, here without one:
+
+```python
+for records in bt.read_record_batches("out/rides.tfrecord@4.gz"):
+    print(bt.decode_examples(records).num_rows)
+```
+"""
+
 from typing import TYPE_CHECKING, Any
 
+from ._checkout import find_folders_beside
 from ._codecs.choice import codec_for_path, with_codec_suffix
 from ._errors import Damage, DamageError, DataError, Error, FileError, OptionError
 from ._example.decode import decode_examples, decode_sequence_examples
@@ -13,6 +31,7 @@ from ._tfrecord.writer import TFRecordWriter
 if TYPE_CHECKING:
     from .transforms import (
         ExamplesToRecordBatches,
+        GoodAndBad,
         ParquetToTFRecord,
         ReadAllFromTFRecord,
         ReadFromTFRecord,
@@ -24,6 +43,8 @@ if TYPE_CHECKING:
         WriteToTFRecord,
     )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Damage",
     "DamageError",
@@ -31,6 +52,7 @@ __all__ = [
     "Error",
     "ExamplesToRecordBatches",
     "FileError",
+    "GoodAndBad",
     "OptionError",
     "ParquetToTFRecord",
     "ReadAllFromTFRecord",
@@ -52,13 +74,11 @@ __all__ = [
     "with_codec_suffix",
 ]
 
-# Python may be started in a checkout, where `transforms` and `pipelines` lie beside this folder.
-if not os.path.isdir(os.path.join(__path__[0], "transforms")):
-    __path__.append(os.path.dirname(__path__[0]))
+find_folders_beside(__path__[0])
 
 
 def __getattr__(name: str) -> Any:
-    """The transforms load on first use, because Beam takes a second or two to import."""
+    """Imports the transforms on first use, because importing Beam takes a second or two."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from . import transforms
@@ -67,4 +87,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -11,12 +11,12 @@ from typing_extensions import Unpack
 
 from ._arrow.arrays import byte_strings
 from ._arrow.types import item_type, wrapped_type
-from ._checks import check_count
+from ._checks import check_count, name_list, suggest
 from ._errors import OptionError
-from ._example import mapping as _mapping
 from ._example.decode import schema_leaves
 from ._example.features import Kind
 from ._example.leaves import Leaf
+from ._example.mapping import ColumnMapping, MappingOptions
 from ._files.matching import match_files
 from ._read_ahead import read_ahead
 from ._tfrecord.ranges import FileRange
@@ -111,7 +111,7 @@ def feature_spec(
     *,
     required: bool | Collection[str] = False,
     defaults: Mapping[str, Any] | None = None,
-    **mapping: Unpack[_mapping.MappingOptions],
+    **mapping: Unpack[MappingOptions],
 ) -> dict[str, Any]:
     """The `tf.io.parse_example` spec for the Examples that a schema's rows encode to.
 
@@ -125,13 +125,13 @@ def feature_spec(
       defaults: Feature name -> the value that stands in when it is missing.
       **mapping: The options that the records were encoded with.
     """
-    leaves = [leaf for leaf in schema_leaves(schema, _mapping.Mapping.of(mapping)) if leaf.kind]
+    leaves = [leaf for leaf in schema_leaves(schema, ColumnMapping.of(mapping)) if leaf.kind]
     names = [leaf.name for leaf in leaves]
     defaults = defaults or {}
-    always = names if required is True else _mapping.name_list(required or ())
+    always = names if required is True else name_list(required or ())
     for name in (*always, *defaults):
         if name not in names:
-            raise OptionError(f'"{name}" is not a feature. {_mapping.suggest(name, names)}')
+            raise OptionError(f'"{name}" is not a feature. {suggest(name, names)}')
     spec = {}
     for leaf in leaves:
         dtype, (shape, nullable) = _DTYPES[leaf.kind], _shape(schema, leaf)

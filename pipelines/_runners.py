@@ -6,33 +6,23 @@ from apache_beam.options.pipeline_options import (
     PipelineOptions,
     PortableOptions,
     SetupOptions,
-    StandardOptions,
     WorkerOptions,
 )
+from apache_beam.runners.runner import PipelineRunner
 
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord.transforms._beam.runners import is_dask, is_local
 
-_LOCAL_RUNNERS = ("direct", "fnapi", "prism", "interactive", "render")
-
-
-def runner_name(options: PipelineOptions) -> str:
-    """Without module or suffix, in lower case. Beam takes every such spelling."""
-    runner = options.view_as(StandardOptions).runner or "direct"
-    name = runner if isinstance(runner, str) else type(runner).__name__
-    return name.split(".")[-1].lower().removesuffix("runner")
+DASK_REFUSAL = (
+    "DaskRunner is not supported: it merges tagged outputs and skips sinks, silently.\n"
+    "Leave --runner out to run locally, or use Dataflow, Flink, Spark or Prism."
+)
 
 
-def is_local(options: PipelineOptions) -> bool:
-    return runner_name(options).endswith(_LOCAL_RUNNERS)
-
-
-def check_runner(options: PipelineOptions) -> None:
-    if runner_name(options) == "dask":
-        raise OptionError(
-            "DaskRunner is not supported: it merges tagged outputs and skips sinks, silently.\n"
-            "Leave --runner out to run locally, or use Dataflow, Flink, Spark or Prism."
-        )
-    if not is_local(options) and not _may_bring_the_package(options):
+def check_runner(runner: PipelineRunner, options: PipelineOptions) -> None:
+    if is_dask(runner):
+        raise OptionError(DASK_REFUSAL)
+    if not is_local(runner) and not _may_bring_the_package(options):
         raise OptionError(
             "Nothing would install beam-tfrecord on the workers.\n"
             "Pass --extra_package=dist/beam_tfrecord-VERSION-PLATFORM.whl (from `pip wheel "

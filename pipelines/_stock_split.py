@@ -12,77 +12,71 @@ import numpy as np
 import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import both, byte_strings, from_numbers, numbers
-from beam_tfrecord._arrow.origin import Origin
+from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, as_records
 from beam_tfrecord._example.decode import parse
-from beam_tfrecord._example.encode import encode, naming_the_file, serialize
+from beam_tfrecord._example.encode import encode, encode_batch, serialize
 from beam_tfrecord._example.features import Feature, Kind, Level
 from beam_tfrecord._example.flatten import fill_nulls, leaf_items, spanning
 from beam_tfrecord._example.leaves import Leaf, leaves_of
-from beam_tfrecord._example.mapping import Mapping
+from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._example.messages import sequence_example_class
 from beam_tfrecord._example.split import Splitter, key_bytes
 from beam_tfrecord._example.values import to_values
-from beam_tfrecord._files.shard_names import ShardNames
-from beam_tfrecord._output.publishing import Output
-from beam_tfrecord.transforms._beam.conversion import with_size_limit
-from beam_tfrecord.transforms._write import OutputOptions
 
 # No value may fail here: the user's options may leave its column out, or cast it.
-_LENIENT = Mapping(uint64="bits")
-
-
-def split_outputs(options: OutputOptions, folders: list[str]) -> list[Output]:
-    """Named as the stock executor names them."""
-    names = [ShardNames(f"{folder}/data_tfrecord", ".gz") for folder in folders]
-    return [with_size_limit(options.at(item)) for item in names]
+_LENIENT = ColumnMapping.of({"uint64": "bits"})
 
 
 @dataclass(frozen=True)
 class StockRoute:
-    mapping: Mapping
+    """Encodes rows as the user asks, and sends each where the stock executor would."""
+
+    mapping: ColumnMapping
+    folders: tuple[str, ...]  # one for each of the splitter's splits, or else just one
     splitter: Splitter | None
 
-    def __call__(self, batch: pa.RecordBatch) -> list[Records]:
+    def __call__(self, batch: Batch) -> list[tuple[str, Records]]:
         # The stock executor knows nothing of pandas, and writes its index as any other column.
-        metadata = {
-            key: value for key, value in (batch.schema.metadata or {}).items() if key != b"pandas"
-        }
-        batch = batch.replace_schema_metadata(metadata)
-        records = encode(batch, self.mapping)
-        if self.splitter is None:
-            return [records]
-        with naming_the_file(batch):
-            return self.splitter.split(records, self._keys(batch, records, self.splitter.key))
+        metadata = dict(batch.data.schema.metadata or {})
+        metadata.pop(b"pandas", None)
+        batch = replace(batch, data=batch.data.replace_schema_metadata(metadata))
+        records = encode_batch(batch, self.mapping)
+        splits = [records]
+        if self.splitter is not None:
+            with batch.locating_errors():
+                hashed = self._hashed_bytes(batch, records, self.splitter.key)
+                splits = self.splitter.split(records, hashed)
+        return list(zip(self.folders, splits, strict=True))
 
-    def _keys(self, batch: pa.RecordBatch, records: Records, key: tuple[str, ...]) -> Records:
+    def _hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
         if not key:
             return stock_examples(batch)
-        if key[0] in batch.schema.names:
+        if key[0] in batch.data.schema.names:
             # The stock executor sees the column as it is in the file, whatever our options do.
             raw = replace(self.mapping, columns=key, rename={}, cast={})
-            leaves = leaves_of(batch.schema, raw)
+            leaves = leaves_of(batch.data.schema, raw)
             if all(leaf.kind is not Kind.FLOAT for leaf in leaves):
-                records = encode(batch, raw, leaves)
+                records = encode(batch.data, raw, leaves)
         return key_bytes(records, key)
 
 
-def stock_examples(batch: pa.RecordBatch) -> Records:
-    """The bytes that the stock executor hashes, for every row that it can convert."""
-    origin = Origin.of(batch)
-    added = () if origin is None else origin.added_columns
+def stock_examples(batch: Batch) -> Records:
+    """Returns the bytes that the stock executor hashes, for every row that it can convert."""
     features: dict[str, Feature] = {}
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if name in added:
+    for name, column in zip(batch.data.schema.names, batch.data.columns, strict=True):
+        if name in batch.absent_columns:  # The stock executor reads each file by itself.
             continue
         for number, leaf in enumerate(leaves_of(pa.schema([(name, column.type)]), _LENIENT)):
-            # It converts a struct only where that is null, and then it has the column's name.
+            # The stock executor fails on a struct unless it is null, and then writes one empty
+            # feature under the column's name. The first leaf stands for that.
             key = f"{name}\0{number}" if number else name
             features[key] = replace(_stock_feature(column, leaf), name=key, keep_nulls=not number)
     return serialize([features[name] for name in _protobuf_order(tuple(features))], len(batch))
 
 
 def _stock_feature(column: pa.Array, leaf: Leaf) -> Feature:
+    """Returns a leaf's feature as the stock executor writes it, with falsy values as nulls."""
     items, valid, levels, present = leaf_items(column, leaf)
     if leaf.kind is Kind.NONE:
         return Feature(
@@ -90,7 +84,7 @@ def _stock_feature(column: pa.Array, leaf: Leaf) -> Feature:
         )
     kind = Kind.FLOAT if pa.types.is_decimal(items.type) else leaf.kind
     if pa.types.is_floating(items.type) or pa.types.is_temporal(items.type):
-        stored = numbers(items)  # Tested before rounding: 1e-50 is a value, and becomes 0.0.
+        stored = numbers(items)  # Compared before rounding: 1e-50 counts, yet becomes 0.0.
         with np.errstate(over="ignore", invalid="ignore"):
             values = from_numbers(stored.astype(np.float32 if kind is Kind.FLOAT else np.int64))
     else:
@@ -98,7 +92,7 @@ def _stock_feature(column: pa.Array, leaf: Leaf) -> Feature:
         stored = np.diff(byte_strings(values)[0]) if kind is Kind.BYTES else numbers(values)
     if not levels:
         return Feature("", kind, values, Level(len(column), None, both(valid, stored != 0)))
-    if valid is not None:  # What lies under a null may differ from run to run.
+    if valid is not None:  # The bytes under a null are arbitrary, and would move the hash.
         values = fill_nulls(values, valid, "zero")
     return Feature(
         "",
@@ -110,7 +104,10 @@ def _stock_feature(column: pa.Array, leaf: Leaf) -> Feature:
 
 @lru_cache(maxsize=64)
 def _protobuf_order(names: tuple[str, ...]) -> list[str]:
-    """It depends on the back end, so ask it. Our parser lists keys as it meets them."""
+    """Returns the names in the order in which the installed protobuf writes them.
+
+    That depends on its back end, so it is given a message to write, which our parser then reads.
+    """
     message = sequence_example_class()()
     for name in names:
         message.context.feature[name].SetInParent()

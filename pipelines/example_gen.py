@@ -1,14 +1,9 @@
 """A TFX ExampleGen for Parquet, which keeps the stock executor's contract and its splits."""
 
-import base64
-import json
 import os
-from collections.abc import Mapping as Dict
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from google.protobuf import wrappers_pb2
 from tfx.components.example_gen import utils, write_split
 from tfx.components.example_gen.component import FileBasedExampleGen
 from tfx.components.util import examples_utils
@@ -18,52 +13,36 @@ from tfx.proto import example_gen_pb2
 from tfx.types import artifact_utils
 from tfx.types import standard_component_specs as specs
 from tfx.utils import proto_utils
+from typing_extensions import Unpack
 
-from beam_tfrecord._codecs import GZIP
-from beam_tfrecord._codecs.choice import codec_named
+from beam_tfrecord._conversion.job import Job, Shuffle
+from beam_tfrecord._conversion.options import ConversionOptions
+from beam_tfrecord._conversion.supervisor import Launcher
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.mapping import Fill, Mapping
+from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
 from beam_tfrecord._example.split import Splitter
-from beam_tfrecord._sources.table import ParquetSource
-from beam_tfrecord.transforms._beam.conversion import Conversion
-from beam_tfrecord.transforms._beam.convert import Convert, Job
-from beam_tfrecord.transforms._beam.deferred import Deferred
-from beam_tfrecord.transforms._read_parquet import parquet_source
-from beam_tfrecord.transforms._write import OutputOptions
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._files.shard_names import ShardNames
+from beam_tfrecord._files.staging import new_token
+from beam_tfrecord._options import lists_options, part_of
+from beam_tfrecord._output.destination import Destination
+from beam_tfrecord._output.naming import output_named
+from beam_tfrecord.transforms._beam.convert import Conversion, Convert
+from beam_tfrecord.transforms._beam.runners import is_local
 
+from ._example_gen_options import (
+    DEFAULTS,
+    ExampleGenOptions,
+    conversion_options,
+    pack_options,
+    unpack_options,
+)
+from ._example_gen_workers import count_for_tfx, open_inputs
 from ._runners import check_runner
-from ._stock_split import StockRoute, split_outputs
+from ._stock_split import StockRoute
 
 __all__ = ["Executor", "ParquetExampleGen"]
-
-_OPTIONS_KEY = "beam_tfrecord"
-_OUTPUT_OPTIONS = (
-    "num_shards",
-    "compression_level",
-    "compression_threads",
-    "max_records_per_shard",
-    "max_bytes_per_shard",
-)
-
-
-class _Settings:
-    """Our options, checked, with TFX's conventions as their defaults."""
-
-    def __init__(self, options: Dict[str, Any]) -> None:
-        rest = {name: value for name, value in options.items() if value is not None}
-        if codec_named(rest.pop("compression_type", None)) not in (None, GZIP):
-            raise OptionError(
-                "TFX's later components read gzip alone, so an ExampleGen must write it.\n"
-                "For speed, pass compression_level=1."
-            )
-        self.shuffle = bool(rest.pop("shuffle", True))
-        self.seed = rest.pop("seed", None)
-        self.partitions = bool(rest.pop("partitions", False))
-        self.output = OutputOptions(
-            **{name: rest.pop(name) for name in _OUTPUT_OPTIONS if name in rest}
-        )
-        split_outputs(self.output, ["Split"])
-        self.mapping = Mapping.of({"nulls": "empty", "empty_lists": "null", **rest})
 
 
 def _check_formats(payload_format: int | None, file_format: int | None) -> None:
@@ -78,38 +57,6 @@ def _check_formats(payload_format: int | None, file_format: int | None) -> None:
             "TFX's later components read gzipped TFRecord files alone.\n"
             "Leave output_file_format at FORMAT_TFRECORDS_GZIP."
         )
-
-
-def _pack_options(options: Dict[str, Any]) -> example_gen_pb2.CustomConfig:
-    """JSON in a string, because a Struct would turn integers into floats."""
-
-    def as_json(value: Any) -> Any:
-        if isinstance(value, bytes):
-            return {"$bytes": base64.b64encode(value).decode()}
-        if isinstance(value, Dict):
-            return dict(value)
-        return value.item() if hasattr(value, "item") else list(value)
-
-    text = json.dumps({_OPTIONS_KEY: options}, sort_keys=True, default=as_json)
-    config = example_gen_pb2.CustomConfig()
-    config.custom_config.Pack(wrappers_pb2.StringValue(value=text))
-    return config
-
-
-def _unpack_options(serialized: str | None) -> dict[str, Any]:
-    """A custom_config that is not ours is left alone, as the stock executor leaves it."""
-    packed = json.loads(serialized or "{}")
-    packed = packed.get("custom_config") or packed.get("customConfig") or {}
-    if not packed.get("@type", "").endswith(wrappers_pb2.StringValue.DESCRIPTOR.full_name):
-        return {}
-    text = packed.get("value", "")
-    if f'"{_OPTIONS_KEY}"' not in text:
-        return {}
-    found = json.loads(
-        text,
-        object_hook=lambda item: base64.b64decode(item["$bytes"]) if "$bytes" in item else item,
-    )
-    return dict(found[_OPTIONS_KEY])
 
 
 class Executor(BaseBeamExecutor):
@@ -138,22 +85,25 @@ class Executor(BaseBeamExecutor):
         artifact.split_names = artifact_utils.encode_split_names(names)
 
         pipeline = self._make_beam_pipeline()
-        check_runner(pipeline.options)
-        job = _job(
-            _Settings(_unpack_options(exec_properties.get(specs.CUSTOM_CONFIG_KEY))),
-            {
-                split.name: os.path.join(exec_properties[specs.INPUT_BASE_KEY], split.pattern)
-                for split in inputs.splits
-            },
-            _splitter(outputs.split_config),
-            [artifact_utils.get_split_uri(artifacts, name) for name in names],
+        check_runner(pipeline.runner, pipeline.options)
+        options = conversion_options(unpack_options(exec_properties.get(specs.CUSTOM_CONFIG_KEY)))
+        uris = [artifact_utils.get_split_uri(artifacts, name) for name in names]
+        job = _job(options, uris, is_local(pipeline.runner))
+        base = exec_properties[specs.INPUT_BASE_KEY]
+        # A pattern does not stand for a folder's files, whose changes TFX's cache would not see.
+        files = [
+            match_files(os.path.join(base, split.pattern), descend=False) for split in inputs.splits
+        ]
+        route = StockRoute(
+            _mapping(options), job.destination.expected_keys, _splitter(outputs.split_config)
         )
+        opening = partial(open_inputs, files, route, options["partitions"])
+        counting = partial(count_for_tfx, write_split.METRICS_NAMESPACE)
         try:
             with pipeline:
-                pipeline | "ParquetToExamples" >> Convert(job)
+                pipeline | "ParquetToExamples" >> Convert(opening, Conversion.of(job, counting))
         except Exception:
-            for output in job.outputs.get():
-                output.discard_staging()
+            job.discard_temporary_files()
             raise
 
         if payload_format:
@@ -173,109 +123,56 @@ def _splitter(config: example_gen_pb2.SplitConfig) -> Splitter | None:
     )
 
 
-def _job(
-    settings: _Settings, patterns: dict[str, str], splitter: Splitter | None, folders: list[str]
-) -> Job:
-    outputs = Deferred(partial(split_outputs, settings.output), folders)
-    route = StockRoute(settings.mapping, splitter)
-    counter = write_split.METRICS_NAMESPACE, "num_instances"
-    source = ParquetSource(
-        (),
-        settings.mapping,
-        partitions=settings.partitions,
-        encodes=True,
-        all_columns=splitter is not None,  # The stock executor's hash covers them all.
-        with_index=False,
-        descend=False,  # TFX's cache would not notice a change inside a folder.
-    )
-    conversions = {
-        name: Conversion(
-            parquet_source(pattern, source, validate=True), route, outputs, index, counter
-        )
-        for index, (name, pattern) in enumerate(patterns.items())
-    }
-    return Job(conversions, settings.output.num_shards, settings.shuffle, settings.seed)
+def _mapping(options: ConversionOptions) -> ColumnMapping:
+    return ColumnMapping.of(part_of(MappingOptions, options))
+
+
+def _job(options: ConversionOptions, split_uris: list[str], is_local: bool) -> Job:
+    """Returns a job that names its files as the stock executor does, in each split's folder."""
+    root = storage.split(split_uris[0])[0]
+    base = output_named(ShardNames(f"{root}data_tfrecord", ".gz"), options, new_token())
+    destination = Destination(base, tuple(uri[len(root) :] for uri in split_uris))
+    supervisor = Launcher(destination.expected[0].staging)
+    return Job(destination, Shuffle.of(options, is_local), supervisor=supervisor)
 
 
 class ParquetExampleGen(FileBasedExampleGen):
     """Reads Parquet into a TFX pipeline. Its `examples` output is that of TFX's own ExampleGens.
+
+    Example:
+      ```python
+      example_gen = ParquetExampleGen(input_base="rides/", compression_level=1)
+      statistics_gen = StatisticsGen(examples=example_gen.outputs["examples"])
+      ```
 
     Args:
       input_base: The folder that holds the Parquet files.
       input_config: Input splits and their patterns, as for `FileBasedExampleGen`.
       output_config: Output splits, as for `FileBasedExampleGen`. Default: train and eval, 2 to 1.
       range_config: Which span to read, as for `FileBasedExampleGen`.
-      columns: The columns to write. This and the next seven are the mapping options of
-        `encode_examples`; `nulls` and `empty_lists` default to what TFX writes.
-      rename: Column name -> feature name.
-      cast: Column name -> "int64", "float" or "bytes".
-      nulls: "empty" writes a null as a feature of no kind; "omit" leaves its key out.
-      empty_lists: "null" writes an empty list as a null; "typed" keeps its kind.
-      null_items: What to do with a null inside a list.
-      time_unit: The unit of timestamps, times and durations.
-      uint64: Whether a uint64 above 2**63 - 1 is an "error", or keeps its "bits".
-      partitions: Whether `key=value` folder names become features.
-      shuffle: Whether to mix the rows of each split. If not, they stay in input order.
-      seed: The shuffle's seed.
-      compression_type: Only gzip, which is all that later components read.
-      compression_level: gzip's level. 1 is much faster, and its files are larger.
-      compression_threads: Threads for each open file. Default: one for each core, up to 8.
-      num_shards: The number of files in each split.
-      max_records_per_shard: Starts a new file after so many records.
-      max_bytes_per_shard: Starts a new file before so many bytes, counted before compression.
+      **options: As for `ParquetToTFRecord`, with TFX's conventions as defaults: `nulls="empty"`,
+        `empty_lists="null"`, `partitions=False` and `shuffle=True`. The codec must be gzip.
     """
 
     EXECUTOR_SPEC = BeamExecutorSpec(Executor)
 
+    @lists_options(DEFAULTS)
     def __init__(
         self,
         input_base: str | os.PathLike[str] | None = None,
         input_config: example_gen_pb2.Input | None = None,
         output_config: example_gen_pb2.Output | None = None,
         range_config: Any = None,
-        *,
-        columns: Sequence[str] | None = None,
-        rename: Dict[str, str] | None = None,
-        cast: Dict[str, str] | None = None,
-        nulls: Literal["omit", "empty"] = "empty",
-        empty_lists: Literal["typed", "null"] = "null",
-        null_items: str | Dict[str, Fill] = "error",
-        time_unit: Literal["s", "ms", "us", "ns"] = "us",
-        uint64: Literal["error", "bits"] = "error",
-        partitions: bool = False,
-        shuffle: bool = True,
-        seed: int | None = None,
-        compression_type: str = "gzip",
-        compression_level: int | None = None,
-        compression_threads: int | None = None,
-        num_shards: int = 0,
-        max_records_per_shard: int | None = None,
-        max_bytes_per_shard: int | None = None,
+        **options: Unpack[ExampleGenOptions],
     ) -> None:
-        options = {
-            "columns": columns,
-            "rename": rename,
-            "cast": cast,
-            "nulls": nulls,
-            "empty_lists": empty_lists,
-            "null_items": null_items,
-            "time_unit": time_unit,
-            "uint64": uint64,
-            "partitions": partitions,
-            "shuffle": shuffle,
-            "seed": seed,
-            "compression_type": compression_type,
-            "compression_level": compression_level,
-            "compression_threads": compression_threads,
-            "num_shards": num_shards,
-            "max_records_per_shard": max_records_per_shard,
-            "max_bytes_per_shard": max_bytes_per_shard,
-        }
-        _Settings(options)
+        # Checked now, so that a mistake shows where the pipeline is defined.
+        checked = conversion_options(options)
+        _mapping(checked)
+        _job(checked, ["Split"], is_local=True)
         super().__init__(
             input_base=os.fspath(input_base) if isinstance(input_base, os.PathLike) else input_base,
             input_config=input_config,
             output_config=output_config,
-            custom_config=_pack_options(options),
+            custom_config=pack_options({**DEFAULTS, **options}),
             range_config=range_config,
         )

@@ -65,6 +65,8 @@ def assert_the_main_job_runs(python):
     listing = "from importlib.metadata import files; print(*files('beam-tfrecord'))"
     installed = call(python, "-c", listing).split()
     assert {path.split("/")[0].split("-")[0] for path in installed} == {"..", "beam_tfrecord"}
+    version = "from importlib.metadata import version; print(version('beam-tfrecord'))"
+    assert call(python, "-c", version) == bt.__version__
     assert {"beam_tfrecord/py.typed", "beam_tfrecord/_kernels/encoder.pyi"} <= set(installed)
 
 
@@ -131,3 +133,6 @@ def test_a_built_checkout_works_as_the_current_folder():
     code = "import beam_tfrecord as bt; bt.WriteToTFRecord; print(bt.transforms.__path__[0])"
     found = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert os.path.samefile(found.strip(), "transforms")
+    shutil.copy(ROOT / "setup.py", ".")
+    code = "from importlib.util import find_spec; print(find_spec('beam_tfrecord.setup'))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None\n"

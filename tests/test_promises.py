@@ -7,7 +7,7 @@ import json
 import pytest
 
 from beam_tfrecord._example.mapping import MappingOptions
-from beam_tfrecord.pipelines._cli import arguments as _arguments
+from beam_tfrecord.pipelines._cli.entry import parse
 from helpers import ROOT
 
 MODULES = ["beam_tfrecord", "beam_tfrecord.tfdata", "beam_tfrecord.tfxio"]
@@ -44,7 +44,7 @@ def surface(modules):
         for name in module.__all__:
             found.update(members(f"{module.__name__}.{name}", getattr(module, name)))
     for command in COMMANDS:
-        parser = _arguments.parse([command, "x"]).parser
+        parser = parse([command, "x"]).parser
         found[command] = [flag for action in parser._actions for flag in action.option_strings]
     return found
 

@@ -1,9 +1,11 @@
 """The PTransforms. Import them from `beam_tfrecord`."""
 
-from ._beam.flush_race import stop_timed_flushes
-from ._encode import ExamplesToRecordBatches, RecordBatchToExamples
+from ._beam.dead_letters import GoodAndBad
+from ._decode import ExamplesToRecordBatches
+from ._encode import RecordBatchToExamples
 from ._parquet_to_tfrecord import ParquetToTFRecord
-from ._read import ReadAllFromTFRecord, ReadFromTFRecord
+from ._read import ReadFromTFRecord
+from ._read_all import ReadAllFromTFRecord
 from ._read_parquet import ReadParquetBatches
 from ._rows import RowsToRecordBatches
 from ._shuffle import ShuffleRecords
@@ -12,6 +14,7 @@ from ._write import WriteToTFRecord
 
 __all__ = [
     "ExamplesToRecordBatches",
+    "GoodAndBad",
     "ParquetToTFRecord",
     "ReadAllFromTFRecord",
     "ReadFromTFRecord",
@@ -22,5 +25,3 @@ __all__ = [
     "SplitExamples",
     "WriteToTFRecord",
 ]
-
-stop_timed_flushes()

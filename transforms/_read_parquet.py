@@ -1,36 +1,46 @@
-"""Reads Parquet."""
+"""Reads Parquet files as batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import apache_beam as beam
-import pyarrow as pa
 
-from beam_tfrecord._conversion.tasks import Task, tasks_by_size
-from beam_tfrecord._example.mapping import Mapping
-from beam_tfrecord._files.matching import Patterns
+from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._conversion.spans import spans_by_size
+from beam_tfrecord._example.mapping import ColumnMapping
+from beam_tfrecord._files.matching import Patterns, match_files
 from beam_tfrecord._read_ahead import read_ahead
-from beam_tfrecord._sources.table import ParquetSource
+from beam_tfrecord._sources.formats import PARQUET
+from beam_tfrecord._sources.row_filter import Filters, as_expression
+from beam_tfrecord._sources.schema_checks import check_alike
+from beam_tfrecord._sources.table import TableSource
+from beam_tfrecord._sources.table_reader import TableReader
 
+from ._beam.applying import with_workarounds
 from ._beam.counters import count
-from ._beam.deferred import Deferred, PathOrProvider
-from ._beam.step import step
+from ._beam.deferred import Deferred, PathOrProvider, unchanged
+from ._beam.origins import drop_origins
 
 _TASK_BYTES = 64 << 20
+# Even a small input is shared out, because the user's next steps may be slow.
 _TASKS_FOR_SMALL_INPUTS = 32
 
 
 class ReadParquetBatches(beam.PTransform):
-    """Reads Parquet files as RecordBatches of bounded size, row groups in parallel.
+    """Reads Parquet files as RecordBatches of bounded size, with row groups in parallel.
 
     A column that only some files have is null in the others. All footers are checked against
     each other before any rows are read.
 
+    Example:
+      ```python
+      batches = pipeline | ReadParquetBatches("rides/", ["fare"], [("fare", ">", 0)])
+      ```
+
     Args:
       pattern: A file, glob or folder, or a list of them. Hidden and marker files are skipped.
-      columns: The columns to read. Default: all.
+      columns: The columns to read. By default all are read.
       filters: Which rows to keep: a pyarrow expression, or a list such as `[("fare", ">", 0)]`.
       partitions: Whether `key=value` folder names become columns.
       validate: Whether to check that files match while the pipeline is built.
@@ -40,56 +50,49 @@ class ReadParquetBatches(beam.PTransform):
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
         columns: Sequence[str] | None = None,
-        filters: Any = None,
+        filters: Filters = None,
         *,
         partitions: bool = True,
         validate: bool = True,
     ) -> None:
         super().__init__()
-        source = ParquetSource((), Mapping.of({"columns": columns}), as_filter(filters), partitions)
-        self._source = parquet_source(pattern, source, validate)
+        self._mapping = ColumnMapping.of({"columns": columns})
+        condition = as_expression(filters)
+        self._reader = TableReader(PARQUET, self._mapping.columns, condition, partitions)
+        self._pattern: Deferred[Patterns] = Deferred(unchanged, pattern)
+        if validate and self._pattern.is_known:
+            match_files(self._pattern.get())
 
     def display_data(self) -> dict[str, str]:
-        return {"pattern": str(self._source)}
+        return {"pattern": str(self._pattern)}
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return (
+        batches = (
             begin.pipeline
             | "Start" >> beam.Impulse()
-            | "Plan" >> step(_plan, self._source, gives=tuple[int, Any])
+            | "Plan"
+            >> beam.FlatMap(_plan, self._pattern, self._reader, self._mapping).with_input_types(
+                bytes, Any, Any, Any
+            )
             | "Distribute" >> beam.GroupByKey()
-            | "Read" >> step(_read, self._source, gives=pa.RecordBatch, shows=self)
+            | "Read" >> beam.FlatMap(_read)
         )
+        batches.element_type = Batch  # As a hint, it would refuse a TimestampedValue at run time.
+        return with_workarounds(self, drop_origins(batches))
 
 
-def as_filter(filters: Any) -> Any:
-    if filters is None or (isinstance(filters, list | tuple) and not filters):
-        return None
-    from beam_tfrecord._sources.row_filter import as_expression
-
-    return as_expression(filters)
-
-
-def parquet_source(pattern: Any, source: ParquetSource, validate: bool) -> Deferred[ParquetSource]:
-    deferred = Deferred(partial(_with_patterns, source), pattern)
-    if validate and deferred.is_known:
-        deferred.get().files()
-    return deferred
+def _plan(
+    _: bytes, pattern: Deferred[Patterns], reader: TableReader, mapping: ColumnMapping
+) -> Iterator[tuple[int, TableSource]]:
+    source = reader.open(match_files(pattern.get()), partial(check_alike, mapping=mapping))
+    size = min(_TASK_BYTES, sum(part.size for part in source.parts) // _TASKS_FOR_SMALL_INPUTS)
+    for span in spans_by_size(source.parts, size):
+        yield span.position, source.select(span.start, span.end)
 
 
-def _with_patterns(source: ParquetSource, patterns: Patterns) -> ParquetSource:
-    return replace(source, patterns=patterns)
-
-
-def _plan(_: bytes, source: Deferred[ParquetSource]) -> Iterator[tuple[int, Task]]:
-    parts = source.get().parts(count_rows=False)
-    size = min(_TASK_BYTES, sum(part.size for part in parts) // _TASKS_FOR_SMALL_INPUTS)
-    return ((task.position, task) for task in tasks_by_size(parts, size))
-
-
-def _read(group: tuple[int, Iterable[Task]], source: Deferred[ParquetSource]) -> Iterator[Any]:
-    for task in group[1]:
-        for batch in read_ahead(source.get().read(task.parts)):
+def _read(group: tuple[int, Iterable[TableSource]]) -> Iterator[Any]:
+    for source in group[1]:
+        for batch in read_ahead(source.read()):
             count("rows_read", len(batch))
-            # GroupByKey moved the time to the window's end. Beam's sources give its start.
+            # The GroupByKey moved the time to the window's end. A source gives that of its start.
             yield beam.window.TimestampedValue(batch, beam.window.MIN_TIMESTAMP)

@@ -1,4 +1,4 @@
-"""Splits Examples into train, eval and the like."""
+"""Splits Examples into train, eval and so on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,17 +8,24 @@ from apache_beam.pvalue import TaggedOutput
 
 from beam_tfrecord._example.split import Splitter
 
+from ._beam.applying import with_workarounds
 from ._beam.blocks import from_blocks, to_blocks
 from ._beam.coders import Block
 from ._beam.counters import count
 from ._beam.gather import EXACT_TIMES
-from ._beam.step import step, with_second_outputs
+from ._beam.tagged import SeveralOutputs, apply_tagged
 
 
 class SplitExamples(beam.PTransform):
     """Splits serialized Examples by TFX's rule, and returns a dict of PCollections.
 
     A record's split depends only on the SHA-256 of its key: never on a batch, run or version.
+
+    Example:
+      ```python
+      splits = records | SplitExamples({"train": 2, "eval": 1}, key="user_id")
+      splits["train"] | WriteToTFRecord("out/train/data.tfrecord.gz")
+      ```
 
     Args:
       splits: Each split's name and weight, such as `{"train": 2, "eval": 1}`. The order counts.
@@ -33,16 +40,17 @@ class SplitExamples(beam.PTransform):
     def display_data(self) -> dict[str, str]:
         return {"splits": self._splitter.describe()}
 
-    def expand(self, records: beam.PCollection) -> Any:
+    def expand(self, records: beam.PCollection) -> SeveralOutputs:
         names = self._splitter.names
-        # Numbers for tags, since a split's name could be one that Beam keeps for itself.
-        tags = [f"split{index}" for index in range(len(names))]
-        assigning = step(_split, self._splitter, shows=self)
-        _, *splits = with_second_outputs(
-            to_blocks(records, EXACT_TIMES), "Assign", assigning, *tags, tags_give=Block
+        # The tags are numbers, because a split's name could be one that Beam keeps for itself.
+        tags = {f"split{index}": Block for index in range(len(names))}
+        blocks, assigning = (
+            to_blocks(records, EXACT_TIMES),
+            beam.FlatMap(_split, self._splitter),
         )
+        _, *splits = apply_tagged(blocks, "Assign", assigning, unused=Any, **tags)
         return {
-            name: from_blocks(blocks, f"Emit[{name}]")
+            name: with_workarounds(self, from_blocks(blocks, f"Emit[{name}]"))
             for name, blocks in zip(names, splits, strict=True)
         }
 

@@ -1,56 +1,62 @@
-"""Notes on a batch where it was read from, so that an error can name the file and row."""
+"""Keeps a batch together with the place that it was read from, so that errors can name it."""
 
-import base64
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from .arrays import Mask
+from beam_tfrecord._errors import DataError, RowError
 
-_KEY = b"beam_tfrecord.origin"
+from .arrays import Mask
+from .records import Records
 
 
 @dataclass(frozen=True)
 class Origin:
+    """The file and the rows that a batch was read from."""
+
     path: str
     first_row: int
-    added_columns: list[str]  # from folder names, or nulls for what only other files have
-    kept: Mask | None = None  # the rows, from first_row on, that passed a filter
-
-    def attach(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        kept = None if self.kept is None else base64.b64encode(np.packbits(self.kept).data).decode()
-        note = json.dumps([len(batch), self.path, self.first_row, self.added_columns, kept])
-        return batch.replace_schema_metadata({**(batch.schema.metadata or {}), _KEY: note})
-
-    @classmethod
-    def of(cls, batch: pa.RecordBatch | pa.Table) -> "Origin | None":
-        """None also if the batch has gained or lost rows since, as its numbers would mislead."""
-        note = (batch.schema.metadata or {}).get(_KEY)
-        if note is None:
-            return None
-        rows, path, first_row, added_columns, kept = json.loads(note)
-        if kept is not None:
-            kept = np.unpackbits(np.frombuffer(base64.b64decode(kept), np.uint8)).view(np.bool_)
-        return cls(path, first_row, added_columns, kept) if rows == len(batch) else None
+    kept: Mask | None = None  # which rows, from `first_row` on, passed a filter
 
     def file_row(self, row: int) -> int:
+        """Returns the number that a row of the batch has in the file."""
         return self.first_row + (row if self.kept is None else int(np.flatnonzero(self.kept)[row]))
 
+    def from_row(self, row: int) -> "Origin":
+        """Returns the origin of the batch's rows from this one on."""
+        first_row = self.file_row(row)
+        kept = None if self.kept is None else self.kept[first_row - self.first_row :]
+        return Origin(self.path, first_row, kept)
 
-def without_origin(batch: pa.RecordBatch) -> pa.RecordBatch:
-    metadata = batch.schema.metadata or {}
-    return batch.replace_schema_metadata({key: metadata[key] for key in metadata.keys() - {_KEY}})
 
+@dataclass(frozen=True)
+class Batch:
+    """Rows or serialized records, as a source yields them."""
 
-def slice_batch(batch: pa.RecordBatch, start: int, end: int) -> pa.RecordBatch:
-    """A slice that keeps its origin right."""
-    if start == 0 and end >= len(batch):
-        return batch
-    part, origin = batch.slice(start, end - start), Origin.of(batch)
-    if origin is None or len(part) == 0:
-        return part
-    first_row = origin.file_row(start)
-    kept = None if origin.kept is None else origin.kept[first_row - origin.first_row :]
-    return replace(origin, first_row=first_row, kept=kept).attach(part)
+    data: pa.RecordBatch | Records
+    origin: Origin | None = None
+    # The data set's columns, and parts of structs, that this batch's file does not store.
+    absent_columns: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        """Returns a run of at least one row."""
+        origin = self.origin.from_row(rows.start) if self.origin and rows.start else self.origin
+        return replace(self, data=self.data[rows], origin=origin)
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Adds the file, and the row's number in it, to the block's errors about this batch."""
+        try:
+            yield
+        except DataError as error:
+            if self.origin is None:
+                raise
+            if isinstance(error, RowError):
+                raise error.moved(self.origin.file_row(error.row), self.origin.path) from None
+            raise DataError(f"{self.origin.path}: {error}") from None

@@ -1,5 +1,6 @@
 """A batch of records is one Arrow large_binary array."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -21,7 +22,7 @@ MAX_RECORD_BYTES = 2**31 - 1
 _EXPECTED = "Records must be bytes, in a list or an Arrow binary array"
 
 
-def way_to_bytes(value: object, otherwise: str) -> str:
+def bytes_hint(value: object, otherwise: str) -> str:
     """Advice for what stands where a record should."""
     if _is_rows(value):
         return "Encode the rows first (encode_examples, RecordBatchToExamples)."
@@ -30,13 +31,19 @@ def way_to_bytes(value: object, otherwise: str) -> str:
     return otherwise
 
 
+def is_data_frame(value: object) -> bool:
+    """Returns whether this is a pandas DataFrame, without importing pandas to find out."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame)
+
+
 def _is_rows(value: object) -> bool:
-    return isinstance(value, pa.RecordBatch | pa.Table) or type(value).__name__ == "DataFrame"
+    return isinstance(value, pa.RecordBatch | pa.Table) or is_data_frame(value)
 
 
 def as_records(records: pa.Array | pa.ChunkedArray | Iterable[bytes]) -> Records:
     if isinstance(records, bytes | bytearray | str) or _is_rows(records):
-        raise DataError(f"{_EXPECTED}. {way_to_bytes(records, 'Put a single record in a list.')}")
+        raise DataError(f"{_EXPECTED}. {bytes_hint(records, 'Put a single record in a list.')}")
     items: Any = records
     try:
         if not isinstance(items, pa.Array | pa.ChunkedArray | list):
@@ -46,7 +53,7 @@ def as_records(records: pa.Array | pa.ChunkedArray | Iterable[bytes]) -> Records
             array = array.cast(pa.large_binary())
     except (pa.ArrowException, TypeError) as error:
         first = items[0] if isinstance(items, list) else None
-        advice = way_to_bytes(first, "Serialize them first.")
+        advice = bytes_hint(first, "Serialize them first.")
         raise DataError(f"{_EXPECTED}: {first_line(error)}. {advice}") from None
     if array.null_count:
         raise DataError(f"{_EXPECTED}, and one is null. Leave it out.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from .arrays import record_batch
-from .origin import slice_batch
+from .origin import Batch
 from .records import BATCH_BYTES
 
 # The tags and lengths around a feature's name and values.
@@ -37,10 +37,9 @@ def _array_bytes(array: pa.Array) -> int:
         return int(array.get_total_buffer_size())
 
 
-def bounded_batches(rows: pa.RecordBatch | pa.Table) -> Iterator[pa.RecordBatch]:
-    """The rows in slices near BATCH_BYTES, so that encoding a huge table needs little memory."""
-    for batch in batches_of(rows):
-        pieces = estimated_bytes(batch) // (2 * BATCH_BYTES) * 2 or 1
-        step = max(1, -(-len(batch) // pieces))
-        for start in range(0, len(batch), step):
-            yield slice_batch(batch, start, start + step)
+def bounded_batches(batch: Batch) -> Iterator[Batch]:
+    """Yields the rows in slices near BATCH_BYTES, so that a huge batch needs little memory."""
+    pieces = estimated_bytes(batch.data) // (2 * BATCH_BYTES) * 2 or 1
+    step = max(1, -(-len(batch) // pieces))
+    for start in range(0, len(batch), step):
+        yield batch[start : start + step] if step < len(batch) else batch

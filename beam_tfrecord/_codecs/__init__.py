@@ -1,6 +1,6 @@
 """The codec table. A new codec is one module and one row."""
 
-from . import deflate, plain, snappy, standard_library, zstd
+from . import deflate, plain, seek_table, snappy, standard_library, zstd
 from .codec import Codec, Compressor
 
 NONE = Codec(
@@ -13,6 +13,7 @@ NONE = Codec(
     decompress=plain.decompress,
     starts_like=plain.starts_like,
     tensorflow_name="",
+    decompress_range=plain.decompress,
 )
 GZIP = Codec(
     name="gzip",
@@ -45,6 +46,8 @@ ZSTD = Codec(
     compressor=zstd.ZstdCompressor,
     decompress=zstd.decompress,
     starts_like=zstd.starts_like,
+    decompress_range=zstd.decompress_range,
+    read_seek_table=seek_table.read,
 )
 BZIP2 = Codec(
     name="bzip2",

@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, BinaryIO, Generic, TypeAlias, TypeVar
 
 from beam_tfrecord._arrow.records import Records
 
 from .byte_stream import Bytes, ByteStream
+from .seek_table import SeekTable
 
 Write: TypeAlias = Callable[[Bytes], None]
 
@@ -133,4 +134,8 @@ class Codec:
     # Takes the record size limit too, since a block may be as large as a record.
     decompress: Callable[[ByteStream, int], Iterator[Bytes]]
     starts_like: Callable[[bytes], bool]
-    tensorflow_name: str | None = None
+    tensorflow_name: str | None = None  # None if TensorFlow cannot read it
+    # For a codec whose files can be read in parts: decompresses one such part.
+    decompress_range: Callable[[ByteStream, int], Iterator[Bytes]] | None = None
+    # For a codec whose files list their frames: reads that list, given a file and its size.
+    read_seek_table: Callable[[BinaryIO, int], SeekTable | None] | None = None

@@ -17,9 +17,11 @@ from .byte_stream import Bytes, ByteStream
 from .codec import ParallelCompressor, StreamError, Write, cut_short, read_exactly
 
 LEVELS = range(-(1 << 17), zstandard.MAX_COMPRESSION_LEVEL + 1)
-FRAME_BYTES = 4 << 20
+_FRAME_BYTES = 4 << 20
 # Beam's reader fails if a frame ends exactly where one of its reads does.
-BEAM_READ_BYTES = 16 << 20
+_BEAM_READ_BYTES = 16 << 20
+# The library refuses a larger window, whose size is the memory that a frame needs.
+_MAX_WINDOW_BYTES = (128 << 20) + 1
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _MAX_HEADER_BYTES = 18
@@ -35,8 +37,16 @@ def _compress(data: Bytes, level: int, records: int) -> tuple[bytes, int, int]:
 
 
 class ZstdCompressor(ParallelCompressor[tuple[bytes, int, int]]):
-    def __init__(self, write: Write, level: int, threads: int) -> None:
+    def __init__(
+        self,
+        write: Write,
+        level: int,
+        threads: int,
+        frame_bytes: int = _FRAME_BYTES,
+        beam_read_bytes: int = _BEAM_READ_BYTES,
+    ) -> None:
         super().__init__(write, level, threads)
+        self._frame_bytes, self._beam_read_bytes = frame_bytes, beam_read_bytes
         self._pending_records = 0
         self._frames: list[tuple[int, int, int]] = []
         self._position = 0
@@ -44,11 +54,11 @@ class ZstdCompressor(ParallelCompressor[tuple[bytes, int, int]]):
     def add(self, framed: memoryview, records: Records) -> None:
         offsets, start = framed_offsets(records), 0
         while start < len(records):
-            full = offsets[start] + FRAME_BYTES - self._pending_bytes
+            full = offsets[start] + self._frame_bytes - self._pending_bytes
             end = min(len(records), int(np.searchsorted(offsets, full)))
             self._hold(framed[offsets[start] : offsets[end]])
             self._pending_records += end - start
-            if self._pending_bytes >= FRAME_BYTES:
+            if self._pending_bytes >= self._frame_bytes:
                 self._start_pending()
             start = end
 
@@ -59,7 +69,7 @@ class ZstdCompressor(ParallelCompressor[tuple[bytes, int, int]]):
     def store(self, result: tuple[bytes, int, int]) -> None:
         frame, size, records = result
         blocks = b"" if self._frames else _TABLE_FOLLOWS
-        if (self._position + len(frame) + len(blocks)) % BEAM_READ_BYTES == 0:
+        if (self._position + len(frame) + len(blocks)) % self._beam_read_bytes == 0:
             blocks += _EMPTY_BLOCK
         header = zstandard.frame_header_size(frame)
         self._write(frame[:header] + blocks)
@@ -72,7 +82,8 @@ class ZstdCompressor(ParallelCompressor[tuple[bytes, int, int]]):
         if not self._frames:
             self.store(_compress(b"", self._level, 0))
         counts_end = self._position + seek_table.counts_frame_size(len(self._frames))
-        self._write(seek_table.build(self._frames, padding=int(counts_end % BEAM_READ_BYTES == 0)))
+        padding = int(counts_end % self._beam_read_bytes == 0)
+        self._write(seek_table.build(self._frames, padding))
 
 
 def _is_skippable(head: Bytes) -> bool:
@@ -84,10 +95,14 @@ def starts_like(head: bytes) -> bool:
 
 
 def decompress(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
-    return decompress_frames(source, whole_file=True)
+    return _decompress_frames(source, whole_file=True)
 
 
-def decompress_frames(source: ByteStream, whole_file: bool) -> Iterator[bytes]:
+def decompress_range(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+    return _decompress_frames(source, whole_file=False)
+
+
+def _decompress_frames(source: ByteStream, whole_file: bool) -> Iterator[bytes]:
     context = zstandard.ZstdDecompressor()
     awaiting_table = 0  # the frames since one that announced a table
     while head := source.peek(_MAX_HEADER_BYTES + len(_TABLE_FOLLOWS)):
@@ -114,8 +129,6 @@ def decompress_frames(source: ByteStream, whole_file: bool) -> Iterator[bytes]:
             raise StreamError(str(error), start) from None
         except zstandard.ZstdError as error:
             cause = first_line(error).rpartition(": ")[2]
-            if "too much memory" in cause:
-                cause = "its window is over 128 MiB; recompress without --long"
             raise StreamError(f"a zstd frame cannot be read ({cause})", start) from None
     if awaiting_table:
         raise StreamError("the zstd seek table is missing, so the file is cut")
@@ -127,7 +140,12 @@ def _read_header(source: ByteStream) -> bytes:
         raise StreamError("the bytes where a zstd frame should start are something else")
     if len(head) <= len(_MAGIC):
         raise cut_short("zstd")
-    return bytes(read_exactly(source, zstandard.frame_header_size(head), "zstd"))
+    header = bytes(read_exactly(source, zstandard.frame_header_size(head), "zstd"))
+    if zstandard.get_frame_parameters(header).window_size > _MAX_WINDOW_BYTES:
+        raise StreamError(
+            "a zstd frame cannot be read (its window is over 128 MiB; recompress without --long)"
+        )
+    return header
 
 
 def _decompress_frame(

@@ -1,113 +1,187 @@
-"""Groups the parts of an input into tasks: what one worker reads, in order."""
+"""The kinds of work that a job consists of. A runner or a thread pool calls `Task.run`."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import TypeAlias
 
-import numpy as np
-import pyarrow as pa
+from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._arrow.records import Records, framed_bytes, join
+from beam_tfrecord._counting import Count
+from beam_tfrecord._output.shards import Placed, Shard, write_shards
+from beam_tfrecord._read_ahead import read_ahead
+from beam_tfrecord._sources.source import Part
 
-from beam_tfrecord._arrow.arrays import Indices, offsets_of
-from beam_tfrecord._arrow.origin import slice_batch
-from beam_tfrecord._errors import DataError
+from .buckets import Bucket, read_permuted
+from .inputs import Input
+from .job import Job
+from .receipts import Receipt
+from .shuffle import permute, random_for_permuting, random_for_scattering
+from .spans import Span, even_counts, positioned
+from .spill import spill
 
 
-class Part(NamedTuple):
-    """The least that a source can read alone, such as a row group."""
+class RowReader:
+    """Reads a span of an input, routes its rows, and counts them."""
 
-    path: str
-    where: Any  # for its source to understand
-    rows: int  # exact only if the source was asked to count
-    size: int  # an estimate, as uncompressed records
+    def __init__(self, input: Input, span: Span, job: Job, count: Count) -> None:
+        self._input, self._span, self._job, self._count = input, span, job, count
+        self.rows = 0
+
+    def placed(self) -> Generator[Placed, None, None]:
+        """Yields the records. Reading, encoding and the caller each have a thread of their own."""
+        source, route, supervisor = self._input.source, self._input.route, self._job.supervisor
+        with closing(read_ahead(source.read())) as batches:
+            routed = (
+                (position, len(batch), route(batch))
+                for position, batch in positioned(self._span, source.parts, batches)
+            )
+            with closing(read_ahead(routed)) as results:
+                for position, rows, by_key in results:
+                    supervisor.raise_if_stopped()
+                    # A shuffle handles each row twice, and this is the first time.
+                    supervisor.advance(rows / 2 if self._job.shuffle else rows)
+                    self._count("rows_read", rows)
+                    self.rows += rows
+                    yield from (Placed(key, position, got) for key, got in by_key if len(got))
 
 
-class Source(Protocol):
-    def parts(self, count_rows: bool) -> list[Part]: ...
+@dataclass(frozen=True)
+class WriteRows:
+    """Converts a span of the input, in order, to files of its own."""
 
-    def read(self, parts: Sequence[Part]) -> Iterator[Any]:
-        """RecordBatches, or batches of records."""
+    input: Input  # with only the span's parts
+    span: Span
+
+    def run(self, job: Job, count: Count) -> Receipt:
+        reader = RowReader(self.input, self.span, job, count)
+        with closing(reader.placed()) as placed:
+            shards = write_shards(placed, job.limited_destination, count)
+        return Receipt(reader.rows, shards)
+
+
+@dataclass(frozen=True)
+class ScatterRows:
+    """The first step of a shuffle: converts a span of the input, and spills it in buckets."""
+
+    input: Input  # with only the span's parts
+    span: Span
+    seed: int
+    input_number: int
+    input_bytes: int  # an estimate for the whole input, which decides the number of buckets
+    is_whole_input: bool  # then, if it fits in memory, this task does both steps itself
+
+    def run(self, job: Job, count: Count) -> Receipt:
+        reader = RowReader(self.input, self.span, job, count)
+        with closing(reader.placed()) as placed:
+            keyed: Iterator[tuple[str, Records]] = ((key, got) for key, _, got in placed)
+            held: list[tuple[str, Records]] = []
+            if self.is_whole_input and _hold_all(keyed, held, job.sizes.largest_bucket):
+                return Receipt(reader.rows, self._permute_and_write(held, job, count))
+            handles = spill(
+                chain(_emptying(held), keyed),
+                job.sizes.bucket_count(self.input_bytes),
+                random_for_scattering(self.seed, self.input_number, self.span.position),
+                job.spill_folder.staging,
+                job.sizes.held_before_scattering,
+            )
+        return Receipt(reader.rows, handles=handles)
+
+    def _permute_and_write(
+        self, held: list[tuple[str, Records]], job: Job, count: Count
+    ) -> list[Shard]:
+        by_key = defaultdict(list)
+        for key, records in _emptying(held):
+            by_key[key].append(records)
+        shards = []
+        for key in list(by_key):
+            bucket = join(by_key.pop(key))
+            count("shuffle_buckets", 1)
+            shard_rows = even_counts(len(bucket), job.destination.base.names.count or 1)
+            span, part = Span(0, 1, 0, 0, tuple(shard_rows)), Part("", len(bucket), 0)
+            mixed = permute(bucket, random_for_permuting(self.seed, key, 0))
+            shards += _write_mixed(key, span, [part], mixed, job, count)
+        return shards
+
+
+def _hold_all(
+    keyed: Iterator[tuple[str, Records]], held: list[tuple[str, Records]], limit: int
+) -> bool:
+    """Moves batches to `held` until they pass the limit. Returns whether they all fitted."""
+    size = 0
+    for key, records in keyed:
+        held.append((key, records))
+        size += framed_bytes(records)
+        if size > limit:
+            return False
+    return True
+
+
+def _emptying(held: list[tuple[str, Records]]) -> Iterator[tuple[str, Records]]:
+    """Yields the batches in order and lets go of each, so that its memory is freed early."""
+    held.reverse()
+    while held:
+        yield held.pop()
+
+
+@dataclass(frozen=True)
+class WriteBuckets:
+    """The second step of a shuffle: permutes a span of one output's buckets, and writes it."""
+
+    key: str
+    buckets: Sequence[Bucket]  # only the span's
+    span: Span
+    seed: int
+
+    def run(self, job: Job, count: Count) -> Receipt:
+        # Where two spans share a bucket, the seed makes both tasks see it in the same order.
+        mixed = chain.from_iterable(
+            read_permuted(bucket, random_for_permuting(self.seed, self.key, bucket.number), job)
+            for bucket in self.buckets
+        )
+        shards = _write_mixed(self.key, self.span, self.buckets, mixed, job, count)
+        return Receipt(sum(self.span.shard_rows or [part.rows for part in self.buckets]), shards)
+
+
+def _write_mixed(
+    key: str, span: Span, parts: Sequence[Part], mixed: Iterable[Records], job: Job, count: Count
+) -> list[Shard]:
+    def placed(batches: Iterable[Batch]) -> Iterator[Placed]:
+        for position, batch in positioned(span, parts, batches):
+            job.supervisor.raise_if_stopped()
+            job.supervisor.advance(len(batch) / 2)
+            yield Placed(key, position, batch.data)
+
+    with closing(read_ahead(map(Batch, mixed))) as batches:
+        return write_shards(placed(batches), job.limited_destination, count)
+
+
+@dataclass(frozen=True)
+class PassOn:
+    """Hands on shards that are written already, if any. It keeps a plan from being empty."""
+
+    shards: Sequence[Shard] = ()
+
+    def run(self, job: Job, count: Count) -> Receipt:
+        return Receipt(sum(shard.records for shard in self.shards), self.shards)
+
+
+Work: TypeAlias = WriteRows | ScatterRows | WriteBuckets | PassOn
 
 
 @dataclass(frozen=True)
 class Task:
-    position: int  # with a fixed shard count, the number of its first shard
-    parts: list[Part]
-    skipped_rows: int = 0
-    shard_rows: tuple[int, ...] | None = None
-    buckets: int = 1  # of the shuffle that follows
+    """One piece of work in a plan. It may run more than once, and only one receipt counts."""
 
+    work: Work
+    number: int
+    tasks: int  # in its plan
 
-def tasks_by_size(parts: Sequence[Part], size: int) -> list[Task]:
-    """Tasks of even size, near `size` where the parts allow it."""
-    starts = offsets_of(np.array([part.size for part in parts], np.int64))
-    total = int(starts[-1])
-    count = max(1, -(-total // max(1, size)))
-    groups: dict[int, list[Part]] = {}
-    for part, start in zip(parts, starts.tolist(), strict=False):
-        groups.setdefault((start + part.size // 2) * count // (total + 1), []).append(part)
-    return [Task(position, group) for position, group in enumerate(groups.values())]
+    def run(self, job: Job, count: Count) -> Receipt:
+        with job.supervisor.watching():
+            return self.signed(self.work.run(job, count))
 
-
-def _even_counts(rows: int, shards: int) -> Indices:
-    """The first shards take a row more, so that empty ones come last."""
-    counts: Indices = rows // shards + (np.arange(shards) < rows % shards)
-    return counts
-
-
-def even_shards(rows: int, shards: int) -> Task:
-    """One task that writes every shard, from rows that are in memory."""
-    return Task(0, [Part("", None, rows, 0)], 0, tuple(_even_counts(rows, shards).tolist()))
-
-
-def tasks_by_shard(parts: Sequence[Part], shards: int, size: int) -> list[Task]:
-    """Tasks that write `shards` even shards, in input order."""
-    parts = [part for part in parts if part.rows]
-    starts = offsets_of(np.array([part.rows for part in parts], np.int64))
-    total = int(starts[-1])
-    if total == 0:
-        return []
-    counts = _even_counts(total, shards)
-    bounds = offsets_of(counts)
-    # A task reads the start of its first part in vain. Make that no more than its own share.
-    wanted = max(size, *(part.size for part in parts))
-    step = max(1, round(wanted * min(shards, total) / max(1, sum(part.size for part in parts))))
-    tasks = []
-    for first in range(0, min(shards, total), step):
-        last = min(first + step, shards)
-        first_part = int(np.searchsorted(starts, bounds[first], side="right")) - 1
-        last_part = int(np.searchsorted(starts, bounds[last]))
-        skipped = int(bounds[first] - starts[first_part])
-        tasks.append(
-            Task(first, parts[first_part:last_part], skipped, tuple(counts[first:last].tolist()))
-        )
-    return tasks
-
-
-def positioned(task: Task, batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-    """The task's own rows, each batch with the position of the shard that it belongs to."""
-    if task.shard_rows is None:
-        yield from ((task.position, batch) for batch in batches)
-        return
-    bounds = (offsets_of(np.array(task.shard_rows)) + task.skipped_rows).tolist()
-    planned = sum(part.rows for part in task.parts)
-    start = shard = 0
-    for batch in batches:
-        end = start + len(batch)
-        while shard < len(task.shard_rows) and bounds[shard] < end:
-            first, last = max(bounds[shard], start) - start, min(bounds[shard + 1], end) - start
-            if first < last:
-                is_rows = isinstance(batch, pa.RecordBatch)
-                yield (
-                    task.position + shard,
-                    slice_batch(batch, first, last) if is_rows else batch[first:last],
-                )
-            if bounds[shard + 1] > end:
-                break
-            shard += 1
-        start = end
-        if bounds[-1] <= start and bounds[-1] < planned:
-            return  # The rest of the part is the next task's.
-    if start != planned:
-        raise DataError(
-            f"{task.parts[-1].path}: the input changed while the job ran. Run it again."
-        )
+    def signed(self, receipt: Receipt) -> Receipt:
+        return replace(receipt, task=self.number, tasks=self.tasks)

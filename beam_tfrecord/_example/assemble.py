@@ -23,7 +23,7 @@ from beam_tfrecord._errors import BadValue, RowError
 
 from .features import Feature, Level
 from .leaves import Leaf
-from .mapping import Mapping
+from .mapping import ColumnMapping
 from .values import from_values
 
 
@@ -56,7 +56,7 @@ def assemble(
     leaves: list[Leaf],
     found: dict[tuple[str, bool], Feature],
     rows: int,
-    mapping: Mapping,
+    mapping: ColumnMapping,
 ) -> pa.Array:
     try:
         parts = [
@@ -68,7 +68,7 @@ def assemble(
         raise cannot_build(field.name, field.type, error) from None
 
 
-def _part(leaf: Leaf, features: list[Feature], mapping: Mapping) -> _Part:
+def _part(leaf: Leaf, features: list[Feature], mapping: ColumnMapping) -> _Part:
     flat, *lengths = features
     part = _Part(leaf, [] if flat.steps is None else [flat.steps], flat.values)
     for other in lengths:

@@ -15,9 +15,10 @@ from beam_tfrecord._errors import OptionError, RowError
 from beam_tfrecord._kernels import decoder
 
 from .assemble import assemble
+from .encode import checked_leaves
 from .features import Feature, Kind, Level
-from .leaves import Leaf, check_named_columns, column_paths, leaves_of
-from .mapping import Mapping, MappingOptions
+from .leaves import Leaf
+from .mapping import ColumnMapping, MappingOptions
 from .values import zeros
 
 Wanted: TypeAlias = tuple[str, bool, Kind]  # name, is a feature list, kind or NONE for any
@@ -44,7 +45,7 @@ def decode_examples(
         feature is a `large_list` column, sorted by name, as in tfx-bsl.
       **mapping: The options that the records were encoded with: see `encode_examples`.
     """
-    return decode(as_records(records), schema, Mapping.of(mapping))
+    return decode(as_records(records), schema, ColumnMapping.of(mapping))
 
 
 def decode_sequence_examples(
@@ -61,11 +62,11 @@ def decode_sequence_examples(
         `large_list` column and a feature list a `large_list` of those.
       **mapping: As for `decode_examples`.
     """
-    return decode(as_records(records), schema, Mapping.of(mapping), sequences=True)
+    return decode(as_records(records), schema, ColumnMapping.of(mapping), sequences=True)
 
 
 def decode(
-    records: Records, schema: pa.Schema | None, mapping: Mapping, sequences: bool = False
+    records: Records, schema: pa.Schema | None, mapping: ColumnMapping, sequences: bool = False
 ) -> pa.RecordBatch:
     if schema is None:
         return _decode_as_lists(records, mapping, sequences)
@@ -93,12 +94,10 @@ def decode(
     return record_batch(columns, kept, len(records))
 
 
-def schema_leaves(schema: pa.Schema, mapping: Mapping) -> list[Leaf]:
+def schema_leaves(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
     if not isinstance(schema, pa.Schema):
         raise OptionError(f"schema must be a pyarrow.Schema, not {type(schema).__name__}.")
-    if any(mapping.named_columns()):
-        check_named_columns(mapping, list(column_paths(schema)))
-    return leaves_of(schema, mapping)
+    return checked_leaves(schema, mapping)
 
 
 def _choose_feature_lists(
@@ -122,7 +121,7 @@ def _choose_feature_lists(
     return chosen
 
 
-def _decode_as_lists(records: Records, mapping: Mapping, sequences: bool) -> pa.RecordBatch:
+def _decode_as_lists(records: Records, mapping: ColumnMapping, sequences: bool) -> pa.RecordBatch:
     wanted = None
     if mapping.columns is not None:
         names = [mapping.rename.get(name, name) for name in mapping.columns]

@@ -2,8 +2,7 @@
 
 import datetime
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -16,8 +15,8 @@ from beam_tfrecord._arrow.arrays import (
     numbers,
     record_batch,
 )
-from beam_tfrecord._arrow.origin import Origin
-from beam_tfrecord._arrow.records import Records, join
+from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._arrow.records import Records, is_data_frame, join
 from beam_tfrecord._arrow.sizing import (
     batches_of,
 )
@@ -27,7 +26,7 @@ from beam_tfrecord._kernels import encoder
 from .features import Feature, Kind
 from .flatten import features_of
 from .leaves import Leaf, check_named_columns, column_paths, leaves_of
-from .mapping import Mapping, MappingOptions
+from .mapping import ColumnMapping, MappingOptions
 
 Tabular: TypeAlias = Any  # a pyarrow RecordBatch or Table, or a pandas DataFrame
 
@@ -43,7 +42,7 @@ def encode_examples(batch: Tabular, **mapping: Unpack[MappingOptions]) -> Record
     Returns:
       An Arrow large_binary array, with one record for each row.
     """
-    return encode(batch, Mapping.of(mapping))
+    return encode(batch, ColumnMapping.of(mapping))
 
 
 def encode_sequence_examples(
@@ -59,54 +58,51 @@ def encode_sequence_examples(
     """
     if not sequence_columns:
         raise OptionError("sequence_columns is empty. Name a list column, or use encode_examples.")
-    return encode(batch, Mapping.of(mapping, sequence_columns))
+    return encode(batch, ColumnMapping.of(mapping, sequence_columns))
 
 
-def encode(batch: Tabular, mapping: Mapping, leaves: list[Leaf] | None = None) -> Records:
+def encode(batch: Tabular, mapping: ColumnMapping, leaves: list[Leaf] | None = None) -> Records:
+    """Returns one record for each row. A caller that has the `checked_leaves` may pass them."""
     rows = as_arrow(batch, mapping)
-    with naming_the_file(rows):
-        if leaves is None:
-            leaves = checked_leaves(rows, mapping)
-        encoded, start = [], 0
-        for chunk in batches_of(rows):
-            try:
-                features = flatten(chunk, leaves, mapping)
-                features.sort(key=lambda feature: feature.name.encode())
-                encoded.append(serialize(features, len(chunk)))
-            except RowError as error:
-                raise error.moved(start + error.row) from None
-            start += len(chunk)
+    if leaves is None:
+        leaves = checked_leaves(rows.schema, mapping)
+    encoded, start = [], 0
+    for chunk in batches_of(rows):
+        try:
+            features = flatten(chunk, leaves, mapping)
+            features.sort(key=lambda feature: feature.name.encode())
+            encoded.append(serialize(features, len(chunk)))
+        except RowError as error:
+            raise error.moved(start + error.row) from None
+        start += len(chunk)
     return join(encoded)
 
 
-def checked_leaves(rows: pa.RecordBatch | pa.Table, mapping: Mapping) -> list[Leaf]:
+def encode_batch(batch: Batch, mapping: ColumnMapping) -> Records:
+    """Encodes a source's batch. Errors name its file, and the row's number there."""
+    with batch.locating_errors():
+        leaves = checked_leaves(batch.data.schema, mapping, batch.absent_columns)
+        return encode(batch.data, mapping, leaves)
+
+
+def checked_leaves(
+    schema: pa.Schema, mapping: ColumnMapping, absent_columns: Sequence[str] = ()
+) -> list[Leaf]:
+    """Returns the leaves to encode, after checking that the options name real columns.
+
+    The options may also name `absent_columns`, which other files of the data set have.
+    """
     if any(mapping.named_columns()):
-        # A struct in one Parquet file may lack a part that the other files have.
-        from_file = Origin.of(rows) is not None
-        check_named_columns(mapping, list(column_paths(rows.schema)), or_parts=from_file)
-    return leaves_of(rows.schema, mapping)
+        check_named_columns(mapping, dict.fromkeys([*column_paths(schema), *absent_columns]))
+    return leaves_of(schema, mapping)
 
 
-def flatten(batch: pa.RecordBatch, leaves: Iterable[Leaf], mapping: Mapping) -> list[Feature]:
+def flatten(batch: pa.RecordBatch, leaves: Iterable[Leaf], mapping: ColumnMapping) -> list[Feature]:
     return [
         feature
         for leaf in leaves
         for feature in features_of(batch.column(leaf.route[0]), leaf, mapping)
     ]
-
-
-@contextmanager
-def naming_the_file(rows: pa.RecordBatch | pa.Table) -> Iterator[None]:
-    """Adds the Parquet file and its row number to errors about rows that came from one."""
-    try:
-        yield
-    except DataError as error:
-        origin = Origin.of(rows)
-        if origin is None:
-            raise
-        if isinstance(error, RowError):
-            raise error.moved(origin.file_row(error.row), origin.path) from None
-        raise DataError(f"{origin.path}: {error}") from None
 
 
 def serialize(features: list[Feature], rows: int) -> Records:
@@ -141,11 +137,10 @@ def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, 
     return name, feature.kind, values, byte_offsets, offsets, present, steps, feature.keep_nulls
 
 
-def as_arrow(batch: Tabular, mapping: Mapping) -> pa.RecordBatch | pa.Table:
+def as_arrow(batch: Tabular, mapping: ColumnMapping) -> pa.RecordBatch | pa.Table:
     if isinstance(batch, pa.RecordBatch | pa.Table):
         return batch
-    pandas = sys.modules.get("pandas")
-    if pandas is None or not isinstance(batch, pandas.DataFrame):
+    if not is_data_frame(batch):
         raise DataError(
             f"Expected a RecordBatch, Table or DataFrame, not {type(batch).__name__}.\n"
             "For dicts, use pyarrow.Table.from_pylist, or in a pipeline RowsToRecordBatches."

@@ -26,7 +26,7 @@ from beam_tfrecord._errors import BadValue, RowError
 
 from .features import Feature, Kind, Level
 from .leaves import Leaf
-from .mapping import Fill, Mapping
+from .mapping import ColumnMapping, Fill
 from .values import to_values
 
 
@@ -49,7 +49,7 @@ class _Items:
         return both(self.valid, own if own is None or self.picks is None else own[self.picks])
 
 
-def features_of(column: pa.Array, leaf: Leaf, mapping: Mapping) -> list[Feature]:
+def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Feature]:
     items, valid, levels, present = leaf_items(column, leaf)
     try:
         values = to_values(items, valid, leaf.kind, mapping)

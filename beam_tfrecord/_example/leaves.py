@@ -15,7 +15,7 @@ from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import DataError, OptionError
 
 from .features import Kind
-from .mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES, Fill, Mapping
+from .mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES, ColumnMapping, Fill
 
 MAX_NESTING = 32
 
@@ -66,7 +66,7 @@ def natural_kind(data_type: pa.DataType) -> Kind | None:
     return Kind.NONE if types.is_null(data_type) else None
 
 
-def leaves_of(schema: pa.Schema, mapping: Mapping) -> list[Leaf]:
+def leaves_of(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
     """The selected leaves. Refuses whatever the schema alone shows cannot be converted."""
     skipped = unnamed_index(schema) if mapping.columns is None else ()
     leaves = [
@@ -95,10 +95,10 @@ def unnamed_index(schema: pa.Schema) -> list[str]:
     return [name for name in schema.names if name.startswith("__index_level_")]
 
 
-def check_named_columns(mapping: Mapping, known: Collection[str], or_parts: bool = False) -> None:
-    """Refuses an option that names no column. `or_parts` lets any `known/child` pass."""
+def check_named_columns(mapping: ColumnMapping, known: Collection[str]) -> None:
+    """Refuses an option that names something other than the `known` columns."""
     for option, name in mapping.named_columns():
-        if name not in known and not (or_parts and name.split("/")[0] in known):
+        if name not in known:
             raise OptionError(
                 f'{option} names "{name}", which is not a column. {suggest(name, known)}'
             )
@@ -115,7 +115,7 @@ def column_paths(fields: Iterable[pa.Field], parent: str = "") -> Iterator[str]:
             yield from column_paths(data_type, f"{parent}{field.name}/")
 
 
-def _column_leaves(index: int, column: pa.Field, mapping: Mapping) -> Iterator[Leaf]:
+def _column_leaves(index: int, column: pa.Field, mapping: ColumnMapping) -> Iterator[Leaf]:
     def descend(
         data_type: pa.DataType,
         route: tuple[int, ...],
@@ -154,7 +154,7 @@ def _leaf(
     depth: int,
     tensor: pa.DataType | None,
     droppable: bool,
-    mapping: Mapping,
+    mapping: ColumnMapping,
 ) -> Leaf:
     path = paths[-1]
     kind = natural_kind(data_type)

@@ -1,12 +1,12 @@
 """The options that say how Arrow columns become features, and features columns."""
 
-from collections.abc import Iterable, Sequence
-from collections.abc import Mapping as Dict
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeAlias, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
-from beam_tfrecord._checks import check_choice, name_list, suggest
+from beam_tfrecord._checks import check_choice, name_list
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._options import Default, defaults_of, with_defaults
 
 from .features import Kind
 
@@ -25,68 +25,70 @@ EVERY_OTHER_COLUMN = "*"
 
 
 class MappingOptions(TypedDict, total=False):
-    """The `**mapping` keywords. A key names a column, or a part of one as `parent/child`."""
+    """The keywords that say how columns map to features, wherever `**mapping` is taken.
 
-    columns: Sequence[str] | None
-    """The columns to keep. Default: all."""
-    rename: Dict[str, str] | None
-    """Column name -> feature name."""
-    cast: Dict[str, str] | None
-    """Column name -> "int64", "float" or "bytes". Numbers cast to bytes are exact text."""
-    nulls: Literal["omit", "empty"]
-    """A null leaves its key out (the default), or is a feature of no kind."""
-    empty_lists: Literal["typed", "null"]
-    """An empty list is a typed, empty feature (the default), or counts as a null."""
-    null_items: str | Dict[str, Fill]
-    """For a null in a list: "error" (the default), "drop", "zero", or a dict that gives one
-    of these or a fill value for each column, with "*" for the rest."""
-    time_unit: Literal["s", "ms", "us", "ns"]
-    """The unit of timestamps, times and durations. Default: "us"."""
-    uint64: Literal["error", "bits"]
-    """A uint64 above 2**63 - 1 is an error (the default), or keeps its bits as a negative."""
+    Where an option names a column, it can also name a part of a struct, as `parent/child`.
+    """
+
+    columns: Annotated[Sequence[str] | None, Default(None)]
+    """The columns to keep. By default all are kept."""
+    rename: Annotated[Mapping[str, str] | None, Default(None)]
+    """The feature's name, for each column whose feature should not have the column's own."""
+    cast: Annotated[Mapping[str, str] | None, Default(None)]
+    """The kind to store a column as: "int64", "float" or "bytes". Numbers that are cast to
+    bytes become exact text."""
+    nulls: Annotated[Literal["omit", "empty"], Default("omit")]
+    """Whether a null leaves its key out of the record, or becomes a feature of no kind."""
+    empty_lists: Annotated[Literal["typed", "null"], Default("typed")]
+    """Whether an empty list becomes an empty feature of its kind, or counts as a null."""
+    null_items: Annotated[str | Mapping[str, Fill], Default("error")]
+    """What happens to a null inside a list: "error", "drop" or "zero". A dict gives one of
+    these, or a fill value, for each column, with "*" for the rest."""
+    time_unit: Annotated[Literal["s", "ms", "us", "ns"], Default("us")]
+    """The unit that timestamps, times and durations are stored in."""
+    uint64: Annotated[Literal["error", "bits"], Default("error")]
+    """Whether a uint64 above 2**63 - 1 is an error, or keeps its bits as a negative number."""
 
 
 @dataclass(frozen=True)
-class Mapping:
-    columns: tuple[str, ...] | None = None
-    rename: dict[str, str] = field(default_factory=dict)
-    cast: dict[str, Kind] = field(default_factory=dict)
-    nulls: str = "omit"
-    empty_lists: str = "typed"
-    null_items: dict[str, Fill] = field(default_factory=dict)
-    time_unit: str = "us"
-    uint64: str = "error"
-    sequence_columns: tuple[str, ...] = ()
+class ColumnMapping:
+    """The `MappingOptions` after they were checked, each in one form."""
+
+    columns: tuple[str, ...] | None
+    rename: dict[str, str]
+    cast: dict[str, Kind]
+    nulls: str
+    empty_lists: str
+    null_items: dict[str, Fill]
+    time_unit: str
+    uint64: str
+    sequence_columns: tuple[str, ...]
 
     @classmethod
     def of(
-        cls,
-        options: Dict[str, Any],
-        sequence_columns: Iterable[str] | None = None,
-        beside: Iterable[str] = (),
-    ) -> "Mapping":
-        """Checks a user's keywords. `beside` names the caller's others, for misspelt ones."""
-        given = {name: value for name, value in options.items() if value is not None}
-        known = [item.name for item in fields(cls) if item.name != "sequence_columns"]
-        for name in options:
-            if name not in known:
-                raise OptionError(f"Unknown option {name!r}. {suggest(name, [*known, *beside])}")
+        cls, options: MappingOptions, sequence_columns: Iterable[str] | None = None
+    ) -> "ColumnMapping":
+        """Checks a user's keywords. One that is None gets its default."""
+        given: dict[str, Any] = {**defaults_of(MappingOptions), "rename": {}, "cast": {}}
+        for name, value in with_defaults(MappingOptions, options).items():
+            if value is not None:
+                given[name] = value
         for name, choices in CHOICES.items():
-            check_choice(name, given.get(name, choices[0]), choices)
-        if isinstance(given.get("null_items"), str):
+            check_choice(name, given[name], choices)
+        if isinstance(given["null_items"], str):
             check_choice("null_items", given["null_items"], NULL_ITEM_POLICIES)
             given["null_items"] = {EVERY_OTHER_COLUMN: given["null_items"]}
-        for name in given.keys() & {"rename", "cast", "null_items"}:
-            if not isinstance(given[name], Dict):
+        for name in ("rename", "cast", "null_items"):
+            if not isinstance(given[name], Mapping):
                 raise OptionError(f"{name} takes a dict keyed by column, not {given[name]!r}.")
             given[name] = dict(given[name])
-        for column, name in given.get("rename", {}).items():
+        for column, name in given["rename"].items():
             if not isinstance(name, str):
                 raise OptionError(f"rename[{column!r}] must be a string, not {name!r}.")
-        for column, kind in given.get("cast", {}).items():
+        for column, kind in given["cast"].items():
             check_choice(f"cast[{column!r}]", kind, CASTS)
             given["cast"][column] = CASTS[kind]
-        if "columns" in given:
+        if given["columns"] is not None:
             given["columns"] = name_list(given["columns"])
             if not given["columns"]:
                 raise OptionError("columns is empty. Name at least one, or pass None for all.")
@@ -94,7 +96,7 @@ class Mapping:
 
     def describe(self) -> str:
         """The options that were set, for display data."""
-        default = vars(Mapping())
+        default = vars(ColumnMapping.of({}))
         changed = [
             f"{name}={value}" for name, value in vars(self).items() if value != default[name]
         ]

@@ -25,7 +25,7 @@ from beam_tfrecord._arrow.types import is_bytes, is_time
 from beam_tfrecord._errors import DataError
 
 from .features import Kind
-from .mapping import NANOSECONDS, Mapping
+from .mapping import NANOSECONDS, ColumnMapping
 
 _MAX_INT64 = 2**63 - 1
 _MILLISECONDS_PER_DAY = 86_400_000
@@ -40,7 +40,7 @@ def zeros(kind: Kind, count: int) -> pa.Array:
     return from_numbers(np.zeros(count, np.int64 if kind is Kind.INT64 else np.float32))
 
 
-def to_values(array: pa.Array, valid: Mask | None, kind: Kind, mapping: Mapping) -> pa.Array:
+def to_values(array: pa.Array, valid: Mask | None, kind: Kind, mapping: ColumnMapping) -> pa.Array:
     """Items that are not `valid` become arbitrary. Strings must be large_binary already."""
     if array.type == kind.arrow_type:
         return array
@@ -187,7 +187,7 @@ def _decimals_to_float64(array: pa.Array) -> NDArray[np.float64]:
     return scaled
 
 
-def from_values(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.Array:
+def from_values(values: pa.Array, target: pa.DataType, mapping: ColumnMapping) -> pa.Array:
     """Undoes `to_values`. Nulls stay nulls."""
     if values.type == target:
         return values
@@ -207,7 +207,7 @@ def from_values(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.A
     )
 
 
-def _restore(values: pa.Array, target: pa.DataType, mapping: Mapping) -> pa.Array:
+def _restore(values: pa.Array, target: pa.DataType, mapping: ColumnMapping) -> pa.Array:
     types = pa.types
     if is_bytes(target):
         if not types.is_large_binary(values.type):

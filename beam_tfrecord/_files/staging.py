@@ -1,9 +1,10 @@
-"""Files are written in a hidden folder beside their final place, and renamed when whole."""
+"""Writes files in a hidden folder beside their final place, and renames them when whole."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from beam_tfrecord._errors import FileError
 
@@ -11,36 +12,59 @@ from . import storage
 
 
 def new_token() -> str:
+    """Returns random text that makes a temporary name unique."""
     return uuid.uuid4().hex[:16]
 
 
-def staging_folder(path: str, token: str) -> str:
-    """A folder and not a hidden file, which other tools' `*` would match and read."""
-    return f"{storage.split(path)[0]}.beam-tfrecord-{token}/"
+@dataclass(frozen=True)
+class Staging:
+    """A hidden folder for unfinished files. Other tools' `*` would match a hidden file."""
+
+    folder: str
+
+    @classmethod
+    def beside(cls, path: str, name: str) -> "Staging":
+        """Returns the staging folder of this name in the folder of `path`."""
+        return cls(f"{storage.split(path)[0]}.beam-tfrecord-{name}/")
+
+    def new_path(self, prefix: str = "") -> str:
+        """Returns an unused path, because a runner may run one bundle twice at the same time."""
+        return self.folder + prefix + new_token()
+
+    def discard(self) -> None:
+        """Deletes the folder and all that is left in it."""
+        storage.delete_folder(self.folder)
 
 
 def check_replaceable(path: str) -> None:
-    """A rename would put a plain file in the place of a pipe or a device."""
+    """Refuses a path that a rename must not replace: a folder, a pipe or a device."""
     if path.endswith("/") or not path or os.path.isdir(path):
         raise FileError(f"{path}: cannot write it: it is a folder. Name a file.")
     if os.path.exists(path) and not os.path.isfile(path):
         raise FileError(f"{path}: cannot write it: it is a pipe or a device. Name a plain file.")
 
 
-def real_target(path: str) -> str:
-    """Where a single file goes: through any link, and wherever the working folder moves to."""
-    check_replaceable(path)
-    return path if storage.is_remote(path) else os.path.realpath(path)
+class StagedFile:
+    """One file, which is written at `temporary_path` and then published under its real name."""
+
+    def __init__(self, path: str) -> None:
+        check_replaceable(path)
+        # Resolved now, to write through a link, and in case the working folder changes later.
+        self._target = path if storage.is_remote(path) else os.path.realpath(path)
+        self.staging = Staging.beside(self._target, new_token())
+        self.temporary_path = self.staging.new_path()
+
+    def publish(self) -> None:
+        storage.rename([self.temporary_path], [self._target])
 
 
 @contextmanager
 def staged(path: str) -> Iterator[str]:
-    """A temporary path, which becomes `path` if the block ends well."""
-    target = real_target(path)
-    folder = staging_folder(target, new_token())
+    """Yields a temporary path, whose file is renamed to `path` if the block raises no error."""
+    file = StagedFile(path)
     try:
         with storage.reporting(path, "write it"):
-            yield folder + "file"
-        storage.rename([folder + "file"], [target])
+            yield file.temporary_path
+        file.publish()
     finally:
-        storage.delete_folder(folder)
+        file.staging.discard()

@@ -1,19 +1,25 @@
 """Files by path. URLs go through Beam's file systems; local paths need no Beam, and start fast."""
 
 import glob
-import io
 import os
 import posixpath
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
+from beam_tfrecord import _beam_workarounds as workarounds
+from beam_tfrecord._codecs.byte_stream import file_chunks
 from beam_tfrecord._errors import Error, FileError, first_line
 
 _URL = re.compile(r"[A-Za-z][-A-Za-z0-9+.]*://")
 _BEAM_EXTRAS = {"gs": "gcp", "s3": "aws", "azfs": "azure"}
+_REMOTE_THREADS = 16
+
+_A = TypeVar("_A")
+_B = TypeVar("_B")
 
 
 class File(NamedTuple):
@@ -52,12 +58,8 @@ def reporting(path: str, action: str) -> Iterator[None]:
 
 
 def _beam(path: str) -> Any:
-    from apache_beam.io.filesystems import FileSystems
-    from apache_beam.options.pipeline_options import PipelineOptions
-    from apache_beam.options.value_provider import RuntimeValueProvider
-
     try:
-        system = FileSystems.get_filesystem(path)
+        return workarounds.file_system(path)
     except ValueError:
         scheme = path.split(":")[0]
         extra = _BEAM_EXTRAS.get(scheme)
@@ -65,10 +67,6 @@ def _beam(path: str) -> Any:
             f"Install apache-beam[{extra}]." if extra else "Use gs, s3, azfs, hdfs or a local path."
         )
         raise FileError(f"{path}: Beam has no file system for {scheme}://. {way_out}") from None
-    if FileSystems._pipeline_options is None and not RuntimeValueProvider.runtime_options:
-        # Before any pipeline is made, Beam has no options, and its S3 client insists on some.
-        return type(system)(pipeline_options=PipelineOptions([]))
-    return system
 
 
 def open_for_reading(path: str) -> BinaryIO:
@@ -77,12 +75,13 @@ def open_for_reading(path: str) -> BinaryIO:
         if not is_remote(path):
             return open(path, "rb", buffering=0)
         file = _beam(path).open(path, compression_type="uncompressed")
-    # Beam's files fetch 16 MiB for every small read, such as a footer's.
-    if isinstance(file, io.BufferedReader):
-        return cast(BinaryIO, file.detach())
-    if hasattr(file, "_chunk_size"):
-        file._chunk_size = 1
-    return cast(BinaryIO, file)
+    return workarounds.without_read_ahead(file)
+
+
+def read_range(file: BinaryIO, position: int, size: int) -> bytes:
+    """Returns `size` bytes from `position` on, or fewer if the file ends first."""
+    file.seek(position)
+    return b"".join(file_chunks(file, size, size))
 
 
 def read_size(path: str) -> int:
@@ -94,27 +93,26 @@ def create(path: str) -> BinaryIO:
     if is_remote(path):
         file = _beam(path).create(path, compression_type="uncompressed")
         if path.startswith("s3:"):
-            _allow_empty_object(file.raw._uploader)
+            workarounds.allow_empty_s3_object(file)
         return cast(BinaryIO, file)
     make_folder(split(path)[0])
     return open(path, "wb")
 
 
-def _allow_empty_object(uploader: Any) -> None:
-    """Beam would end an upload that has no parts, which S3 refuses. An empty shard is one."""
-    finish = uploader.finish
-
-    def finish_with_a_part() -> None:
-        if not uploader.parts and not uploader.buffer:
-            uploader._write_to_s3(b"")
-        finish()
-
-    uploader.finish = finish_with_a_part
-
-
-def make_folder(folder: str) -> None:
+def make_folder(folder: str, mode: int = 0o777) -> None:
     if folder and not is_remote(folder):
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder, mode, exist_ok=True)
+
+
+def map_files(function: Callable[[_A], _B], items: Iterable[_A], path: str) -> list[_B]:
+    """Calls a function that reads a little of a file for each item, and returns the results.
+
+    If `path` is on an object store, where such a read is mostly waiting, the calls overlap.
+    """
+    if not is_remote(path):
+        return list(map(function, items))
+    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+        return list(pool.map(function, items))
 
 
 def missing_folders(path: str) -> Iterator[str]:

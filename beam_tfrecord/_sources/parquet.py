@@ -1,7 +1,5 @@
-"""Streams the row groups of one Parquet file, in batches of bounded size."""
+"""The Parquet format: streams a file's row groups, in batches of bounded size."""
 
-import bisect
-import io
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from beam_tfrecord._arrow import compat
@@ -21,75 +20,33 @@ from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_of_bytes, foreign_for
 from beam_tfrecord._errors import DataError, Error, first_line
 from beam_tfrecord._files import storage
 
+from .prefetch import PrefetchingFile
+from .table_file import Piece
+
 _MAX_BATCH_ROWS = 1 << 16
+# A batch has at most this many times the rows of the one before it.
 _GROWTH = 8
 # Small row groups are read together, up to this size before compression.
 _STRETCH_BYTES = 32 << 20
-# From an object store, this much is fetched at once; larger row groups are streamed by column.
-_PREFETCH_BYTES = 128 << 20
-_GAP_BYTES = 1 << 20  # cheaper to read past than to ask twice
-
-
-class _RemoteFile(io.RawIOBase):
-    """Serves Parquet's many small reads from a few large requests."""
-
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self._file, self._size, self._position = file, size, 0
-        self._starts: list[int] = []
-        self._fetched: list[bytes] = []
-
-    def prefetch(self, ranges: list[tuple[int, int]]) -> None:
-        self._starts, self._fetched = [], []
-        merged: list[list[int]] = []
-        for start, end in sorted(ranges):
-            if merged and start - merged[-1][1] <= _GAP_BYTES:
-                merged[-1][1] = max(merged[-1][1], end)
-            else:
-                merged.append([start, end])
-        if sum(end - start for start, end in merged) <= _PREFETCH_BYTES:
-            self._fetched = [self._fetch(start, end - start) for start, end in merged]
-            self._starts = [start for start, _ in merged]
-
-    def _fetch(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        return b"".join(file_chunks(self._file, max(0, min(size, self._size - start)), size))
-
-    def read(self, size: int = -1, /) -> bytes:
-        size = self._size if size < 0 else size
-        index = bisect.bisect_right(self._starts, self._position) - 1
-        data = b""
-        if index >= 0:
-            start = self._position - self._starts[index]
-            data = self._fetched[index][start : start + size]
-        if len(data) < size:
-            data += self._fetch(self._position + len(data), size - len(data))
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
 
 @dataclass(frozen=True)
 class _RowGroup:
-    """What the footer says of the chosen columns."""
+    """What a file's footer says of the chosen columns in one row group."""
 
     index: int
     size: int  # decoded, but with each dictionary string counted once
     row_bytes: float
-    dictionary_bytes: int  # any row may repeat this much
-    ranges: list[tuple[int, int]]
+    dictionary_bytes: int  # the most that the strings of one row can add up to
+    ranges: list[tuple[int, int]]  # where its column chunks lie in the file
 
 
 class ParquetFile:
-    def __init__(self, path: str, source: Any, with_index: bool) -> None:
+    """A `TableFile` whose pieces are row groups."""
+
+    def __init__(
+        self, path: str, source: pa.NativeFile | PrefetchingFile, with_index: bool
+    ) -> None:
         self.path, self.source = path, source
         self._footer = self._open(None, 0)
         self.metadata = self._footer.metadata
@@ -100,7 +57,7 @@ class ParquetFile:
         for name in self.range_indexes:
             self.schema = self.schema.append(pa.field(name, pa.int64()))
 
-    def _open(self, metadata: Any, buffer_size: int) -> pq.ParquetFile:
+    def _open(self, metadata: pq.FileMetaData | None, buffer_size: int) -> pq.ParquetFile:
         return pq.ParquetFile(
             self.source,
             metadata=metadata,
@@ -111,12 +68,54 @@ class ParquetFile:
             **compat.page_checksum_arguments(),
         )
 
-    def leaf_indices(self, columns: Collection[str]) -> list[int]:
-        """By index, since pyarrow takes a dot in a name for nesting."""
+    def _leaf_indices(self, columns: Collection[str]) -> list[int]:
+        """Returns the numbers of these columns' chunks in a row group.
+
+        pyarrow takes names too, but mistakes a dot in a name for nesting.
+        """
         paths = self._footer.reader.column_paths
         return [index for index, path in enumerate(paths) if path[0] in columns]
 
-    def describe(self, index: int, leaves: Sequence[int]) -> _RowGroup:
+    def pieces(self, columns: Collection[str]) -> list[Piece]:
+        leaves, pieces = self._leaf_indices(columns), []
+        for group in map(self.metadata.row_group, range(self.metadata.num_row_groups)):
+            size = group.total_byte_size
+            if len(leaves) < group.num_columns:
+                size = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
+            pieces.append(Piece(group.num_rows, max(0, size)))
+        return pieces
+
+    def possible_pieces(
+        self, condition: pc.Expression, schema: pa.Schema, constants: dict[str, pa.Scalar]
+    ) -> Collection[int]:
+        """Returns the row groups that neither statistics nor folder names rule out."""
+        from pyarrow import dataset  # It loads pandas, which is slow.
+
+        if not all(map(self._has_exact_statistics, schema)):
+            return range(self.metadata.num_row_groups)
+        known = pc.scalar(True)
+        for name, value in constants.items():
+            if name in schema.names:
+                known &= pc.field(name) == value if value.is_valid else pc.field(name).is_null()
+        file = dataset.ParquetFileFormat().make_fragment(self.source, partition_expression=known)
+        return {group.id for group in file.subset(condition, schema).row_groups}
+
+    def _has_exact_statistics(self, field: pa.Field) -> bool:
+        """Returns whether a column's minimum and maximum can be trusted to rule rows out.
+
+        Statistics leave out NaN, and have no agreed order for INT96 and decimals.
+        """
+        tests = (pa.types.is_integer, pa.types.is_date, compat.is_text)
+        return (
+            any(test(field.type) for test in tests)
+            and field.name not in self.range_indexes
+            and (
+                field.name not in self.schema.names
+                or self.schema.field(field.name).type == field.type
+            )
+        )
+
+    def _describe(self, index: int, leaves: Sequence[int]) -> _RowGroup:
         group = self.metadata.row_group(index)
         size = dictionary_bytes = 0
         ranges = []
@@ -132,21 +131,20 @@ class ParquetFile:
         return _RowGroup(index, size, size / max(1, group.num_rows), dictionary_bytes, ranges)
 
     def batches(
-        self, row_groups: Sequence[int], columns: Collection[str]
+        self, pieces: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """Each batch, with the number of its first row."""
-        leaves = self.leaf_indices(columns)
-        is_remote = isinstance(self.source, _RemoteFile)
+        leaves = self._leaf_indices(columns)
+        is_remote = isinstance(self.source, PrefetchingFile)
         # Each column has a buffer, and from an object store each refill is a request.
         budget, most = (256 << 20, 16 << 20) if is_remote else (64 << 20, 1 << 20)
         reader = self._open(
             self.metadata, min(most, max(1 << 16, budget // max(1, len(leaves))))
         ).reader
         first_rows = [0]
-        for index in range(max(row_groups, default=0) + 1):
+        for index in range(max(pieces, default=0) + 1):
             first_rows.append(first_rows[-1] + self.metadata.row_group(index).num_rows)
-        for stretch in _stretches(self.describe(index, leaves) for index in row_groups):
-            if is_remote:
+        for stretch in _stretches(self._describe(index, leaves) for index in pieces):
+            if isinstance(self.source, PrefetchingFile):
                 self.source.prefetch([span for group in stretch for span in group.ranges])
             row = first_rows[stretch[0].index]
             for batch in _adaptive_batches(reader, stretch, leaves):
@@ -170,7 +168,7 @@ class ParquetFile:
 
 
 def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
-    """pandas saves a named index of evenly spaced numbers in the metadata alone."""
+    """Returns the named indexes of evenly spaced numbers, which pandas saves as metadata alone."""
     try:
         saved = [
             item
@@ -192,6 +190,7 @@ def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
 
 
 def _stretches(groups: Iterator[_RowGroup]) -> Iterator[list[_RowGroup]]:
+    """Yields runs of neighbouring row groups that are small enough to read together."""
     stretch: list[_RowGroup] = []
     size = 0
     for group in groups:
@@ -207,7 +206,11 @@ def _stretches(groups: Iterator[_RowGroup]) -> Iterator[list[_RowGroup]]:
 def _adaptive_batches(
     reader: Any, stretch: list[_RowGroup], leaves: list[int]
 ) -> Iterator[pa.RecordBatch]:
-    """A dictionary makes the footer understate rows without limit, so start small and measure."""
+    """Yields batches near BATCH_BYTES.
+
+    The footer counts a dictionary's strings once, however often rows repeat them. So the first
+    batch is small enough for the worst case, and the next ones grow by what was measured.
+    """
     row_bytes = max(1.0, *(group.row_bytes for group in stretch))
     most = max(1, min(_MAX_BATCH_ROWS, int(BATCH_BYTES / row_bytes)))
     worst_row = row_bytes + max(group.dictionary_bytes for group in stretch)
@@ -222,8 +225,8 @@ def _adaptive_batches(
 
 
 @contextmanager
-def open_parquet(path: str, size: int, with_index: bool) -> Iterator[ParquetFile]:
-    """pyarrow's errors inside the block become ours, with the file's name."""
+def open_parquet(path: str, size: int, with_index: bool = True) -> Iterator[ParquetFile]:
+    """Opens a Parquet file. Inside the block, pyarrow's errors become ours and name the file."""
     with ExitStack() as stack:
         file = stack.enter_context(storage.open_for_reading(path))
         remote = storage.is_remote(path)
@@ -231,7 +234,7 @@ def open_parquet(path: str, size: int, with_index: bool) -> Iterator[ParquetFile
         try:
             # Arrow's own file needs no GIL, but takes only names that are valid UTF-8.
             native = not remote and path.isprintable()
-            source = stack.enter_context(pa.OSFile(path)) if native else _RemoteFile(file, size)
+            source = stack.enter_context(pa.OSFile(path)) if native else PrefetchingFile(file, size)
             parquet = ParquetFile(path, source, with_index)
             yield parquet
         except (Error, MemoryError):
@@ -246,6 +249,7 @@ def open_parquet(path: str, size: int, with_index: bool) -> Iterator[ParquetFile
 
 
 def _explain_footer(path: str, file: BinaryIO, size: int) -> str | None:
+    """Returns why a file has no Parquet footer, or None if it seems to have one."""
     if not file.seekable():
         return "Parquet cannot be read from a pipe. Save it to a file first."
     with storage.reporting(path, "read it"):

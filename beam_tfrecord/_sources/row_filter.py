@@ -1,22 +1,26 @@
-"""Row filters, as pyarrow's expressions or lists of conditions."""
+"""Filters rows by a pyarrow expression, or by pyarrow's lists of conditions.
 
-from collections.abc import Collection
-from typing import Any
+`pyarrow.dataset` is imported only when a filter is used, because it loads pandas, which is slow.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import Mask
 from beam_tfrecord._errors import OptionError, first_line
 
-from .parquet import ParquetFile
+Filters: TypeAlias = pc.Expression | Sequence[Any] | None
 
 
-def as_expression(filters: Any) -> pc.Expression:
+def as_expression(filters: Filters) -> pc.Expression | None:
+    """Returns a user's `filters` as one expression, or None if they keep every row."""
+    if filters is None or (isinstance(filters, list | tuple) and not filters):
+        return None
     try:
         return pq.filters_to_expression(filters)
     except (pa.ArrowException, TypeError, ValueError, IndexError, KeyError) as error:
@@ -27,20 +31,27 @@ def as_expression(filters: Any) -> pc.Expression:
 
 
 def _misfit(expression: pc.Expression, cause: str) -> OptionError:
-    cause = cause.split(" in ")[0] if "FieldRef" in cause else cause  # It lists the whole schema.
     return OptionError(f"The filter {expression} does not fit the columns: {cause}.")
 
 
 def _bind(expression: pc.Expression, fields: list[pa.Field]) -> None:
-    ds.Scanner.from_batches(iter(()), schema=pa.schema(fields), filter=expression)
+    """Raises Arrow's error unless the expression can be computed from these columns."""
+    from pyarrow import dataset
+
+    dataset.Scanner.from_batches(iter(()), schema=pa.schema(fields), filter=expression)
 
 
 def filtered_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
-    """The columns that the filter uses. Arrow does not list them, so leave each out in turn."""
+    """Returns the columns that a filter uses, or raises an error if it does not fit them.
+
+    Arrow does not list an expression's columns, so each is left out in turn.
+    """
     try:
         _bind(expression, list(schema))
     except pa.ArrowException as error:
-        raise _misfit(expression, first_line(error)) from None
+        # Arrow ends its message for an unknown name with the schema, a column on each line.
+        first_column = schema.to_string().partition("\n")[0]
+        raise _misfit(expression, first_line(error).removesuffix(f" in {first_column}")) from None
     needed = list(schema)
     for field in schema:
         others = [other for other in needed if other.name != field.name]
@@ -49,46 +60,21 @@ def filtered_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
         except pa.ArrowException:
             continue
         needed = others
+    names = [field.name for field in needed]
     # Some mistakes, such as a missing time zone, show only when a row is compared.
-    nulls = [pa.nulls(1, field.type) for field in needed]
-    if nulls:
-        passing_rows(
-            expression, pa.RecordBatch.from_arrays(nulls, [field.name for field in needed])
-        )
-    return [field.name for field in needed]
+    if nulls := [pa.nulls(1, field.type) for field in needed]:
+        passing_rows(expression, pa.RecordBatch.from_arrays(nulls, names))
+    return names
 
 
 def passing_rows(expression: pc.Expression, batch: pa.RecordBatch) -> Mask:
+    """Returns which rows meet the filter. A row for which it gives null does not."""
+    from pyarrow import dataset
+
     try:
-        table = ds.dataset([batch]).to_table(columns={"passes": expression}, use_threads=False)
+        table = dataset.dataset([batch]).to_table(columns={"passes": expression}, use_threads=False)
     except pa.ArrowException as error:
         raise _misfit(expression, first_line(error)) from None
     if not pa.types.is_boolean(table["passes"].type):
         raise _misfit(expression, "it gives neither true nor false")
     return np.asarray(table["passes"].fill_null(False).to_numpy(), np.bool_)
-
-
-def possible_row_groups(
-    expression: pc.Expression, file: ParquetFile, schema: pa.Schema, constants: dict[str, pa.Scalar]
-) -> Collection[int]:
-    """The row groups that statistics and folder names cannot rule out."""
-    for field in schema:
-        # Statistics leave out NaN, and have no agreed order for INT96 and decimals.
-        exact = (
-            pa.types.is_integer(field.type)
-            or pa.types.is_date(field.type)
-            or compat.is_text(field.type)
-        )
-        stored = field.name in file.schema.names
-        if (
-            not exact
-            or field.name in file.range_indexes
-            or (stored and file.schema.field(field.name).type != field.type)
-        ):
-            return range(file.metadata.num_row_groups)
-    known = pc.scalar(True)
-    for name, value in constants.items():
-        if name in schema.names:
-            known &= pc.field(name) == value if value.is_valid else pc.field(name).is_null()
-    fragment = ds.ParquetFileFormat().make_fragment(file.source, partition_expression=known)
-    return {group.id for group in fragment.subset(expression, schema).row_groups}

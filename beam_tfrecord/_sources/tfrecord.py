@@ -1,15 +1,17 @@
-"""TFRecord files as the input of a conversion."""
+"""TFRecord files as a source of serialized records."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from beam_tfrecord._arrow.records import Records, framed_bytes
-from beam_tfrecord._conversion.tasks import Part
+from beam_tfrecord._arrow.origin import Batch, Origin
+from beam_tfrecord._arrow.records import framed_bytes
 from beam_tfrecord._errors import Damage
-from beam_tfrecord._files.matching import Patterns, match_files
-from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange
+from beam_tfrecord._files.matching import Match
+from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange, compression_ratio
 from beam_tfrecord._tfrecord.reader import Reader, without_damage
+
+from .source import Part, sample_runs
 
 _LOG = logging.getLogger("beam_tfrecord")
 
@@ -19,27 +21,59 @@ def log_damage(damage: Damage) -> None:
 
 
 @dataclass(frozen=True)
-class RecordSource:
-    patterns: Patterns
+class RangePart(Part):
+    """A range of a file, or a whole file. The `size` of a whole file is its size on disk."""
+
+    range: FileRange
+
+
+@dataclass(frozen=True)
+class TFRecordSource:
+    """A `Source` whose parts are whole files, or ranges of those that can be split."""
+
     reader: Reader
+    parts: Sequence[RangePart]
+    schema: None = None
 
-    def parts(self, count_rows: bool) -> list[Part]:
-        parts = []
-        for file in match_files(self.patterns):
-            for span in self.reader.split(file.path, file.size, SPLIT_BYTES):
-                size = file.size if span.codec is None else SPLIT_BYTES
-                rows = span.records or 0
-                if count_rows and (span.records is None or self.reader.skip_damaged):
-                    rows, size = self._count(span)
-                parts.append(Part(file.path, span, rows, size))
-        return parts
+    @classmethod
+    def open(cls, files: Sequence[Match], reader: Reader) -> "TFRecordSource":
+        parts = [
+            RangePart(file.path, span.records or 0, SPLIT_BYTES if span.codec else file.size, span)
+            for file in files
+            for span in reader.split(file.path, file.size, SPLIT_BYTES)
+        ]
+        return cls(reader, parts)
 
-    def _count(self, span: FileRange) -> tuple[int, int]:
+    def select(self, start: int, end: int) -> "TFRecordSource":
+        return replace(self, parts=self.parts[start:end])
+
+    def with_exact_rows(self) -> "TFRecordSource":
+        return replace(self, parts=list(map(self._counted, self.parts)))
+
+    def _counted(self, part: RangePart) -> RangePart:
+        if part.range.records is not None and not self.reader.skip_damaged:
+            return part
         rows = size = 0
-        for records in without_damage(self.reader.read(span)):
+        for records in without_damage(self.reader.read(part.range)):
             rows, size = rows + len(records), size + framed_bytes(records)
-        return rows, size
+        return replace(part, rows=rows, size=size)
 
-    def read(self, parts: Sequence[Part]) -> Iterator[Records]:
-        for part in parts:
-            yield from without_damage(self.reader.read(part.where), log_damage)
+    def estimate_bytes(self) -> int:
+        size = sum(part.size for part in self.parts if part.range.codec)
+        whole_files = [part for part in self.parts if not part.range.codec]
+        for run in sample_runs(len(whole_files)):
+            parts = whole_files[run]
+            ratio = compression_ratio(parts[0].path, self.reader.compression_type)
+            size += int(ratio * sum(part.size for part in parts))
+        return size
+
+    def read(self) -> Iterator[Batch]:
+        for part in self.parts:
+            origin: Origin | None = Origin(part.path, part.range.first_record)
+            for item in self.reader.read(part.range):
+                if isinstance(item, Damage):
+                    log_damage(item)
+                    origin = None  # It is not known how many records the damage covers.
+                else:
+                    yield Batch(item, origin)
+                    origin = origin and origin.from_row(len(item))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import BinaryIO
@@ -9,9 +10,11 @@ from typing import BinaryIO
 import numpy as np
 
 from beam_tfrecord._arrow.records import FRAMING_BYTES
-from beam_tfrecord._codecs import NONE, ZSTD, plain, seek_table
-from beam_tfrecord._codecs.byte_stream import file_chunks
+from beam_tfrecord._codecs import NONE, plain
+from beam_tfrecord._codecs.byte_stream import ByteStream, file_chunks
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading
+from beam_tfrecord._codecs.codec import Codec, StreamError
+from beam_tfrecord._codecs.seek_table import SeekTable
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
 from beam_tfrecord._kernels import framing
@@ -19,6 +22,8 @@ from beam_tfrecord._kernels import framing
 from .index import find_index, index_entries
 
 SPLIT_BYTES = 64 << 20
+# Enough for a whole block of bzip2, whose blocks are the largest.
+_SAMPLE_BYTES = 1 << 20
 
 _LOG = logging.getLogger("beam_tfrecord")
 
@@ -48,8 +53,8 @@ def split_file(
         head = b"".join(file_chunks(file, HEAD_BYTES))
         codec = codec_for_reading(path, head, compression_type, warn=False)
         ranges: list[FileRange] = []
-        if codec is ZSTD and (table := seek_table.read(file, size)):
-            ranges = _frame_ranges(path, table, split_bytes)
+        if codec.read_seek_table and (table := codec.read_seek_table(file, size)):
+            ranges = _frame_ranges(path, codec, table, split_bytes)
         elif codec is NONE and size > split_bytes:
             starts = _indexed_starts(path, file, size, split_bytes) if use_index else None
             walked = starts or list(_walked_starts(path, file, size, split_bytes))
@@ -60,16 +65,32 @@ def split_file(
         return ranges
 
 
-def _frame_ranges(path: str, table: seek_table.SeekTable, split_bytes: int) -> list[FileRange]:
+def compression_ratio(path: str, compression_type: str) -> float:
+    """Estimates how many bytes of records each byte of a file holds, from the file's start."""
+    with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
+        sample = storage.read_range(file, 0, _SAMPLE_BYTES)
+    codec = codec_for_reading(path, sample[:HEAD_BYTES], compression_type, warn=False)
+    stored, size = ByteStream([sample]), 0
+    with suppress(StreamError):  # The sample usually ends in the middle of the stream.
+        for chunk in codec.decompress(stored, _SAMPLE_BYTES):
+            size += len(chunk)
+            if size >= 4 * _SAMPLE_BYTES:
+                break
+    return max(1.0, size / max(1, stored.position))
+
+
+def _frame_ranges(path: str, codec: Codec, table: SeekTable, split_bytes: int) -> list[FileRange]:
     frames = len(table.positions) - 1
     firsts = np.unique(table.offsets[:-1] // split_bytes, return_index=True)[1].tolist()
-    return [frame_range(path, table, first, last) for first, last in pairwise([*firsts, frames])]
+    return [
+        frame_range(path, codec, table, first, last) for first, last in pairwise([*firsts, frames])
+    ]
 
 
-def frame_range(path: str, table: seek_table.SeekTable, first: int, last: int) -> FileRange:
+def frame_range(path: str, codec: Codec, table: SeekTable, first: int, last: int) -> FileRange:
     return FileRange(
         path,
-        ZSTD.name,
+        codec.name,
         start=int(table.positions[first]),
         end=int(table.positions[last]),
         first_record=int(table.records[first]),
@@ -88,11 +109,6 @@ def _plain_ranges(path: str, starts: list[tuple[int, int]], indexed: bool) -> li
     return [*ranges, FileRange(path, NONE.name, start, None, first, start, None, indexed)]
 
 
-def _read_at(file: BinaryIO, position: int, size: int) -> bytes:
-    file.seek(position)
-    return b"".join(file_chunks(file, size, size))
-
-
 def _walked_starts(
     path: str, file: BinaryIO, size: int, split_bytes: int
 ) -> Iterator[tuple[int, int]]:
@@ -104,7 +120,7 @@ def _walked_starts(
         if position - last_start >= split_bytes:
             yield position, record
             last_start = position
-        data = _read_at(file, position, window)
+        data = storage.read_range(file, position, window)
         count, used, _ = framing.walk(data, 2**63)
         if count == 0:
             if not plain.starts_like(data):
@@ -135,7 +151,7 @@ def _indexed_starts(
         if end != size:
             raise DataError(f"{index}: it does not cover the {size:,} bytes of its file.")
         for offset, _, length in starts.values():
-            header = _read_at(file, offset, plain.HEADER_BYTES)
+            header = storage.read_range(file, offset, plain.HEADER_BYTES)
             if (
                 not plain.starts_like(header)
                 or int.from_bytes(header[:8], "little") + FRAMING_BYTES != length

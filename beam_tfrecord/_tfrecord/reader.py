@@ -11,7 +11,7 @@ import numpy as np
 from beam_tfrecord._arrow.arrays import from_numbers
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records, as_list
 from beam_tfrecord._checks import check_count
-from beam_tfrecord._codecs import CODECS, ZSTD, seek_table, zstd
+from beam_tfrecord._codecs import CODECS
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable, file_chunks
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_named
 from beam_tfrecord._codecs.codec import Codec
@@ -48,30 +48,31 @@ class Reader:
         with storage.open_for_reading(part.path) as file:
             rest: FileRange | None = part
             while rest is not None:
-                unframer = self._open(file, rest)
+                codec, unframer = self._open(file, rest)
                 yield from self._checked(unframer, rest)
-                rest = self._frames_after_damage(file, rest, unframer)
+                rest = self._frames_after_damage(file, rest, codec, unframer)
 
     def read_stream(self, file: Readable) -> Iterator[Records | Damage]:
         name = getattr(file, "name", None)
         part = FileRange(os.fspath(name) if isinstance(name, str | os.PathLike) else "<stream>")
         if not isinstance(file.read(0), bytes):
             raise OptionError(f'{part.path}: the file is open as text. Open it with "rb".')
-        return self._checked(self._open(cast(BinaryIO, file), part), part)
+        _, unframer = self._open(cast(BinaryIO, file), part)
+        return self._checked(unframer, part)
 
-    def _open(self, file: BinaryIO, part: FileRange) -> Unframer:
+    def _open(self, file: BinaryIO, part: FileRange) -> tuple[Codec, Unframer]:
         source = ByteStream(_stored_bytes(file, part), part.start)
-        chunks: Iterable[Bytes]
         head = b""
-        if part.codec == ZSTD.name:
-            chunks = zstd.decompress_frames(source, whole_file=False)
-        elif part.codec is not None:
-            chunks = CODECS[part.codec].decompress(source, self.max_record_bytes)
+        if part.codec is not None:
+            codec = CODECS[part.codec]
+            assert codec.decompress_range is not None  # Only such codecs' files are split.
+            chunks = codec.decompress_range(source, self.max_record_bytes)
         else:
             head = bytes(source.peek(HEAD_BYTES)[:HEAD_BYTES])
             codec = codec_for_reading(part.path, head, self.compression_type)
             chunks = self._decompress(codec, head, source)
-        return Unframer(part, head, chunks, min(self.max_record_bytes, 2**62), self.batch_bytes)
+        limit = min(self.max_record_bytes, 2**62)
+        return codec, Unframer(part, head, chunks, limit, self.batch_bytes)
 
     def _decompress(self, codec: Codec, head: bytes, source: ByteStream) -> Iterator[Bytes]:
         """A whole file's bytes. A subclass may watch them pass."""
@@ -82,18 +83,18 @@ class Reader:
         for item in unframer:
             if isinstance(item, Damage):
                 damaged = True
-                self._raise_unless_skipping(item, part)
+                self._raise_unless_skipping(item, part, unframer)
             yield item
         if not damaged and part.records not in (None, unframer.record - part.first_record):
             item = unframer.damage("the file has changed since it was split into ranges")
-            self._raise_unless_skipping(item, part)
+            self._raise_unless_skipping(item, part, unframer)
             yield item
 
-    def _raise_unless_skipping(self, damage: Damage, part: FileRange) -> None:
+    def _raise_unless_skipping(self, damage: Damage, part: FileRange, unframer: Unframer) -> None:
         if self.skip_damaged:
             return
         way_out = "Restore the file, or skip its damage (skip_damaged, on_damage, --skip-damaged)."
-        if "not a TFRecord file" in damage.reason:
+        if unframer.lacks_first_header:
             way_out = "Check the path, or decompress or convert the file first."
         elif part.indexed:
             way_out = "If `beam-tfrecord verify` finds the file whole, delete its index."
@@ -101,20 +102,20 @@ class Reader:
 
     @staticmethod
     def _frames_after_damage(
-        file: BinaryIO, part: FileRange, unframer: Unframer
+        file: BinaryIO, part: FileRange, codec: Codec, unframer: Unframer
     ) -> FileRange | None:
-        """Our zstd frames stand alone, so reading can go on after a damaged one."""
+        """Returns the rest of the range after a damaged frame, if the file lists its frames."""
         error = unframer.stream_error
-        if error is None or error.position is None or not file.seekable():
+        if not (error and codec.read_seek_table and file.seekable()) or error.position is None:
             return None
         with storage.reporting(part.path, "read it"):
             file.seek(0, os.SEEK_END)
-            table = seek_table.read(file, file.tell())
+            table = codec.read_seek_table(file, file.tell())
         if table is None:
             return None
         first = int(np.searchsorted(table.positions, error.position, side="right"))
         last = int(np.searchsorted(table.positions, part.end or table.positions[-1]))
-        return frame_range(part.path, table, first, last) if first < last else None
+        return frame_range(part.path, codec, table, first, last) if first < last else None
 
 
 def _stored_bytes(file: BinaryIO, part: FileRange) -> Iterator[bytes]:

@@ -32,6 +32,8 @@ class Unframer:
     ) -> None:
         self.record = part.first_record
         self.stream_error: StreamError | None = None
+        self.lacks_first_header = False  # then this may be no TFRecord file at all
+        self.is_other_format = False  # it is recognizably something else
         self._path, self._limit, self._batch_bytes = part.path, max_record_bytes, batch_bytes
         self._stored_head = stored_head  # before decompression
         self._stream = ByteStream(self._until_error(chunks), part.first_offset)
@@ -88,6 +90,8 @@ class Unframer:
         looks = foreign_format(self._path, self._stored_head)
         if looks is None and self.stream_error is None:
             looks = foreign_format("", bytes(data[:HEAD_BYTES]))
+        if looks:
+            self.lacks_first_header = self.is_other_format = True
         return looks and f"this is not a TFRecord file: it looks like {looks}"
 
     def _explain(self, stop: int, size: int | None, data: memoryview) -> str:
@@ -98,7 +102,8 @@ class Unframer:
                 f"the record claims {size:,} bytes, over the limit of {self._limit:,} "
                 "(max_record_bytes, --max-record-bytes)"
             )
-        doubt = "" if self._stream.position else ", or this is not a TFRecord file"
+        self.lacks_first_header = self._stream.position == 0
+        doubt = ", or this is not a TFRecord file" if self.lacks_first_header else ""
         return self._not_tfrecord(data) or f"the CRC of the record's length is wrong{doubt}"
 
     def _skip_record(self, stop: int, size: int | None) -> None:

@@ -18,7 +18,7 @@ from beam_tfrecord._arrow.records import (
     Records,
     as_records,
     bounded,
-    way_to_bytes,
+    bytes_hint,
 )
 from beam_tfrecord._checks import check_count
 from beam_tfrecord._codecs import CODECS
@@ -27,7 +27,7 @@ from beam_tfrecord._codecs.choice import Compression, usable_cores
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import ShardNames
-from beam_tfrecord._files.staging import new_token, real_target, staging_folder
+from beam_tfrecord._files.staging import StagedFile, Staging
 from beam_tfrecord._kernels import framing
 
 _LOG = logging.getLogger("beam_tfrecord")
@@ -114,12 +114,10 @@ class TFRecordWriter:
         compression = Compression.for_path(
             self.path, compression_type, compression_level, default_compression, compression_threads
         )
-        self._target = real_target(self.path)
-        folder = staging_folder(self._target, new_token())
-        self._file = RecordFile(folder + "file", self.path, compression)
-        self._folder = folder
+        self._staged = StagedFile(self.path)
+        self._file = RecordFile(self._staged.temporary_path, self.path, compression)
         self._if_forgotten = weakref.finalize(
-            self, _forgotten, self._file, folder, self.path, os.getpid()
+            self, _forgotten, self._file, self._staged.staging, self.path, os.getpid()
         )
         self._buffer: list[bytes] = []
         self._buffered_bytes = 0
@@ -133,7 +131,7 @@ class TFRecordWriter:
         if not isinstance(record, bytes | bytearray | memoryview):
             raise DataError(
                 f"{self.path}: a record must be bytes, not {type(record).__name__}.\n"
-                + way_to_bytes(record, "Serialize it first.")
+                + bytes_hint(record, "Serialize it first.")
             )
         self._buffer.append(bytes(record))
         self._buffered_bytes += len(self._buffer[-1]) + FRAMING_BYTES
@@ -164,14 +162,14 @@ class TFRecordWriter:
             self.write_batch([])
             self._failed = True
             self._file.close()
-            storage.rename([self._file.path], [self._target])
+            self._staged.publish()
             self._failed = False
         finally:
             self._clean_up()
 
     def _clean_up(self) -> None:
         if self._if_forgotten.detach():
-            _discard(self._file, self._folder)
+            _discard(self._file, self._staged.staging)
 
     def _check_open(self) -> None:
         if not self._if_forgotten.alive:
@@ -193,15 +191,15 @@ class TFRecordWriter:
             self._clean_up()
 
 
-def _discard(file: RecordFile, folder: str) -> None:
+def _discard(file: RecordFile, staging: Staging) -> None:
     file.abandon()
-    storage.delete_folder(folder)
+    staging.discard()
 
 
-def _forgotten(file: RecordFile, folder: str, path: str, owner: int) -> None:
+def _forgotten(file: RecordFile, staging: Staging, path: str, owner: int) -> None:
     if os.getpid() == owner:  # A forked child's exit must not take the parent's file.
         _LOG.warning("%s was not written: its TFRecordWriter was never closed.", path)
-        _discard(file, folder)
+        _discard(file, staging)
 
 
 def _shard_path(path: str, shard: int | None) -> str:

@@ -1,22 +1,30 @@
-"""The `beam-tfrecord` command."""
+"""Runs a subcommand, and turns its errors, warnings and interruptions into messages and codes."""
 
 import io
 import logging
 import os
 import signal
 import sys
-import time
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from beam_tfrecord import __version__
 from beam_tfrecord._errors import Error, OptionError
 
-from . import arguments as _arguments
-from . import look, verify
-from .terminal import error_stream, printable
+from . import convert, count, head, index, inspect, verify
+from .arguments import Parser, refuse_unknown
+from .terminal import ReportedFailure, error_stream, printable
 
+# Each module has a SUMMARY, `add_arguments` and `run`.
+_COMMANDS = {
+    "convert": convert,
+    "head": head,
+    "count": count,
+    "inspect": inspect,
+    "verify": verify,
+    "index": index,
+}
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 
@@ -25,11 +33,13 @@ def main(words: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = None
     try:
-        arguments = _arguments.parse(sys.argv[1:] if words is None else words)
-        with _showing_warnings(), _terminating_cleanly():
-            succeeded = _run(arguments)
+        arguments = parse(sys.argv[1:] if words is None else words)
+        with _showing_warnings(), _interruptible():
+            _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
-        return 0 if succeeded else _FAILED
+        return 0
+    except ReportedFailure:
+        return _FAILED
     except Error as error:
         if getattr(arguments, "verbose", False):
             raise
@@ -40,39 +50,34 @@ def main(words: list[str] | None = None) -> int:
         print("beam-tfrecord: interrupted.", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:
-        # Or Python would complain again while it flushes on its way out.
+        # Otherwise Python reports the error again when it flushes the output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
 
 
-def _run(arguments: Namespace) -> bool:
-    if arguments.command == "verify":
-        return verify.verify(arguments)
-    if arguments.command == "convert":
-        started = time.monotonic()
-        with _quietly():  # Beam and its dependencies have much to say as they load.
-            from .convert import convert
+def parse(words: list[str]) -> Namespace:
+    """Parses the command line.
 
-        convert(arguments, started)
-    else:
-        getattr(look, arguments.command)(arguments)
-    return True
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+    For `convert`, `rest` holds the paths and Beam's flags, which only Beam can tell apart.
+    """
+    parser = Parser(prog="beam-tfrecord", description="Gets data into and out of TFRecord files.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        command.set_defaults(parser=command)
+        module.add_arguments(command)
+    arguments, rest = parser.parse_known_args(words)
+    arguments.rest = rest
+    if arguments.command != "convert":
+        refuse_unknown(rest, arguments.parser)
+        arguments.paths += rest
+    return arguments
 
 
 @contextmanager
 def _showing_warnings() -> Iterator[None]:
-    """Each once, although files are matched again when the pipeline runs."""
+    """Prints each of the library's warnings once, even if several tasks give it."""
     shown: set[str] = set()
 
     class Handler(logging.Handler):
@@ -93,10 +98,24 @@ def _showing_warnings() -> Iterator[None]:
 
 
 @contextmanager
-def _terminating_cleanly() -> Iterator[None]:
-    """SIGTERM removes temporary files, as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _interruptible() -> Iterator[None]:
+    """Makes Ctrl-C and SIGTERM both end the block with KeyboardInterrupt, so that it cleans up."""
+    received = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    # A shell starts background jobs with Ctrl-C ignored, and so it must stay.
+    ignores_ctrl_c = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+    numbers = [signal.SIGTERM] if ignores_ctrl_c else [signal.SIGTERM, signal.SIGINT]
+    previous = {number: signal.signal(number, interrupt) for number in numbers}
     try:
         yield
+    except Exception:
+        if received:  # Beam wraps an interrupt that strikes inside a step in an error of its own.
+            raise KeyboardInterrupt from None
+        raise
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

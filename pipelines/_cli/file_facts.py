@@ -8,7 +8,10 @@ from beam_tfrecord._arrow.records import Records, framed_bytes
 from beam_tfrecord._codecs import GZIP, NONE, SNAPPY, ZLIB, snappy
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
 from beam_tfrecord._codecs.codec import END_OF_MEMBER, Codec
+from beam_tfrecord._errors import Damage
+from beam_tfrecord._tfrecord.ranges import FileRange
 from beam_tfrecord._tfrecord.reader import Reader
+from beam_tfrecord._tfrecord.unframe import Unframer
 
 
 @dataclass
@@ -21,6 +24,7 @@ class FileFacts:
     framed_bytes: int = 0
     members: int = 0
     largest_chunk: int = 0
+    is_other_format: bool = False
 
     def add(self, records: Records) -> None:
         self.records += len(records)
@@ -59,6 +63,11 @@ class FileFacts:
 @dataclass(frozen=True)
 class WatchingReader(Reader):
     facts: FileFacts = field(default_factory=lambda: FileFacts(""))
+
+    def _checked(self, unframer: Unframer, part: FileRange) -> Iterator[Records | Damage]:
+        for item in super()._checked(unframer, part):
+            self.facts.is_other_format = unframer.is_other_format
+            yield item
 
     def _decompress(self, codec: Codec, head: bytes, source: ByteStream) -> Iterator[Bytes]:
         facts = self.facts

@@ -1,4 +1,4 @@
-"""What `convert` finds where it is about to write, and that could make records come twice."""
+"""Checks the place where `convert` is about to write, for files that it could lose or double."""
 
 import glob
 import logging
@@ -6,15 +6,15 @@ import os
 
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._files.matching import Match
 from beam_tfrecord._files.shard_names import shard_sets, without_codec
-from beam_tfrecord._output.publishing import Output
+from beam_tfrecord._output.destination import Output
 
 _LOG = logging.getLogger("beam_tfrecord")
 
 
 def refuse_forgotten_output(inputs: list[str], output: str, overwrite: bool) -> None:
-    """After `convert *.gz`, the shell's last match stands where the output should."""
+    """Refuses an OUTPUT that looks like an input: `convert *.gz` would overwrite the last file."""
     if not os.path.isfile(output) or any(storage.is_same_file(output, path) for path in inputs):
         return
     if shard_sets([output]) or not overwrite:
@@ -24,9 +24,10 @@ def refuse_forgotten_output(inputs: list[str], output: str, overwrite: bool) -> 
         )
 
 
-def refuse_own_output(inputs: list[str], outputs: list[Output]) -> None:
+def refuse_own_output(files: list[Match], outputs: list[Output]) -> None:
+    """Refuses inputs that mix an earlier run's output with others. Resharding it alone is fine."""
     earlier = {os.path.abspath(path) for output in outputs for path in output.existing_shards()}
-    read = {os.path.abspath(file.path): file.path for file in match_files(inputs)}
+    read = {os.path.abspath(file.path): file.path for file in files}
     if (own := sorted(earlier & read.keys())) and len(own) < len(read):
         raise OptionError(
             f"{read[own[0]]} is an earlier output, and among the inputs, so records would "
@@ -36,7 +37,7 @@ def refuse_own_output(inputs: list[str], outputs: list[Output]) -> None:
 
 
 def warn_of_other_runs(outputs: list[Output], has_splits: bool) -> None:
-    """Local shards of the same name, but of another codec or split, which this run leaves."""
+    """Warns of local shards that have the output's name but another codec or split, and stay."""
     names = outputs[0].names
     folder, name = storage.split(names.prefix)
     if storage.is_remote(folder):

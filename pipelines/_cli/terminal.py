@@ -1,14 +1,20 @@
 """Text for people. Whatever comes from a file is escaped, so that it cannot steer a terminal."""
 
 import json
+import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, TextIO
 
 _STDERR = 2
 _unhidden: list[TextIO] = []
+
+
+class ReportedFailure(Exception):
+    """A subcommand has printed what is wrong, and the program must only end with an error code."""
 
 
 def error_stream() -> TextIO:
@@ -33,14 +39,29 @@ def hiding_other_output() -> Iterator[None]:
         yield
 
 
-def progress_bar(rows: int | None, wanted: bool = True) -> Any:
+@contextmanager
+def importing_quietly() -> Iterator[None]:
+    """Hides the warnings that Beam and its dependencies give as they load."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def progress_bar(rows: int | None, wanted: bool = True) -> Iterator[Callable[[float], object]]:
+    """Shows a bar if the standard error is a terminal. Yields the function that advances it."""
+    stream = error_stream()
+    if not (wanted and stream.isatty()):
+        yield lambda rows: None
+        return
     from tqdm import tqdm
 
-    stream = error_stream()
-    shown = wanted and stream.isatty()
-    return tqdm(
-        total=rows, file=stream, unit=" rows", unit_scale=True, leave=False, disable=not shown
-    )
+    with tqdm(total=rows, file=stream, unit=" rows", unit_scale=True, leave=False) as bar:
+        yield bar.update
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""TFRecord to one Parquet file: a first pass finds the schema of all records, a second writes."""
+"""Converts TFRecord files to one Parquet file. A first pass finds the schema, a second writes."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -13,10 +13,10 @@ from beam_tfrecord._example.decode import Wanted, as_list_array, column_name, pa
 from beam_tfrecord._example.features import Feature, Kind
 from beam_tfrecord._example.survey import FeatureFacts, Survey
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match, match_files
+from beam_tfrecord._files.matching import Match
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import staged
-from beam_tfrecord._output.publishing import OutputExists
+from beam_tfrecord._output.destination import OutputExists
 from beam_tfrecord._sources.tfrecord import log_damage
 from beam_tfrecord._tfrecord.ranges import FileRange
 from beam_tfrecord._tfrecord.reader import Reader, without_damage
@@ -28,7 +28,7 @@ _CELLS_PER_BATCH = 1 << 24  # Sparse records make many more cells than they have
 
 
 def write_parquet(
-    inputs: list[str],
+    files: list[Match],
     output: str,
     reader: Reader,
     columns: list[str] | None,
@@ -41,7 +41,6 @@ def write_parquet(
         raise OutputExists(
             f"{output} is there already.\nPass --overwrite to replace it, or use another name."
         )
-    files = match_files(inputs)
     features, rows = _survey(files, reader, columns)
     context = {name for name, is_list in features if not is_list}
     schema = pa.schema(
@@ -49,14 +48,14 @@ def write_parquet(
     )
     wanted = [(*key, next(iter(facts.kinds), Kind.NONE)) for key, facts in features.items()]
     with (
-        progress_bar(rows) as bar,
+        progress_bar(rows) as advance,
         staged(output) as temporary,
         storage.create(temporary) as file,
         pq.ParquetWriter(file, schema) as writer,
     ):
         for group in _row_groups(_decoded(files, reader, wanted, schema)):
             writer.write_table(pa.Table.from_batches(group))
-            bar.update(sum(map(len, group)))
+            advance(sum(map(len, group)))
     written = storage.find_file(output)
     print_summary(rows, 1, written.size if written else 0, time.monotonic() - started, output)
 
@@ -85,6 +84,7 @@ def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBat
 
 
 def _batches(files: list[Match], reader: Reader) -> Iterator[tuple[str, int, Records]]:
+    """Yields each batch after its file's path and the number of its first record."""
     for file in files:
         first = 0
         for records in without_damage(reader.read(FileRange(file.path)), log_damage):
@@ -95,6 +95,7 @@ def _batches(files: list[Match], reader: Reader) -> Iterator[tuple[str, int, Rec
 def _survey(
     files: list[Match], reader: Reader, columns: list[str] | None
 ) -> tuple[dict[tuple[str, bool], FeatureFacts], int]:
+    """Returns what is known of each feature that becomes a column, and the number of records."""
     survey, rows = Survey(columns), 0
     for path, first, records in _batches(files, reader):
         try:
@@ -121,7 +122,7 @@ def _survey(
 
 
 def _column_type(facts: FeatureFacts) -> pa.DataType:
-    """A scalar if there is always one value, and a string if all bytes are UTF-8."""
+    """Returns a scalar type if there is always one value, and a string if all bytes are UTF-8."""
     kind = next(iter(facts.kinds), Kind.NONE)
     data_type = kind.arrow_type
     if kind is Kind.BYTES:

@@ -10,11 +10,18 @@ from beam_tfrecord._files.shard_names import mixed_sets
 from beam_tfrecord._tfrecord.index import find_index, index_entries
 from beam_tfrecord._tfrecord.ranges import FileRange
 
+from .arguments import Parser, add_inputs
 from .file_facts import FileFacts, WatchingReader
-from .terminal import counted, printable
+from .terminal import ReportedFailure, counted, printable
+
+SUMMARY = "check every CRC, and that no shard is missing"
 
 
-def verify(arguments: Namespace) -> bool:
+def add_arguments(parser: Parser) -> None:
+    add_inputs(parser, can_skip=False)
+
+
+def run(arguments: Namespace) -> None:
     paths = [file.path for file in match_files(arguments.paths, allow_gaps=True)]
     files = [FileFacts(path) for path in paths]
     problems = 0
@@ -24,7 +31,8 @@ def verify(arguments: Namespace) -> bool:
     records = counted(sum(facts.records for facts in files), "good record")
     verdict = f"FAILED: {counted(problems, 'problem')}" if problems else "OK"
     print(f"{verdict}; {records} in {counted(len(files), 'file')}")
-    return not problems
+    if problems:
+        raise ReportedFailure
 
 
 def _problems(files: list[FileFacts], arguments: Namespace) -> Iterator[str]:
@@ -45,7 +53,7 @@ def _file_problems(facts: FileFacts, max_record_bytes: int) -> Iterator[str]:
         if isinstance(item, Damage):
             is_whole = False
             yield f"{item}."
-            if "it looks like" in item.reason:
+            if facts.is_other_format:
                 return
         else:
             facts.add(item)

@@ -23,7 +23,10 @@ CAPPED = """
 import functools, resource, sys
 import numpy as np, pyarrow as pa, pyarrow.parquet
 import beam_tfrecord as bt
+from beam_tfrecord._files.matching import match_files
 from beam_tfrecord._rows.inference import infer_schema
+from beam_tfrecord._sources.formats import PARQUET
+from beam_tfrecord._sources.table_reader import TableReader
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (600 << 20),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
@@ -126,10 +129,9 @@ def test_too_many_feature_names_are_refused_without_a_schema():
 def test_a_dictionary_that_the_footer_understates_is_read_in_bounded_batches():
     column = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int8), [b"x" * (1 << 20)])
     assert os.path.getsize(parquet("x.parquet", {"blob": column}, store_schema=False)) < 1 << 20
-    source = "__import__('beam_tfrecord._sources.table')._sources.table.ParquetSource('x.parquet')"
+    source = "TableReader(PARQUET).open(match_files('x.parquet'), len)"
     assert (
-        capped(f"sum(len(bt.encode_examples(b)) for b in {source}.read({source}.parts(False)))")
-        == "2000"
+        capped(f"sum(len(bt.encode_examples(batch.data)) for batch in {source}.read())") == "2000"
     )
 
 

@@ -264,7 +264,7 @@ def test_spans_versions_ranges_and_the_cache():
 def test_bad_input_fails_the_component_and_publishes_nothing():
     parquet("in/x.parquet", {"tags": [[1], [None]]})
     with pytest.raises(
-        Exception, match=r'in/x\.parquet: column "tags", row 1: a list holds a null'
+        bt.DataError, match=r'in/x\.parquet: column "tags", row 1: a list holds a null'
     ):
         run_locally(ParquetExampleGen("in"))
     assert live_examples() == [] and not [path for path in tree("root") if "tfrecord" in path]
@@ -352,6 +352,6 @@ def test_the_dataflow_job_graph_is_built():
     }
     assert {
         f"ParquetToExamples/{name}"
-        for name in ("Plan[single_split]", "Scatter", "Write", "Finalize")
+        for name in ("Plan", "ShuffleInRunner/Scatter", "ShuffleInRunner/Write", "Publish")
     } <= names
     assert loopback_only.refused == [] and not os.path.exists("o")

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -12,13 +13,17 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 from apache_beam.runners.portability.fn_api_runner import fn_runner
 
 import beam_tfrecord as bt
-from beam_tfrecord._output import publishing as _output
+from beam_tfrecord._conversion import receipts
+from beam_tfrecord._conversion.job import Sizes
+from beam_tfrecord._output.publishing import publish
 from beam_tfrecord._tfrecord.writer import RecordFile
-from beam_tfrecord.transforms._beam import sink as _sink
+from beam_tfrecord.transforms._beam import sink
+from conversions import as_transform
 from helpers import COMMAND, collect, command, parquet, tree
 
 ROWS = 30_000
@@ -26,6 +31,13 @@ JOBS = {
     "planned": lambda: bt.ParquetToTFRecord("x.parquet", "o/x@3.gz", if_exists="replace"),
     "shuffled": lambda: bt.ParquetToTFRecord(
         "x.parquet", "o/x.gz", shuffle=True, max_records_per_shard=10_000, if_exists="replace"
+    ),
+    "spilled": lambda: as_transform(
+        "x.parquet",
+        "o/x@3.gz",
+        Sizes(shard=300_000, bucket=100_000),
+        shuffle=True,
+        if_exists="replace",
     ),
     "bundles": lambda: (
         bt.ReadParquetBatches("x.parquet")
@@ -93,10 +105,10 @@ def with_bundles(monkeypatch, attempt):
 
 @each_job
 def test_every_bundle_runs_twice_and_so_does_finalization(job, earlier, monkeypatch):
-    publications = fail_once(monkeypatch, _sink, "publish", call=0)
+    by_sink, by_job = (fail_once(monkeypatch, owner, "publish", 0) for owner in (sink, receipts))
     with_bundles(monkeypatch, lambda rehearse: rehearse())
     assert set(run(job)) == set(published())
-    assert len(publications) == 2 and len(tree("o")) == 3
+    assert len(by_sink + by_job) == 2 and len(tree("o")) == 3
     assert_exact()
 
 
@@ -112,7 +124,7 @@ def test_a_failed_bundle_is_retried(job, owner, name, call, earlier, monkeypatch
         try:
             if len(calls) < call:
                 rehearse()
-        except Exception as error:
+        except OSError as error:
             failures.append(error)
 
     with_bundles(monkeypatch, until_it_fails)
@@ -124,7 +136,7 @@ def test_a_failed_bundle_is_retried(job, owner, name, call, earlier, monkeypatch
 @each_job
 def test_without_a_retry_a_failed_write_leaves_the_old_output(job, earlier, monkeypatch):
     fail_once(monkeypatch, RecordFile, "close", 3)
-    with pytest.raises(Exception, match="injected"):
+    with pytest.raises(OSError, match="injected"):
         run(job)
     assert published() == earlier
     run(job)
@@ -134,7 +146,7 @@ def test_without_a_retry_a_failed_write_leaves_the_old_output(job, earlier, monk
 @each_job
 def test_a_failed_rename_fails_the_job_and_a_rerun_repairs_it(job, earlier, monkeypatch):
     fail_once(monkeypatch, os, "replace", 2)
-    with pytest.raises(Exception, match=r"x-00001-of-00003\.gz: cannot move"):
+    with pytest.raises(bt.FileError, match=r"x-00001-of-00003\.gz: cannot move"):
         run(job)
     assert earlier.items() < published().items()
     assert len(list(bt.read_records("o/x-00000-of-00003.gz"))) == 10_000
@@ -146,13 +158,13 @@ def test_a_retried_finalization_does_not_take_its_own_files_for_an_earlier_runs(
     parquet("x.parquet", {"id": [0, 1]})
     fail_once(monkeypatch, os, "replace", 2)
 
-    def stubborn(outputs, shards):
+    def stubborn(destination, shards, count):
         with pytest.raises(bt.FileError, match="injected"):
-            _output.publish(outputs, shards)
-        _output.publish(outputs, shards)
-        return _output.publish(outputs, shards)
+            publish(destination, shards, count)
+        publish(destination, shards, count)
+        return publish(destination, shards, count)
 
-    monkeypatch.setattr(_sink, "publish", stubborn)
+    monkeypatch.setattr(receipts, "publish", stubborn)
     assert run(lambda: bt.ParquetToTFRecord("x.parquet", "o/x@3.gz", if_exists="error")) == [
         f"o/{name}" for name in tree("o")
     ]
@@ -160,12 +172,12 @@ def test_a_retried_finalization_does_not_take_its_own_files_for_an_earlier_runs(
 
 
 def test_a_lost_temporary_file_fails_the_job_before_any_rename(earlier, monkeypatch):
-    def lossy(outputs, shards):
+    def lossy(destination, shards, count):
         os.remove(shards[-1].path)
-        return _output.publish(outputs, shards)
+        return publish(destination, shards, count)
 
-    monkeypatch.setattr(_sink, "publish", lossy)
-    with pytest.raises(Exception, match="is gone or has changed"):
+    monkeypatch.setattr(receipts, "publish", lossy)
+    with pytest.raises(bt.FileError, match="is gone or has changed"):
         run(JOBS["planned"])
     assert published() == earlier
 
@@ -173,20 +185,20 @@ def test_a_lost_temporary_file_fails_the_job_before_any_rename(earlier, monkeypa
 def test_an_earlier_shard_of_equal_size_does_not_pass_for_a_lost_new_one(monkeypatch):
     run(lambda: bt.ParquetToTFRecord(parquet("x.parquet", {"id": [1]}), "o/x"))
 
-    def lossy(outputs, shards):
-        outputs[0].discard_staging()
-        return _output.publish(outputs, shards)
+    def lossy(destination, shards, count):
+        destination.discard_staging()
+        return publish(destination, shards, count)
 
-    monkeypatch.setattr(_sink, "publish", lossy)
-    with pytest.raises(Exception, match="is gone or has changed"):
+    monkeypatch.setattr(receipts, "publish", lossy)
+    with pytest.raises(bt.FileError, match="is gone or has changed"):
         run(lambda: bt.ParquetToTFRecord(parquet("x.parquet", {"id": [2]}), "o/x"))
 
 
 CONVERT = ["convert", "x.parquet", "o/x.gz", "--overwrite"]
 
 
-def wait_until_writing(process):
-    while not any(map(os.path.getsize, glob.glob("o/.beam*/*"))):
+def wait_until_writing(process, folder="o"):
+    while not any(map(os.path.getsize, glob.glob(f"{folder}/.beam*/*"))):
         assert process.poll() is None
         time.sleep(0.01)
 
@@ -220,6 +232,9 @@ def test_no_space_left_on_the_device_whether_on_write_or_on_close(size, monkeypa
 @pytest.mark.parametrize(
     ("stop", "mode"),
     [
+        (signal.SIGINT, None),
+        (signal.SIGTERM, None),
+        (signal.SIGKILL, None),
         (signal.SIGINT, "in_memory"),
         (signal.SIGINT, "multi_threading"),
         (signal.SIGTERM, "in_memory"),
@@ -235,7 +250,7 @@ def test_a_signal_in_mid_write(stop, mode, earlier):
         "o/x.gz",
         "--overwrite",
         "--level=9",
-        f"--direct_running_mode={mode}",
+        *([f"--direct_running_mode={mode}"] if mode else []),
     ]
     # A test run in the background inherits an ignored SIGINT.
     process = subprocess.Popen(
@@ -255,6 +270,43 @@ def test_a_signal_in_mid_write(stop, mode, earlier):
             2,
         )
     assert command(*CONVERT).returncode == 0
+    assert_exact()
+
+
+def large_enough_to_spill():
+    """300 MB of records, in a small file."""
+    text = pa.DictionaryArray.from_arrays(np.zeros(ROWS, np.int8), ["x" * 10_000])
+    parquet("x.parquet", {"id": np.arange(ROWS), "text": text}, row_group_size=1000)
+    return [*CONVERT, "--shuffle", "--level=1"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--direct_running_mode=multi_processing"]])
+def test_a_full_disk_in_a_shuffle(flags, earlier):
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20 << 20, 20 << 20))
+
+    words = [*large_enough_to_spill(), *flags]
+    result = command(*words, preexec_fn=small_disk)
+    assert result.returncode == 1
+    assert re.fullmatch(
+        r"beam-tfrecord: o/\.beam-tfrecord-shuffle-.*: cannot write it: File too large\.\n"
+        r"A shuffle needs room .*--shuffle-folder\)\.\n",
+        result.stderr,
+    )
+    assert published() == earlier and len(tree("o")) == 2
+    assert command(*words).returncode == 0
+    assert_exact()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_in_mid_shuffle_leaves_no_output_and_a_rerun_leaves_no_spill(stop, earlier):
+    words = [*large_enough_to_spill(), "--shuffle-folder=spill"]
+    process = subprocess.Popen([COMMAND, *words])
+    wait_until_writing(process, "spill")
+    process.send_signal(stop)
+    process.wait(timeout=60)
+    assert published() == earlier and bool(tree("spill")) == (stop == signal.SIGKILL)
+    assert command(*words).returncode == 0 and tree("spill") == []
     assert_exact()
 
 
@@ -283,8 +335,9 @@ def test_a_failed_job_leaves_no_thread_reading(failing, shuffle, monkeypatch):
     for part in range(4):
         parquet(f"in/{part}.parquet", {"a": [[1], [None if failing == "encoding" else 2]]})
     fail_once(monkeypatch, RecordFile, "write", 1)
+    error, message = (bt.DataError, "a null") if failing == "encoding" else (OSError, "injected")
     before = set(threading.enumerate())
-    with pytest.raises(Exception, match=r"holds a null|injected") as kept_with_its_frames:
+    with pytest.raises(error, match=message) as kept_with_its_frames:
         run(lambda: bt.ParquetToTFRecord("in", "o/x", shuffle=shuffle))
     started = set(threading.enumerate()) - before
     assert kept_with_its_frames and not [item for item in started if item.name.startswith("read")]

@@ -1,5 +1,7 @@
 """s3:// on moto's server and gs:// on an emulator, both on loopback."""
 
+import io
+import os
 import re
 import sys
 import uuid
@@ -7,18 +9,21 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from apache_beam.io.aws.clients.s3.messages import S3ClientError
 from apache_beam.io.filesystems import FileSystems
 
 import beam_tfrecord as bt
 import loopback_only
-from beam_tfrecord._files import storage as _storage
-from beam_tfrecord._sources import parquet as _parquet_file
-from beam_tfrecord._sources.table import ParquetSource
+from beam_tfrecord import _beam_workarounds as workarounds
+from beam_tfrecord._conversion.job import Sizes
+from beam_tfrecord._files import storage
+from beam_tfrecord._sources.parquet import ParquetFile
+from beam_tfrecord._sources.prefetch import PrefetchingFile
 from beam_tfrecord._tfrecord.reader import Reader
 from beam_tfrecord.pipelines._cli import main
-from helpers import collect, create, parquet
+from conversions import ids, on_threads
+from helpers import collect, create, parquet, save, tree
 from servers import free_port, serving
 
 pytestmark = pytest.mark.system
@@ -51,11 +56,11 @@ def bucket(server, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         boto3.client("s3").create_bucket(Bucket=name)
     else:
-        from google.cloud import storage
+        from google.cloud.storage import Client
 
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", endpoint)
         monkeypatch.setattr("apache_beam.internal.gcp.auth.get_service_credentials", lambda _: None)
-        storage.Client.create_anonymous_client().create_bucket(name, project="none")
+        Client.create_anonymous_client().create_bucket(name, project="none")
     yield f"{scheme}://{name}"
     assert loopback_only.refused == []
 
@@ -78,7 +83,7 @@ def downloads(monkeypatch):
 
 
 def upload(path, url):
-    with _storage.create(url) as file:
+    with storage.create(url) as file:
         file.write(Path(path).read_bytes())
     return url
 
@@ -86,7 +91,7 @@ def upload(path, url):
 def listed(bucket, folder):
     return sorted(
         file.path.removeprefix(f"{bucket}/{folder}")
-        for file in _storage.list_files(f"{bucket}/{folder}")
+        for file in storage.list_files(f"{bucket}/{folder}")
     )
 
 
@@ -123,7 +128,7 @@ def test_parquet_in_tfrecord_out_and_back(bucket, capsys):
 
 def test_empty_shards_are_objects_of_no_bytes(bucket):
     paths = collect(lambda root: create(root, [b"a"]) | bt.WriteToTFRecord(f"{bucket}/x@2"))
-    assert sorted(_storage.find_file(path).size for path in paths) == [0, 17]
+    assert sorted(storage.find_file(path).size for path in paths) == [0, 17]
     assert list(bt.read_records(paths)) == [b"a"]
 
 
@@ -134,7 +139,7 @@ def test_a_failed_writer_leaves_no_object(bucket):
     assert listed(bucket, "o/") == []
 
 
-def test_a_wide_parquet_file_takes_few_requests(bucket, downloads, monkeypatch):
+def test_a_wide_parquet_file_takes_few_requests(bucket, downloads):
     rng = np.random.default_rng(0)
     table = pa.table({f"c{number}": rng.random(10_000) for number in range(300)})
     url = upload(parquet("x.parquet", table, row_group_size=1000), f"{bucket}/x.parquet")
@@ -146,15 +151,45 @@ def test_a_wide_parquet_file_takes_few_requests(bucket, downloads, monkeypatch):
         assert (
             list(bt.read_records(batches)) == bt.encode_examples(table, columns=columns).to_pylist()
         )
-        assert 0 < len(downloads) <= 6  # For 3,000 column chunks: the footer twice, and the data.
+        assert 0 < len(downloads) <= 6  # For 3,000 chunks: a footer to plan, one to read, the data.
 
-    monkeypatch.setattr(_parquet_file, "_PREFETCH_BYTES", 0)  # As for a huge row group.
-    source = ParquetSource(
-        upload(parquet("y.parquet", table.select(range(9))), f"{bucket}/y.parquet")
-    )
+
+def test_a_row_group_too_large_to_prefetch_takes_a_request_for_each_column(bucket, downloads):
+    table = pa.table({f"c{number}": np.arange(10_000.0) for number in range(9)})
+    url, size = storage.find_file(upload(parquet("x.parquet", table), f"{bucket}/x.parquet"))
+    with storage.open_for_reading(url) as file:
+        remote = ParquetFile(url, PrefetchingFile(file, size, most_bytes=0), with_index=True)
+        downloads.clear()
+        batches = [batch for _, batch in remote.batches([0], table.column_names)]
+    assert pa.Table.from_batches(batches) == table and 0 < len(downloads) <= 9
+
+
+@pytest.mark.parametrize("spills_to_the_store", [False, True])
+def test_a_shuffle_spills_locally_unless_it_is_given_a_folder(
+    spills_to_the_store, bucket, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
+    path = parquet("x.parquet", {"id": range(3000)}, row_group_size=500)
+    options = {"shuffle": True, "seed": 0, "sizes": Sizes(bucket=30_000)}
+    folder = f"{bucket}/spill" if spills_to_the_store else None
+    paths = on_threads(path, f"{bucket}/o/x@2", shuffle_folder=folder, **options)
+    assert ids(paths) == ids(on_threads(path, "local/x@2", **options))
+    assert listed(bucket, "") == ["o/x-00000-of-00002", "o/x-00001-of-00002"]
+    assert os.path.exists("temporary") != spills_to_the_store and tree("temporary") == []
+
+
+def test_beams_own_files_still_need_the_workarounds(bucket, downloads):
+    url = upload(save("x", bytes(1 << 20)), f"{bucket}/x")
+    system = workarounds.file_system(url)
     downloads.clear()
-    assert pa.Table.from_batches(source.read(source.parts(False))) == pq.read_table("y.parquet")
-    assert 0 < len(downloads) <= 9 + 2
+    with system.open(url) as beams, storage.open_for_reading(url) as ours:
+        assert ours.read(10) == beams.read(10)
+        assert isinstance(beams, io.BufferedReader) or beams._chunk_size > 1 << 20
+    if bucket.startswith("gs"):  # S3's client streams, so its responses' sizes tell nothing.
+        assert downloads[0] < 100 and downloads[1] == 1 << 20
+    else:
+        with pytest.raises(S3ClientError):
+            system.create(f"{bucket}/empty").close()
 
 
 @pytest.mark.parametrize("name", ["x", "x.zst"])
@@ -162,7 +197,7 @@ def test_a_range_takes_one_request(bucket, downloads, name):
     records = [np.random.default_rng(number).bytes(10_000) for number in range(2500)]
     with bt.TFRecordWriter(f"{bucket}/{name}") as writer:
         writer.write_batch(records)
-    ranges = Reader().split(*_storage.find_file(writer.path), 8 << 20)
+    ranges = Reader().split(*storage.find_file(writer.path), 8 << 20)
     assert len(ranges) >= 3
     downloads.clear()
     found = [record for batch in Reader().read(ranges[1]) for record in batch.to_pylist()]

@@ -1,72 +1,39 @@
 import os
-import time
 
 import apache_beam as beam
 import pyarrow as pa
 import pytest
-from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
-from apache_beam.runners.worker import data_plane
 
 import beam_tfrecord as bt
 import loopback_only
-from beam_tfrecord._conversion.tasks import Part
+from beam_tfrecord._arrow.origin import Batch, Origin
+from beam_tfrecord._sources.source import Part
 from beam_tfrecord.pipelines._cli import main
-from beam_tfrecord.pipelines._cli import running as _running
-from beam_tfrecord.transforms._beam.coders import Block, BlockCoder
+from beam_tfrecord.pipelines._cli.on_beam import useful_workers
+from beam_tfrecord.transforms._beam.coders import BatchCoder, Block, BlockCoder, RecordBatchCoder
 from helpers import (
     JOB_FLAGS,
     assert_round_trip,
-    collect,
     create,
     dataflow_flags,
     distributed_input,
     pipeline,
 )
 
-WHEEL = "beam_tfrecord-0.1.0-cp311-cp311-linux_x86_64.whl"
+WHEEL = "beam_tfrecord-0.2.0-cp311-cp311-linux_x86_64.whl"
 
 
 def test_several_worker_processes():
     assert_round_trip("--direct_running_mode=multi_processing", "--direct_num_workers=2")
 
 
-def test_worker_threads_lose_nothing_to_a_timed_flush(monkeypatch):
-    """A flush that dawdles after sending its buffer would lose what is written meanwhile."""
-    start_flusher = data_plane.PeriodicThread.__init__
-    open_stream = data_plane._GrpcDataChannel.output_stream
-
-    def often(thread, interval, *arguments):
-        start_flusher(thread, 0.01, *arguments)
-
-    def dawdling(*arguments):
-        stream = open_stream(*arguments)
-        send = stream._flush_callback
-        stream._flush_callback = lambda data: (send(data), time.sleep(0.02))
-        return stream
-
-    monkeypatch.setattr(data_plane.PeriodicThread, "__init__", often)
-    monkeypatch.setattr(data_plane._GrpcDataChannel, "output_stream", dawdling)
-
-    def slowly(_):
-        for number in range(100):
-            time.sleep(0.002)
-            yield pa.table({"id": [number]})
-
-    steps = beam.FlatMap(slowly) | bt.RecordBatchToExamples() | bt.WriteToTFRecord("x@1")
-    collect(lambda root: root | beam.Impulse() | steps, "--direct_running_mode=multi_threading")
-    assert len(list(bt.read_records("x@1"))) == 100
-
-
 @pytest.mark.parametrize(
     ("sizes", "cores", "workers"),
     [([1] * 9, 8, 1), ([2**40], 8, 1), ([2**28] * 3, 8, 3), ([2**28] * 30, 8, 8)],
 )
-def test_more_workers_start_only_for_input_that_gains(sizes, cores, workers, monkeypatch):
-    monkeypatch.setattr(_running, "usable_cores", lambda: cores)
-    options = PipelineOptions([])
-    _running._use_every_core(options, [], [Part("p", None, 1, size) for size in sizes])
-    assert options.view_as(DirectOptions).direct_num_workers == workers
+def test_more_workers_start_only_for_input_that_gains(sizes, cores, workers):
+    assert useful_workers([Part("p", 1, size) for size in sizes], 2**28, cores) == workers
 
 
 def test_the_dataflow_job_graph_of_convert(monkeypatch, capsys):
@@ -85,9 +52,9 @@ def test_the_dataflow_job_graph_of_convert(monkeypatch, capsys):
     steps = {step.unique_name: step for step in components.transforms.values()}
     assert {
         f"Convert/{name}"
-        for name in ("Plan", "ReadAndEncode", "Scatter", "Permute", "Write", "Finalize")
+        for name in ("Plan", "ShuffleInRunner/Group", "ShuffleInRunner/Write", "Publish")
     } <= set(steps)
-    assert any(b"o/x.gz" in item.payload for item in steps["Convert/Plan"].display_data)
+    assert any(b"o/x.gz" in item.payload for item in steps["Convert/Publish"].display_data)
     assert all(
         WHEEL in str(environment.dependencies) for environment in components.environments.values()
     )
@@ -117,8 +84,6 @@ def test_a_slice_crosses_without_its_parent():
     for part in (records[5000:5002], records[:0]):
         encoded = BlockCoder().encode(Block(part))
         assert len(encoded) < 50 and BlockCoder().decode(encoded).records == part
-    batch, coder = (
-        pa.RecordBatch.from_pydict({"x": records})[5000:5002],
-        beam.coders.registry.get_coder(pa.RecordBatch),
-    )
-    assert len(coder.encode(batch)) < 500 and coder.decode(coder.encode(batch)) == batch
+    rows = pa.RecordBatch.from_pydict({"x": records})[5000:5002]
+    for coder, batch in [(RecordBatchCoder(), rows), (BatchCoder(), Batch(rows, Origin("x", 7)))]:
+        assert len(coder.encode(batch)) < 800 and coder.decode(coder.encode(batch)) == batch

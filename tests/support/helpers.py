@@ -16,6 +16,7 @@ from apache_beam.metrics import MetricsFilter
 from apache_beam.options.pipeline_options import PipelineOptions
 
 import beam_tfrecord as bt
+from beam_tfrecord._codecs.zstd import ZstdCompressor
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = str(Path(sys.executable).with_name("beam-tfrecord"))
@@ -93,6 +94,15 @@ def frame(records):
     return b"".join(header(len(record)) + record + masked_crc(record) for record in records)
 
 
+def zstd_frames(records, frame_bytes, **sizes):
+    """A file as our writer makes it, but with frames of this size."""
+    pieces = []
+    compressor = ZstdCompressor(lambda data: pieces.append(bytes(data)), 3, 1, frame_bytes, **sizes)
+    compressor.add(memoryview(frame(records)), pa.array(records, pa.large_binary()))
+    compressor.finish()
+    return b"".join(pieces)
+
+
 def save(path, data):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_bytes(data)
@@ -109,6 +119,12 @@ def parquet(path, columns, **options):
         columns if isinstance(columns, pa.Table) else pa.table(columns), str(path), **options
     )
     return str(path)
+
+
+def examples(path, **columns):
+    with bt.TFRecordWriter(path) as writer:
+        writer.write_batch(bt.encode_examples(pa.table(columns)))
+    return path
 
 
 def tree(folder="."):

@@ -5,8 +5,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._codecs import zstd
-from helpers import collect, create, flip, frame, run, save
+from helpers import collect, create, flip, frame, run, save, zstd_frames
 
 RECORDS = [b"%05d" % number for number in range(2000)]
 
@@ -32,9 +31,9 @@ def test_beams_files_are_read(suffix):
 @pytest.mark.parametrize(
     ("path", "ranges"), [("x", range(8, 12)), ("x.zst", range(8, 12)), ("x.gz", [1])]
 )
-def test_a_large_file_is_split_wherever_that_is_certain(path, ranges, monkeypatch):
-    monkeypatch.setattr(zstd, "FRAME_BYTES", 500)
-    records, counters = run(lambda root: root | bt.ReadFromTFRecord(ours(path), split_bytes=4200))
+def test_a_large_file_is_split_wherever_that_is_certain(path, ranges):
+    save(path, zstd_frames(RECORDS, 500)) if path.endswith(".zst") else ours(path)
+    records, counters = run(lambda root: root | bt.ReadFromTFRecord(path, split_bytes=4200))
     assert sorted(records) == RECORDS
     assert counters["ranges_read"] in ranges and counters["records_read"] == len(RECORDS)
 
@@ -83,7 +82,7 @@ def test_no_match_is_an_error_unless_validation_is_off():
 
 def test_damage_fails_the_job_or_goes_to_the_second_output():
     save("x", flip(frame(RECORDS), 21 * 7 + 13)[:-1])
-    with pytest.raises(Exception, match="x: record 7, offset 147: the record's CRC is wrong"):
+    with pytest.raises(bt.DamageError, match="x: record 7, offset 147: the record's CRC is wrong"):
         collect(lambda root: root | bt.ReadFromTFRecord("x"))
     (good, bad), counters = run(
         lambda root: root | bt.ReadFromTFRecord("x", skip_damaged=True, split_bytes=5000)

@@ -16,7 +16,6 @@ from beam_tfrecord._arrow.records import BATCH_BYTES
 from beam_tfrecord._rows.batches import rows_to_batch
 from beam_tfrecord._rows.bigquery import as_arrow_schema
 from beam_tfrecord._rows.inference import infer_schema
-from beam_tfrecord.transforms._beam.gather import GatherFn
 from helpers import collect, create, needs_arrow, parquet, run
 
 UTC = datetime.timezone.utc
@@ -256,13 +255,14 @@ def test_batches_are_bounded_in_bytes():
     assert max(batch.nbytes for batch in batches) < 1.2 * BATCH_BYTES
 
 
-def test_a_kind_cannot_change_between_batches(monkeypatch):
-    monkeypatch.setattr(GatherFn, "limit", 1)
-    assert [
-        batch.schema.types for batch in through([{"x": 1.5}, {"x": 1}], bt.RowsToRecordBatches())
-    ] == [[pa.float64()]] * 2
-    with pytest.raises(Exception, match=r"1.5 cannot be stored as int64.*\n.*Pass a schema"):
-        through([{"x": 1}, {"x": 1.5}], bt.RowsToRecordBatches())
+def test_a_kind_cannot_change_between_batches():
+    def one_batch_each(values):
+        timed = beam.Map(lambda time: beam.window.TimestampedValue({"x": values[time]}, time))
+        return through(range(len(values)), timed | bt.RowsToRecordBatches())
+
+    assert [batch.schema.types for batch in one_batch_each([1.5, 1])] == [[pa.float64()]] * 2
+    with pytest.raises(bt.DataError, match=r"1.5 cannot be stored as int64.*\n.*Pass a schema"):
+        one_batch_each([1, 1.5])
 
 
 def test_workers_that_infer_different_kinds_fail_the_job():
@@ -274,7 +274,10 @@ def test_workers_that_infer_different_kinds_fail_the_job():
         )
         return rows | bt.RowsToRecordBatches()
 
-    with pytest.raises(Exception, match='"x" is float in some rows but int64 in others'):
+    # From a worker thread, Beam passes on only the error's text.
+    with pytest.raises(
+        RuntimeError, match='DataError: feature "x" is float in some rows but int64'
+    ):
         collect(build, "--direct_num_workers=2", "--direct_running_mode=multi_threading")
 
 
@@ -337,7 +340,7 @@ def test_records_that_cannot_be_decoded_are_set_aside(schema):
     good, bad = through(records, bt.ExamplesToRecordBatches(schema).with_exception_handling())
     assert [batch.to_pydict() for batch in good] == [{"x": [[1]] * 3}]
     assert [record for record, _ in bad] == [b"\xff", *[fraction] * 3]
-    with pytest.raises(Exception, match="record 1: the bytes are not"):
+    with pytest.raises(bt.DataError, match="record 1: the bytes are not"):
         through(records, bt.ExamplesToRecordBatches(schema))
 
 

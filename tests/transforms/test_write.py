@@ -99,7 +99,7 @@ def test_a_coder_encodes_each_element():
     coder = beam.coders.PickleCoder()
     [path] = write("x", [{"a": 1}, 2], coder=coder)
     assert collect(lambda root: root | bt.ReadFromTFRecord(path, coder)) == [{"a": 1}, 2]
-    with pytest.raises(Exception, match="must be bytes, not str"):
+    with pytest.raises(bt.DataError, match="must be bytes, not str"):
         write("y", ["text"])
 
 

@@ -1,8 +1,8 @@
-"""The way in and out of every transform: between a PCollection of bytes and one of blocks.
+"""Converts between a PCollection of records and one of blocks, at both ends of a transform.
 
-Beam hands whole batches from a DoFn that yields them to a fused one that takes them, and single
-records to anyone else. It cannot do so beside a second output or in `finish_bundle`, and Flatten
-and WindowInto break batches up. So inside a transform, records travel as Block elements.
+Beam's batched DoFns pass whole batches to a fused step that takes them, and single records to
+any other. But they work neither beside a second output nor in `finish_bundle`, and Flatten and
+WindowInto break batches up. So inside a transform a batch travels as one element, a Block.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,18 +19,20 @@ from beam_tfrecord._arrow.records import (
     as_list,
     as_records,
     bounded,
+    bytes_hint,
     join,
     payload_bytes,
-    way_to_bytes,
 )
 from beam_tfrecord._errors import DataError
+from beam_tfrecord._output.destination import ONLY_OUTPUT
 
-from .coders import Block, Numbered
+from .coders import Block, KeyedBlock
 from .gather import GatherFn
-from .step import UnhintedFn, step
 
 
 class _RecordsConverter(BatchConverter):
+    """Tells Beam that a large_binary array is a batch of `bytes` elements."""
+
     def produce_batch(self, elements: Sequence[bytes]) -> Records:
         return as_records(elements)
 
@@ -56,13 +58,16 @@ def _records_converter(element_type: Any, batch_type: Any) -> BatchConverter:
 
 
 class _ToBlocksFn(GatherFn):
-    """It takes single records too: otherwise Beam would hold thousands, whatever their size."""
+    """Makes a block of each batch, and gathers single records into blocks.
+
+    Beam could gather them itself, but would hold thousands at a time, whatever their size.
+    """
 
     def size_of(self, element: Any) -> int:
         if not isinstance(element, bytes | bytearray | memoryview):
             raise DataError(
                 f"A record must be bytes, not {type(element).__name__}.\n"
-                + way_to_bytes(element, "Serialize it first, or give WriteToTFRecord a coder.")
+                + bytes_hint(element, "Serialize it first, or give WriteToTFRecord a coder.")
             )
         return len(element) + FRAMING_BYTES
 
@@ -75,13 +80,17 @@ class _ToBlocksFn(GatherFn):
 
 
 def to_blocks(records: beam.PCollection, resolution: int) -> beam.PCollection:
-    return records | "Batch" >> step(_ToBlocksFn(resolution), gives=Block)
+    """Returns the records as blocks. `resolution` is as for `GatherFn`."""
+    return records | "Batch" >> beam.ParDo(_ToBlocksFn(resolution)).with_output_types(Block)
 
 
-class _YieldBatchesFn(UnhintedFn):
+class _YieldBatchesFn(beam.DoFn):
     @beam.DoFn.yields_batches
     def process(self, block: Block) -> Iterator[pa.LargeBinaryArray]:
         yield from bounded(block.records)
+
+    def infer_output_type(self, input_type: Any) -> type[bytes]:
+        return bytes
 
 
 def _single_records(block: Block) -> list[bytes]:
@@ -89,25 +98,18 @@ def _single_records(block: Block) -> list[bytes]:
 
 
 def from_blocks(blocks: beam.PCollection, label: str = "Emit") -> beam.PCollection:
+    """Returns the blocks' records, which stay in batches if the next step takes batches."""
     options = blocks.pipeline.options.view_as(TypeOptions)
-    # These checks know no batches.
+    # Beam's type checks at run time cannot handle batches.
     if options.runtime_type_check or options.performance_runtime_type_check:
-        return blocks | label >> step(_single_records, gives=bytes)
-    return blocks | label >> step(_YieldBatchesFn(), gives=bytes)
+        return blocks | label >> beam.FlatMap(_single_records)
+    return blocks | label >> beam.ParDo(_YieldBatchesFn())
 
 
-def numbered(blocks: beam.PCollection, shows: beam.PTransform) -> beam.PCollection:
-    """Shuffles and sinks can serve several outputs. These blocks are for the first."""
-    return blocks | "Number" >> step(_for_first_output, gives=Numbered, shows=shows)
+def with_only_key(blocks: beam.PCollection) -> beam.PCollection:
+    """Keys the blocks for a shuffle or a sink, which can serve several outputs but has only one."""
+    return blocks | "Key" >> beam.Map(_with_only_key)
 
 
-def _for_first_output(block: Block) -> list[Numbered]:
-    return [(0, block)]
-
-
-def without_keys(keyed: beam.PCollection) -> beam.PCollection:
-    return keyed | "DropKeys" >> step(_drop_key, gives=Block)
-
-
-def _drop_key(keyed: tuple[Any, Block]) -> list[Block]:
-    return [keyed[1]]
+def _with_only_key(block: Block) -> KeyedBlock:
+    return ONLY_OUTPUT, block

@@ -1,15 +1,25 @@
-"""How batches cross between workers. A pickled slice would carry its whole parent."""
+"""Coders that send batches between workers. A pickled slice would carry its whole parent."""
 
-from typing import Any, TypeAlias
+import pickle
+from dataclasses import replace
+from typing import TypeAlias, cast
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import byte_strings, from_byte_strings
+from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, payload_bytes
 
+BYTES_CODER = beam.coders.BytesCoder()
+
 _COUNT_BYTES = 8
+
+
+def is_plain_bytes(coder: beam.coders.Coder) -> bool:
+    """Returns whether a user's coder leaves records as they are. A subclass may not."""
+    return type(coder) is beam.coders.BytesCoder
 
 
 class Block:
@@ -21,12 +31,12 @@ class Block:
         self.records = records
 
 
-Numbered: TypeAlias = tuple[int, Block]  # with the number of the output that it is for
-Keyed: TypeAlias = tuple[tuple[int, int], Block]  # and with that of a shard or bucket
+KeyedBlock: TypeAlias = tuple[str, Block]  # with an output key, or a file's path
+NumberedBlock: TypeAlias = tuple[tuple[str, int], Block]  # and with a shard's or bucket's number
 
 
 class BlockCoder(beam.coders.Coder):
-    """The record count, the offsets, and the records' bytes."""
+    """Writes a block as its record count, its offsets, and the records' bytes."""
 
     def encode(self, block: Block) -> bytes:
         offsets, data = byte_strings(block.records)
@@ -51,7 +61,7 @@ class BlockCoder(beam.coders.Coder):
 
 
 class RecordBatchCoder(beam.coders.Coder):
-    """Arrow's own stream format."""
+    """Writes a RecordBatch in Arrow's own stream format."""
 
     def encode(self, batch: pa.RecordBatch) -> bytes:
         sink = pa.BufferOutputStream()
@@ -65,10 +75,26 @@ class RecordBatchCoder(beam.coders.Coder):
     def estimate_size(self, batch: pa.RecordBatch) -> int:
         return int(batch.get_total_buffer_size())
 
-    def to_type_hint(self) -> Any:
-        return pa.RecordBatch
+    def to_type_hint(self) -> type[pa.RecordBatch]:
+        return cast(type, pa.RecordBatch)
+
+
+class BatchCoder(beam.coders.Coder):
+    """Writes a source's rows as a RecordBatch, with their origin beside them."""
+
+    def encode(self, batch: Batch) -> bytes:
+        return pickle.dumps(replace(batch, data=RecordBatchCoder().encode(batch.data)))
+
+    def decode(self, encoded: bytes) -> Batch:
+        batch: Batch = pickle.loads(encoded)
+        return replace(batch, data=RecordBatchCoder().decode(batch.data))
+
+    def estimate_size(self, batch: Batch) -> int:
+        return RecordBatchCoder().estimate_size(batch.data)
+
+    def to_type_hint(self) -> type[Batch]:
+        return Batch
 
 
 beam.coders.registry.register_coder(Block, BlockCoder)
-if isinstance(beam.coders.registry.get_coder(pa.RecordBatch), beam.coders.FastPrimitivesCoder):
-    beam.coders.registry.register_coder(pa.RecordBatch, RecordBatchCoder)
+beam.coders.registry.register_coder(Batch, BatchCoder)

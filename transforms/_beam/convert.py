@@ -1,130 +1,184 @@
-"""Conversions as a pipeline.
+"""Runs a conversion's tasks in a pipeline.
 
-Unless records are shuffled, a task writes its own files. Its rows then cross no GroupByKey, keep
-their order, and give the same bytes on every runner.
+Tasks write their own files. So only tasks and receipts pass through the runner, and no records,
+except in a shuffle on Dataflow.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import DirectOptions
+from apache_beam.pvalue import TaggedOutput
 
-from beam_tfrecord._checks import check_count
-from beam_tfrecord._conversion.tasks import Part, Task
-from beam_tfrecord._errors import OptionError
-from beam_tfrecord._output.publishing import Shard
-from beam_tfrecord.transforms._shuffle import scatter_and_permute, shuffle_blocks
+from beam_tfrecord._conversion.inputs import Input
+from beam_tfrecord._conversion.job import Job, Shuffle
+from beam_tfrecord._conversion.planning import plan_buckets, plan_tasks
+from beam_tfrecord._conversion.receipts import Receipt, publish_job
+from beam_tfrecord._conversion.tasks import RowReader, ScatterRows, Task
+from beam_tfrecord._counting import Count
+from beam_tfrecord._output.shards import Shard
 
-from .coders import Block, Keyed, Numbered
-from .conversion import Conversion
-from .sink import Outputs, finalize, write_blocks
-from .step import step
+from . import counters
+from .applying import with_workarounds
+from .coders import Block, NumberedBlock
+from .deferred import Deferred, known
+from .grouped_shuffle import bucket_count, scatter_and_permute
+from .runners import keeps_buckets_in_files
+from .sink import write_blocks
+from .tagged import apply_tagged
+
+_LOG = logging.getLogger("beam_tfrecord")
 
 
 @dataclass(frozen=True)
-class Job:
-    """Conversions, by name, that share a list of outputs."""
+class Conversion:
+    """A job, as far as it is known while the pipeline is built."""
 
-    conversions: dict[str, Conversion]
+    job: Deferred[Job]
+    # These two are the job's own. They are needed early, because they decide the pipeline's steps.
+    shuffle: Shuffle | None
     shards: int
-    shuffle: bool
-    seed: int | None
+    count: Count = counters.count
 
-    def __post_init__(self) -> None:
-        check_count("seed", self.seed, least=0)
-        if self.seed is not None and not self.shuffle:
-            raise OptionError("A seed has no effect without shuffle=True (--shuffle).")
-
-    @property
-    def outputs(self) -> Outputs:
-        return next(iter(self.conversions.values())).outputs
-
-    def parts(self) -> list[Part]:
-        """Reads and checks what the input says of itself, as planning will."""
-        sources = [conversion.source.get() for conversion in self.conversions.values()]
-        return [part for source in sources for part in source.parts(count_rows=False)]
+    @classmethod
+    def of(cls, job: Job, count: Count = counters.count) -> "Conversion":
+        return cls(known(job), job.shuffle, job.destination.base.names.count, count)
 
 
 class Convert(beam.PTransform):
-    """Runs a job, and returns the paths of all its files."""
+    """Runs a conversion, and returns the paths of all its files. A worker opens the inputs."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, open_inputs: Callable[[], Sequence[Input]], conversion: Conversion) -> None:
         super().__init__()
-        self._job = job
+        self._open_inputs, self._conversion = open_inputs, conversion
 
-    def display_data(self) -> dict[str, Any]:
-        job = self._job
+    def display_data(self) -> dict[str, object]:
+        conversion, job = self._conversion, self._conversion.job
         return {
-            "input": ", ".join(str(conversion.source) for conversion in job.conversions.values()),
-            "output": str(job.outputs),
-            "shards": job.shards,
-            "shuffle": job.shuffle,
+            "output": job.get().destination.base.names.unsharded if job.is_known else str(job),
+            "shards": conversion.shards,
+            "shuffle": conversion.shuffle is not None,
         }
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        job = self._job
-        if job.outputs.is_known:
-            for output in job.outputs.get():
-                output.check_before_work()
-        start = begin.pipeline | "Start" >> beam.Impulse()
-        if not job.shuffle:
-            shards = self._each(start, self._write_in_order)
-        elif _has_one_local_worker(begin.pipeline):
-            # Its runner would hold all the records too, and copy them five times over.
-            shards = start | "ShuffleAndWrite" >> step(_shuffle_and_write, job, shows=self)
+        conversion = self._conversion
+        if conversion.job.is_known:
+            conversion.job.get().destination.refuse_earlier_runs()
+        tasks = (
+            begin.pipeline
+            | "Start" >> beam.Impulse()
+            | "Plan"
+            >> beam.FlatMap(_plan, self._open_inputs, conversion).with_input_types(bytes, Any, Any)
+            | "Distribute" >> beam.GroupByKey()
+        )
+        if conversion.shuffle is None:
+            receipts = tasks | "ConvertAndWrite" >> beam.FlatMap(_run, conversion)
+        elif keeps_buckets_in_files(begin.pipeline.runner):
+            receipts = tasks | ShuffleInFiles(conversion)
         else:
-            knows = all(conversion.knows_its_size for conversion in job.conversions.values())
-            shuffle = scatter_and_permute if knows else shuffle_blocks
-            blocks = shuffle(self._each(start, self._read_for_a_shuffle), job.seed)
-            shards = write_blocks(blocks, job.outputs, job.shards)
-        return finalize(shards, job.outputs)
+            receipts = tasks | ShuffleInRunner(conversion)
+        paths = (
+            receipts
+            | "Gather" >> beam.GroupByKey()
+            | "Publish" >> beam.FlatMap(_publish, conversion)
+        )
+        paths.element_type = str  # As a hint, it would refuse a TimestampedValue at run time.
+        return with_workarounds(self, paths)
 
-    def _each(self, start: beam.PCollection, build: Callable[..., Any]) -> beam.PCollection:
-        results = [
-            build(start, conversion, f"[{name}]" if name else "")
-            for name, conversion in self._job.conversions.items()
-        ]
-        return results[0] if len(results) == 1 else results | "Merge" >> beam.Flatten()
 
-    def _write_in_order(self, start: beam.PCollection, conversion: Conversion, tag: str) -> Any:
-        tasks = self._distribute(start, conversion.tasks_for_files, tag)
-        return tasks | f"ReadEncodeAndWrite{tag}" >> step(_write, conversion)
+class ShuffleInFiles(beam.PTransform):
+    """Runs the tasks of a shuffle that spills its buckets, and gives the last ones' receipts."""
 
-    def _read_for_a_shuffle(self, start: beam.PCollection, conversion: Conversion, tag: str) -> Any:
-        tasks = self._distribute(start, conversion.tasks_for_a_shuffle, tag)
-        gives = Keyed if conversion.knows_its_size else Numbered
-        return tasks | f"ReadAndEncode{tag}" >> step(_blocks, conversion, gives=gives)
+    def __init__(self, conversion: Conversion) -> None:
+        super().__init__()
+        self._conversion = conversion
 
-    def _distribute(self, start: beam.PCollection, plan: Callable[[], list[Task]], tag: str) -> Any:
+    def expand(self, tasks: beam.PCollection) -> beam.PCollection:
         return (
-            start
-            | f"Plan{tag}" >> step(_plan, plan, gives=tuple[int, Any], shows=self)
-            | f"Distribute{tag}" >> beam.GroupByKey()
+            tasks
+            | "ConvertAndScatter" >> beam.FlatMap(_run, self._conversion)
+            | "GatherHandles" >> beam.GroupByKey()
+            | "PlanBuckets" >> beam.FlatMap(_plan_buckets, self._conversion)
+            | "Distribute" >> beam.GroupByKey()
+            | "PermuteAndWrite" >> beam.FlatMap(_run, self._conversion)
         )
 
 
-def _has_one_local_worker(pipeline: beam.Pipeline) -> bool:
-    is_local = type(pipeline.runner).__name__.endswith(("FnApiRunner", "DirectRunner"))
-    return is_local and pipeline.options.view_as(DirectOptions).direct_num_workers == 1
+class ShuffleInRunner(beam.PTransform):
+    """Sends the tasks' records through a GroupByKey, and gives receipts for tasks and shards."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        super().__init__()
+        self._conversion = conversion
+
+    def expand(self, tasks: beam.PCollection) -> beam.PCollection:
+        conversion, shuffle = self._conversion, self._conversion.shuffle
+        assert shuffle is not None
+        if shuffle.folder:
+            _LOG.warning("Dataflow has a shuffle service, so %s is not used.", shuffle.folder)
+        blocks, read = apply_tagged(
+            tasks,
+            "Convert",
+            beam.FlatMap(_read_blocks, conversion),
+            blocks=NumberedBlock,
+            receipts=tuple[int, Receipt],
+        )
+        destination = conversion.job.then(attrgetter("limited_destination"))
+        shards = write_blocks(
+            scatter_and_permute(blocks, shuffle.seed), destination, conversion.shards
+        )
+        written = shards | "Report" >> beam.Map(_shard_receipt)
+        return (read, written) | "Merge" >> beam.Flatten()
 
 
-def _plan(_: bytes, plan: Callable[[], list[Task]]) -> list[tuple[int, Task]]:
-    return [(task.position, task) for task in plan()]
+# Tasks are keyed by their number, so that a GroupByKey spreads them over the workers. Receipts
+# all have this key, so that one gathers them.
+_ALL = 0
 
 
-def _write(group: tuple[int, Iterable[Task]], conversion: Conversion) -> list[Shard]:
-    [task] = group[1]
-    return conversion.write(conversion.records(task))
+def _plan(
+    _: bytes, open_inputs: Callable[[], Sequence[Input]], conversion: Conversion
+) -> list[tuple[int, Task]]:
+    tasks = plan_tasks(open_inputs, conversion.job.get())
+    return [(task.number, task) for task in tasks]
 
 
-def _blocks(group: tuple[int, Iterable[Task]], conversion: Conversion) -> Iterator[Any]:
-    [task] = group[1]
-    for _, index, records in conversion.records(task):
-        yield (index, task.buckets) if conversion.knows_its_size else index, Block(records)
+def _run(
+    group: tuple[int, Iterable[Task]], conversion: Conversion
+) -> Iterator[tuple[int, Receipt]]:
+    for task in group[1]:
+        yield _ALL, task.run(conversion.job.get(), conversion.count)
 
 
-def _shuffle_and_write(_: bytes, job: Job) -> Iterator[Shard]:
-    for conversion in job.conversions.values():
-        yield from conversion.write(conversion.shuffled_records(job.seed))
+def _plan_buckets(
+    group: tuple[int, Iterable[Receipt]], conversion: Conversion
+) -> list[tuple[int, Task]]:
+    tasks = plan_buckets(group[1], conversion.job.get(), conversion.count)
+    return [(task.number, task) for task in tasks]
+
+
+def _publish(group: tuple[int, Iterable[Receipt]], conversion: Conversion) -> Iterator[Any]:
+    for file in publish_job(group[1], conversion.job.get(), conversion.count):
+        # The GroupByKey moved the time to the window's end. A source gives that of its start.
+        yield beam.window.TimestampedValue(file.path, beam.window.MIN_TIMESTAMP)
+
+
+def _read_blocks(group: tuple[int, Iterable[Task]], conversion: Conversion) -> Iterator[Any]:
+    job = conversion.job.get()
+    for task in group[1]:
+        work, rows = task.work, 0
+        if isinstance(work, ScatterRows):  # An input with no rows has no such task.
+            buckets = bucket_count(work.input_bytes, job.sizes.largest_bucket)
+            reader = RowReader(work.input, work.span, job, conversion.count)
+            with job.supervisor.watching():
+                for key, _, records in reader.placed():
+                    yield (key, buckets), Block(records)
+            rows = reader.rows
+        yield TaggedOutput("receipts", (_ALL, task.signed(Receipt(rows))))
+
+
+def _shard_receipt(shard: Shard) -> tuple[int, Receipt]:
+    return _ALL, Receipt(shards=[shard])

@@ -1,7 +1,8 @@
 """Settings that depend on paths which a template learns only when it runs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from apache_beam.options.value_provider import StaticValueProvider, ValueProvider
@@ -9,14 +10,20 @@ from apache_beam.options.value_provider import StaticValueProvider, ValueProvide
 from beam_tfrecord._errors import OptionError
 
 PathOrProvider: TypeAlias = str | os.PathLike[str] | ValueProvider
+_Paths: TypeAlias = "PathOrProvider | Iterable[_Paths]"
 
 _T = TypeVar("_T")
+_U = TypeVar("_U")
 
 
 class Deferred(Generic[_T]):
-    """`build(*paths)`: at once if the paths are known, so that errors come early, else on use."""
+    """The result of `build(*paths)`, where a path may be a ValueProvider or a list of paths.
 
-    def __init__(self, build: Callable[..., _T], *paths: Any) -> None:
+    If every path is known it is built at once, so that errors come early. Otherwise it is built
+    when a worker first needs it.
+    """
+
+    def __init__(self, build: Callable[..., _T], *paths: _Paths) -> None:
         self._build = build
         self._paths = [_listed(path) for path in paths]
         self.is_known = not any(map(_is_runtime_value, self._paths))
@@ -29,12 +36,29 @@ class Deferred(Generic[_T]):
             self._built = [self._build(*map(_resolve, self._paths))]
         return self._built[0]
 
+    def then(self, function: Callable[[_T], _U]) -> "Deferred[_U]":
+        """Returns the deferred result of calling a function on this one's."""
+        return Deferred(partial(_call_on, self, function), *self._paths)
+
     def __str__(self) -> str:
-        """For display data."""
+        """Returns the paths, for display data."""
         return "".join(str(_resolve(path) if self.is_known else path) for path in self._paths)[:500]
 
 
-def _listed(path: Any) -> Any:
+def known(value: _T) -> Deferred[_T]:
+    """Wraps a value that depends on no path."""
+    return Deferred(partial(unchanged, value))
+
+
+def unchanged(value: _T) -> _T:
+    return value
+
+
+def _call_on(deferred: Deferred[_T], function: Callable[[_T], _U], *paths: object) -> _U:
+    return function(deferred.get())
+
+
+def _listed(path: _Paths) -> _Paths:
     if isinstance(path, str | os.PathLike | ValueProvider):
         return path
     if isinstance(path, bytes) or not hasattr(path, "__iter__"):
@@ -42,16 +66,16 @@ def _listed(path: Any) -> Any:
     return [_listed(item) for item in path]
 
 
-def _is_runtime_value(path: Any) -> bool:
+def _is_runtime_value(path: _Paths) -> bool:
     if isinstance(path, list):
         return any(map(_is_runtime_value, path))
     return isinstance(path, ValueProvider) and not isinstance(path, StaticValueProvider)
 
 
-def _resolve(path: Any) -> Any:
+def _resolve(path: _Paths) -> object:
     if isinstance(path, list):
         return list(map(_resolve, path))
-    value = path.get() if isinstance(path, ValueProvider) else path
+    value: Any = path.get() if isinstance(path, ValueProvider) else path
     if value is None:
         raise OptionError(f"The path {path} has no value. Pass it when the job is started.")
     return os.fspath(value)

@@ -10,33 +10,34 @@ from apache_beam.utils.windowed_value import WindowedValue
 
 from beam_tfrecord._arrow.records import BATCH_BYTES
 
-from .step import UnhintedFn
-
+# Resolutions, in microseconds: only elements of the same timestamp may share a list, or any may.
 EXACT_TIMES = 1
 ANY_TIME = 0
 
 
 def batching_resolution(elements: beam.PCollection) -> int:
-    """In the global window times stay exact, since a later step may assign windows by them."""
+    """Returns how far apart the timestamps in one batch may be.
+
+    In the global window they must stay exact, because a later step may assign windows by them.
+    """
     is_global = isinstance(elements.windowing.windowfn, beam.window.GlobalWindows)
     return EXACT_TIMES if is_global else ANY_TIME
 
 
-class GatherFn(UnhintedFn):
-    """Elements share a list only within one span of `resolution` microseconds, if one is given.
+class GatherFn(beam.DoFn):
+    """A base for steps that `convert` many elements at once, in lists of about `limit` bytes.
 
-    What is made of a list gets its window and its earliest timestamp.
+    The elements of a list share a window, and a span of `resolution` microseconds. What is made
+    of the list gets that window and the earliest of their timestamps.
     """
 
-    limit = BATCH_BYTES
-
-    def __init__(self, resolution: int) -> None:
-        self._resolution = resolution
+    def __init__(self, resolution: int, limit: int = BATCH_BYTES) -> None:
+        self._resolution, self._limit = resolution, limit
 
     def size_of(self, element: Any) -> int:
         raise NotImplementedError
 
-    def convert(self, elements: list[Any]) -> Iterable[Any]:
+    def convert(self, elements: list[Any]) -> Iterable[object]:
         raise NotImplementedError
 
     def start_bundle(self) -> None:
@@ -59,7 +60,7 @@ class GatherFn(UnhintedFn):
             self._window, self._micros = window, micros
         self._current.append(element)
         self._bytes += self.size_of(element)
-        return self.finish_bundle() if self._bytes >= self.limit else ()
+        return self.finish_bundle() if self._bytes >= self._limit else ()
 
     def finish_bundle(self) -> Iterable[Any]:
         groups = self._groups

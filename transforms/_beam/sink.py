@@ -1,151 +1,130 @@
-"""The steps that write blocks to shards and publish them, for one output or several."""
+"""The steps that write a collection of blocks to shards, and publish those."""
 
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._kernels import framing
-from beam_tfrecord._output.publishing import Output, Shard, ShardWriter, publish
+from beam_tfrecord._output.destination import Destination
+from beam_tfrecord._output.publishing import publish
+from beam_tfrecord._output.shards import Placed, Shard, ShardWriter, write_shards
 
-from .coders import Block, Keyed, Numbered
+from .coders import Block, KeyedBlock, NumberedBlock
 from .counters import count
 from .deferred import Deferred
-from .step import UnhintedFn, step
-
-Outputs: TypeAlias = Deferred[list[Output]]
 
 
-def write_blocks(blocks: beam.PCollection, outputs: Outputs, shards: int) -> beam.PCollection:
-    """From `(output number, block)` to staged shards: so many for each output, or one a bundle."""
+def write_blocks(
+    blocks: beam.PCollection, destination: Deferred[Destination], shards: int
+) -> beam.PCollection:
+    """Writes keyed blocks to staged shards: so many for each key, or with 0, one per bundle."""
     if not shards:
-        return blocks | "Write" >> step(_WriteBundlesFn(outputs))
-    return deal(blocks, shards) | "Write" >> step(_write_group, outputs)
+        return blocks | "Write" >> beam.ParDo(_WriteBundlesFn(destination))
+    return deal(blocks, shards) | "Write" >> beam.FlatMap(
+        _write_group, destination
+    ).with_input_types(Any, Any)
 
 
 def deal(blocks: beam.PCollection, shards: int, to_every_shard: bool = False) -> beam.PCollection:
-    """Groups blocks by `(output number, shard number)`."""
+    """Shares out keyed blocks evenly, and groups them by key and shard number."""
     return (
         blocks
-        | "Deal" >> step(_DealFn(shards, to_every_shard), gives=Keyed)
+        | "Deal" >> beam.ParDo(_DealFn(shards, to_every_shard))
         | "GroupByShard" >> beam.GroupByKey()
     )
 
 
-def finalize(shards: beam.PCollection, outputs: Outputs) -> beam.PCollection:
-    """Runs once, when every shard is whole and even if there is none. Gives the final paths."""
-    once = shards.pipeline | "Once" >> beam.Impulse()
-    return once | "Finalize" >> step(
-        _finalize, outputs, side_input=beam.pvalue.AsIter(shards), gives=str
+def finalize(shards: beam.PCollection, destination: Deferred[Destination]) -> beam.PCollection:
+    """Publishes the shards once all are whole, even if there is none, and gives their paths."""
+    return (
+        shards.pipeline
+        | "Once" >> beam.Impulse()
+        | "Finalize" >> beam.ParDo(_FinalizeFn(destination), beam.pvalue.AsIter(shards))
     )
 
 
-def _finalize(_: bytes, outputs: Outputs, shards: Iterable[Any]) -> list[str]:
-    return publish_and_count(outputs.get(), shards)
+class _FinalizeFn(beam.DoFn):
+    def __init__(self, destination: Deferred[Destination]) -> None:
+        self._destination = destination
+
+    def process(self, _: bytes, shards: Iterable[Shard]) -> list[str]:
+        return [file.path for file in publish(self._destination.get(), shards, count)]
 
 
-def publish_and_count(outputs: list[Output], shards: Iterable[Shard]) -> list[str]:
-    paths = publish(outputs, list(shards))
-    count("files_written", len(paths))
-    return paths
+def _write_group(
+    group: tuple[tuple[str, int], Iterable[Block]], destination: Deferred[Destination]
+) -> list[Shard]:
+    (key, number), blocks = group
+    placed = (Placed(key, number, block.records) for block in blocks)
+    return write_shards(placed, destination.get(), count)
 
 
-def write_counted(writer: ShardWriter, records: Records) -> None:
-    writer.write(records)
-    count("batches_written")
-    count("records_written", len(records))
-
-
-def close_counted(writer: ShardWriter) -> list[Shard]:
-    shards = writer.close()
-    count("bytes_before_compression", sum(shard.framed_bytes for shard in shards))
-    count("bytes_after_compression", sum(shard.size for shard in shards))
-    return shards
-
-
-@contextmanager
-def abandoning(writers: Iterable[ShardWriter]) -> Iterator[None]:
-    """If the block fails, the writers' unfinished files go."""
-    try:
-        yield
-    except BaseException:
-        for writer in writers:
-            writer.abandon()
-        raise
-
-
-def write_all(writer: ShardWriter, blocks: Iterable[Block]) -> list[Shard]:
-    with abandoning([writer]):
-        for block in blocks:
-            write_counted(writer, block.records)
-        return close_counted(writer)
-
-
-def _write_group(group: tuple[tuple[int, int], Iterable[Block]], outputs: Outputs) -> list[Any]:
-    (index, shard), blocks = group
-    return write_all(ShardWriter(outputs.get()[index], index, shard), blocks)
-
-
-def check_shard_count(output: Output, planned: int) -> None:
-    if output.names.count != planned:
+def check_shard_count(destination: Destination, planned: int) -> None:
+    """Refuses a path, given at run time, whose `@N` differs from what the graph was built for."""
+    names = destination.base.names
+    if names.count != planned:
         raise OptionError(
-            f"{output.names.unsharded}: a shard count in a path that is given at run time "
+            f"{names.unsharded}: a shard count in a path that is given at run time "
             "comes too late.\n"
             "Pass num_shards when the pipeline is built."
         )
 
 
-class _WriteBundlesFn(UnhintedFn):
-    def __init__(self, outputs: Outputs) -> None:
-        self._outputs = outputs
-        self._writers: dict[int, ShardWriter] = {}
+class _WriteBundlesFn(beam.DoFn):
+    def __init__(self, destination: Deferred[Destination]) -> None:
+        self._destination = destination
+        self._writer: ShardWriter | None = None
 
     def start_bundle(self) -> None:
         self.teardown()  # The last bundle may have failed in another step.
 
-    def process(self, numbered: Numbered) -> None:
-        index, block = numbered
-        if index not in self._writers:
-            output = self._outputs.get()[index]
-            check_shard_count(output, 0)
-            self._writers[index] = ShardWriter(output, index)
-        with abandoning(self._writers.values()):
-            write_counted(self._writers[index], block.records)
+    def process(self, keyed: KeyedBlock) -> Iterable[Shard]:
+        if self._writer is None:
+            check_shard_count(self._destination.get(), 0)
+            self._writer = ShardWriter(self._destination.get(), count)
+            self._position = time.time_ns()  # Files are numbered in the order they were begun.
+        key, block = keyed
+        with self._writer:
+            self._writer.write(Placed(key, self._position, block.records))
+        return ()
 
-    def finish_bundle(self) -> Iterator[Any]:
-        with abandoning(self._writers.values()):
-            shards = [shard for writer in self._writers.values() for shard in close_counted(writer)]
-        self._writers = {}
-        return map(GlobalWindows.windowed_value_at_end_of_window, shards)
+    def finish_bundle(self) -> Iterable[Any]:
+        if self._writer is None:
+            return ()
+        with self._writer:
+            return list(map(GlobalWindows.windowed_value_at_end_of_window, self._writer.close()))
 
     def teardown(self) -> None:
-        for writer in self._writers.values():
-            writer.abandon()
-        self._writers = {}
+        if self._writer is not None:
+            self._writer.abandon()
+        self._writer = None
 
 
-class _DealFn(UnhintedFn):
-    """Cuts each block into a run for each shard. The odd records go round, to keep shards even."""
+class _DealFn(beam.DoFn):
+    """Cuts each block into a run for each shard.
+
+    The shards take turns at getting the records that are left over, which keeps them even.
+    """
 
     def __init__(self, shards: int, to_every_shard: bool) -> None:
         self._shards, self._to_every_shard = shards, to_every_shard
 
     def start_bundle(self) -> None:
-        self._next: dict[int, int] = {}
+        self._next: dict[str, int] = {}
 
-    def process(self, numbered: Numbered) -> Iterator[Keyed]:
-        index, block = numbered
-        size, odd = divmod(len(block.records), self._shards)
-        if index not in self._next:  # It differs between bundles, but not between runs.
-            self._next[index] = framing.masked_crc(block.records[0].as_buffer()) % self._shards
-        first = self._next[index]
-        self._next[index] = (first + odd) % self._shards
+    def process(self, keyed: KeyedBlock) -> Iterator[NumberedBlock]:
+        key, block = keyed
+        size, left_over = divmod(len(block.records), self._shards)
+        if key not in self._next:  # A checksum differs between bundles, but not between runs.
+            self._next[key] = framing.masked_crc(block.records[0].as_buffer()) % self._shards
+        first = self._next[key]
+        self._next[key] = (first + left_over) % self._shards
         start = 0
-        for turn in range(self._shards if size or self._to_every_shard else odd):
-            end = start + size + (turn < odd)
-            yield (index, (first + turn) % self._shards), Block(block.records[start:end])
+        for turn in range(self._shards if size or self._to_every_shard else left_over):
+            end = start + size + (turn < left_over)
+            yield (key, (first + turn) % self._shards), Block(block.records[start:end])
             start = end

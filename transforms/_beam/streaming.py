@@ -6,31 +6,34 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.transforms import trigger
-from apache_beam.utils.timestamp import Duration
+from apache_beam.utils.timestamp import Duration, Timestamp
 
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import new_token
-from beam_tfrecord._output.publishing import Output, ShardWriter
+from beam_tfrecord._output.destination import Destination, Output
+from beam_tfrecord._output.publishing import publish
+from beam_tfrecord._output.shards import Placed, write_shards
 
-from .blocks import numbered, to_blocks
+from .blocks import to_blocks, with_only_key
 from .coders import Block
+from .counters import count
+from .deferred import Deferred
 from .gather import ANY_TIME
-from .sink import Outputs, check_shard_count, deal, publish_and_count, write_all
-from .step import UnhintedFn, step
+from .sink import check_shard_count, deal
 
 _UTC_FORMAT = "%Y-%m-%dT%H-%M-%S"
 
 
 def write_windows(
     records: beam.PCollection,
-    outputs: Outputs,
+    destination: Deferred[Destination],
     shards: int,
     frequency: float | None,
-    shows: beam.PTransform,
 ) -> beam.PCollection:
-    if outputs.is_known:
-        _with_window_placeholder(outputs.get()[0].names)
+    """Writes and publishes each window's shards, and gives their paths."""
+    if destination.is_known:  # Checks the template now.
+        _with_window_placeholder(destination.get().base.names)
     if frequency:
         blocks = to_blocks(records, Duration.of(frequency).micros) | "Window" >> beam.WindowInto(
             beam.window.FixedWindows(frequency),
@@ -43,8 +46,8 @@ def write_windows(
         )
     else:
         blocks = to_blocks(records, ANY_TIME)
-    groups = deal(numbered(blocks, shows), shards or 1, to_every_shard=True)
-    return groups | "Write" >> step(_WriteWindowFn(outputs, shards), gives=str)
+    groups = deal(with_only_key(blocks), shards or 1, to_every_shard=True)
+    return groups | "Write" >> beam.ParDo(_WriteWindowFn(destination, shards))
 
 
 def _with_window_placeholder(names: ShardNames) -> str:
@@ -57,32 +60,35 @@ def _with_window_placeholder(names: ShardNames) -> str:
     return f"-W{names.template}"
 
 
-def _utc(time: Any) -> str:
-    """As Beam writes it, but windows within one second must not share a name."""
+def _utc(time: Timestamp) -> str:
+    """Formats a time as Beam does, but keeps any fraction of a second, so that names differ."""
     moment = time.to_utc_datetime()
     return str(moment.strftime(_UTC_FORMAT + (".%f" if moment.microsecond else "")))
 
 
-class _WriteWindowFn(UnhintedFn):
-    """Each shard publishes itself: a retry has the same records, so it writes the same file."""
+class _WriteWindowFn(beam.DoFn):
+    """Writes one shard of one window, and publishes it without waiting for the others.
 
-    def __init__(self, outputs: Outputs, shards: int) -> None:
-        self._outputs, self._shards = outputs, shards
+    That is safe because a retry gets the same records, and so writes the same file.
+    """
+
+    def __init__(self, destination: Deferred[Destination], shards: int) -> None:
+        self._destination, self._shards = destination, shards
 
     def process(
         self,
-        group: tuple[tuple[int, int], Iterable[Block]],
+        group: tuple[tuple[str, int], Iterable[Block]],
         window: Any = beam.DoFn.WindowParam,
         pane: Any = beam.DoFn.PaneInfoParam,
     ) -> list[str]:
-        (_, shard), blocks = group
-        [output] = self._outputs.get()
-        check_shard_count(output, self._shards)
-        output = self._for_pane(output, window, pane.index, shard)
+        (key, shard), blocks = group
+        check_shard_count(self._destination.get(), self._shards)
+        own = Destination(self._for_pane(self._destination.get().base, window, pane.index, shard))
         try:
-            return publish_and_count([output], write_all(ShardWriter(output, 0, 0), blocks))
+            written = write_shards((Placed(key, 0, block.records) for block in blocks), own, count)
+            return [file.path for file in publish(own, written, count)]
         finally:
-            output.discard_staging()
+            own.discard_staging()
 
     def _for_pane(self, output: Output, window: Any, pane: int, shard: int) -> Output:
         # A later firing of a window must not replace the files of an earlier one.

@@ -16,11 +16,10 @@ import tensorflow as tf
 import zstandard
 
 import beam_tfrecord as bt
-from beam_tfrecord._codecs import zstd
 from beam_tfrecord._tfrecord.index import write_index
 from beam_tfrecord._tfrecord.ranges import split_file
 from beam_tfrecord._tfrecord.reader import Reader
-from helpers import ROOT, SUFFIXES, by_tensorflow, flip, frame, header, parquet, save
+from helpers import ROOT, SUFFIXES, by_tensorflow, flip, frame, header, parquet, save, zstd_frames
 
 THREE = [b"first record", b"second", b"third, and last"]
 STARTS = [0, 28, 50, 81]
@@ -35,7 +34,9 @@ def salvage(pattern):
     return read(pattern, on_damage=losses.append), losses
 
 
-def ours(path, records=THREE):
+def ours(path, records=THREE, frame_bytes=None):
+    if frame_bytes and path.endswith(".zst"):
+        return Path(save(path, zstd_frames(records, frame_bytes))).read_bytes()
     with bt.TFRecordWriter(path) as writer:
         writer.write_batch(records)
     return Path(path).read_bytes()
@@ -209,9 +210,8 @@ def test_every_cut_inside_a_record_is_placed():
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES[1:])
-def test_a_compressed_file_cut_at_any_byte_is_damaged(suffix, monkeypatch):
-    monkeypatch.setattr(zstd, "FRAME_BYTES", 1)  # So that a cut can fall between frames.
-    data = ours("x" + suffix)
+def test_a_compressed_file_cut_at_any_byte_is_damaged(suffix):
+    data = ours("x" + suffix, frame_bytes=1)  # So that a cut can fall between zstd frames.
     for size in range(1, len(data)):
         with pytest.raises(bt.DamageError, match=r"record \d, offset \d+"):
             read(save("x" + suffix, data[:size]))
@@ -260,9 +260,8 @@ def test_skipping_goes_on_after_a_zeroed_stretch():
     assert (found, loss.record) == (records[:100] + records[136:], 100)
 
 
-def test_skipping_goes_on_after_a_damaged_zstd_frame(monkeypatch):
-    monkeypatch.setattr(zstd, "FRAME_BYTES", 1)
-    data = ours("x.zst")
+def test_skipping_goes_on_after_a_damaged_zstd_frame():
+    data = ours("x.zst", frame_bytes=1)
     records, [loss] = salvage(save("x.zst", flip(data, data.index(data[:4], 4))))
     assert (records, loss.record, loss.offset) == (THREE[::2], 1, STARTS[1])
 
@@ -291,10 +290,9 @@ NESTED = [frame([b"%d" % number] * (number % 4)) for number in range(200)]
 
 
 @pytest.mark.parametrize("how", ["walk", "index", "zstd"])
-def test_each_record_comes_once_at_every_split_size(how, monkeypatch):
-    monkeypatch.setattr(zstd, "FRAME_BYTES", 100)
+def test_each_record_comes_once_at_every_split_size(how):
     path = "x.zst" if how == "zstd" else "x"
-    size = len(ours(path, NESTED))
+    size = len(ours(path, NESTED, frame_bytes=100))
     if how == "index":
         write_index(bt.read_record_batches(path), "x.idx")
     for split_bytes in [*range(1, 130, 3), 1000, 4000]:
@@ -322,18 +320,16 @@ def test_a_stale_index_is_ignored_with_a_warning(index, caplog):
     assert "The index is ignored" in caplog.text
 
 
-def test_zstd_that_others_wrote_or_joined_is_not_split(monkeypatch):
-    monkeypatch.setattr(zstd, "FRAME_BYTES", 100)
-    for data in (ours("x.zst", NESTED) * 2, zstandard.compress(frame(NESTED)) * 9):
+def test_zstd_that_others_wrote_or_joined_is_not_split():
+    for data in (zstd_frames(NESTED, 100) * 2, zstandard.compress(frame(NESTED)) * 9):
         assert len(split_file(save("y.zst", data), len(data), "auto", 10)) == 1
 
 
 @pytest.mark.parametrize("workers", [2, 3, 7])
-def test_workers_shares_hold_each_record_once_and_are_about_even(workers, monkeypatch):
-    monkeypatch.setattr(zstd, "FRAME_BYTES", 100)
+def test_workers_shares_hold_each_record_once_and_are_about_even(workers):
     records = [b"%06d" % number for number in range(4000)]
     for number, suffix in enumerate([".gz", "", ".zst", ".snappy"]):
-        ours(f"part-{number}{suffix}", records[number::4])
+        ours(f"part-{number}{suffix}", records[number::4], frame_bytes=100)
     shares = [read("part-*", worker_index=index, worker_count=workers) for index in range(workers)]
     assert sorted(record for share in shares for record in share) == records
     assert max(map(len, shares)) < 1.3 * min(map(len, shares))

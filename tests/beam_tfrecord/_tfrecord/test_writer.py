@@ -14,8 +14,7 @@ import zstandard
 from apache_beam.io.filesystem import CompressionTypes
 
 import beam_tfrecord as bt
-from beam_tfrecord._codecs import zstd
-from helpers import SUFFIXES, by_tensorflow, collect, frame, tree
+from helpers import SUFFIXES, by_tensorflow, collect, frame, save, tree, zstd_frames
 
 RNG = random.Random(0)
 # Several compression jobs: some compress, and some are stored.
@@ -119,13 +118,12 @@ def test_zstd_is_frames_of_whole_records_with_the_standard_table():
     assert found == RECORDS
 
 
-def test_no_zstd_frame_ends_where_beam_stops_reading(monkeypatch):
-    monkeypatch.setattr(zstd, "FRAME_BYTES", 1)
-    monkeypatch.setattr(zstd, "BEAM_READ_BYTES", 16)
+def test_no_zstd_frame_ends_where_beam_stops_reading():
     for count in range(1, 40):
         records = [RNG.randbytes(size) for size in range(count)]
-        assert all(end % 16 for end, _, _ in seekable_frames(write("x.zst", records)))
-        assert list(bt.read_records("x.zst")) == records
+        data = zstd_frames(records, frame_bytes=1, beam_read_bytes=16)
+        assert all(end % 16 for end, _, _ in seekable_frames(data))
+        assert list(bt.read_records(save("x.zst", data))) == records
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

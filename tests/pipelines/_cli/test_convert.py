@@ -1,5 +1,4 @@
 import fcntl
-import gzip
 import json
 import os
 import pty
@@ -8,7 +7,6 @@ import struct
 import subprocess
 import sys
 import termios
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -19,25 +17,18 @@ import tensorflow as tf
 
 import beam_tfrecord as bt
 import oracle
-from beam_tfrecord.pipelines._cli import main
-from helpers import COMMAND, by_tensorflow, command, flip, frame, parquet, save, tree
-
-
-@pytest.fixture
-def cli(capsys):
-    """Runs the command in this process, which spares Beam's import. Gives code, output, errors."""
-
-    def run(line, *more):
-        capsys.readouterr()
-        return main([*line.split(), *map(str, more)]), *capsys.readouterr()
-
-    return run
-
-
-def examples(path, **columns):
-    with bt.TFRecordWriter(path) as writer:
-        writer.write_batch(bt.encode_examples(pa.table(columns)))
-    return path
+from helpers import (
+    COMMAND,
+    by_tensorflow,
+    command,
+    distributed_input,
+    examples,
+    flip,
+    frame,
+    parquet,
+    save,
+    tree,
+)
 
 
 def test_the_taxi_file_converts_and_tensorflow_reads_every_value(testdata):
@@ -138,6 +129,8 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
         ("x.parquet o/x --split a=1 --split-key nope", 'split key "nope" is not a feature'),
         ("x.parquet o/x --split-key id", "no effect without"),
         ("x.parquet o/x@2 --max-bytes-per-shard 1MB", "contradict"),
+        ("x.parquet o/x --shuffle-folder s", "no effect without shuffle"),
+        ("x.parquet text.csv/x --direct_running_mode multi_processing", "Not a directory"),
         ("x.parquet o/x --null-items 0", "COLUMN=VALUE"),
         ("x.parquet o/x --runner DaskRunner", "DaskRunner is not supported"),
         ("x.parquet o/x --runner NoSuchRunner --sdk_container_image x", "The job failed"),
@@ -225,6 +218,56 @@ def test_a_rerun_does_not_read_its_own_output_but_may_reshard_in_place(cli):
     assert cli("convert d/all-* d/all@2.gz --overwrite")[1].startswith("Wrote 2 rows to 2 files")
 
 
+def test_local_files_convert_without_beam_or_pandas():
+    script = """
+import sys
+from beam_tfrecord.pipelines._cli import main
+assert main(["convert", "x.parquet", "o/x.gz", "--shuffle", "--split=a=1,b=1"]) == 0
+assert main(["convert", "o", "--", "y@2.zst"]) == 0
+assert not {"apache_beam", "pandas", "tensorflow"} & set(sys.modules)
+"""
+    parquet("x.parquet", {"a": [1, 2], "text": ["x", None], "list": [[1.5], []]})
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--shards 3", "--max-records-per-shard 7000", "--split a=3,b=1 --shuffle --seed 5"],
+)
+def test_threads_and_beam_write_the_same_bytes(cli, flags):
+    folder, _ = distributed_input()
+
+    def files(line, output):
+        assert cli(f"convert {line} {output}/x.gz {flags}")[0] == 0
+        return {name: Path(output, name).read_bytes() for name in tree(output)}
+
+    assert files(folder, "threads") == files(f"{folder} --runner FnApiRunner", "beam") != {}
+    assert files("threads", "again") == files("--direct_num_workers 2 threads", "beam-again")
+
+
+@pytest.mark.parametrize("flags", ["", "--runner FnApiRunner"])
+def test_input_is_listed_once_and_a_footer_is_read_to_plan_and_to_convert(cli, flags, monkeypatch):
+    for name in "abc":
+        parquet(f"in/{name}.parquet", {"id": [1]})
+    listed, opened, scandir, parquet_file = [], [], os.scandir, pq.ParquetFile
+
+    class Counted(parquet_file):
+        def __init__(self, source, *, metadata=None, **options):
+            opened.extend([source] if metadata is None else [])
+            super().__init__(source, metadata=metadata, **options)
+
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    monkeypatch.setattr(pq, "ParquetFile", Counted)
+    assert cli(f"convert in o/x {flags}")[0] == 0
+    assert listed.count(os.path.realpath("in")) == 1 and len(opened) == 2 * 3
+
+
+def test_a_missing_split_key_in_records_is_named_with_its_file(cli):
+    examples("a", id=[1, 2]), examples("b", id=[3, 4, None])
+    errors = cli("convert a b o/x --split x=1,y=1 --split-key id")[2]
+    assert errors.startswith('beam-tfrecord: b: split key "id", record 2: it is missing')
+
+
 def test_a_terminal_gets_a_progress_bar():
     leader, follower = pty.openpty()
     fcntl.ioctl(follower, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
@@ -301,114 +344,3 @@ def test_sequence_examples_on_the_command_line(cli):
     )
     assert cli("convert s@1 back.parquet")[0] == 0
     assert pq.read_table("back.parquet").to_pydict() == table.to_pydict()
-
-
-def test_head_is_json_lines_that_cannot_steer_a_terminal(cli):
-    examples(
-        "a", **{"t\x1b": ["é\x1b[2J\x7f\x9b\u202e"], "raw": [b"\x8d"], "f": [[0.1, float("nan")]]}
-    )
-    save("b", frame([b"\xff\x00", b"plain text", b"unread"]))
-    code, output, _ = cli("head a b -n 3")
-    assert code == 0 and output.replace("\n", "").isprintable()
-    assert list(map(json.loads, output.splitlines())) == [
-        {"f": [0.1, "NaN"], "raw": [{"base64": "jQ=="}], "t\x1b": ["é\x1b[2J\x7f\x9b\u202e"]},
-        {"base64": "/wA="},
-        "plain text",
-    ]
-
-
-def test_count_and_inspect(cli):
-    examples("a.gz", x=[[1], None, [1, 2, 3]], y=[1.0] * 3), examples("b.zst", y=["text"])
-    assert cli("count a.gz b.zst")[1] == "4\n"
-    assert [file["records"] for file in json.loads(cli("count * --json")[1])["files"]] == [3, 1]
-    report = json.loads(cli("inspect * --json")[1])
-    assert report["files"][0] == {
-        "path": "a.gz",
-        "codec": "gzip",
-        "records": 3,
-        "bytes": os.path.getsize("a.gz"),
-        "uncompressed_bytes": len(gzip.decompress(Path("a.gz").read_bytes())),
-        "tensorflow": {"readable": True, "compression_type": "GZIP", "reason": None},
-    }
-    keys = "name", "kind", "present", "min_length", "max_length"
-    assert [tuple(map(item.get, keys)) for item in report["features"]] == [
-        ("x", "int64", 2, 1, 3),
-        ("y", "bytes/float", 4, 1, 1),
-    ]
-    assert "no: it lacks zstd" in cli("inspect b.zst")[1]
-    assert (
-        "No features are listed: raw: record 1"
-        in cli("inspect", save("raw", frame([b"", b"\xff"])))[1]
-    )
-
-
-def test_inspect_is_right_about_tensorflow(cli, testdata):
-    records = [bytes(300_000), b"x"]
-    for suffix in ("", ".gz", ".zlib", ".snappy"):
-        with bt.TFRecordWriter(f"good{suffix}") as writer:
-            writer.write_batch(records)
-    tf.data.experimental.TFRecordWriter("large-block", "SNAPPY").write(
-        tf.data.Dataset.from_tensor_slices(records)
-    )
-    save("two.zlib", zlib.compress(frame(records)) * 2)
-    save("three.gz", b"".join(map(gzip.compress, [frame([b"a"] * 5), b"", frame([b"b"] * 5)])))
-    save("spark", (testdata / "hadoop" / "10x100.snappy").read_bytes())
-    for file in json.loads(cli("inspect . --json")[1])["files"]:
-        try:
-            found = by_tensorflow(file["path"], file["codec"].upper().replace("NONE", ""))
-        except tf.errors.OpError:
-            found = None
-        assert (
-            file["tensorflow"]["readable"]
-            == (found == list(bt.read_records(file["path"])))
-            == ("good" in file["path"])
-        )
-
-
-def test_verify_lists_all_damage_and_missing_shards(cli):
-    data = frame([b"a"] * 4)
-    for number in (0, 1, 3):
-        save(f"x-0000{number}-of-00004", data)
-    assert cli("verify x-00001-of-00004")[:2] == (0, "OK; 4 good records in 1 file\n")
-    save("x-00003-of-00004", flip(flip(data, 12), 34)[:-1])
-    for pattern in ("x@4", "x-*"):
-        code, output, _ = cli("verify", pattern)
-        assert code == 1
-        assert [line.split(": ")[:2] for line in output.splitlines()] == [
-            ["x-00002-of-00004 is missing."],
-            *(
-                ["x-00003-of-00004", f"record {record}, offset {17 * record}"]
-                for record in (0, 2, 3)
-            ),
-            ["FAILED", "4 problems; 9 good records in 3 files"],
-        ]
-
-
-def test_index_writes_dalis_lines_and_then_shows_a_cut_between_records(cli):
-    save("x.tfrecord", frame([b"a", b"", b"ccc"]))
-    assert cli("index x.tfrecord")[0] == cli("verify .")[0] == 0
-    assert Path("x.tfrecord.idx").read_text() == "0 17\n17 16\n33 19\n"
-    save("x.tfrecord", frame([b"a", b""]))
-    assert "lists 3 records" in cli("verify x.tfrecord")[1]
-    assert "only an uncompressed file" in cli("index", examples("y.gz", a=[1]))[2]
-    assert "would replace the file itself" in cli("index x.tfrecord -o ./x.tfrecord")[2]
-    assert tree() == ["x.tfrecord", "x.tfrecord.idx", "y.gz"]
-
-
-def test_looking_at_local_files_loads_neither_beam_nor_tensorflow():
-    script = """
-import sys
-from beam_tfrecord.pipelines._cli import main
-assert not any(main([name, "x"]) for name in ("head", "count", "inspect", "index", "verify"))
-assert not {"apache_beam", "tensorflow"} & set(sys.modules)
-"""
-    examples("x", a=[1])
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_a_closed_pipe_is_no_error_message():
-    examples("x", a=range(100_000))
-    result = subprocess.run(
-        f"{COMMAND} head -n 100000 x | head -n 1", shell=True, capture_output=True, text=True
-    )
-    assert (result.stdout, result.stderr) == ('{"a": [0]}\n', "")

@@ -1,9 +1,9 @@
 import datetime
 import glob
+from functools import partial
 from pathlib import Path
 
 import apache_beam as beam
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,18 +13,16 @@ import pytest
 import beam_tfrecord as bt
 import oracle
 from beam_tfrecord._arrow.records import BATCH_BYTES
-from beam_tfrecord._conversion.tasks import Part, positioned, tasks_by_shard
-from beam_tfrecord._sources.table import ParquetSource
-from beam_tfrecord.transforms._beam import conversion as _conversion
+from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._sources.formats import PARQUET
+from beam_tfrecord._sources.table_reader import TableReader
 from helpers import (
     ARROW,
-    by_tensorflow,
     collect,
     flip,
     frame,
     needs_arrow,
     parquet,
-    run,
     save,
     tree,
 )
@@ -44,10 +42,6 @@ def convert(pattern, output="o/x", **options):
 
 def converted(pattern, **options):
     return list(map(oracle.values, bt.read_records(convert(pattern, **options))))
-
-
-def ids(path):
-    return [oracle.values(record)["id"][0] for record in bt.read_records(path)]
 
 
 def test_folders_give_columns_and_lose_nothing():
@@ -80,13 +74,14 @@ def test_columns_and_filters():
     assert rows(path, ["a.b", "id"], pc.field("id") == 7) == [{"a.b": {"c": 1}, "id": 7}]
     assert len(rows(path, ["id"], [("x", "!=", 1.0)])) == 500
     assert rows(path, ["id"], [[("id", "<", 1)], [("id", "in", [999])]]) == [{"id": 0}, {"id": 999}]
-    assert len(ParquetSource(path, filter=pc.field("id") >= 850).parts(count_rows=False)) == 2
+    reader = TableReader(PARQUET, condition=pc.field("id") >= 850)
+    assert [part.piece for part in reader.open(match_files(path), len).parts] == [8, 9]
     for options, message in [
         ({"columns": ["ID"]}, 'Did you mean "id"'),
-        ({"filters": [("y", "=", 1)]}, "does not fit"),
+        ({"filters": [("y", "=", 1)]}, r"does not fit the columns: No match for .*\(y\)\. "),
         ({"filters": [("id", "=", "x")]}, "does not fit"),
     ]:
-        with pytest.raises(Exception, match=message):
+        with pytest.raises(bt.OptionError, match=message):
             rows(path, **options)
 
 
@@ -104,7 +99,7 @@ def test_a_feature_of_two_kinds_names_both_files_unless_it_is_cast():
     parquet("d/a.parquet", {"x": [1]}), parquet("d/b.parquet", {"x": [1.5]})
     for job in (rows, convert):
         with pytest.raises(
-            Exception, match=r'"x" would be int64 from d/a\.parquet .* float from d/b\.parquet'
+            bt.DataError, match=r'"x" would be int64 from d/a\.parquet .* float from d/b\.parquet'
         ):
             job("d")
     assert tree() == ["d/a.parquet", "d/b.parquet"]
@@ -150,7 +145,7 @@ def test_a_filter_works_beside_view_columns_and_its_mistakes_are_its_own():
     )
     assert rows(path, ["text"], [("id", "!=", 2)]) == [{"text": "a"}, {"text": "c"}]
     for filters in ([("t", ">", datetime.datetime(1970, 1, 1))], pc.field("id")):
-        with pytest.raises(Exception, match="does not fit the columns"):
+        with pytest.raises(bt.OptionError, match="does not fit the columns"):
             rows(path, filters=filters)
 
 
@@ -168,7 +163,7 @@ def test_a_wrong_page_checksum_names_the_file():
         "write_statistics": False,
     }
     data = Path(parquet("x.parquet", {"a": ["needle"]}, **options)).read_bytes()
-    with pytest.raises(Exception, match=r"x\.parquet: cannot read it as Parquet: .*CRC"):
+    with pytest.raises(bt.DataError, match=r"x\.parquet: cannot read it as Parquet: .*CRC"):
         convert(save("x.parquet", flip(data, data.index(b"needle"))))
 
 
@@ -182,7 +177,7 @@ def test_a_wrong_page_checksum_names_the_file():
     ],
 )
 def test_a_file_that_is_not_parquet_is_called_what_it_is(data, message):
-    with pytest.raises(Exception, match=rf"x\.parquet: .*{message}"):
+    with pytest.raises(bt.DataError, match=rf"x\.parquet: .*{message}"):
         rows(save("x.parquet", data))
 
 
@@ -191,9 +186,37 @@ def test_an_error_names_the_file_and_its_row(options):
     tags = [[1]] * 1042 + [[None]] + [[1]] * 500
     parquet("clicks/part-3.parquet", {"id": range(1543), "tags": tags}, row_group_size=1000)
     with pytest.raises(
-        Exception, match=r'clicks/part-3\.parquet: column "tags", row 1042: a list holds a null'
+        bt.DataError, match=r'clicks/part-3\.parquet: column "tags", row 1042: a list holds a null'
     ):
         convert("clicks", **options)
+
+
+def test_an_error_straight_after_reading_names_the_file_and_its_row_and_no_later_one_does():
+    path = parquet("x.parquet", {"tags": [[1]] * 42 + [[None]]}, row_group_size=10)
+    read, reverse = partial(bt.ReadParquetBatches, path), beam.Map(lambda batch: batch[::-1])
+    with pytest.raises(bt.DataError, match=r'^x\.parquet: column "tags", row 42: '):
+        collect(lambda root: root | read() | bt.RecordBatchToExamples())
+    with pytest.raises(bt.DataError, match=r'^column "tags", row 0: '):
+        collect(lambda root: root | read() | reverse | bt.RecordBatchToExamples())
+
+
+def test_batches_have_their_files_metadata_and_nothing_of_ours():
+    table = pa.table({"a": [1]}).replace_schema_metadata({"owner": "ads"})
+    [batch] = batches(parquet("x.parquet", table))
+    assert batch.schema.metadata == {b"owner": b"ads"}
+
+
+def test_an_option_may_name_a_struct_part_that_only_some_files_have_but_no_other():
+    parquet("d/a.parquet", {"s": [{"x": 1}]}), parquet("d/b.parquet", {"s": [{"x": 2, "y": 3}]})
+
+    def in_steps(**options):
+        steps = bt.ReadParquetBatches("d") | bt.RecordBatchToExamples(**options)
+        return list(map(oracle.values, collect(lambda root: root | steps)))
+
+    expected = [{"s/x": [1]}, {"s/x": [2], "z": [3]}]
+    assert in_steps(rename={"s/y": "z"}) == converted("d", rename={"s/y": "z"}) == expected
+    with pytest.raises(bt.OptionError, match=r'rename names "s/yy".*Did you mean "s/y"'):
+        in_steps(rename={"s/yy": "z"})
 
 
 def test_beams_own_reader_can_feed_the_encoder():
@@ -201,83 +224,6 @@ def test_beams_own_reader_can_feed_the_encoder():
     assert list(
         map(oracle.values, collect(lambda root: root | read | bt.RecordBatchToExamples()))
     ) == [{"a": [0]}, {}]
-
-
-@pytest.mark.parametrize(
-    ("output", "options", "expected"),
-    [
-        ("o/x.tfrecord.gz", {}, ["o/x.tfrecord-00000-of-00001.gz"]),
-        ("o/x.tfrecord", {}, ["o/x.tfrecord-00000-of-00001"]),
-        ("o/", {"compression_type": "gzip"}, ["o/data.tfrecord-00000-of-00001"]),
-        ("o/x@2.zst", {}, ["o/x-00000-of-00002.zst", "o/x-00001-of-00002.zst"]),
-        ("o/x@2", {"shuffle": True}, ["o/x-00000-of-00002", "o/x-00001-of-00002"]),
-        (
-            "o/x.gz",
-            {"max_records_per_shard": 600},
-            ["o/x-00000-of-00002.gz", "o/x-00001-of-00002.gz"],
-        ),
-        (
-            "o/x.gz",
-            {"splits": {"train": 2, "eval": 1}},
-            ["o/train/x-00000-of-00001.gz", "o/eval/x-00000-of-00001.gz"],
-        ),
-    ],
-)
-def test_output_names_and_no_file_for_each_small_row_group(output, options, expected):
-    assert (
-        convert(parquet("x.parquet", {"id": range(1000)}, row_group_size=10), output, **options)
-        == expected
-    )
-    assert sorted(ids("o")) == list(range(1000))
-    assert len(tree("o")) == len(expected)
-
-
-def test_a_large_input_makes_several_files_in_input_order(monkeypatch):
-    monkeypatch.setattr(_conversion, "SHARD_BYTES", 10_000)
-    paths = convert(parquet("x.parquet", {"id": range(2000)}, row_group_size=50))
-    assert 5 < len(paths) < 12 and ids(paths) == list(range(2000))
-
-
-@pytest.mark.parametrize("filters", [None, [("odd", "=", True)]])
-def test_fixed_shards_are_even_in_order_and_the_same_on_every_run(filters, monkeypatch):
-    monkeypatch.setattr(_conversion, "SHARD_BYTES", 1)
-    numbers = np.arange(1003)
-    for name, part in zip("abc", np.split(numbers, [700, 700]), strict=True):
-        parquet(f"d/{name}.parquet", {"id": part, "odd": part % 2 == 1}, row_group_size=130)
-    first = convert("d", "a@7.gz", filters=filters)
-    job = bt.ParquetToTFRecord("d", "b@7.gz", filters=filters, compression_threads=1)
-    second, _ = run(
-        lambda root: root | job, "--direct_num_workers=3", "--direct_running_mode=multi_threading"
-    )
-    assert [ids(path) for path in first] == [
-        part.tolist() for part in np.array_split(numbers[1::2] if filters else numbers, 7)
-    ]
-    assert [Path(path).read_bytes() for path in first] == [
-        Path(path).read_bytes() for path in second
-    ]
-
-
-@pytest.mark.parametrize("seed", range(100))
-def test_planned_shards_hold_each_row_once(seed):
-    rng = np.random.default_rng(seed)
-    counts = rng.integers(0, 30, rng.integers(1, 8)).tolist()
-    data = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
-    parts = [Part("p", part, len(part), int(rng.integers(1, 99))) for part in data]
-    shards = [[] for _ in range(rng.integers(1, 40))]
-    for task in tasks_by_shard(parts, len(shards), int(rng.integers(1, 200))):
-        pieces = (piece for part in task.parts for piece in np.array_split(part.where, 3))
-        for position, piece in positioned(task, pieces):
-            shards[position] += piece.tolist()
-    assert shards == [part.tolist() for part in np.array_split(np.arange(sum(counts)), len(shards))]
-
-
-def test_a_file_with_no_rows_gives_a_valid_empty_shard():
-    assert (
-        by_tensorflow(
-            convert(parquet("x.parquet", {"a": pa.array([], pa.int8())}), "x.gz")[0], "GZIP"
-        )
-        == []
-    )
 
 
 def test_every_outside_file_converts_or_says_how(testdata):
@@ -290,7 +236,7 @@ def test_every_outside_file_converts_or_says_how(testdata):
             continue
         try:
             paths = convert(path)
-        except Exception as error:
+        except bt.DataError as error:
             assert "--null-items" in str(error)
             paths = convert(path, null_items="zero")
         table = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()

@@ -1,0 +1,103 @@
+"""Every use of a name that is private to Beam, and every workaround for a fault of Beam's.
+
+Importing this module neither imports Beam nor changes it. Each function has a test in
+tests/beam_tfrecord/test_beam_workarounds.py that fails when Beam changes what it relies on.
+"""
+
+import argparse
+import io
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, BinaryIO, cast
+
+
+def stop_timed_flushes() -> None:
+    """Keeps Beam's local worker threads from losing elements.
+
+    With `--direct_running_mode=multi_threading`, a timer flushes each worker's output once a
+    second. It sends the buffer and then clears it while the worker goes on writing, so whatever
+    was written in between is lost without an error. Beam 2.59 and 2.78 both do this. Without the
+    timer, a buffer is flushed when it is full and when its bundle ends, as on other runners.
+    """
+    from apache_beam.runners.portability.fn_api_runner import worker_handlers
+
+    worker_handlers.DATA_BUFFER_TIME_LIMIT_MS = 0
+
+
+def replace_pickling(element_type: type, coder: type) -> None:
+    """Registers a coder for a type that is not ours, unless the user has registered one.
+
+    Beam would pickle the type, and a pickled Arrow slice carries its whole parent.
+    """
+    from apache_beam import coders
+
+    if isinstance(coders.registry.get_coder(element_type), coders.FastPrimitivesCoder):
+        coders.registry.register_coder(element_type, coder)
+
+
+def keep_display_data(output: Any, display_data: Mapping[str, object]) -> None:
+    """Shows a composite's display data on the step that makes its output, which must be a ParDo.
+
+    Before it submits a job to Dataflow, Beam rebuilds the pipeline from its proto. That loses the
+    display data of every transform, but a DoFn is pickled whole and keeps its own.
+    """
+    output.producer.transform.fn.display_data = partial(dict, display_data)
+
+
+def file_system(url: str) -> Any:
+    """Returns Beam's file system for a URL. Raises ValueError if there is none.
+
+    Until a pipeline is made Beam has no options, and its S3 client insists on some.
+    """
+    from apache_beam.io.filesystems import FileSystems
+    from apache_beam.options.pipeline_options import PipelineOptions
+    from apache_beam.options.value_provider import RuntimeValueProvider
+
+    system = FileSystems.get_filesystem(url)
+    if FileSystems._pipeline_options is None and not RuntimeValueProvider.runtime_options:
+        return type(system)(pipeline_options=PipelineOptions([]))
+    return system
+
+
+def without_read_ahead(file: Any) -> BinaryIO:
+    """Makes a remote file fetch only what is asked for.
+
+    Beam's files fetch 16 MiB for every small read, such as that of a Parquet footer.
+    """
+    if isinstance(file, io.BufferedReader):
+        return cast(BinaryIO, file.detach())
+    if hasattr(file, "_chunk_size"):
+        file._chunk_size = 1
+    return cast(BinaryIO, file)
+
+
+def allow_empty_s3_object(file: Any) -> None:
+    """Lets a new S3 file be closed with no bytes in it, as an empty shard must be.
+
+    Beam would end the upload with no parts, which S3 refuses.
+    """
+    uploader = file.raw._uploader
+    finish = uploader.finish
+
+    def finish_with_a_part() -> None:
+        if not uploader.parts and not uploader.buffer:
+            uploader._write_to_s3(b"")
+        finish()
+
+    uploader.finish = finish_with_a_part
+
+
+def pipeline_flag_parser(base: type[argparse.ArgumentParser], prog: str) -> argparse.ArgumentParser:
+    """Returns a parser, derived from `base`, that knows all of Beam's flags.
+
+    Beam's own parsing ignores a misspelt flag, and does not say which words it left over.
+    """
+    from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
+
+    class Parser(base, _BeamArgumentParser):  # type: ignore[misc, valid-type]
+        pass
+
+    parser = Parser(prog=prog, add_help=False, conflict_handler="resolve")
+    for options_class in PipelineOptions.__subclasses__():
+        options_class._add_argparse_args(parser)
+    return parser

@@ -1,0 +1,55 @@
+"""What tasks report, and the checks that nothing was lost before a job's files are published."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from beam_tfrecord._counting import Count
+from beam_tfrecord._errors import Error
+from beam_tfrecord._output.publishing import PublishedFile, publish
+from beam_tfrecord._output.shards import Shard
+
+from .job import Job
+from .spill import Handle
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The rows that some work took in, and the files that it put them in."""
+
+    rows_read: int = 0
+    shards: Sequence[Shard] = ()
+    handles: Sequence[Handle] = ()
+    # The task's number, and how many tasks its plan has. Work outside any task has neither.
+    task: int = -1
+    tasks: int = 0
+
+
+def checked_receipts(receipts: Iterable[Receipt]) -> list[Receipt]:
+    """Returns a plan's receipts in task order, or raises an error if a task or a row was lost."""
+    ordered = sorted(receipts, key=lambda receipt: receipt.task)
+    numbers = [receipt.task for receipt in ordered if receipt.tasks]
+    planned = max((receipt.tasks for receipt in ordered), default=0)
+    if not numbers or numbers != list(range(planned)):
+        raise Error(
+            f"The runner lost or repeated work: {len(numbers):,} tasks reported, and {planned:,} "
+            "were planned. Nothing was published. Run the job again."
+        )
+    read = sum(receipt.rows_read for receipt in ordered)
+    written = sum(shard.records for receipt in ordered for shard in receipt.shards)
+    written += sum(handle.rows for receipt in ordered for handle in receipt.handles)
+    if read != written:
+        raise Error(
+            f"Records were lost or repeated: {read:,} were read, and {written:,} written. "
+            "Nothing was published. Run the job again."
+        )
+    return ordered
+
+
+def publish_job(receipts: Iterable[Receipt], job: Job, count: Count) -> list[PublishedFile]:
+    """Publishes the shards of a job's last plan, if they hold every row that was read."""
+    with job.supervisor.watching():
+        shards = [shard for receipt in checked_receipts(receipts) for shard in receipt.shards]
+        files = publish(job.destination, shards, count)
+        if job.shuffle:
+            job.spill_folder.staging.discard()
+        return files

@@ -1,0 +1,99 @@
+"""Divides an input's parts into spans: the runs of rows that one task reads, in order."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from beam_tfrecord._arrow.arrays import offsets_of
+from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._errors import DataError
+from beam_tfrecord._sources.source import Part
+
+
+@dataclass(frozen=True)
+class Span:
+    """The rows of `parts[start:end]`, or some of them, and the shards that they go to."""
+
+    start: int
+    end: int
+    position: int  # that of its first shard
+    # If the shards' sizes are fixed: the rows before its own, and the rows of each of its shards.
+    skipped_rows: int = 0
+    shard_rows: tuple[int, ...] | None = None
+
+
+def spans_by_size(parts: Sequence[Part], size: int) -> list[Span]:
+    """Returns spans of whole parts, as even and as near `size` as the parts allow."""
+    sizes = np.array([part.size for part in parts], np.int64)
+    starts = offsets_of(sizes).tolist()
+    total = starts[-1]
+    count = max(1, -(-total // max(1, size)))
+    # A part belongs to the span that its middle falls in.
+    slots = [
+        (start + part.size // 2) * count // (total + 1)
+        for part, start in zip(parts, starts[:-1], strict=True)
+    ]
+    firsts = np.unique(slots, return_index=True)[1].tolist()
+    bounds = pairwise([*firsts, len(parts)])
+    return [Span(start, end, position) for position, (start, end) in enumerate(bounds)]
+
+
+def even_counts(rows: int, shards: int) -> list[int]:
+    """Returns the rows of each shard that gets any. The first shards take one row more."""
+    size, larger = divmod(rows, shards)
+    return [size + 1] * larger + [size] * (shards - larger if size else 0)
+
+
+def full_counts(rows: int, most: int) -> list[int]:
+    """Returns the rows of each shard, if all but the last hold `most`."""
+    full, rest = divmod(rows, most)
+    return [most] * full + [rest] * bool(rest)
+
+
+def spans_by_shard(parts: Sequence[Part], shard_rows: Sequence[int], size: int) -> list[Span]:
+    """Returns spans near `size` that fill shards with exactly these numbers of rows."""
+    starts = offsets_of(np.array([part.rows for part in parts], np.int64))
+    bounds = offsets_of(np.array(shard_rows, np.int64))
+    # A task that starts inside a part must read and discard the rows before its own. With spans
+    # no smaller than any part, that at most doubles the reading.
+    wanted = max([size, *(part.size for part in parts)])
+    step = max(1, round(wanted * len(shard_rows) / max(1, sum(part.size for part in parts))))
+    spans = []
+    for first in range(0, len(shard_rows), step):
+        last = min(first + step, len(shard_rows))
+        start = int(np.searchsorted(starts, bounds[first], side="right")) - 1
+        end = int(np.searchsorted(starts, bounds[last]))
+        skipped = int(bounds[first] - starts[start])
+        spans.append(Span(start, end, first, skipped, tuple(shard_rows[first:last])))
+    return spans
+
+
+def positioned(
+    span: Span, parts: Sequence[Part], batches: Iterable[Batch]
+) -> Iterator[tuple[int, Batch]]:
+    """Yields a span's own rows, each batch after the position of the shard that it goes to.
+
+    `parts` are the span's own, and `batches` hold all of their rows.
+    """
+    if span.shard_rows is None:
+        yield from ((span.position, batch) for batch in batches)
+        return
+    bounds = (offsets_of(np.array(span.shard_rows)) + span.skipped_rows).tolist()
+    planned = sum(part.rows for part in parts)
+    start = shard = 0
+    for batch in batches:
+        end = start + len(batch)
+        while shard < len(span.shard_rows) and bounds[shard] < end:
+            first, last = max(bounds[shard], start) - start, min(bounds[shard + 1], end) - start
+            if first < last:
+                yield span.position + shard, batch[first:last]
+            if bounds[shard + 1] > end:
+                break
+            shard += 1
+        start = end
+        if bounds[-1] <= start and bounds[-1] < planned:
+            return  # The rest of the part belongs to the next span.
+    if start != planned:
+        raise DataError(f"{parts[-1].path}: the input changed while the job ran. Run it again.")

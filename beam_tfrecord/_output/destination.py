@@ -1,0 +1,95 @@
+"""Where a job's records go: a set of shards for each output key, such as a split's name."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from beam_tfrecord._codecs.choice import Compression
+from beam_tfrecord._errors import FileError
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.shard_names import ShardNames
+from beam_tfrecord._files.staging import Staging
+
+# The key of a job that has one output, which gets no folder of its own.
+ONLY_OUTPUT = ""
+
+
+class OutputExists(FileError, FileExistsError):
+    """An earlier run's file is in the way, and the user has not asked to replace it."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """One set of shards, and the rules for writing it."""
+
+    names: ShardNames
+    compression: Compression
+    max_records: int | None
+    max_bytes: int | None
+    skip_if_empty: bool
+    if_exists: str
+    token: str  # sets this job's temporary files apart from any other job's
+
+    @property
+    def name_hash(self) -> str:
+        """Returns short text that differs between outputs, for the names of temporary folders."""
+        return hashlib.sha256(self.names.name(0, 0).encode(errors="replace")).hexdigest()[:8]
+
+    @property
+    def staging(self) -> Staging:
+        # Every run of a template has the same token, so the output's name must set them apart.
+        return Staging.beside(self.names.prefix, f"{self.token}-{self.name_hash}")
+
+    def existing_shards(self) -> dict[str, int]:
+        """Returns the size of each file that is a shard of this name, whatever its count."""
+        if not self.names.template:
+            file = storage.find_file(self.names.unsharded)
+            return {file.path: file.size} if file else {}
+        pattern = self.names.any_shard()
+        files = storage.list_files(
+            self.names.prefix, recursive="/" in self.names.template + self.names.suffix
+        )
+        return {file.path: file.size for file in sorted(files) if pattern.fullmatch(file.path)}
+
+    def refuse_earlier(self, paths: Iterable[str]) -> None:
+        """Raises an error for the first of an earlier run's files, if those must be kept."""
+        if self.if_exists == "error" and (path := next(iter(paths), None)):
+            raise OutputExists(
+                f"{path} is there from an earlier run.\n"
+                'Pass if_exists="replace" (--overwrite) to replace its shards, or use another name.'
+            )
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Makes the output for any key, in a folder that is named after the key."""
+
+    base: Output
+    # The outputs that are published even if no record goes to them.
+    expected_keys: tuple[str, ...] = (ONLY_OUTPUT,)
+
+    def output(self, key: str) -> Output:
+        if key == ONLY_OUTPUT:
+            return self.base
+        folder, name = storage.split(self.base.names.prefix)
+        return replace(self.base, names=replace(self.base.names, prefix=f"{folder}{key}/{name}"))
+
+    @property
+    def expected(self) -> list[Output]:
+        return list(map(self.output, self.expected_keys))
+
+    def refuse_earlier_runs(self) -> None:
+        """Raises an error now, before any work, if publishing would be refused at the end."""
+        if self.base.if_exists == "error":
+            for output in self.expected:
+                output.refuse_earlier(output.existing_shards())
+
+    def check_writable(self) -> None:
+        """Makes the staging folders now, so that a bad path fails before any rows are read."""
+        for output in self.expected:
+            with storage.reporting(output.names.unsharded, "write it"):
+                storage.make_folder(output.staging.folder)
+
+    def discard_staging(self) -> None:
+        for output in self.expected:
+            output.staging.discard()

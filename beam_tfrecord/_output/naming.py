@@ -1,0 +1,88 @@
+"""Turns the path and the options that a user gives into a `Destination`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from beam_tfrecord._checks import check_choice, check_count
+from beam_tfrecord._codecs.choice import Compression, codec_for_path
+from beam_tfrecord._errors import OptionError
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.shard_names import DEFAULT_TEMPLATE, ShardNames
+
+from .destination import ONLY_OUTPUT, Destination, Output
+from .options import OutputOptions
+
+_NAME_IN_A_FOLDER = "data.tfrecord"
+
+
+def named_for_conversion(
+    options: OutputOptions, token: str, splits: Sequence[str], path: str
+) -> Destination:
+    """Puts the shard number before the codec suffix, and gives each split a folder."""
+    if not path:
+        raise OptionError("The output path is empty.")
+    folder, name = storage.split(storage.as_path(path))
+    names = ShardNames.around_codec_suffix(folder + (name or _NAME_IN_A_FOLDER))
+    return Destination(output_named(names, options, token), tuple(splits) or (ONLY_OUTPUT,))
+
+
+def named_as_beam_does(
+    options: OutputOptions, token: str, template: str | None, prefix: str, suffix: str
+) -> Destination:
+    """Puts the shard template between prefix and suffix, unless the prefix is `name@N.ext`."""
+    prefix = storage.as_path(prefix)
+    if (names := ShardNames.from_spec(prefix)) is not None:
+        if template not in (None, DEFAULT_TEMPLATE):
+            raise OptionError(
+                f"{prefix}: name@N.ext and shard_name_template contradict each other."
+            )
+        names = replace(names, suffix=names.suffix + suffix)
+    elif template == "":
+        names, options = ShardNames(prefix, suffix, ""), {**options, "num_shards": 1}
+    else:
+        names = ShardNames(prefix, suffix, template or DEFAULT_TEMPLATE)
+    return Destination(output_named(names, options, token))
+
+
+def shard_count(options: OutputOptions) -> int:
+    """Returns `num_shards`, checked. Beam takes None for 0, so we do too."""
+    check_count("num_shards", options["num_shards"] or 0, least=0)
+    return int(options["num_shards"] or 0)
+
+
+def output_named(names: ShardNames, options: OutputOptions, token: str) -> Output:
+    """Checks the options against each other and against the name, and returns the output."""
+    shards = shard_count(options)
+    if names.count and shards not in (0, names.count):
+        raise OptionError(
+            f"{names.unsharded}: the path asks for {names.count} shards, and num_shards "
+            f"for {shards}."
+        )
+    with_template = names.prefix + names.template + names.suffix  # It may hold the codec suffix.
+    compression = Compression.for_path(
+        names.unsharded if codec_for_path(with_template) == "none" else with_template,
+        options["compression_type"],
+        options["compression_level"],
+        options["default_compression"],
+        options["compression_threads"],
+    )
+    # In Beam's templates, U stands for a number that no other run has.
+    names = replace(names, count=names.count or shards, fields={"U": str(int(token, 16))})
+    max_records, max_bytes = options["max_records_per_shard"], options["max_bytes_per_shard"]
+    check_count("max_records_per_shard", max_records)
+    check_count("max_bytes_per_shard", max_bytes)
+    check_choice("if_exists", options["if_exists"], ("overwrite", "replace", "error"))
+    if names.count and (max_records or max_bytes):
+        raise OptionError(
+            f"{names.unsharded}: a fixed number of shards and a limit on their size "
+            "contradict each other. Give one of the two."
+        )
+    return Output(
+        names,
+        compression,
+        max_records,
+        max_bytes,
+        skip_if_empty=options["skip_if_empty"],
+        if_exists=options["if_exists"],
+        token=token,
+    )

@@ -1,0 +1,44 @@
+"""The options that describe an output, for the transforms, the command and the ExampleGen."""
+
+from typing import Annotated, Literal, TypedDict
+
+from beam_tfrecord._options import Default
+
+
+class ShardOptions(TypedDict, total=False):
+    """The keywords that say how hard shards are compressed, and how large they get."""
+
+    compression_level: Annotated[int | None, Default(None)]
+    """The codec's level. For gzip, 1 is much faster than the default, and its files are larger."""
+    compression_threads: Annotated[int | None, Default(None)]
+    """The threads for each open file. By default there is one for each core, up to 8. Pass 1
+    where workers use every core already. The bytes do not depend on it."""
+    max_records_per_shard: Annotated[int | None, Default(None)]
+    """Starts a new file after so many records."""
+    max_bytes_per_shard: Annotated[int | None, Default(None)]
+    """Starts a new file before it would pass so many bytes, counted before compression."""
+
+
+class WriteOptions(ShardOptions, total=False):
+    """The keywords that `WriteToTFRecord` adds to those of Beam's transform of that name."""
+
+    default_compression: Annotated[str, Default("none")]
+    """The codec to use when neither the suffix nor `compression_type` names one."""
+    skip_if_empty: Annotated[bool, Default(False)]
+    """Whether to write no file, in place of an empty one, if there are no records."""
+    if_exists: Annotated[Literal["overwrite", "replace", "error"], Default("overwrite")]
+    """What happens to an earlier run's shards. "overwrite" replaces those of the same names,
+    "replace" then removes the others too, and "error" refuses to run."""
+
+
+class BeamSinkOptions(TypedDict, total=False):
+    """The keywords that Beam's own sink has too. `WriteToTFRecord` also takes them by position."""
+
+    num_shards: Annotated[int, Default(0)]
+    """The number of files, for each split if there are splits. 0 leaves it to the job."""
+    compression_type: Annotated[str, Default("auto")]
+    """A codec's name, for a path that has no codec suffix."""
+
+
+class OutputOptions(BeamSinkOptions, WriteOptions, total=False):
+    """All that describes an output apart from its path."""

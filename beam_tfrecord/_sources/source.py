@@ -1,0 +1,58 @@
+"""What a conversion needs from its input, whatever the input's format."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow.origin import Batch
+
+# How many parts a source may look into, to estimate the size of all.
+_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Part:
+    """The least that a source can read by itself, such as a Parquet row group."""
+
+    path: str
+    rows: int  # exact only after `with_exact_rows`, and 0 where even a guess would cost a read
+    size: int  # the bytes that it takes as uncompressed records, going by metadata alone
+
+
+class Source(Protocol):
+    """An input whose files have been matched, opened and checked against each other.
+
+    A source never changes and holds no open file. It must pickle, because each task carries a
+    `select`ion of it to a worker, and several threads may read it at once.
+    """
+
+    @property
+    def schema(self) -> pa.Schema | None:
+        """The columns of all files together, or None if the source yields serialized records."""
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        """The parts, in input order."""
+
+    def select(self, start: int, end: int) -> "Source":
+        """Returns the source of `parts[start:end]` alone."""
+
+    def with_exact_rows(self) -> "Source":
+        """Returns the source with each part's exact row count. It may read the input to count."""
+
+    def estimate_bytes(self) -> int:
+        """Returns the input's size as uncompressed records. It may read a small sample."""
+
+    def read(self) -> Iterator[Batch]:
+        """Yields the rows of all parts in order, in batches near BATCH_BYTES or smaller.
+
+        Every call yields the same rows. Bad input raises one of our errors, naming the file.
+        """
+
+
+def sample_runs(count: int) -> Iterator[slice]:
+    """Cuts `count` parts into a few runs. The first part of a run is the sample for all of it."""
+    length = max(1, -(-count // _SAMPLES))
+    return (slice(start, start + length) for start in range(0, count, length))

@@ -1,0 +1,101 @@
+"""`inspect`: describes files and the features in them."""
+
+from argparse import Namespace
+from typing import Any
+
+from beam_tfrecord._arrow.records import Records
+from beam_tfrecord._errors import RowError
+from beam_tfrecord._example.survey import FeatureFacts, Span, Survey
+
+from .arguments import Parser, add_inputs
+from .file_facts import FileFacts
+from .reading import read_all
+from .terminal import byte_size, counted, print_json, print_table, printable
+
+SUMMARY = "show each file's codec and size, and each feature's kind and lengths"
+
+
+def add_arguments(parser: Parser) -> None:
+    add_inputs(parser)
+    parser.flag("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: Namespace) -> None:
+    survey = Survey()
+    problems: list[str] = []
+
+    def visit(facts: FileFacts, records: Records) -> None:
+        try:
+            if not problems:
+                survey.add(records, facts.path)
+        except RowError as error:
+            located = error.moved(facts.records - len(records) + error.row, facts.path)
+            problems.append(str(located).split("\n")[0])
+
+    files = read_all(arguments, visit)
+    features = [] if problems else sorted(survey.features.items())
+    message = "SequenceExample" if survey.has_feature_lists else "Example"
+    report = {
+        "records": sum(facts.records for facts in files),
+        "record_type": "other" if problems else message,
+        "problem": problems[0] if problems else None,
+        "files": [facts.as_json() for facts in files],
+        "features": [_feature_json(name, facts) for (name, _), facts in features],
+    }
+    (print_json if arguments.json else _print_report)(report)
+
+
+def _feature_json(name: str, facts: FeatureFacts) -> dict[str, Any]:
+    steps = facts.steps or Span()
+    return {
+        "name": name,
+        "kind": "/".join(sorted(kind.label for kind in facts.kinds)) or "none",
+        "feature_list": facts.steps is not None,
+        "present": facts.records,
+        "min_length": facts.values.least,
+        "max_length": facts.values.most,
+        "min_steps": steps.least,
+        "max_steps": steps.most,
+    }
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    def tensorflow(verdict: dict[str, Any]) -> str:
+        return (
+            f'compression_type="{verdict["compression_type"]}"'
+            if verdict["readable"]
+            else f"no: {verdict['reason']}"
+        )
+
+    def span(least: int | None, most: int | None) -> str:
+        return "-" if least is None else f"{least:,}" if least == most else f"{least:,} to {most:,}"
+
+    print_table(
+        ["file", "codec", "records", "size", "uncompressed", "TensorFlow"],
+        [
+            [
+                file["path"],
+                file["codec"],
+                f"{file['records']:,}",
+                byte_size(file["bytes"]),
+                byte_size(file["uncompressed_bytes"]),
+                tensorflow(file["tensorflow"]),
+            ]
+            for file in report["files"]
+        ],
+    )
+    if report["problem"]:
+        records = counted(report["records"], "record")
+        print(f"\n{records}. No features are listed: {printable(report['problem'])}")
+        return
+    records = counted(report["records"], f"tf.{report['record_type']}")
+    print(f"\n{records}, {counted(len(report['features']), 'feature')}")
+    rows = []
+    for item in report["features"]:
+        lengths = span(item["min_length"], item["max_length"])
+        if item["feature_list"]:
+            lengths += f" in each of {span(item['min_steps'], item['max_steps'])} steps"
+        share = item["present"] * 1000 // report["records"] / 10  # Rounded down: 100% means all.
+        rows.append([item["name"], item["kind"], f"{item['present']:,} ({share:g}%)", lengths])
+    if rows:
+        print_table(["feature", "kind", "present", "values"], rows)

@@ -1,0 +1,110 @@
+"""Runs a job for the command line, with a progress bar, a clean-up and errors in few words."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from beam_tfrecord._codecs.choice import usable_cores
+from beam_tfrecord._conversion.inputs import Input
+from beam_tfrecord._conversion.job import Job
+from beam_tfrecord._conversion.supervisor import Launcher
+from beam_tfrecord._conversion.threads import run_on_threads
+from beam_tfrecord._errors import Error, first_line
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.shard_names import shard_sets
+
+from .terminal import print_summary, progress_bar
+
+
+@dataclass(frozen=True)
+class Request:
+    input: Input
+    job: Job
+    # Matches and opens the files anew, for a template, which must see those of its own day.
+    reopen: Callable[[], Sequence[Input]]
+
+
+class Written(NamedTuple):
+    rows: int
+    sizes: dict[str, int]  # of each file
+
+
+class Engine(Protocol):
+    """What runs a job's tasks."""
+
+    @property
+    def is_local(self) -> bool: ...
+
+    def logging(self, verbose: bool) -> AbstractContextManager[None]:
+        """Shows or hides the engine's own log for as long as the job runs."""
+
+    def run(self, request: Request) -> Written | None:
+        """Runs the job to its end. Returns None if the flags ask only to build it."""
+
+
+class OnThreads:
+    """The `Engine` when no flag of Beam's is given."""
+
+    is_local = True
+
+    def logging(self, verbose: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def run(self, request: Request) -> Written:
+        files = run_on_threads([request.input], request.job, usable_cores())
+        return Written(
+            sum(file.records for file in files), {file.path: file.size for file in files}
+        )
+
+
+def launch(request: Request, engine: Engine, verbose: bool, started: float) -> None:
+    rows = [part.rows for part in request.input.source.parts]
+    total = sum(rows) if all(rows) else None
+    with engine.logging(verbose), progress_bar(total, engine.is_local) as advance:
+        launcher = Launcher(request.job.destination.expected[0].staging, advance)
+        job = replace(request.job, supervisor=launcher)
+        with _cleaning_up(job, engine.is_local):
+            try:
+                written = engine.run(replace(request, job=job))
+            except Exception as error:
+                if verbose:
+                    raise
+                raise launcher.failure() or in_few_words(error) from None
+    if written is None:
+        print("The job graph was built, and not run.")
+        return
+    sets = shard_sets(written.sizes)
+    pattern = ",".join(f"{prefix}@{count}{suffix}" for prefix, suffix, count, _ in sets)
+    size, seconds = sum(written.sizes.values()), time.monotonic() - started
+    print_summary(written.rows, len(written.sizes), size, seconds, pattern)
+
+
+def in_few_words(error: Exception) -> Error:
+    """Returns an error of ours as it is, and of any other only the line that gives its cause."""
+    if isinstance(error, Error):
+        return error
+    # A runner's message is a worker's traceback, which ends in the cause.
+    cause = str(error).strip().split("\n")[-1][:500]
+    if isinstance(error, OSError) or not cause:
+        cause = first_line(error)
+    return Error(f"The job failed: {cause}\nPass --verbose for the details.")
+
+
+@contextmanager
+def _cleaning_up(job: Job, is_local: bool) -> Iterator[None]:
+    """After a failure, removes the job's temporary files and the folders that it made."""
+    places = [output.names.prefix for output in job.destination.expected]
+    new_folders = {folder for place in places for folder in storage.missing_folders(place)}
+    try:
+        yield
+    except BaseException as error:
+        # A remote job outlives Ctrl-C, and still needs its files.
+        if is_local or not isinstance(error, KeyboardInterrupt):
+            job.discard_temporary_files()
+            for folder in sorted(new_folders, reverse=True):
+                with suppress(OSError):
+                    os.rmdir(folder)
+        raise

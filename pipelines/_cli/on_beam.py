@@ -1,0 +1,104 @@
+"""Runs the job of `convert` as a Beam pipeline."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import apache_beam as beam
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.metrics import MetricsFilter
+from apache_beam.options.pipeline_options import (
+    DirectOptions,
+    GoogleCloudOptions,
+    PipelineOptions,
+    StandardOptions,
+    TestOptions,
+)
+from apache_beam.runners.runner import PipelineResult, PipelineRunner, create_runner
+
+from beam_tfrecord._codecs.choice import usable_cores
+from beam_tfrecord._errors import Error, OptionError
+from beam_tfrecord._sources.source import Part
+from beam_tfrecord.pipelines._runners import DASK_REFUSAL, check_runner
+from beam_tfrecord.transforms._beam import counters
+from beam_tfrecord.transforms._beam.convert import Conversion, Convert
+from beam_tfrecord.transforms._beam.deferred import unchanged
+from beam_tfrecord.transforms._beam.runners import is_local
+
+from .launching import Request, Written, in_few_words
+from .terminal import hiding_other_output
+
+# Beam's default, DirectRunner, would first try to download Prism.
+_IN_PROCESS_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+
+
+class OnBeam:
+    """The `Engine` when a flag of Beam's is given. Making it checks the runner."""
+
+    def __init__(self, options: PipelineOptions, words: Sequence[str]) -> None:
+        self._options = options
+        self._may_choose_workers = not any(word.startswith("--direct_") for word in words)
+        runner = _runner(options.view_as(StandardOptions))
+        check_runner(runner, options)
+        self.is_local = is_local(runner)
+        self._is_template = bool(options.view_as(GoogleCloudOptions).template_location)
+        self._only_builds = self._is_template or options.view_as(TestOptions).dry_run
+        if self.is_local and self._only_builds:
+            raise OptionError(
+                "A local runner ignores --dry_run and --template_location, and would run the job."
+            )
+        FileSystems.set_options(options)
+
+    @contextmanager
+    def logging(self, verbose: bool) -> Iterator[None]:
+        # A remote runner's log says where to watch the job. A local one only adds tracebacks.
+        if verbose or not self.is_local:
+            logging.basicConfig(level=logging.INFO, force=True)
+            yield
+        else:
+            with hiding_other_output():
+                yield
+
+    def run(self, request: Request) -> Written | None:
+        job = request.job
+        if self.is_local:
+            job.destination.check_writable()  # Or a worker process could not even leave a note.
+            workers = useful_workers(request.input.source.parts, job.sizes.shard, usable_cores())
+            if workers > 1 and self._may_choose_workers:
+                direct = self._options.view_as(DirectOptions)
+                direct.direct_running_mode, direct.direct_num_workers = "multi_threading", workers
+        open_inputs = request.reopen if self._is_template else partial(unchanged, [request.input])
+        pipeline = beam.Pipeline(options=self._options)
+        pipeline | "Convert" >> Convert(open_inputs, Conversion.of(job))
+        result = pipeline.run()
+        if self._only_builds:
+            return None
+        if (state := result.wait_until_finish()) not in (None, "DONE"):
+            raise Error(f"The job ended in the state {state}.")
+        shards = [output.existing_shards() for output in job.destination.expected]
+        sizes = {path: size for found in shards for path, size in found.items()}
+        return Written(_records_written(result), sizes)
+
+
+def useful_workers(parts: Sequence[Part], task_bytes: int, cores: int) -> int:
+    """Returns one worker for each core, or for each task if there are fewer of those."""
+    return max(1, min(cores, len(parts), -(-sum(part.size for part in parts) // task_bytes)))
+
+
+def _runner(standard: StandardOptions) -> PipelineRunner:
+    """Returns the runner that --runner asks for, which Beam lets users spell in many ways."""
+    asked = (standard.runner or "fnapi").split(".")[-1].lower().removesuffix("runner")
+    if asked == "dask":  # Refused here too, or a user would first install Dask in vain.
+        raise OptionError(DASK_REFUSAL)
+    if asked == "fnapi":
+        standard.runner = _IN_PROCESS_RUNNER
+    try:
+        return create_runner(standard.runner)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise in_few_words(error) from None
+
+
+def _records_written(result: PipelineResult) -> int:
+    wanted = MetricsFilter().with_namespace(counters.NAMESPACE).with_name("records_written")
+    return sum(counter.result or 0 for counter in result.metrics().query(wanted)["counters"])

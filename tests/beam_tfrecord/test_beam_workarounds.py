@@ -1,0 +1,111 @@
+"""Each workaround still does its job, and Beam still needs it.
+
+Those for object stores are tested on real servers, in tests/pipelines/test_object_stores.py.
+"""
+
+import subprocess
+import sys
+import time
+
+import apache_beam as beam
+import pyarrow as pa
+import pytest
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.worker import data_plane
+
+import beam_tfrecord as bt
+from beam_tfrecord import _beam_workarounds as workarounds
+from beam_tfrecord.pipelines._cli.arguments import Parser
+from helpers import LOCAL_RUNNER, collect, dataflow_flags, parquet
+
+WHEN_APPLIED = f"""
+import apache_beam as beam, pyarrow as pa, beam_tfrecord as bt
+from apache_beam.runners.portability.fn_api_runner import worker_handlers
+
+def state():
+    coder = beam.coders.registry.get_coder(pa.RecordBatch)
+    print(worker_handlers.DATA_BUFFER_TIME_LIMIT_MS > 0, type(coder).__name__)
+
+transform = bt.RecordBatchToExamples()
+state()
+beam.Pipeline("{LOCAL_RUNNER}") | beam.Impulse() | transform
+state()
+"""
+
+
+def test_beam_is_changed_when_a_transform_is_applied_and_not_before():
+    output = subprocess.check_output([sys.executable, "-c", WHEN_APPLIED], text=True)
+    assert output.splitlines() == ["True FastPrimitivesCoder", "False RecordBatchCoder"]
+
+
+def test_a_users_own_coder_stays():
+    class Theirs:
+        pass
+
+    beam.coders.registry.register_coder(Theirs, beam.coders.PickleCoder)
+    workarounds.replace_pickling(Theirs, beam.coders.BytesCoder)
+    assert isinstance(beam.coders.registry.get_coder(Theirs), beam.coders.PickleCoder)
+
+
+def test_worker_threads_lose_nothing_to_a_timed_flush(monkeypatch):
+    """A flush that dawdles after sending its buffer would lose what is written meanwhile."""
+    start_flusher = data_plane.PeriodicThread.__init__
+    open_stream = data_plane._GrpcDataChannel.output_stream
+
+    def often(thread, interval, *arguments):
+        start_flusher(thread, 0.01, *arguments)
+
+    def dawdling(*arguments):
+        stream = open_stream(*arguments)
+        send = stream._flush_callback
+        stream._flush_callback = lambda data: (send(data), time.sleep(0.02))
+        return stream
+
+    monkeypatch.setattr(data_plane.PeriodicThread, "__init__", often)
+    monkeypatch.setattr(data_plane._GrpcDataChannel, "output_stream", dawdling)
+
+    def slowly(_):
+        for number in range(100):
+            time.sleep(0.002)
+            yield pa.table({"id": [number]})
+
+    steps = beam.FlatMap(slowly) | bt.RecordBatchToExamples() | bt.WriteToTFRecord("x@1")
+    collect(lambda root: root | beam.Impulse() | steps, "--direct_running_mode=multi_threading")
+    assert len(list(bt.read_records("x@1"))) == 100
+
+
+def test_dataflow_gets_each_transforms_display_data_only_on_a_step():
+    root = beam.Pipeline(argv=dataflow_flags("beam_tfrecord-0-py3-none-any.whl"))
+    records = (
+        root
+        | bt.ReadParquetBatches(parquet("in.parquet", {"a": [1]}))
+        | bt.RecordBatchToExamples(rename={"a": "label"})
+    )
+    records | bt.ShuffleRecords(seed=12345) | bt.WriteToTFRecord("out.zst")
+    root.run()
+    shown = {
+        step.unique_name: b"".join(item.payload for item in step.display_data)
+        for step in root.runner.job.proto_pipeline.components.transforms.values()
+    }
+    for step, text in {
+        "ReadParquetBatches/DropOrigins": b"in.parquet",
+        "RecordBatchToExamples/Emit": b"label",
+        "ShuffleRecords/Emit": b"12345",
+        "WriteToTFRecord/Finalize": b"out.zst",
+    }.items():
+        assert text in shown[step] and text not in shown[step.split("/")[0]]
+
+
+def test_our_parser_knows_beams_flags_and_leaves_what_beam_would_ignore():
+    words = ["a", "--direct_num_workers", "3", "--experiments=x", "b", "--direct_num_workerz=2"]
+    parser = workarounds.pipeline_flag_parser(Parser, "test")
+    parsed, rest = parser.parse_known_args(words)
+    beams_own = PipelineOptions(words).get_all_options()
+    assert parsed.direct_num_workers == beams_own["direct_num_workers"] == 3
+    assert parsed.experiments == beams_own["experiments"] == ["x"]
+    assert rest == ["a", "b", "--direct_num_workerz=2"]
+
+
+def test_an_unknown_scheme_raises_the_error_that_we_explain():
+    with pytest.raises(ValueError, match="nosuch://x"):
+        workarounds.file_system("nosuch://x")

@@ -1,0 +1,125 @@
+"""The subcommands that only look at files."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import tensorflow as tf
+
+import beam_tfrecord as bt
+from helpers import COMMAND, by_tensorflow, examples, flip, frame, save, tree
+
+
+def test_head_is_json_lines_that_cannot_steer_a_terminal(cli):
+    examples(
+        "a", **{"t\x1b": ["é\x1b[2J\x7f\x9b\u202e"], "raw": [b"\x8d"], "f": [[0.1, float("nan")]]}
+    )
+    save("b", frame([b"\xff\x00", b"plain text", b"unread"]))
+    code, output, _ = cli("head a b -n 3")
+    assert code == 0 and output.replace("\n", "").isprintable()
+    assert list(map(json.loads, output.splitlines())) == [
+        {"f": [0.1, "NaN"], "raw": [{"base64": "jQ=="}], "t\x1b": ["é\x1b[2J\x7f\x9b\u202e"]},
+        {"base64": "/wA="},
+        "plain text",
+    ]
+
+
+def test_count_and_inspect(cli):
+    examples("a.gz", x=[[1], None, [1, 2, 3]], y=[1.0] * 3), examples("b.zst", y=["text"])
+    assert cli("count a.gz b.zst")[1] == "4\n"
+    assert [file["records"] for file in json.loads(cli("count * --json")[1])["files"]] == [3, 1]
+    report = json.loads(cli("inspect * --json")[1])
+    assert report["files"][0] == {
+        "path": "a.gz",
+        "codec": "gzip",
+        "records": 3,
+        "bytes": os.path.getsize("a.gz"),
+        "uncompressed_bytes": len(gzip.decompress(Path("a.gz").read_bytes())),
+        "tensorflow": {"readable": True, "compression_type": "GZIP", "reason": None},
+    }
+    keys = "name", "kind", "present", "min_length", "max_length"
+    assert [tuple(map(item.get, keys)) for item in report["features"]] == [
+        ("x", "int64", 2, 1, 3),
+        ("y", "bytes/float", 4, 1, 1),
+    ]
+    assert "no: it lacks zstd" in cli("inspect b.zst")[1]
+    assert (
+        "No features are listed: raw: record 1"
+        in cli("inspect", save("raw", frame([b"", b"\xff"])))[1]
+    )
+
+
+def test_inspect_is_right_about_tensorflow(cli, testdata):
+    records = [bytes(300_000), b"x"]
+    for suffix in ("", ".gz", ".zlib", ".snappy"):
+        with bt.TFRecordWriter(f"good{suffix}") as writer:
+            writer.write_batch(records)
+    tf.data.experimental.TFRecordWriter("large-block", "SNAPPY").write(
+        tf.data.Dataset.from_tensor_slices(records)
+    )
+    save("two.zlib", zlib.compress(frame(records)) * 2)
+    save("three.gz", b"".join(map(gzip.compress, [frame([b"a"] * 5), b"", frame([b"b"] * 5)])))
+    save("spark", (testdata / "hadoop" / "10x100.snappy").read_bytes())
+    for file in json.loads(cli("inspect . --json")[1])["files"]:
+        try:
+            found = by_tensorflow(file["path"], file["codec"].upper().replace("NONE", ""))
+        except tf.errors.OpError:
+            found = None
+        assert (
+            file["tensorflow"]["readable"]
+            == (found == list(bt.read_records(file["path"])))
+            == ("good" in file["path"])
+        )
+
+
+def test_verify_lists_all_damage_and_missing_shards(cli):
+    data = frame([b"a"] * 4)
+    for number in (0, 1, 3):
+        save(f"x-0000{number}-of-00004", data)
+    assert cli("verify x-00001-of-00004")[:2] == (0, "OK; 4 good records in 1 file\n")
+    save("x-00003-of-00004", flip(flip(data, 12), 34)[:-1])
+    for pattern in ("x@4", "x-*"):
+        code, output, _ = cli("verify", pattern)
+        assert code == 1
+        assert [line.split(": ")[:2] for line in output.splitlines()] == [
+            ["x-00002-of-00004 is missing."],
+            *(
+                ["x-00003-of-00004", f"record {record}, offset {17 * record}"]
+                for record in (0, 2, 3)
+            ),
+            ["FAILED", "4 problems; 9 good records in 3 files"],
+        ]
+
+
+def test_index_writes_dalis_lines_and_then_shows_a_cut_between_records(cli):
+    save("x.tfrecord", frame([b"a", b"", b"ccc"]))
+    assert cli("index x.tfrecord")[0] == cli("verify .")[0] == 0
+    assert Path("x.tfrecord.idx").read_text() == "0 17\n17 16\n33 19\n"
+    save("x.tfrecord", frame([b"a", b""]))
+    assert "lists 3 records" in cli("verify x.tfrecord")[1]
+    assert "only an uncompressed file" in cli("index", examples("y.gz", a=[1]))[2]
+    assert "would replace the file itself" in cli("index x.tfrecord -o ./x.tfrecord")[2]
+    assert tree() == ["x.tfrecord", "x.tfrecord.idx", "y.gz"]
+
+
+def test_looking_at_local_files_loads_neither_beam_nor_tensorflow():
+    script = """
+import sys
+from beam_tfrecord.pipelines._cli import main
+assert not any(main([name, "x"]) for name in ("head", "count", "inspect", "index", "verify"))
+assert not {"apache_beam", "tensorflow"} & set(sys.modules)
+"""
+    examples("x", a=[1])
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_closed_pipe_is_no_error_message():
+    examples("x", a=range(100_000))
+    result = subprocess.run(
+        f"{COMMAND} head -n 100000 x | head -n 1", shell=True, capture_output=True, text=True
+    )
+    assert (result.stdout, result.stderr) == ('{"a": [0]}\n', "")

@@ -1,0 +1,44 @@
+"""Runs the conversion engine with sizes that a test chooses, on threads or on Beam."""
+
+from functools import partial
+
+import pyarrow as pa
+
+import beam_tfrecord as bt
+from beam_tfrecord._conversion.inputs import TableInput, open_matching
+from beam_tfrecord._conversion.job import Job, Shuffle, Sizes
+from beam_tfrecord._conversion.options import ConversionOptions
+from beam_tfrecord._conversion.threads import run_on_threads
+from beam_tfrecord._files.staging import new_token
+from beam_tfrecord._options import with_defaults
+from beam_tfrecord._output.naming import named_for_conversion
+from beam_tfrecord._sources.formats import PARQUET
+from beam_tfrecord.transforms._beam.convert import Conversion, Convert
+from beam_tfrecord.transforms._beam.deferred import unchanged
+from helpers import collect
+
+
+def inputs_and_job(pattern, output, sizes=None, table_format=PARQUET, **given):
+    options = with_defaults(ConversionOptions, given)
+    destination = named_for_conversion(options, new_token(), tuple(given.get("splits", ())), output)
+    inputs = open_matching(TableInput(table_format, options).open, pattern)
+    return inputs, Job(destination, Shuffle.of(options), sizes or Sizes())
+
+
+def on_threads(pattern, output, sizes=None, workers=2, **options):
+    files = run_on_threads(*inputs_and_job(pattern, output, sizes, **options), workers)
+    return [file.path for file in files]
+
+
+def as_transform(pattern, output, sizes=None, **options):
+    inputs, job = inputs_and_job(pattern, output, sizes, **options)
+    return Convert(partial(unchanged, inputs), Conversion.of(job))
+
+
+def on_beam(pattern, output, sizes=None, flags=(), **options):
+    return collect(lambda root: root | as_transform(pattern, output, sizes, **options), *flags)
+
+
+def ids(paths):
+    schema = pa.schema([("id", pa.int64())])
+    return bt.decode_examples(list(bt.read_records(paths)), schema)["id"].to_pylist()

@@ -1,0 +1,25 @@
+"""Applies a step that has several outputs."""
+
+from typing import Any, TypeAlias
+
+import apache_beam as beam
+from apache_beam.typehints import typehints
+
+# What `expand` returns if that may be a `GoodAndBad` or a dict. Beam reads its annotation, and
+# logs a warning for any real type but one PCollection.
+SeveralOutputs: TypeAlias = Any
+
+
+def apply_tagged(
+    elements: beam.PCollection, label: str, step: beam.ParDo, **output_types: Any
+) -> list[beam.PCollection]:
+    """Returns an output for each keyword, with that element type. The first is the untagged one.
+
+    A type hint on the step itself would not do: Beam holds tagged outputs to it too when it
+    checks types at run time, and gives them no coder but pickle.
+    """
+    main, *tags = output_types
+    outputs = elements | label >> step.with_outputs(*tags, main=main)
+    for tag, element_type in output_types.items():
+        outputs[tag].element_type = typehints.normalize(element_type)
+    return [outputs[tag] for tag in output_types]
