@@ -15,12 +15,16 @@ Mask: TypeAlias = NDArray[np.bool_]
 
 _T = TypeVar("_T")
 
-# Arrow's pool reuses memory; a fresh page costs more than the kernels take to fill it.
+# Buffers come from Arrow's pool, which reuses memory: getting a fresh page from the system takes
+# longer than the kernels take to fill it.
 allocate: Callable[[int], pa.Buffer] = pa.allocate_buffer
 
 
 def view(array: pa.Array, dtype: DTypeLike, buffer: int = 1, extra: int = 0) -> NDArray[Any]:
-    """One of the array's buffers. What lies under a null is arbitrary."""
+    """Returns one of the array's buffers as a NumPy array, with `extra` more items at its end.
+
+    An offsets buffer needs `extra=1`. The item at a null's position is arbitrary.
+    """
     dtype = np.dtype(dtype)
     if len(array) == 0:  # Its buffers may be missing.
         return np.zeros(extra, dtype)
@@ -30,7 +34,7 @@ def view(array: pa.Array, dtype: DTypeLike, buffer: int = 1, extra: int = 0) -> 
 
 
 def numbers(array: pa.Array) -> NDArray[Any]:
-    """The values of an integer, float or time array."""
+    """Returns the values of an integer, float or time array. Those of nulls are arbitrary."""
     letter = "i"
     if pa.types.is_floating(array.type):
         letter = "f"
@@ -40,7 +44,10 @@ def numbers(array: pa.Array) -> NDArray[Any]:
 
 
 def from_numbers(values: NDArray[Any]) -> pa.Array:
-    """As `pa.array`, which would import pandas."""
+    """Returns a NumPy array of numbers or booleans as an Arrow array.
+
+    `pa.array` does the same, but would import pandas.
+    """
     if values.dtype == np.bool_:
         return pa.Array.from_buffers(pa.bool_(), len(values), [None, bitmap(values)])
     buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
@@ -48,7 +55,7 @@ def from_numbers(values: NDArray[Any]) -> pa.Array:
 
 
 def from_byte_strings(offsets: Any, data: Any) -> pa.LargeBinaryArray:
-    """A large_binary array over 64-bit offsets and the bytes that they cut."""
+    """Returns a large_binary array made of 64-bit offsets and the bytes that they point into."""
     offsets, data = (
         item if isinstance(item, pa.Buffer) else pa.py_buffer(item) for item in (offsets, data)
     )
@@ -56,13 +63,13 @@ def from_byte_strings(offsets: Any, data: Any) -> pa.LargeBinaryArray:
 
 
 def byte_strings(array: pa.LargeBinaryArray) -> tuple[Indices, pa.Buffer]:
-    """The offsets and bytes of a large_binary array."""
+    """Returns the offsets and the bytes of a large_binary array."""
     data = array.buffers()[2]
     return view(array, np.int64, extra=1), pa.py_buffer(b"") if data is None else data
 
 
 def validity(array: pa.Array) -> Mask | None:
-    """Which items are not null; None if all."""
+    """Returns a mask of the items that are not null, or None if there are no nulls."""
     if array.null_count == 0:
         return None
     if pa.types.is_null(array.type):
@@ -74,17 +81,22 @@ def validity(array: pa.Array) -> Mask | None:
 
 
 def bitmap(mask: Mask | None) -> pa.Buffer | None:
+    """Returns a mask packed as an Arrow bitmap, or None for no mask."""
     return None if mask is None else pa.py_buffer(np.packbits(mask, bitorder="little"))
 
 
 def both(first: Mask | None, second: Mask | None) -> Mask | None:
+    """Returns the AND of two masks, where None stands for a mask that is all true."""
     if first is None or second is None:
         return second if first is None else first
     return first & second
 
 
 def widen(offsets: NDArray[Any]) -> Indices:
-    """As `astype`, in memory that Arrow's pool has warm."""
+    """Returns the offsets as int64.
+
+    Unlike `astype`, this copies into Arrow's pool, whose reused memory is faster to fill.
+    """
     if offsets.dtype == np.int64:
         return offsets
     wide = np.frombuffer(allocate(8 * len(offsets)), np.int64)
@@ -94,20 +106,24 @@ def widen(offsets: NDArray[Any]) -> Indices:
 
 @lru_cache(maxsize=1)
 def unit_offsets(lists: int) -> Indices:
-    """Those of lists with one item each. A batch's scalar columns share them."""
+    """Returns the offsets 0, 1, 2, ... of lists that hold one item each.
+
+    The result is cached and read-only, so that a batch's scalar columns can share it.
+    """
     shared = np.arange(lists + 1, dtype=np.int64)
     shared.flags.writeable = False
     return shared
 
 
 def offsets_of(lengths: NDArray[Any]) -> Indices:
+    """Returns the offsets of lists with these lengths: [2, 0, 3] gives [0, 2, 2, 5]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def outermost_index(index: int, levels: Sequence[Indices]) -> int:
-    """The row that holds an item, given the offsets of the lists around it."""
+    """Returns the row that holds an item, given the offsets of its lists, outermost first."""
     for offsets in reversed(levels):
         index = int(np.searchsorted(offsets, index, side="right")) - 1
     return index
@@ -125,7 +141,11 @@ def refuse_first(bad: Mask, valid: Mask | None, reason: Callable[[int], str]) ->
 def convert_or_locate(
     items: Any, convert: Callable[[Any], _T], reason: Callable[[int, str], str]
 ) -> _T:
-    """Runs a conversion. Arrow does not say which item failed, so halving finds it."""
+    """Returns `convert(items)`, or raises BadValue for the first item that makes it fail.
+
+    Arrow does not say which item failed, so a binary search finds it. `reason` makes the message
+    from that item's index and the original error's text.
+    """
     failures = (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError, TypeError, ValueError)
     try:
         return convert(items)
@@ -143,7 +163,10 @@ def convert_or_locate(
 
 
 def record_batch(columns: list[pa.Array], schema: pa.Schema, rows: int) -> pa.RecordBatch:
-    """As `RecordBatch.from_arrays`, which forgets the row count if there are no columns."""
+    """Returns a RecordBatch of these columns, which has `rows` rows even with no columns.
+
+    `RecordBatch.from_arrays` would lose the row count in that case.
+    """
     if columns:
         return pa.RecordBatch.from_arrays(columns, schema=schema)
     empty_rows = pa.Array.from_buffers(pa.struct([]), rows, [None], children=[])
@@ -151,12 +174,12 @@ def record_batch(columns: list[pa.Array], schema: pa.Schema, rows: int) -> pa.Re
 
 
 def take_rows(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
-    """`rows` rise."""
+    """Returns the rows at these positions, which must be in increasing order."""
     if len(rows) == 0 or rows[-1] - rows[0] + 1 == len(rows):
         return batch.slice(rows[0] if len(rows) else 0, len(rows))
     try:
         columns = [column.take(from_numbers(rows)) for column in batch.columns]
-    except pa.ArrowNotImplementedError:  # View and run-end encoded columns.
+    except pa.ArrowNotImplementedError:  # Arrow has no `take` for view and run-end encoded types.
         runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
         columns = [
             pa.concat_arrays([column.slice(run[0], len(run)) for run in runs])

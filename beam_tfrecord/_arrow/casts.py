@@ -15,7 +15,10 @@ from .types import is_bytes, is_time
 
 
 def as_large_binary(array: pa.Array) -> pa.LargeBinaryArray:
-    """Any string or binary array. The result's nulls are not to be trusted."""
+    """Returns any string or binary array as large_binary.
+
+    Nulls may be lost, so the caller must take them from the original array.
+    """
     if compat.is_binary_view(array.type):
         return array.view(pa.binary_view()).cast(pa.large_binary())
     if pa.types.is_fixed_size_binary(array.type):
@@ -28,7 +31,7 @@ def as_large_binary(array: pa.Array) -> pa.LargeBinaryArray:
 
 
 def narrow_floats(values: pa.Array, target: pa.DataType) -> pa.Array:
-    """Rounds, but raises ValueError where a finite number would become infinite."""
+    """Rounds numbers to a float type. Raises ValueError if a finite one would become infinite."""
     wide = values.cast(pa.float64())
     narrow = wide.cast(target, safe=False)
     if pc.any(pc.and_(pc.is_inf(narrow.cast(pa.float64())), pc.is_finite(wide))).as_py():
@@ -37,7 +40,10 @@ def narrow_floats(values: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def fixed_size(values: pa.Array, target: pa.DataType) -> pa.Array:
-    """pyarrow 10 has no such cast."""
+    """Casts large_binary values to fixed-size binary. Raises ValueError for a wrong length.
+
+    pyarrow 10 has no such cast.
+    """
     offsets, data = byte_strings(values.drop_null())
     if (np.diff(offsets) != target.byte_width).any():
         raise ValueError("a wrong length")
@@ -47,13 +53,19 @@ def fixed_size(values: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def time_array(times: NDArray[Any]) -> pa.Array:
-    """Arrow has no unit above the second."""
+    """Returns NumPy datetimes or timedeltas as an Arrow array.
+
+    Units longer than a second become seconds, because Arrow has no such units.
+    """
     is_fine = np.datetime_data(times.dtype)[0].endswith("s")
     return pa.array(times if is_fine else times.astype(f"{times.dtype.char}8[s]"))
 
 
 def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
-    """Raises ValueError or TypeError where information would be lost, apart from rounding."""
+    """Casts a flat array to another type, parsing text if the target is not text or bytes.
+
+    Raises ValueError or TypeError where information would be lost, apart from rounding.
+    """
     source, types = array.type, pa.types
     if source == target:
         return array
@@ -94,7 +106,7 @@ def _cast_time(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
-    """Text, as CSV and BigQuery's JSON exports give it. An empty cell is a null."""
+    """Parses text in the forms that CSV and BigQuery's JSON exports use. Blank text is a null."""
     text = pc.utf8_trim_whitespace(text)
     text = pc.if_else(pc.equal(pc.binary_length(text), 0), pa.scalar(None, text.type), text)
     if pa.types.is_timestamp(target):

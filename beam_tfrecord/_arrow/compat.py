@@ -1,4 +1,4 @@
-"""What differs between pyarrow 10 and the newest release."""
+"""Hides the differences between pyarrow 10 and the newest release."""
 
 import inspect
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 
 def _any_of(*names: str) -> Callable[[pa.DataType], bool]:
+    """Returns a test that passes if any of these `pa.types` tests exists and passes."""
     tests = [getattr(pa.types, name) for name in names if hasattr(pa.types, name)]
     return lambda data_type: any(test(data_type) for test in tests)
 
@@ -27,11 +28,15 @@ def is_tensor(data_type: pa.DataType) -> bool:
 
 
 def unit_of(data_type: pa.DataType) -> str:
-    """In pyarrow 10 the type of an array of times has no `unit`, but its name ends in it."""
+    """Returns the unit of a timestamp, time or duration type, such as "us".
+
+    In pyarrow 10 the type of an array of times has no `unit`, but its name ends in the unit.
+    """
     return str(getattr(data_type, "unit", None) or str(data_type).split("[")[1].rstrip("]"))
 
 
 def text_to_decimal(text: pa.Array, target: pa.DataType) -> pa.Array:
+    """Casts text to a decimal type, through Python's Decimal if pyarrow lacks that cast."""
     try:
         return text.cast(target)
     except pa.ArrowNotImplementedError:
@@ -44,7 +49,7 @@ def text_to_decimal(text: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def page_checksum_arguments() -> dict[str, Any]:
-    """The arguments that make `ParquetFile` verify page checksums, where it can."""
+    """Returns the arguments that make `ParquetFile` verify page checksums, if it can."""
     import pyarrow.parquet as pq
 
     name = "page_checksum_verification"

@@ -11,6 +11,7 @@ from .arrays import Indices, Mask, bitmap, byte_strings, from_numbers, numbers, 
 
 
 def cannot_build(name: str, data_type: pa.DataType, error: Exception) -> DataError:
+    """Returns the error to raise when Arrow fails to build a column of this type."""
     return DataError(
         f'column "{name}" cannot be built as {data_type}: {first_line(error)}.\n'
         "Use a plain or larger type in the schema."
@@ -18,11 +19,11 @@ def cannot_build(name: str, data_type: pa.DataType, error: Exception) -> DataErr
 
 
 def spread(dense: pa.Array, present: Mask) -> pa.Array:
-    """Inserts a null wherever `present` is false."""
+    """Returns the items of `dense` where `present` is true, with nulls everywhere else."""
     if len(dense) == 0:
         return pa.nulls(len(present), dense.type)
     positions = offsets_of(present)
-    if pa.types.is_large_binary(dense.type) and dense.null_count == 0:  # The bytes can stay.
+    if pa.types.is_large_binary(dense.type) and dense.null_count == 0:  # No need to copy bytes.
         offsets, data = byte_strings(dense)
         buffers = [bitmap(present), pa.py_buffer(offsets[positions]), data]
         return pa.Array.from_buffers(dense.type, len(present), buffers)
@@ -31,6 +32,7 @@ def spread(dense: pa.Array, present: Mask) -> pa.Array:
 
 
 def item_field(list_type: pa.DataType) -> pa.Field:
+    """Returns the field of a list's items. A map's items are structs of a key and a value."""
     if pa.types.is_map(list_type):
         return pa.field("entries", pa.struct([list_type.key_field, list_type.item_field]), False)
     return list_type.value_field
@@ -39,7 +41,10 @@ def item_field(list_type: pa.DataType) -> pa.Field:
 def list_array(
     list_type: pa.DataType, offsets: Indices, items: pa.Array, present: Mask | None
 ) -> pa.Array:
-    """Any kind of list, or a map. A null has no items, even where the size is fixed."""
+    """Returns an array of any list type, or of a map type, from its offsets and items.
+
+    `items` holds nothing for a null list, even if the type has a fixed size.
+    """
     buffers = [bitmap(present)]
     if pa.types.is_fixed_size_list(list_type):
         if present is not None and not present.all():
@@ -60,7 +65,10 @@ def struct_array(
 
 
 def tensor_order(tensor: pa.DataType) -> Indices | None:
-    """Where each value of the row-major tensor is stored; None if in that very order."""
+    """Returns the position at which a tensor type stores each of its values, in row-major order.
+
+    Returns None if it stores them in row-major order already.
+    """
     if not tensor.permutation or not tensor.storage_type.list_size:
         return None
     stored = np.arange(tensor.storage_type.list_size, dtype=np.int64).reshape(tensor.shape)
@@ -70,6 +78,7 @@ def tensor_order(tensor: pa.DataType) -> Indices | None:
 def tensor_array(
     tensor: pa.DataType, offsets: Indices, row_major: pa.Array, present: Mask | None
 ) -> pa.Array:
+    """Returns an array of fixed-shape tensors, from their values in row-major order."""
     if (order := tensor_order(tensor)) is not None:
         stored = np.arange(len(row_major)).reshape(-1, len(order))[:, np.argsort(order)]
         row_major = row_major.take(from_numbers(stored.ravel()))
@@ -78,7 +87,7 @@ def tensor_array(
 
 
 def wrap(plain: pa.Array, data_type: pa.DataType) -> pa.Array:
-    """Makes a dictionary, run-end encoded or extension array of plain values."""
+    """Returns plain values as an array of a dictionary, run-end encoded or extension type."""
     if isinstance(data_type, pa.BaseExtensionType):
         return pa.ExtensionArray.from_storage(data_type, plain)
     if compat.is_run_end_encoded(data_type):

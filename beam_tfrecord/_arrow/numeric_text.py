@@ -13,6 +13,7 @@ _DECIMAL = (
 
 
 def parse_floats(text: pa.Array) -> pa.Array:
+    """Parses text as float64. Raises ValueError if a finite number would become infinite."""
     values = text.cast(pa.float64())
     spelt_out = pc.match_substring(text, "inf", ignore_case=True)
     if pc.any(pc.and_not(pc.is_inf(values), spelt_out)).as_py():
@@ -21,7 +22,11 @@ def parse_floats(text: pa.Array) -> pa.Array:
 
 
 def parse_decimals(text: pa.Array, target: pa.DataType) -> pa.Array:
-    """Arrow wraps digits that it has no room for, and crashes on a large exponent."""
+    """Parses text as decimals. Raises ValueError for a value that does not fit `target`.
+
+    The digits are counted first, because Arrow's cast wraps around when it has no room for them,
+    and crashes on a large exponent.
+    """
     parts = pc.extract_regex(text.drop_null().cast(pa.string()), _DECIMAL)
     if parts.null_count:
         raise ValueError("not a decimal")

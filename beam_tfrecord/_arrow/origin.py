@@ -45,13 +45,13 @@ class Batch:
         return len(self.data)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        """Returns a run of at least one row."""
+        """Returns a slice, which must not be empty, with its origin adjusted to match."""
         origin = self.origin.from_row(rows.start) if self.origin and rows.start else self.origin
         return replace(self, data=self.data[rows], origin=origin)
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Adds the file, and the row's number in it, to the block's errors about this batch."""
+        """Adds the file's path and row number to a DataError that the block raises."""
         try:
             yield
         except DataError as error:

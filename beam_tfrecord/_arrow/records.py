@@ -1,4 +1,8 @@
-"""A batch of records is one Arrow large_binary array."""
+"""Helpers for batches of serialized records. A batch is one Arrow large_binary array.
+
+In a TFRecord file, each record is framed by its length and two CRCs. A "framed" size or offset
+counts those bytes too.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,14 +20,17 @@ Records: TypeAlias = pa.LargeBinaryArray
 # Large enough to hide Python's cost for each batch, small enough to stay in the cache.
 BATCH_BYTES = 8 << 20
 FRAMING_BYTES = 16
-# protobuf parses nothing larger. The writers' limit, and the readers' default.
+# protobuf parses nothing larger. Writers enforce this limit, and readers use it by default.
 MAX_RECORD_BYTES = 2**31 - 1
 
 _EXPECTED = "Records must be bytes, in a list or an Arrow binary array"
 
 
 def bytes_hint(value: object, otherwise: str) -> str:
-    """Advice for what stands where a record should."""
+    """Returns advice for a user who passed `value` in place of a record's bytes.
+
+    Rows and whole batches have their own advice. Anything else gets `otherwise`.
+    """
     if _is_rows(value):
         return "Encode the rows first (encode_examples, RecordBatchToExamples)."
     if isinstance(value, pa.Array | pa.ChunkedArray):
@@ -42,6 +49,7 @@ def _is_rows(value: object) -> bool:
 
 
 def as_records(records: pa.Array | pa.ChunkedArray | Iterable[bytes]) -> Records:
+    """Returns a user's records as one large_binary array. Raises DataError unless all are bytes."""
     if isinstance(records, bytes | bytearray | str) or _is_rows(records):
         raise DataError(f"{_EXPECTED}. {bytes_hint(records, 'Put a single record in a list.')}")
     items: Any = records
@@ -67,7 +75,10 @@ def _from_list(items: list[bytes]) -> Records:
 
 
 def as_list(records: Records) -> list[bytes]:
-    """Several times as fast as `to_pylist`, which makes an Arrow scalar of each."""
+    """Returns the records as a list of bytes.
+
+    This is several times as fast as `to_pylist`, which makes an Arrow scalar of each record.
+    """
     return list(records.to_numpy(zero_copy_only=False).tolist())
 
 
@@ -78,35 +89,37 @@ def join(batches: Sequence[Records]) -> Records:
 
 
 def compact(records: Records) -> Records:
-    """A copy, without the rest of the array that it may be a slice of."""
+    """Returns a copy that holds only these records, and not the array that they are a slice of."""
     return pa.concat_arrays([records])
 
 
 def payload_bytes(records: Records) -> int:
+    """Returns the total size of the records, without framing."""
     offsets, _ = byte_strings(records)
     return int(offsets[-1] - offsets[0])
 
 
 def framed_offsets(records: Records) -> Indices:
-    """Where each record starts in a file of these alone, and where the last ends."""
+    """Returns where each record would start in a file of just these, and where the last ends."""
     offsets, _ = byte_strings(records)
     ends: Indices = offsets - offsets[0] + np.arange(len(offsets)) * FRAMING_BYTES
     return ends
 
 
 def framed_bytes(records: Records) -> int:
+    """Returns the size that the records take in an uncompressed file."""
     return payload_bytes(records) + FRAMING_BYTES * len(records)
 
 
 def count_within(records: Records, limit: int) -> int:
-    """How many of the first records fit in `limit` framed bytes."""
+    """Returns how many of the first records fit in `limit` framed bytes."""
     if framed_bytes(records) <= limit:
         return len(records)
     return max(0, int(np.searchsorted(framed_offsets(records), limit, side="right")) - 1)
 
 
 def bounded(records: Records, limit: int = BATCH_BYTES) -> Iterator[Records]:
-    """Slices of at most `limit` bytes or of one record, and none that is empty."""
+    """Yields non-empty slices of at most `limit` framed bytes. A larger record comes alone."""
     if framed_bytes(records) <= limit:
         yield from [records] if len(records) else []
         return
@@ -119,7 +132,7 @@ def bounded(records: Records, limit: int = BATCH_BYTES) -> Iterator[Records]:
 
 
 def partition(records: Records, groups: Indices, count: int) -> list[Records]:
-    """The records of each group, in their order."""
+    """Splits records into `count` batches by their numbers in `groups`, keeping their order."""
     narrow = groups.astype(np.min_scalar_type(count))  # NumPy sorts small integers by radix.
     ordered = records.take(from_numbers(np.argsort(narrow, kind="stable")))
     sizes = np.bincount(groups, minlength=count).tolist()

@@ -13,14 +13,18 @@ _T = TypeVar("_T")
 
 
 def sift(count: int, attempt: Callable[[Indices], _T]) -> tuple[_T | None, dict[int, str]]:
-    """Returns the result for the good rows, if there are any, and the reason of each bad one."""
+    """Calls `attempt` on the row numbers below `count`, leaving out those that raise RowError.
+
+    Returns its result for the good rows (None if there are none), and the reason for each bad row.
+    """
     rows = np.arange(count, dtype=np.int64)
     bad: dict[int, str] = {}
     while len(rows):
         try:
             return attempt(rows), dict(sorted(bad.items()))
         except RowError as error:
-            # The whole is tried again, because rows can also fail by disagreeing.
+            # The loop then tries all remaining rows together, because rows that pass apart can
+            # still conflict, as when a feature has two kinds.
             bad[int(rows[error.row])] = error.without_position()
             _search(rows[error.row + 1 :], attempt, bad, rows[: min(1, error.row)])
             rows = rows[~np.isin(rows, list(bad))]
@@ -30,9 +34,11 @@ def sift(count: int, attempt: Callable[[Indices], _T]) -> tuple[_T | None, dict[
 def _search(
     rows: Indices, attempt: Callable[[Indices], object], bad: dict[int, str], lead: Indices
 ) -> None:
-    """Tries runs that grow while they pass, so that many bad rows cost no more than linear time.
+    """Adds the failing rows among `rows` to `bad`.
 
-    An earlier row leads each run, so that where rows disagree the same side always wins.
+    It tries runs of rows that grow while they pass, so that many bad rows cost only linear time.
+    Each run starts with `lead`, an earlier row, so that where rows conflict the same side always
+    wins.
     """
     size = 1
     while len(rows):

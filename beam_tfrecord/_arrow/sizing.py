@@ -13,13 +13,14 @@ FEATURE_OVERHEAD_BYTES = 10
 
 
 def batches_of(rows: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
+    """Returns the rows as a list of batches, keeping the row count of a table with no columns."""
     if isinstance(rows, pa.RecordBatch):
         return [rows]
     return rows.to_batches() if rows.num_columns else [record_batch([], rows.schema, len(rows))]
 
 
 def estimated_bytes(batch: pa.RecordBatch) -> int:
-    """Roughly the size of the batch in memory or as Examples, whichever is larger."""
+    """Returns roughly the size of the batch in memory or as Examples, whichever is larger."""
     keys = sum(len(name) + FEATURE_OVERHEAD_BYTES for name in batch.schema.names)
     size = 0
     for column in batch.columns:
@@ -33,7 +34,7 @@ def estimated_bytes(batch: pa.RecordBatch) -> int:
 def _array_bytes(array: pa.Array) -> int:
     try:
         return int(array.nbytes)
-    except pa.ArrowException:  # It does not know the view types.
+    except pa.ArrowException:  # `nbytes` does not support the view types.
         return int(array.get_total_buffer_size())
 
 

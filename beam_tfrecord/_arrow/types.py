@@ -6,6 +6,7 @@ from . import compat
 
 
 def is_bytes(data_type: pa.DataType) -> bool:
+    """Returns whether this is any of Arrow's string or binary types."""
     types = pa.types
     return bool(
         compat.is_text(data_type)
@@ -17,11 +18,12 @@ def is_bytes(data_type: pa.DataType) -> bool:
 
 
 def is_time(data_type: pa.DataType) -> bool:
+    """Returns whether this is a timestamp, date, time or duration type."""
     return bool(pa.types.is_temporal(data_type) and not pa.types.is_interval(data_type))
 
 
 def item_type(data_type: pa.DataType) -> pa.DataType | None:
-    """The type of a list's items, or None if this is no list. A map is a list of structs."""
+    """Returns the type of a list's items, or None for other types. A map is a list of structs."""
     types = pa.types
     if not types.is_nested(data_type) and not types.is_fixed_size_list(data_type):
         return None
@@ -35,7 +37,7 @@ def item_type(data_type: pa.DataType) -> pa.DataType | None:
 
 
 def wrapped_type(data_type: pa.DataType) -> pa.DataType | None:
-    """The type behind a dictionary, run-end encoding or extension, or else None."""
+    """Returns the type inside a dictionary, run-end encoded or extension type, or else None."""
     if isinstance(data_type, pa.BaseExtensionType):
         return data_type.storage_type
     if pa.types.is_dictionary(data_type) or compat.is_run_end_encoded(data_type):

@@ -29,7 +29,7 @@ from .values import from_values
 
 @dataclass
 class _Part:
-    """A leaf's values, under the lists that its features describe."""
+    """One leaf's decoded values, with the levels of lists around them."""
 
     leaf: Leaf
     levels: list[Level]  # the outermost first
@@ -40,13 +40,14 @@ class _Part:
         return self.levels[depth].present if depth < len(self.levels) else self.present
 
     def refuse(self, index: int, depth: int, reason: str) -> NoReturn:
-        """Raises for an item that lies inside `depth` lists."""
+        """Raises RowError for the record that holds item `index`, which is inside `depth` lists."""
         outer = [level.explicit_offsets() for level in self.levels[:depth]]
         raise RowError(
             reason, outermost_index(index, outer), f'feature "{self.leaf.name}"', "record"
         )
 
     def check(self, bad: Mask, depth: int, reason: str) -> None:
+        """Raises RowError for the first item that is `bad`, if there is one."""
         if bad.any():
             self.refuse(int(bad.argmax()), depth, f"{reason}.\nCorrect the schema.")
 
@@ -58,6 +59,10 @@ def assemble(
     rows: int,
     mapping: ColumnMapping,
 ) -> pa.Array:
+    """Returns the column for `field`, built from the decoded features of its leaves.
+
+    `found` holds the features by name and by whether they are feature lists.
+    """
     try:
         parts = [
             _part(leaf, [found[name, leaf.is_sequence] for name, _ in leaf.features], mapping)
@@ -90,6 +95,7 @@ def _part(leaf: Leaf, features: list[Feature], mapping: ColumnMapping) -> _Part:
 
 
 def _spread_scalars(part: _Part, cells: Level) -> None:
+    """Gives each cell one value, or a null if it is absent. Refuses any other number of values."""
     if cells.offsets is None or cells.present is None:
         return
     counts = np.diff(cells.offsets)
@@ -103,6 +109,7 @@ def _spread_scalars(part: _Part, cells: Level) -> None:
 
 
 def _restore_lists(part: _Part, flat: Feature, lengths: list[Feature]) -> None:
+    """Adds the levels of lists inside each cell to `part`, from the ragged row lengths."""
     depth, tensor = len(part.levels), part.leaf.tensor
     innermost = flat.cells
     width = 0 if tensor is None else tensor.storage_type.list_size
@@ -138,7 +145,7 @@ class _Builder:
     structs: int = 0  # the structs above it
 
     def present(self) -> Mask | None:
-        """An item is null if all of its leaves are absent."""
+        """Returns which items are not null (None if all): those with any leaf present."""
         result = np.zeros(self.length, np.bool_)
         for part in self.parts:
             if (present := part.present_at(self.depth)) is None:
@@ -180,6 +187,7 @@ class _Builder:
         return struct_array(data_type, self.length, children, present)
 
     def offsets(self) -> Indices:
+        """Returns the offsets of this node's lists, after checking that all its parts agree."""
         first, *others = self.parts
         offsets = first.levels[self.depth].explicit_offsets()
         for part in others:

@@ -1,4 +1,4 @@
-"""tf.Example and tf.SequenceExample to Arrow."""
+"""Decodes tf.Example and tf.SequenceExample records to Arrow."""
 
 from collections.abc import Container, Iterable
 from dataclasses import replace
@@ -68,6 +68,7 @@ def decode_sequence_examples(
 def decode(
     records: Records, schema: pa.Schema | None, mapping: ColumnMapping, sequences: bool = False
 ) -> pa.RecordBatch:
+    """Returns one row for each record. With `sequences`, they are read as SequenceExamples."""
     if schema is None:
         return _decode_as_lists(records, mapping, sequences)
     leaves = schema_leaves(schema, mapping)
@@ -95,6 +96,7 @@ def decode(
 
 
 def schema_leaves(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
+    """Returns the `checked_leaves` of a user's schema, after checking that it is one."""
     if not isinstance(schema, pa.Schema):
         raise OptionError(f"schema must be a pyarrow.Schema, not {type(schema).__name__}.")
     return checked_leaves(schema, mapping)
@@ -103,7 +105,7 @@ def schema_leaves(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
 def _choose_feature_lists(
     leaves: list[Leaf], as_steps: list[Leaf], found: dict[tuple[str, bool], Feature]
 ) -> dict[tuple[int, ...], Leaf]:
-    """The leaves that these records hold as feature lists."""
+    """Returns the leaves that these records hold as feature lists, by their routes."""
 
     def first_row(leaf: Leaf) -> int | None:
         present = found[leaf.features[0][0], leaf.is_sequence].rows.present
@@ -122,6 +124,7 @@ def _choose_feature_lists(
 
 
 def _decode_as_lists(records: Records, mapping: ColumnMapping, sequences: bool) -> pa.RecordBatch:
+    """Decodes without a schema: each feature becomes a list column, sorted by name."""
     wanted = None
     if mapping.columns is not None:
         names = [mapping.rename.get(name, name) for name in mapping.columns]
@@ -153,12 +156,19 @@ def _occurs(feature: Feature) -> bool:
 
 
 def column_name(name: str, is_list: bool, context_names: Container[str]) -> str:
-    """A feature list that shares its name with a context feature gets a prefix."""
+    """Returns a feature's column name: its own, unless a feature list needs a prefix.
+
+    It needs one if a context feature has the same name.
+    """
     return f"feature_lists/{name}" if is_list and name in context_names else name
 
 
 def as_list_array(feature: Feature) -> pa.Array:
-    """tfx-bsl's form: null for an absent key or no kind, and the null type if no kind is seen."""
+    """Returns a feature as a large_list column, in the form that tfx-bsl gives.
+
+    A row is null if its key is absent or has no kind. If no record gives a kind, the null type
+    stands in for the list of values.
+    """
     if feature.kind is Kind.NONE:
         array = pa.nulls(feature.cells.length)
     else:
@@ -171,7 +181,10 @@ def _large_list(level: Level, items: pa.Array) -> pa.Array:
 
 
 def parse(records: Records, wanted: list[Wanted] | None, sequences: bool) -> list[Feature]:
-    """The wanted features, or all that occur."""
+    """Runs the decoder kernel, and returns the `wanted` features or, if that is None, all.
+
+    The kernel's errors are raised as RowError.
+    """
     request = None
     if wanted is not None:
         request = [(name.encode(), is_list, int(kind)) for name, is_list, kind in wanted]

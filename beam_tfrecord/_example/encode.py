@@ -1,4 +1,4 @@
-"""Arrow to tf.Example and tf.SequenceExample."""
+"""Encodes Arrow rows as tf.Example and tf.SequenceExample records."""
 
 import datetime
 import sys
@@ -98,6 +98,7 @@ def checked_leaves(
 
 
 def flatten(batch: pa.RecordBatch, leaves: Iterable[Leaf], mapping: ColumnMapping) -> list[Feature]:
+    """Returns the features that these leaves of the batch become."""
     return [
         feature
         for leaf in leaves
@@ -106,7 +107,7 @@ def flatten(batch: pa.RecordBatch, leaves: Iterable[Leaf], mapping: ColumnMappin
 
 
 def serialize(features: list[Feature], rows: int) -> Records:
-    """One record for each row, with the features in the order given."""
+    """Returns one record for each row, with the features in the order given."""
     context = [_for_kernel(item) for item in features if item.steps is None]
     lists = [_for_kernel(item) for item in features if item.steps is not None]
     try:
@@ -121,7 +122,10 @@ def serialize(features: list[Feature], rows: int) -> Records:
 
 
 def serialize_bare(features: list[Feature], rows: int) -> Records:
-    """Each row's tf.train.Feature messages, joined. The cells need explicit offsets."""
+    """Returns each row's tf.train.Feature messages, joined, with no names or Example around them.
+
+    Each feature's `cells` must have explicit offsets.
+    """
     columns = [_for_kernel(item) for item in features]
     return from_byte_strings(*encoder.join_features(rows, columns, allocate))
 
@@ -138,6 +142,7 @@ def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, 
 
 
 def as_arrow(batch: Tabular, mapping: ColumnMapping) -> pa.RecordBatch | pa.Table:
+    """Converts a DataFrame, with its named index levels, to Arrow. Arrow rows are left as is."""
     if isinstance(batch, pa.RecordBatch | pa.Table):
         return batch
     if not is_data_frame(batch):
@@ -150,7 +155,8 @@ def as_arrow(batch: Tabular, mapping: ColumnMapping) -> pa.RecordBatch | pa.Tabl
         if name is not None and name not in batch.columns:
             named.append((str(name), batch.index.get_level_values(level)))
     if mapping.columns is not None:
-        # What is not selected need not be convertible, but its name helps with a typing error.
+        # A column that is not selected becomes nulls, so that it need not be convertible. Its name
+        # stays, so that an error about a misspelt name can suggest it.
         named = [
             (name, column if _is_selected(name, mapping.columns) else None)
             for name, column in named

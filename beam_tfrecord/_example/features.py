@@ -9,7 +9,7 @@ from beam_tfrecord._arrow.arrays import Indices, Mask, unit_offsets
 
 
 class Kind(enum.IntEnum):
-    """The values are the field numbers in tf.train.Feature."""
+    """The type of a feature's values. The numbers are the field numbers in tf.train.Feature."""
 
     NONE = 0
     BYTES = 1
@@ -30,11 +30,11 @@ _ARROW_TYPES = (pa.null(), pa.large_binary(), pa.float32(), pa.int64())
 
 @dataclass(frozen=True)
 class Level:
-    """A run of lists: `length` of them, of which `present` are not null."""
+    """One level of nesting: `length` lists, where their items lie, and which are not null."""
 
     length: int
     offsets: Indices | None = None  # None: each has one item
-    present: Mask | None = None  # None: all
+    present: Mask | None = None  # None: no list is null
 
     def explicit_offsets(self) -> Indices:
         return unit_offsets(self.length) if self.offsets is None else self.offsets
@@ -42,15 +42,20 @@ class Level:
 
 @dataclass(frozen=True)
 class Feature:
-    """A cell is one tf.train.Feature message: a row's or, in a feature list, a step's."""
+    """One feature's values for a whole batch.
+
+    A cell is one tf.train.Feature message. Each row has one cell or, in a feature list, one for
+    each of its steps.
+    """
 
     name: str
     kind: Kind
     values: pa.Array  # of kind.arrow_type; its own nulls are ignored
-    cells: Level
+    cells: Level  # cells -> values
     steps: Level | None = None  # rows -> cells, in a feature list
-    keep_nulls: bool = False  # write a null as a feature of no kind, and not as nothing
+    keep_nulls: bool = False  # write a null as a feature of no kind, instead of omitting it
 
     @property
     def rows(self) -> Level:
+        """The outermost level, which has one list for each row."""
         return self.steps or self.cells

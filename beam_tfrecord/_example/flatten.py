@@ -32,7 +32,10 @@ from .values import to_values
 
 @dataclass(frozen=True)
 class _Items:
-    """Chosen items of an array. Only leaves are gathered, as Arrow cannot `take` every type."""
+    """A selection of an array's items, held as positions and not yet copied.
+
+    Only leaves are ever copied, because Arrow cannot `take` from every type.
+    """
 
     array: pa.Array
     picks: Indices | None = None  # None: all, in order
@@ -50,6 +53,7 @@ class _Items:
 
 
 def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Feature]:
+    """Returns the features for one leaf of a column: its values, then any ragged row lengths."""
     items, valid, levels, present = leaf_items(column, leaf)
     try:
         values = to_values(items, valid, leaf.kind, mapping)
@@ -83,14 +87,19 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
 
 
 def spanning(levels: list[Indices]) -> Indices | None:
-    """The offsets from the outermost of some levels straight to the innermost's items."""
+    """Merges nested levels into one: offsets from the outermost lists to the innermost items."""
     return reduce(lambda outer, inner: inner[outer], levels) if levels else None
 
 
 def leaf_items(
     column: pa.Array, leaf: Leaf
 ) -> tuple[pa.Array, Mask | None, list[Indices], Mask | None]:
-    """A leaf's items, which are not null, the lists around them, and the rows with a list."""
+    """Descends through a column's structs and lists to one leaf.
+
+    Returns the leaf's items, a mask of those that are not null, the offsets of the lists around
+    them (outermost first), and a mask of the rows whose outermost list is not null. A mask that is
+    None is all true.
+    """
     items, route = _Items(column), iter(leaf.route[1:])
     levels: list[Indices] = []
     present = None
@@ -112,6 +121,7 @@ def leaf_items(
 
 
 def _unwrap(items: _Items) -> _Items:
+    """Returns the same items from inside a dictionary, run-end encoded or extension array."""
     array = items.array
     if isinstance(array.type, pa.BaseExtensionType):
         return _Items(array.storage, items.picks, items.valid)
@@ -128,7 +138,7 @@ def _unwrap(items: _Items) -> _Items:
 
 
 def _list_ranges(array: pa.Array) -> tuple[Indices, Indices]:
-    """Each list's start in `array.values`, and its length."""
+    """Returns each list's start in `array.values`, and its length."""
     if pa.types.is_fixed_size_list(array.type):
         size = array.type.list_size
         positions = np.arange(array.offset, array.offset + len(array), dtype=np.int64)
@@ -141,7 +151,10 @@ def _list_ranges(array: pa.Array) -> tuple[Indices, Indices]:
 
 
 def _open_lists(items: _Items, valid: Mask | None) -> tuple[Indices, _Items]:
-    """A null list counts as empty, whatever lies under it."""
+    """Returns the offsets and the items of these lists.
+
+    A null list counts as empty, whatever its offsets say.
+    """
     starts, lengths = map(items.pick, _list_ranges(items.array))
     if valid is not None:
         lengths = lengths * valid
@@ -156,7 +169,11 @@ def _open_lists(items: _Items, valid: Mask | None) -> tuple[Indices, _Items]:
 
 
 def _open_tensors(items: _Items, valid: Mask | None, keep_nulls: bool) -> tuple[Indices, _Items]:
-    """In a list, a null tensor keeps its place as a tensor of nulls."""
+    """Returns the offsets and the row-major values of these tensors.
+
+    With `keep_nulls`, a null tensor becomes a tensor of nulls, so that it keeps its place in a
+    list.
+    """
     storage = _Items(items.array.storage, items.picks)
     size = storage.array.type.list_size
     offsets, values = _open_lists(storage, None if keep_nulls else valid)
@@ -181,6 +198,7 @@ def _gather(items: _Items) -> pa.Array:
 def _settle_null_items(
     values: pa.Array, valid: Mask, levels: list[Indices], leaf: Leaf
 ) -> tuple[pa.Array, list[Indices]]:
+    """Drops, fills or refuses the nulls inside lists, as the leaf's `null_items` says."""
     policy = leaf.null_items
     if policy == "drop" and leaf.droppable:
         kept = values.filter(from_numbers(valid))

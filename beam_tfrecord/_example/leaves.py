@@ -1,4 +1,4 @@
-"""Which features a schema gives: the type mapping, before any value is seen.
+"""Works out which features a schema's columns become, before any value is seen.
 
 A leaf is a scalar at the end of a path through a column's structs and lists.
 """
@@ -24,28 +24,32 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Leaf:
+    """One scalar inside a column, with how the options say to encode it."""
+
     route: tuple[int, ...]  # the column's index, then a child's index for each struct
-    paths: tuple[str, ...]  # "a", "a/b", "a/b/c"
-    name: str
+    paths: tuple[str, ...]  # the column's path, then each struct child's: "a", "a/b", "a/b/c"
+    name: str  # the feature's name, after renaming
     type: pa.DataType
     kind: Kind
     depth: int  # the lists around it; a tensor is not counted
-    tensor: pa.DataType | None
-    droppable: bool  # its items align with nothing else
+    tensor: pa.DataType | None  # the tensor type whose values it is, if any
+    droppable: bool  # dropping a null item would not misalign it with other values
     null_items: Fill
-    is_sequence: bool
+    is_sequence: bool  # it is a feature list, with a step for each item of its outermost list
 
     @property
     def subject(self) -> str:
+        """How an error names this leaf."""
         return f'column "{self.paths[-1]}"'
 
     @property
     def cell_depth(self) -> int:
+        """The levels of lists that one tf.train.Feature holds: all but a feature list's steps."""
         return self.depth - self.is_sequence
 
     @property
     def features(self) -> list[tuple[str, Kind]]:
-        """The values' feature, then one for the lengths of each inner level of lists."""
+        """Its features' names and kinds: the values, then the lengths of each inner list level."""
         if self.cell_depth < 2:
             return [(self.name, self.kind)]
         lengths = [f"{self.name}/ragged_row_lengths_{i}" for i in range(self.cell_depth - 1)]
@@ -54,6 +58,7 @@ class Leaf:
 
 
 def natural_kind(data_type: pa.DataType) -> Kind | None:
+    """Returns the kind that a scalar type is stored as by default, or None if it cannot be."""
     types = pa.types
     if types.is_integer(data_type) or types.is_boolean(data_type) or is_time(data_type):
         return Kind.INT64
@@ -67,7 +72,10 @@ def natural_kind(data_type: pa.DataType) -> Kind | None:
 
 
 def leaves_of(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
-    """The selected leaves. Refuses whatever the schema alone shows cannot be converted."""
+    """Returns the leaves that the options select.
+
+    It raises for whatever the schema alone shows cannot be converted.
+    """
     skipped = unnamed_index(schema) if mapping.columns is None else ()
     leaves = [
         leaf
@@ -89,7 +97,7 @@ def leaves_of(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
 
 
 def unnamed_index(schema: pa.Schema) -> list[str]:
-    """The columns in which pandas saved an index that has no name."""
+    """Returns the names of the columns in which pandas saved an index that has no name."""
     if not schema.metadata or b"pandas" not in schema.metadata:
         return []
     return [name for name in schema.names if name.startswith("__index_level_")]
@@ -105,7 +113,7 @@ def check_named_columns(mapping: ColumnMapping, known: Collection[str]) -> None:
 
 
 def column_paths(fields: Iterable[pa.Field], parent: str = "") -> Iterator[str]:
-    """Every name that an option may use."""
+    """Yields every name that an option may use: the columns, and `parent/child` in structs."""
     for field in fields:
         yield parent + field.name
         data_type = field.type
@@ -179,11 +187,16 @@ def _leaf(
 
 
 def _most_specific(options: dict[str, _T], paths: tuple[str, ...], default: _T) -> _T:
+    """Returns the option given for the last of `paths` that has one, or else `default`."""
     return next((options[path] for path in reversed(paths) if path in options), default)
 
 
 def _fill_of_kind(fill: Fill, kind: Kind, path: str) -> tuple[Kind, Fill]:
-    """Text counts as a number where one is needed, since the command line has only text."""
+    """Returns the leaf's kind, and the fill value converted to that kind.
+
+    A leaf of no kind takes the fill value's. Text is parsed where a number is needed, since the
+    command line has only text.
+    """
     if kind is Kind.NONE:
         kind = {int: Kind.INT64, float: Kind.FLOAT}.get(type(fill), Kind.BYTES)
     try:

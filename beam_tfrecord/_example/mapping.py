@@ -1,4 +1,4 @@
-"""The options that say how Arrow columns become features, and features columns."""
+"""The options that say how Arrow columns map to features, for encoding and decoding."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class MappingOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ColumnMapping:
-    """The `MappingOptions` after they were checked, each in one form."""
+    """The `MappingOptions` after checking, with defaults filled in and each in a single form."""
 
     columns: tuple[str, ...] | None
     rename: dict[str, str]
@@ -68,7 +68,7 @@ class ColumnMapping:
     def of(
         cls, options: MappingOptions, sequence_columns: Iterable[str] | None = None
     ) -> "ColumnMapping":
-        """Checks a user's keywords. One that is None gets its default."""
+        """Checks a user's keywords and returns their mapping. One that is None gets its default."""
         given: dict[str, Any] = {**defaults_of(MappingOptions), "rename": {}, "cast": {}}
         for name, value in with_defaults(MappingOptions, options).items():
             if value is not None:
@@ -95,7 +95,7 @@ class ColumnMapping:
         return cls(**given, sequence_columns=name_list(sequence_columns or ()))
 
     def describe(self) -> str:
-        """The options that were set, for display data."""
+        """Returns the options that differ from their defaults, as text for Beam's display data."""
         default = vars(ColumnMapping.of({}))
         changed = [
             f"{name}={value}" for name, value in vars(self).items() if value != default[name]
@@ -103,7 +103,7 @@ class ColumnMapping:
         return ", ".join(changed)[:500] or "default"
 
     def named_columns(self) -> Iterable[tuple[str, str]]:
-        """Each option that names a column, with the name."""
+        """Yields (option, name) for each column name that an option mentions."""
         for option in ("columns", "rename", "cast", "null_items", "sequence_columns"):
             for name in getattr(self, option) or ():
                 if (option, name) != ("null_items", EVERY_OTHER_COLUMN):

@@ -1,4 +1,7 @@
-"""protobuf's own Example classes, in a private pool so that they never clash with TensorFlow's."""
+"""Builds a protobuf class for tf.SequenceExample, without importing TensorFlow.
+
+It lives in a private descriptor pool, so that it never clashes with TensorFlow's own.
+"""
 
 from functools import cache
 from typing import Any
@@ -39,7 +42,10 @@ def _add_fields(message: Any, fields: list[Any]) -> None:
 
 @cache
 def sequence_example_class() -> Any:
-    """It parses an Example too, whose features are on the wire as a context is."""
+    """Returns the protobuf class of tf.SequenceExample.
+
+    It parses an Example too, whose features have the same wire format as a context.
+    """
     file = descriptor_pb2.FileDescriptorProto(
         name="example.proto", package=_PACKAGE, syntax="proto3"
     )

@@ -1,4 +1,4 @@
-"""Assigns serialized Examples to splits by TFX's rule."""
+"""Assigns serialized Examples to splits, such as train and eval, by the hash that TFX uses."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,12 +23,18 @@ _IS_FLOAT = "it is a float, whose rounding could move a row.\nChoose an int64 or
 
 @dataclass(frozen=True)
 class Splitter:
+    """Divides records among named splits, in proportion to their weights.
+
+    It hashes the features named in `key` or, if there are none, the whole record.
+    """
+
     names: tuple[str, ...]
     weights: tuple[int, ...]
     key: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, splits: Mapping[str, int], key: str | Sequence[str] | None) -> "Splitter":
+        """Checks a user's `splits` and `key`, and returns their Splitter."""
         if not isinstance(splits, Mapping) or not splits:
             raise OptionError(f'splits must look like {{"train": 2, "eval": 1}}, not {splits!r}.')
         for name, weight in splits.items():
@@ -66,7 +72,7 @@ class Splitter:
                 raise OptionError(f'split key "{name}": {_IS_FLOAT}')
 
     def split(self, records: Records, keys: Records | None = None) -> list[Records]:
-        """The records of each split. `keys` replaces the bytes that would be hashed."""
+        """Returns the records of each split. `keys`, if given, holds the bytes to hash for each."""
         if keys is None:
             keys = key_bytes(records, self.key) if self.key else records
         return partition(records, self._assign(keys), len(self.names))
@@ -78,11 +84,15 @@ class Splitter:
 
 
 def key_bytes(records: Records, names: Sequence[str]) -> Records:
-    """Each record's key features, written anew, so that their spelling on the wire is no matter."""
+    """Returns the bytes to hash for each record: its key features, serialized again.
+
+    protobuf can write one value in several ways, so the record's own bytes would not always match.
+    """
     try:
         features = parse(records, [(name, False, Kind.NONE) for name in names], sequences=True)
     except KindConflict:
-        # A column has one kind, yet a key may be a number here and text there.
+        # A key may be a number in one record and text in another, but a decoded column has only
+        # one kind. So the batch is halved until each part has one.
         middle = len(records) // 2
         first = key_bytes(records[:middle], names)
         try:

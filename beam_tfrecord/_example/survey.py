@@ -1,4 +1,4 @@
-"""Which features a stream of records has: their kinds, presence and lengths."""
+"""Finds out which features a stream of records has, with their kinds, counts and lengths."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ MAX_SURVEYED_FEATURES = 100_000
 
 @dataclass
 class Span:
-    """The least and most items in a run of lists, and how many lists there were."""
+    """Counts lists, and tracks the length of the shortest and the longest."""
 
     count: int = 0
     least: int | None = None
@@ -36,10 +36,12 @@ class Span:
 
 @dataclass
 class FeatureFacts:
-    kinds: dict[Kind, str] = field(default_factory=dict)  # and a file that has each
+    """What the records so far have shown of one feature."""
+
+    kinds: dict[Kind, str] = field(default_factory=dict)  # each kind seen, and a file that has it
     values: Span = field(default_factory=Span)
     steps: Span | None = None  # in a feature list
-    is_text: bool = True
+    is_text: bool = True  # all its bytes values are UTF-8
 
     @property
     def records(self) -> int:
@@ -60,6 +62,8 @@ class FeatureFacts:
 
 
 class Survey:
+    """Collects the facts of every feature, or of those in `names`, over batches of records."""
+
     def __init__(self, names: list[str] | None = None) -> None:
         self.features: dict[tuple[str, bool], FeatureFacts] = {}  # by name, and is a feature list
         self._wanted = None
@@ -82,7 +86,10 @@ class Survey:
                 raise RowError(reason, 0, unit="record")
 
     def _parse(self, records: Records) -> Iterator[Feature]:
-        """Halves a batch that cannot be one table, such as one where a feature has two kinds."""
+        """Yields the batch's features, halving it if it cannot be decoded as one table.
+
+        That happens when a feature has two kinds, or there are too many names.
+        """
         try:
             yield from parse(records, self._wanted, sequences=True)
         except (KindConflict, TooManyFeatures):

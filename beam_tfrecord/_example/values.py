@@ -33,6 +33,7 @@ _KEEP_AS_TEXT = 'Cast the column to "bytes" (cast, --cast) to keep it exactly.'
 
 
 def zeros(kind: Kind, count: int) -> pa.Array:
+    """Returns `count` values of a kind: zeros, empty byte strings or, for no kind, nulls."""
     if kind is Kind.NONE:
         return pa.nulls(count)
     if kind is Kind.BYTES:
@@ -41,7 +42,10 @@ def zeros(kind: Kind, count: int) -> pa.Array:
 
 
 def to_values(array: pa.Array, valid: Mask | None, kind: Kind, mapping: ColumnMapping) -> pa.Array:
-    """Items that are not `valid` become arbitrary. Strings must be large_binary already."""
+    """Converts a flat array to the values of a kind. Raises BadValue for one that does not fit.
+
+    Items that are not `valid` become arbitrary. Strings must be large_binary already.
+    """
     if array.type == kind.arrow_type:
         return array
     if pa.types.is_null(array.type):
@@ -126,7 +130,10 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def _tick_nanoseconds(data_type: pa.DataType, unit: str) -> tuple[int, int]:
-    """The length of a tick in the Arrow type and in the feature, in a common unit."""
+    """Returns the length of a tick in the Arrow type, and in the feature.
+
+    Both are in nanoseconds, except for dates, whose lengths are in the Arrow type's own ticks.
+    """
     if pa.types.is_date(data_type):
         return (1, _MILLISECONDS_PER_DAY if pa.types.is_date64(data_type) else 1)
     return NANOSECONDS[compat.unit_of(data_type)], NANOSECONDS[unit]
@@ -137,6 +144,7 @@ def _to_ticks(array: pa.Array, valid: Mask | None, unit: str) -> Indices:
 
 
 def _rescale(ticks: NDArray[Any], valid: Mask | None, old: int, new: int) -> Indices:
+    """Converts ticks of length `old` to ticks of length `new`, rounding down."""
     wide: Indices = ticks.astype(np.int64, copy=False)
     if old <= new:
         return wide if old == new else wide // (new // old)
@@ -153,7 +161,7 @@ def _rescale(ticks: NDArray[Any], valid: Mask | None, old: int, new: int) -> Ind
 
 
 def _decimal_words(array: pa.Array) -> Indices:
-    """Each unscaled value as a row of 64-bit words, the lowest first."""
+    """Returns each decimal's unscaled value as a row of 64-bit words, the lowest first."""
     width = array.type.byte_width
     if width <= 8:
         return view(array, f"i{width}").astype(np.int64).reshape(-1, 1)
@@ -175,7 +183,11 @@ def _decimals_to_int64(array: pa.Array, valid: Mask | None) -> Indices:
 
 
 def _decimals_to_float64(array: pa.Array) -> NDArray[np.float64]:
-    """Not Arrow's cast: its rounding differs between versions, and would move rows' splits."""
+    """Returns the decimals as floats.
+
+    Arrow's cast is avoided because its rounding differs between versions. That would change a
+    record's bytes, and so the split that it is hashed to.
+    """
     words = _decimal_words(array)
     negative = words[:, -1] < 0
     # Flipping the bits gives the magnitude less one, with no words that cancel each other.
@@ -188,7 +200,10 @@ def _decimals_to_float64(array: pa.Array) -> NDArray[np.float64]:
 
 
 def from_values(values: pa.Array, target: pa.DataType, mapping: ColumnMapping) -> pa.Array:
-    """Undoes `to_values`. Nulls stay nulls."""
+    """Converts a feature's values to the Arrow type `target`, undoing `to_values`.
+
+    Nulls stay nulls. Raises BadValue for a value that does not fit.
+    """
     if values.type == target:
         return values
     if values.null_count == len(values):

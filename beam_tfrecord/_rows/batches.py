@@ -1,4 +1,4 @@
-"""Python rows to a RecordBatch of a given schema, a column at a time."""
+"""Converts Python rows to a RecordBatch of a given schema, a column at a time."""
 
 import dataclasses
 from collections import defaultdict
@@ -45,6 +45,8 @@ _POINTER_BYTES = 16
 
 
 class _Place(NamedTuple):
+    """The column or struct child that is being converted."""
+
     path: str
     parses: bool  # the schema is the user's, so text may stand for a number
 
@@ -53,6 +55,10 @@ class _Place(NamedTuple):
 
 
 def rows_to_batch(rows: list[Any], schema: pa.Schema, is_inferred: bool = False) -> pa.RecordBatch:
+    """Returns the rows as a RecordBatch. Raises RowError for a row that does not fit the schema.
+
+    If the schema `is_inferred`, text is not parsed as a number, nor a number taken for a time.
+    """
     try:
         structs = _field(
             rows, pa.field("", pa.struct(list(schema)), nullable=False), _Place("", not is_inferred)
@@ -63,7 +69,7 @@ def rows_to_batch(rows: list[Any], schema: pa.Schema, is_inferred: bool = False)
 
 
 def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, Any]] | None:
-    """How to see a row of this class as a dict, or None if it is no row."""
+    """Returns a function that gives a row of this class as a mapping, or None if it is no row."""
     if issubclass(python_class, Mapping):
         return lambda row: row
     if dataclasses.is_dataclass(python_class):
@@ -72,7 +78,10 @@ def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, Any]] | None:
 
 
 def row_bytes(value: Any) -> int:
-    """A quick estimate, which does not visit the values of an array or of a list of numbers."""
+    """Returns a rough size of a row or value in memory.
+
+    To be quick, it does not visit the values of a numeric array or of a list of numbers.
+    """
     kind = type(value)
     if kind is int or kind is float or value is None:
         return _POINTER_BYTES
@@ -97,6 +106,8 @@ def row_bytes(value: Any) -> int:
 
 
 class _BadItem(BadValue):
+    """A BadValue that knows the path of its column."""
+
     def __init__(self, index: int, reason: str, path: str) -> None:
         super().__init__(index, reason)
         self.path = path
@@ -104,6 +115,7 @@ class _BadItem(BadValue):
 
 @contextmanager
 def _renumbering(outer_index: Callable[[int], int]) -> Iterator[None]:
+    """Maps the index of a BadValue that the block raises to its index in the enclosing values."""
     try:
         yield
     except BadValue as bad:
@@ -171,7 +183,7 @@ def _by_group(
 
 
 def _dense(values: list[Any], python_class: type, target: pa.DataType, place: _Place) -> pa.Array:
-    """Values of one class, and no None."""
+    """Converts values that all have one class, and none of which is None."""
     if issubclass(python_class, np.ndarray):
         return _from_numpy(values, target, place)
     to_dict = dict_maker(python_class)
@@ -265,7 +277,7 @@ def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, place: _Place) 
 
 
 def _shaped(flat: NDArray[Any], shapes: NDArray[np.int64], target: pa.DataType) -> pa.Array:
-    """An item of `target` for each row of `shapes`, cut from `flat`."""
+    """Returns an array of `target` with an item for each row of `shapes`, cut from `flat`."""
 
     def wrong_shape(index: int) -> str:
         shape = tuple(shapes[index].tolist())

@@ -1,4 +1,4 @@
-"""BigQuery's schemas, in each form that Beam takes them, as Arrow schemas."""
+"""Converts a BigQuery schema, in any form that Beam takes, to an Arrow schema."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -27,6 +27,11 @@ _MODES = ("NULLABLE", "REQUIRED", "REPEATED")
 
 
 def as_arrow_schema(schema: Any) -> pa.Schema:
+    """Returns a user's schema as an Arrow schema.
+
+    It may be one already, or a BigQuery schema: `name:TYPE,...` text, JSON, a list of fields, or a
+    dict or object with `fields`.
+    """
     if isinstance(schema, pa.Schema):
         return schema
     if isinstance(schema, str):

@@ -1,4 +1,8 @@
-"""Infers a schema from Python rows. What is known already never changes; only gaps are filled."""
+"""Infers an Arrow schema from Python rows.
+
+A type that is known already never changes. Later rows only fill gaps: new keys, and types that are
+still null.
+"""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -15,9 +19,9 @@ from beam_tfrecord._example.leaves import MAX_NESTING, natural_kind
 from .batches import NoneType, dict_maker
 from .python_scalars import natural_type
 
-# Every key costs a cell in every row.
+# Keys are limited because each becomes a column, which takes room in every row.
 MAX_INFERRED_KEYS = 5_000
-# Among numbers in one batch, and among strings, the later type takes the earlier ones.
+# If one batch mixes types from one of these groups, the one that is listed last is chosen.
 _WIDENING = (
     (pa.bool_(), pa.int64(), pa.uint64(), pa.float32(), pa.float64()),
     (pa.int64(), pa.decimal256(76, 38)),
@@ -26,7 +30,11 @@ _WIDENING = (
 
 
 def infer_schema(rows: list[Any], known: pa.Schema) -> pa.Schema:
-    """Whatever does not fit is left for the conversion, which names the row."""
+    """Returns the `known` schema with its gaps filled from these rows.
+
+    A value that does not fit is ignored here. The conversion refuses it later, and can name its
+    row.
+    """
     return pa.schema(list(_infer(rows, pa.struct(list(known)), 0)))
 
 
@@ -51,6 +59,7 @@ def _infer(values: list[Any], known: pa.DataType, depth: int) -> pa.DataType:
 
 
 def _has_gaps(known: pa.DataType) -> bool:
+    """Returns whether more rows could add to a type: it is null or a struct, or lists of those."""
     while pa.types.is_large_list(known):
         known = known.value_type
     return bool(pa.types.is_null(known) or pa.types.is_struct(known))
@@ -133,7 +142,10 @@ def _widest(types: list[pa.DataType]) -> pa.DataType:
 def feature_forms(
     data_type: pa.DataType, path: str = "", lists: int = 0
 ) -> Iterator[tuple[str, str]]:
-    """Each leaf whose type is known, with what must not differ between workers."""
+    """Yields (path, form) for each leaf whose type is known.
+
+    The form describes its kind and nesting. Workers that infer schemas separately must agree on it.
+    """
     if pa.types.is_struct(data_type):
         for child in data_type:
             yield from feature_forms(

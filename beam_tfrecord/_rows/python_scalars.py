@@ -1,4 +1,4 @@
-"""Converts a column of Python scalars of one class to Arrow, refusing any cast that loses."""
+"""Converts a column of Python scalars of one class to Arrow, refusing any lossy cast."""
 
 import datetime
 import decimal
@@ -15,7 +15,7 @@ from beam_tfrecord._arrow.casts import cast, time_array
 from beam_tfrecord._arrow.numeric_text import parse_decimals
 from beam_tfrecord._arrow.types import is_bytes, is_time
 
-# The widest of each kind, so that later rows fit too. Order matters: a bool is an int.
+# Each class gets its widest type, so that later rows fit too. Order matters: a bool is an int.
 _INFERRED: list[tuple[Any, pa.DataType]] = [
     ((bool, np.bool_), pa.bool_()),
     (np.uint64, pa.uint64()),
@@ -32,6 +32,7 @@ _INFERRED: list[tuple[Any, pa.DataType]] = [
 
 
 def natural_type(python_class: type) -> pa.DataType | None:
+    """Returns the Arrow type inferred for scalars of this class, or None if it is not a scalar."""
     if hasattr(python_class, "to_utc_datetime"):  # Beam's Timestamp
         return pa.timestamp("us", "UTC")
     return next((found for known, found in _INFERRED if issubclass(python_class, known)), None)
@@ -40,7 +41,11 @@ def natural_type(python_class: type) -> pa.DataType | None:
 def scalar_array(
     values: list[Any], python_class: type, target: pa.DataType, parses: bool
 ) -> pa.Array:
-    """`values` may hold None too. Only if it `parses` may text be a number, or a number a time."""
+    """Converts values of `python_class`, or None, to an array of the type `target`.
+
+    Text may stand for a number, or a number for a time, only if `parses` is true. Raises BadValue
+    for a value that does not fit.
+    """
     return convert_or_locate(
         values,
         lambda part: _convert(part, python_class, target, parses),
@@ -49,6 +54,7 @@ def scalar_array(
 
 
 def does_not_fit(value: object, target: pa.DataType) -> str:
+    """Returns the error text for a value that the type `target` cannot hold."""
     return (
         f"{repr(value)[:60]} cannot be stored as {target} without loss.\n"
         "Correct the value or the schema."
