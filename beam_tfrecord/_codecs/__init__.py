@@ -1,4 +1,4 @@
-"""The codec table. A new codec is one module and one row."""
+"""The table of codecs. To add one, write its module and list it here."""
 
 from . import deflate, plain, seek_table, snappy, standard_library, zstd
 from .codec import Codec, Compressor
@@ -81,6 +81,6 @@ SNAPPY = Codec(
     tensorflow_name="SNAPPY",
 )
 
-# In the order that bytes are tested. An uncompressed file can start with any magic, so its CRC
-# comes first; Snappy has no magic, so it comes last.
+# A file's first bytes are tested against the codecs in this order. An uncompressed file can start
+# with any codec's magic number, so its test (a CRC) comes first. Snappy has none, so it comes last.
 CODECS = {codec.name: codec for codec in (NONE, GZIP, ZLIB, ZSTD, BZIP2, XZ, SNAPPY)}

@@ -1,4 +1,4 @@
-"""Reading ahead in a stream of chunks."""
+"""Reads a sequence of chunks as one stream of bytes."""
 
 from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeAlias
@@ -16,7 +16,10 @@ class Readable(Protocol):
 
 
 class ByteStream:
-    """Its memory grows only as bytes arrive, so a false length cannot make it allocate."""
+    """A stream of bytes, made from chunks, that lets the caller look ahead.
+
+    Its memory grows only as bytes arrive, so a false length in a file cannot make it allocate.
+    """
 
     def __init__(self, chunks: Iterable[Bytes], position: int = 0) -> None:
         self._chunks = iter(chunks)
@@ -24,7 +27,7 @@ class ByteStream:
         self.position = position
 
     def peek(self, size: int) -> memoryview:
-        """At least `size` bytes, unless the stream ends first."""
+        """Returns at least `size` bytes, or all that are left, without consuming them."""
         ahead, room = self._ahead, memoryview(b"")
         while len(ahead) < size and (chunk := next(self._chunks, None)) is not None:
             total = len(ahead) + len(chunk)
@@ -42,7 +45,7 @@ class ByteStream:
         return ahead
 
     def skip(self, size: int) -> None:
-        """Drops bytes that `peek` has shown."""
+        """Consumes bytes that `peek` has returned."""
         self._ahead = self._ahead[size:]
         self.position += size
 
@@ -52,10 +55,11 @@ class ByteStream:
         return data
 
     def read_some(self, most: int) -> memoryview:
+        """Reads up to `most` bytes, fetching another chunk only if none are at hand."""
         return self.read(min(most, len(self.peek(1))))
 
     def discard(self, size: int) -> bool:
-        """Drops bytes without holding them all. False if the stream ends first."""
+        """Consumes bytes without holding them all. Returns False if the stream ends first."""
         while size and (data := self.read_some(size)):
             size -= len(data)
         return size == 0
@@ -67,7 +71,10 @@ class ByteStream:
 def file_chunks(
     file: Readable, limit: int | None = None, size: int = READ_BYTES
 ) -> Iterator[bytes]:
-    """Up to `limit` bytes, or else to the stream's end, whatever size its file system lists."""
+    """Yields a file's next `limit` bytes, or all the rest, in chunks of at most `size`.
+
+    The file ends when a read returns nothing, whatever size its file system lists.
+    """
     while limit != 0 and (chunk := file.read(size if limit is None else min(size, limit))):
         if limit is not None:
             limit -= len(chunk)

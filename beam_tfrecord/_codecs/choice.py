@@ -1,4 +1,4 @@
-"""Picks a file's codec: from its name, from the user's word, and from its first bytes."""
+"""Picks a file's codec from its name, the user's `compression_type` and its first bytes."""
 
 import difflib
 import logging
@@ -14,6 +14,7 @@ from beam_tfrecord._errors import DataError, OptionError
 from . import CODECS, NONE, SNAPPY
 from .codec import Codec
 
+# How much of a file's start is read to detect its format.
 # Enough for the largest deflate header, and for the first block of a small Hadoop file.
 HEAD_BYTES = 1 << 12
 
@@ -43,9 +44,9 @@ _FOREIGN_SUFFIXES = {".lz4": "LZ4", ".lzo": "LZO", ".lzo_deflate": "LZO", ".br":
 
 
 def codec_for_path(path: str | os.PathLike[str], default: str = "none") -> str:
-    """Names the codec that a file name asks for.
+    """Returns the name of the codec that a file name's suffix stands for.
 
-    It sees through `x.gz@8`, `x@8.gz`, `x-00001-of-00008.gz` and `x.gz-00001-of-00008`, in any
+    It understands `x.gz@8`, `x@8.gz`, `x-00001-of-00008.gz` and `x.gz-00001-of-00008`, in any
     letter case, and looks at the last path component only.
 
     Args:
@@ -60,7 +61,14 @@ def codec_for_path(path: str | os.PathLike[str], default: str = "none") -> str:
 
 
 def with_codec_suffix(path: str | os.PathLike[str], codec: str) -> str:
-    """Gives a name the suffix of a codec, in place of any other: `x@8.SNAPPY` to `x@8.gz`."""
+    """Returns the path with a codec's suffix, in place of any other codec's.
+
+    For example, `x@8.SNAPPY` with "gzip" gives `x@8.gz`.
+
+    Args:
+      path: A file name or path.
+      codec: A codec's name. "none" removes the codec suffix.
+    """
     path, wanted = os.fspath(path), codec_named(codec)
     if wanted is None:
         raise OptionError('with_codec_suffix needs a codec, not "auto".')
@@ -82,7 +90,7 @@ def _codec_of_suffix(path: str) -> Codec | None:
 
 
 def split_codec_suffix(path: str) -> tuple[str, str]:
-    """The path without a codec suffix at its very end, and that suffix."""
+    """Splits a path into the rest and its codec suffix, which is "" unless the path ends in one."""
     start, end = _suffix_span(path)
     return (
         (path[:start], path[start:]) if _codec_of_suffix(path) and end == len(path) else (path, "")
@@ -90,7 +98,10 @@ def split_codec_suffix(path: str) -> tuple[str, str]:
 
 
 def codec_named(name: str | None) -> Codec | None:
-    """Takes Beam's and TensorFlow's names too. None stands for "auto"."""
+    """Returns the codec of this name, or None for "auto" or None.
+
+    Beam's and TensorFlow's names work too, and so do suffixes. Others raise OptionError.
+    """
     key = name.strip().lstrip(".").lower() if isinstance(name, str) else name
     if key is None or key == "auto":
         return None
@@ -105,7 +116,7 @@ def usable_cores() -> int:
 
 @dataclass(frozen=True)
 class Compression:
-    """How to compress a file. It names its codec, so that it pickles small."""
+    """The settings to compress a file with. The codec is held by name, so that it pickles small."""
 
     codec: str
     level: int
@@ -120,6 +131,7 @@ class Compression:
         default: str = "none",
         threads: int | None = None,
     ) -> "Compression":
+        """Checks a user's options, and returns the settings for writing to `path`."""
         asked, by_suffix = codec_named(compression_type), _codec_of_suffix(path)
         if asked and by_suffix and asked is not by_suffix:
             raise OptionError(
@@ -146,19 +158,25 @@ class Compression:
 
 
 def _misleads(suffix: str) -> bool:
-    """A codec that we lack, another format, or a slip of the finger."""
+    """Returns whether a suffix suggests a codec that we lack, another format, or a typo."""
     promises = [*_BY_SUFFIX, *_FOREIGN_SUFFIXES, ".parquet", ".csv", ".json", ".avro"]
     return bool(difflib.get_close_matches(suffix.lower(), promises, cutoff=0.85))
 
 
 def codec_of_bytes(head: bytes) -> Codec | None:
+    """Returns the codec that a file's first bytes show, or None if they match none."""
     return next((codec for codec in CODECS.values() if codec.starts_like(head)), None)
 
 
 def codec_for_reading(
     path: str, head: bytes, compression_type: str | None, warn: bool = True
 ) -> Codec:
-    """The bytes decide wherever they are plain. Otherwise the named codec reports the damage."""
+    """Returns the codec to read a file with, given its first bytes.
+
+    The bytes decide if they show a codec, and DataError is raised if `compression_type` names
+    another. If they show none, `compression_type` or else the suffix decides, so that the codec can
+    report the damage.
+    """
     asked, by_suffix = codec_named(compression_type), _codec_of_suffix(path)
     by_bytes = codec_of_bytes(head)
     if not head:
@@ -177,7 +195,7 @@ def codec_for_reading(
 
 
 def foreign_format(path: str, head: bytes) -> str | None:
-    """What a file looks like, if it is recognizably something that we do not read."""
+    """Describes a file that is recognizably in a format that we do not read, or returns None."""
     for magic, description in _FOREIGN_MAGICS.items():
         if head.startswith(magic):
             return description
@@ -192,11 +210,15 @@ def foreign_format(path: str, head: bytes) -> str | None:
 
 
 def _is_hadoop_lz4(head: bytes) -> bool:
-    """Hadoop's block header, then an LZ4 sequence whose literals are a record's first length."""
+    """Returns whether a file starts like TFRecord data in Hadoop's LZ4 format.
+
+    That is Hadoop's block header, then an LZ4 sequence whose literals are the start of the first
+    record's length.
+    """
     total, size = int.from_bytes(head[:4], "big"), int.from_bytes(head[4:8], "big")
     if not 0 < size <= total + total // 255 + 16 or total > 1 << 26:
         return False
-    if len(head) < 8 + size:  # Too long to try: go by the literals that it must start with.
+    if len(head) < 8 + size:  # The block is not all here, so judge by its first literal count.
         return len(head) > 8 and 1 <= head[8] >> 4 <= 8 and not SNAPPY.starts_like(head)
     try:
         pa.decompress(head[8 : 8 + size], total, "lz4_raw")

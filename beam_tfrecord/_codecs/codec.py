@@ -15,15 +15,19 @@ Write: TypeAlias = Callable[[Bytes], None]
 
 # The most that one step of decompression returns, however well the file compresses.
 OUTPUT_BYTES = 1 << 20
+# The bytes that a thread compresses at a time.
 JOB_BYTES = 1 << 20
-# An empty chunk that marks the end of each gzip member or zlib stream, for those who count them.
+# An empty chunk, yielded at the end of each gzip member or zlib stream so that they can be counted.
 END_OF_MEMBER = memoryview(b"")
 
 _T = TypeVar("_T")
 
 
 class StreamError(Exception):
-    """The compressed bytes are damaged. `position` lies in the damaged unit, where it is known."""
+    """The compressed bytes are damaged.
+
+    `position`, if known, is an offset in the file that lies within the damaged frame.
+    """
 
     def __init__(self, reason: str, position: int | None = None) -> None:
         super().__init__(reason)
@@ -31,10 +35,12 @@ class StreamError(Exception):
 
 
 def cut_short(name: str) -> StreamError:
+    """Returns the error for a stream of the codec `name` that ends too early."""
     return StreamError(f"the {name} stream stops before its end, so the file is cut")
 
 
 def read_exactly(source: ByteStream, size: int, name: str) -> memoryview:
+    """Returns `size` bytes, or raises StreamError, naming the codec, if the stream ends first."""
     data = source.read(size)
     if len(data) < size:
         raise cut_short(name)
@@ -42,13 +48,13 @@ def read_exactly(source: ByteStream, size: int, name: str) -> memoryview:
 
 
 class Compressor:
-    """Compresses nothing. Codecs override it."""
+    """The base class of the codecs' compressors. By itself it writes the bytes unchanged."""
 
     def __init__(self, write: Write, level: int, threads: int) -> None:
         self._write, self._level = write, level
 
     def add(self, framed: memoryview, records: Records) -> None:
-        """`framed` holds `records` with their headers and CRCs."""
+        """Adds a batch. `framed` holds the same `records`, with their headers and CRCs."""
         self._write(framed)
 
     def finish(self) -> None:
@@ -59,9 +65,9 @@ class Compressor:
 
 
 class ParallelCompressor(Compressor, Generic[_T]):
-    """Compresses jobs on threads, and stores their results in order.
+    """A compressor that cuts the stream into jobs, runs them on threads, and stores them in order.
 
-    Jobs are cut by position in the stream, so the bytes depend on neither threads nor batches.
+    Jobs are cut by position in the stream, so the output depends on neither threads nor batches.
     """
 
     def __init__(self, write: Write, level: int, threads: int) -> None:
@@ -74,9 +80,11 @@ class ParallelCompressor(Compressor, Generic[_T]):
         self._pending_bytes = 0
 
     def start_job(self, data: Bytes) -> None:
+        """Passes the next piece of the stream to `_submit`, with a function to compress it."""
         raise NotImplementedError
 
     def store(self, result: _T) -> None:
+        """Writes a finished job's result. It is called in the order of the stream."""
         raise NotImplementedError
 
     def add(self, framed: memoryview, records: Records) -> None:
@@ -125,6 +133,8 @@ class ParallelCompressor(Compressor, Generic[_T]):
 
 @dataclass(frozen=True)
 class Codec:
+    """A compression format: its names, its levels, and how to detect, read and write it."""
+
     name: str
     aliases: tuple[str, ...]
     suffixes: tuple[str, ...]  # the first is the one that we add
@@ -133,7 +143,7 @@ class Codec:
     compressor: type[Compressor]
     # Takes the record size limit too, since a block may be as large as a record.
     decompress: Callable[[ByteStream, int], Iterator[Bytes]]
-    starts_like: Callable[[bytes], bool]
+    starts_like: Callable[[bytes], bool]  # tests a file's first bytes
     tensorflow_name: str | None = None  # None if TensorFlow cannot read it
     # For a codec whose files can be read in parts: decompresses one such part.
     decompress_range: Callable[[ByteStream, int], Iterator[Bytes]] | None = None

@@ -1,7 +1,8 @@
-"""gzip and zlib.
+"""The gzip and zlib codecs.
 
-We write one member, because TensorFlow can lose records from several. Its blocks are compressed
-apart, each primed with the bytes before it and ended by a flush, so that threads can share them.
+We write one gzip member, because TensorFlow can lose records from a file with several. So that
+threads can share the work, its blocks are compressed separately: each is primed with the bytes
+before it, and ends with a flush.
 """
 
 import struct
@@ -22,17 +23,21 @@ from .codec import END_OF_MEMBER, OUTPUT_BYTES, ParallelCompressor, StreamError,
 _WINDOW_BYTES = 1 << 15
 _RAW, _ZLIB, _GZIP = -15, 15, 31
 _LAST_BLOCK = b"\x03\x00"
-# Deflate, no flags, no time and an unknown system, so that equal records give equal files.
+# It has no flags, no timestamp and an unknown system, so that equal records give equal files.
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _ZLIB_HEADER = b"\x78\x9c"
 _STORED_BLOCK_BYTES = 0xFFFF
-# On Examples, zlib-ng's 5 makes files as small as zlib's 6 does, up to twice as fast as its own 6.
+# The default level runs as zlib-ng's level 5. On Examples, that makes files as small as zlib's
+# level 6 does, and is up to twice as fast as zlib-ng's level 6.
 _ZLIB_NG_LEVELS = {-1: 5, 6: 5}
 _INPUT_BYTES = 1 << 17
 
 
 def _will_not_compress(data: Bytes) -> bool:
-    """zstd finds that out some fifty times as fast as deflate does."""
+    """Returns whether the data is incompressible.
+
+    It asks zstd, which finds that out some fifty times as fast as deflate does.
+    """
     probe = zstandard.ZstdCompressor(level=1)
     sample = data[: 1 << 12]
     if len(probe.compress(sample)) < 0.7 * len(sample):
@@ -41,6 +46,7 @@ def _will_not_compress(data: Bytes) -> bool:
 
 
 def _stored_blocks(data: Bytes) -> bytes:
+    """Returns the data as deflate's stored blocks, which are not compressed."""
     pieces: list[Bytes] = []
     for start in range(0, len(data), _STORED_BLOCK_BYTES):
         block = memoryview(data)[start : start + _STORED_BLOCK_BYTES]
@@ -106,7 +112,11 @@ def starts_like_gzip(head: bytes) -> bool:
 
 
 def starts_like_zlib(head: bytes) -> bool:
-    """Its magic fits one file in a thousand, so the first record's header must confirm it."""
+    """Returns whether these first bytes are a zlib stream that holds records, or is empty.
+
+    One file in a thousand has a valid zlib header by chance, so the first record's header must
+    confirm it.
+    """
     stream = zlib_ng.decompressobj(_ZLIB)
     try:
         start = stream.decompress(head, plain.HEADER_BYTES)
@@ -144,7 +154,10 @@ def _inflate(source: ByteStream, container: int, name: str) -> Iterator[Bytes]:
 
 
 def _salvage(stream: Any, data: memoryview) -> bytes:
-    """What precedes the damage. A call that fails returns nothing, so this goes byte by byte."""
+    """Returns what can be decompressed from `data` before its damage.
+
+    A call that fails returns nothing, so this goes byte by byte.
+    """
     pieces = []
     with suppress(zlib_ng.error):
         pieces.append(stream.decompress(b""))

@@ -1,4 +1,4 @@
-"""No compression."""
+"""The codec of uncompressed files."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,7 @@ HEADER_BYTES = 12
 
 
 def starts_like(head: bytes) -> bool:
+    """Returns whether the bytes start with a record's header: a length and its correct CRC."""
     stored = int.from_bytes(head[8:HEADER_BYTES], "little")
     return len(head) >= HEADER_BYTES and framing.masked_crc(head[:8]) == stored
 

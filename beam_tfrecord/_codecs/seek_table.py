@@ -1,7 +1,8 @@
-"""The two skippable frames that end our zstd files. docs/codecs.md gives their layout.
+"""Writes and reads the trailer of our zstd files, which lets a reader split them.
 
-The second is the standard seekable format's table. The first adds what splitting needs: the
-promise that each frame holds whole records, their counts, and a CRC over both frames.
+The trailer is two skippable frames, whose layout is in docs/codecs.md. The second is the table of
+the standard seekable format. The first adds what splitting needs: the promise that each frame holds
+whole records, their counts, and a CRC over both frames.
 """
 
 import struct
@@ -29,15 +30,18 @@ _FOOTER = struct.Struct("<IBI")  # entries, flags, magic
 
 @dataclass(frozen=True)
 class SeekTable:
-    """Where each frame starts, and the last one ends."""
+    """Where each frame of a zstd file starts, and where the last one ends."""
 
     positions: Indices  # in the file
     offsets: Indices  # after decompression
-    records: Indices
+    records: Indices  # as a record number
 
 
 def build(frames: list[tuple[int, int, int]], padding: int = 0) -> bytes:
-    """`frames` holds each one's compressed size, size and record count."""
+    """Returns the trailer for frames given as (compressed size, size, record count).
+
+    `padding` is the number of zero bytes to add to the trailer's first frame.
+    """
     columns = np.array(frames, "<u4")
     counts = columns[:, 2].tobytes() + bytes(padding)
     counts_size = _COUNTS_HEADER.size + len(counts)
@@ -52,6 +56,7 @@ def build(frames: list[tuple[int, int, int]], padding: int = 0) -> bytes:
 
 
 def counts_frame_size(frames: int) -> int:
+    """Returns the size of the trailer's first frame, without padding."""
     return _COUNTS_HEADER.size + 4 * frames
 
 
@@ -60,7 +65,7 @@ def _table_size(frames: int) -> int:
 
 
 def take(source: ByteStream, frames: int) -> SeekTable | None:
-    """Reads the trailer of so many frames. None unless every byte of it is right."""
+    """Reads the trailer that follows this many frames. Returns None if any byte of it is wrong."""
     header = source.peek(_FRAME_HEADER.size)
     padding = int.from_bytes(header[4:8], "little") + _FRAME_HEADER.size - counts_frame_size(frames)
     if padding not in (0, 1):
@@ -82,7 +87,10 @@ def _words(data: Bytes, start: int, count: int) -> NDArray[np.uint32]:
 
 
 def read(file: BinaryIO, size: int) -> SeekTable | None:
-    """The table of a file that we wrote, if it is whole and was not joined to another."""
+    """Returns a file's seek table, or None unless we wrote the file and it is intact at its end.
+
+    A file that was cut, or joined to another, gives None.
+    """
     tail_size = _FOOTER.size + 8
     if size < tail_size:
         return None

@@ -1,4 +1,4 @@
-"""The three things called Snappy. We write TensorFlow's, and read all.
+"""The three file formats that are called Snappy. We read all of them, and write TensorFlow's.
 
 TensorFlow's   (big-endian compressed size, raw block), repeated
 Hadoop's       big-endian uncompressed total, then such blocks until it is reached; repeated
@@ -20,12 +20,13 @@ from .codec import ParallelCompressor, StreamError, cut_short, read_exactly
 
 # TensorFlow refuses a block of more than this, although its own writer makes them.
 TENSORFLOW_BLOCK_LIMIT = 1 << 18
-# Half of that, so that the block fits TensorFlow's buffers even if it grows when compressed.
+# We write half of that, so that a block fits TensorFlow's buffers even if compression grows it.
 _BLOCK_BYTES = TENSORFLOW_BLOCK_LIMIT // 2
 _FRAMED_MAGIC = b"\xff\x06\x00\x00sNaPpY"
 _FRAMED_CHUNK_LIMIT = 1 << 16
 _COMPRESSED_CHUNK, _PLAIN_CHUNK, _FIRST_SKIPPABLE_CHUNK = 0x00, 0x01, 0x80
-_ZEROED = bytes(64)  # Four are an empty Hadoop file. So many are a hole on a disk.
+# Four zero bytes are an empty Hadoop file, but this many mean a hole on a disk.
+_ZEROED = bytes(64)
 _LITERAL, _SHORT_COPY = 0, 1
 _BEST_RATIO = 22  # three bytes can copy 64
 _BLOCK_ALLOWANCE = 1 << 26  # a block may hold this much besides the largest record
@@ -48,9 +49,11 @@ class SnappyCompressor(ParallelCompressor[bytes]):
 
 
 def form_of(head: bytes) -> Literal["tensorflow", "hadoop", "framed"]:
+    """Returns which of the three formats a Snappy file has, judging by its first bytes."""
     if head.startswith(_FRAMED_MAGIC):
         return "framed"
-    # A raw block starts with its size, which TensorFlow never leaves at zero.
+    # The fifth byte tells them apart. In TensorFlow's form it starts the raw block's size, which is
+    # never zero. In Hadoop's it is the top byte of a compressed size.
     return "hadoop" if head == bytes(4) or head[4:5] == b"\0" else "tensorflow"
 
 
@@ -59,7 +62,7 @@ def starts_like(head: bytes) -> bool:
     if form == "framed" or head == bytes(4):
         return True
     if form == "hadoop":
-        while head.startswith(bytes(4)):  # Empty files, joined.
+        while head.startswith(bytes(4)):  # Skip empty files that were joined in front.
             head = head[4:]
         head = head[4:]
     # With no magic to go by, the first record's header must confirm it.
@@ -68,9 +71,12 @@ def starts_like(head: bytes) -> bool:
 
 
 def _first_bytes(block: bytes, count: int) -> bytes:
-    """The start of a raw block's contents. The library would need the whole block."""
+    """Decompresses the start of a raw block, until it has `count` bytes or can go no further.
+
+    The snappy library would need the whole block.
+    """
     source, output = io.BytesIO(block), bytearray()
-    while source.read(1) >= b"\x80":  # Its size, as a varint.
+    while source.read(1) >= b"\x80":  # Skip the block's size, a varint.
         pass
     while len(output) < count and (tag := source.read(1)):
         element, size = tag[0] & 3, (tag[0] >> 2) + 1
@@ -89,7 +95,7 @@ def _first_bytes(block: bytes, count: int) -> bytes:
 
 
 def _plausible_size(start: Bytes, compressed: int) -> int | None:
-    """The size that a raw block claims, if a block of `compressed` bytes can have it."""
+    """Returns the size that a raw block claims, or None if `compressed` bytes cannot give it."""
     size = 0
     for position, byte in enumerate(start[:5]):
         size |= (byte & 0x7F) << 7 * position
@@ -158,7 +164,10 @@ def _read_framed_chunk(source: ByteStream) -> Bytes:
 
 
 def _is_data_chunk(chunk: memoryview) -> bool:
-    """One flipped bit turns data into a chunk to be skipped. Its CRC gives it away."""
+    """Returns whether a skippable chunk is really a data chunk whose type is damaged.
+
+    One flipped bit is enough for that. Such a chunk still starts with the CRC of its data.
+    """
     stored, body = int.from_bytes(chunk[:4], "little"), chunk[4:]
     if framing.masked_crc(body) == stored:
         return True

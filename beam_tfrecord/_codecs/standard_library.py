@@ -1,4 +1,4 @@
-"""bzip2 and xz, as Beam writes them."""
+"""The bzip2 and xz codecs, in the form that Beam writes, from Python's standard library."""
 
 import bz2
 import lzma
@@ -10,7 +10,7 @@ from beam_tfrecord._errors import first_line
 from .byte_stream import Bytes, ByteStream
 from .codec import Compressor, StreamError, Write, cut_short
 
-# Sixteen times what `xz -9` needs. A header can ask for 4 GiB.
+# The decoder's memory limit, since a header can ask for 4 GiB. `xz -9` needs a sixteenth of it.
 _XZ_MEMORY_BYTES = 1 << 30
 # Small, because what a failing call has decompressed is lost.
 _STEP_BYTES = 1 << 16

@@ -20,7 +20,7 @@ LEVELS = range(-(1 << 17), zstandard.MAX_COMPRESSION_LEVEL + 1)
 _FRAME_BYTES = 4 << 20
 # Beam's reader fails if a frame ends exactly where one of its reads does.
 _BEAM_READ_BYTES = 16 << 20
-# The library refuses a larger window, whose size is the memory that a frame needs.
+# A frame's window is the memory needed to read it. The zstandard library refuses a larger one.
 _MAX_WINDOW_BYTES = (128 << 20) + 1
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
@@ -104,7 +104,7 @@ def decompress_range(source: ByteStream, max_record_bytes: int) -> Iterator[Byte
 
 def _decompress_frames(source: ByteStream, whole_file: bool) -> Iterator[bytes]:
     context = zstandard.ZstdDecompressor()
-    awaiting_table = 0  # the frames since one that announced a table
+    awaiting_table = 0  # counts frames from the one that announced a table; 0 if none did
     while head := source.peek(_MAX_HEADER_BYTES + len(_TABLE_FOLLOWS)):
         start = source.position
         try:
@@ -151,7 +151,10 @@ def _read_header(source: ByteStream) -> bytes:
 def _decompress_frame(
     source: ByteStream, header: bytes, context: zstandard.ZstdDecompressor
 ) -> Iterator[bytes]:
-    """The library cannot limit its output, but one block gives 128 KiB at most."""
+    """Yields a frame's contents one block at a time, to keep memory bounded.
+
+    The zstandard library cannot limit its output, but one block gives 128 KiB at most.
+    """
     stream = context.decompressobj()
     stream.decompress(header)
     is_last = False

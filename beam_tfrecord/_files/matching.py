@@ -34,15 +34,17 @@ class NoMatch(FileError, FileNotFoundError):
 
 
 class Match(NamedTuple):
+    """A data file that a pattern matched."""
+
     path: str
     size: int
-    root: str  # the part of the path that the pattern spelt out as a folder
+    root: str  # the leading folders that the pattern named without wildcards
 
 
 def match_files(
     patterns: Patterns, allow_none: bool = False, allow_gaps: bool = False, descend: bool = True
 ) -> list[Match]:
-    """Each data file once: in the order of the patterns, and sorted within each.
+    """Returns each matching data file once, in the patterns' order and sorted within each.
 
     `allow_none` lets a pattern match nothing, and `allow_gaps` leaves shard sets unchecked.
     Without `descend`, a folder that a pattern matches does not stand for its files.
@@ -66,6 +68,7 @@ def match_files(
 
 
 def _warn_of_sets(paths: list[str], patterns: list[str]) -> None:
+    """Warns about shards that are missing, and about two sets of shards with one name."""
     for warning in mixed_sets(paths):
         _LOG.warning("%s", warning)
     for gap in gaps_in(paths, patterns):
@@ -74,12 +77,18 @@ def _warn_of_sets(paths: list[str], patterns: list[str]) -> None:
 
 
 def gaps_in(paths: list[str], patterns: list[str]) -> list[Gap]:
-    """One shard, asked for by name, is no set."""
+    """Returns the gaps in the sets of shards among `paths`, which `patterns` matched.
+
+    A single shard that was asked for by name does not count as a set.
+    """
     return [] if len(paths) == 1 and paths == patterns else missing_shards(paths)
 
 
 def _through_links(path: str) -> str:
-    """A linked folder, such as `latest`, must not repeat its files."""
+    """Returns the path with the links among its folders resolved.
+
+    This keeps a linked folder, such as `latest`, from repeating its target's files.
+    """
     folder, name = storage.split(path)
     return os.path.join(os.path.realpath(folder), name)
 
@@ -127,7 +136,10 @@ def _shards_beside(names: ShardNames) -> dict[str, storage.File]:
 
 
 def _shard_hint(path: str) -> str:
-    """People ask for the name that they gave to `convert`, which then added shard numbers."""
+    """Returns advice for a path that does not exist, with a pattern for its shards if it has any.
+
+    People often ask for the name that they gave to `convert`, which then added shard numbers.
+    """
     names = ShardNames.around_codec_suffix(path)
     if any(map(names.any_shard().fullmatch, _shards_beside(names))):
         return f'For its shards, use "{names.prefix}-*{names.suffix}".'
@@ -135,6 +147,7 @@ def _shard_hint(path: str) -> str:
 
 
 def _match_shards(pattern: str, allow_gaps: bool) -> list[Match]:
+    """Returns the shards that `name@N.ext` stands for, or [] for any other kind of pattern."""
     names = ShardNames.from_spec(pattern)
     if names is None:
         return []
@@ -155,7 +168,10 @@ def _match_shards(pattern: str, allow_gaps: bool) -> list[Match]:
 
 
 def _glob(pattern: str) -> Iterator[tuple[storage.File, str, list[str]]]:
-    """Files that match, or lie in a folder that does. `**` spans folders, as in Beam."""
+    """Yields (file, root, parts) for each file that matches, or lies in a folder that does.
+
+    `parts` is the pattern after `root`, split at slashes. `**` spans folders, as in Beam.
+    """
     root = storage.split(_WILDCARD.split(pattern)[0])[0]
     while "/" in (rest := pattern[len(root) :]):
         deeper = root + rest.split("/")[0] + "/"
@@ -181,6 +197,7 @@ def _glob(pattern: str) -> Iterator[tuple[storage.File, str, list[str]]]:
 
 
 def _fits(names: list[str], parts: list[str]) -> bool:
+    """Returns whether a path's components, or its leading ones, match a pattern's `parts`."""
     if not parts or not names:
         return not parts
     first, *rest = parts
@@ -195,7 +212,10 @@ def _fits(names: list[str], parts: list[str]) -> bool:
 
 
 def _is_data(names: list[str], parts: list[str]) -> bool:
-    """A hidden name counts only where the pattern itself starts that way."""
+    """Returns whether the path with these components is data, and not a hidden or side file.
+
+    A hidden name counts as data only if a part of the pattern that matches it starts that way too.
+    """
     spelt_out = [part for part in parts if _MARKER.fullmatch(part)]
     return not _SIDE_FILE.fullmatch(names[-1]) and all(
         not _MARKER.fullmatch(name) or any(fnmatch.fnmatchcase(name, part) for part in spelt_out)

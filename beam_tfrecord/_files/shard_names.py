@@ -18,11 +18,17 @@ _SHARD = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\.[^/]*)?", re.DOTALL)
 
 @dataclass(frozen=True)
 class ShardNames:
+    """The names of a set of shards: a prefix, a template that is filled in, and a suffix.
+
+    In the template, a run of S is the shard's number and a run of N the count, both padded with
+    zeros.
+    """
+
     prefix: str
     suffix: str = ""
     template: str = DEFAULT_TEMPLATE
     count: int = 0  # 0: as many as get written
-    fields: dict[str, str] = field(default_factory=dict)  # the text for W, V and U
+    fields: dict[str, str] = field(default_factory=dict)  # Beam's W and V (window), U (unique id)
 
     def __post_init__(self) -> None:
         if self.template and "S" not in self.template:
@@ -37,7 +43,7 @@ class ShardNames:
 
     @classmethod
     def from_spec(cls, path: str) -> "ShardNames | None":
-        """Reads `name@N.ext`."""
+        """Returns the names that `name@N.ext` stands for, or None for a path of another form."""
         match = _SPEC.fullmatch(path)
         if match is None:
             return None
@@ -49,6 +55,7 @@ class ShardNames:
 
     @classmethod
     def around_codec_suffix(cls, path: str) -> "ShardNames":
+        """Returns the names for `name@N.ext`, or else with numbers before the codec suffix."""
         return cls.from_spec(path) or cls(*split_codec_suffix(path))
 
     @property
@@ -56,7 +63,7 @@ class ShardNames:
         return self.prefix + self.suffix
 
     def _parts(self) -> list[str]:
-        """The template's literal text, with a run of one placeholder at every odd index."""
+        """Splits the template: literal text at even indices, and placeholders at odd ones."""
         return re.split(
             "(" + "|".join(f"{letter}+" for letter in ("S", "N", *self.fields)) + ")", self.template
         )
@@ -71,7 +78,7 @@ class ShardNames:
         return self.prefix + "".join(parts) + self.suffix
 
     def any_shard(self) -> re.Pattern[str]:
-        """Matches this name with any shard number and count."""
+        """Returns a regular expression for these names, with any shard number and count."""
         parts = self._parts()
         parts[0::2] = map(re.escape, parts[0::2])
         parts[1::2] = [
@@ -83,7 +90,7 @@ class ShardNames:
 
 
 def shard_sets(paths: Iterable[str]) -> dict[tuple[str, str, int, int], set[int]]:
-    """The shard numbers that are there, by prefix, suffix, count and width of the numbers."""
+    """Groups shards into sets: {(prefix, suffix, count, digits in the count): shard numbers}."""
     sets = defaultdict(set)
     for path in paths:
         if match := _SHARD.fullmatch(path):
@@ -97,7 +104,7 @@ def without_codec(suffix: str) -> str:
 
 
 def mixed_sets(paths: Iterable[str]) -> list[str]:
-    """Describes each name that occurs with two shard counts or codecs, as after two runs."""
+    """Returns a warning for each name with several shard counts or codecs, as after two runs."""
     sets = defaultdict(list)
     for prefix, suffix, count, _ in shard_sets(paths):
         sets[prefix, without_codec(suffix)].append(f"{prefix}@{count}{suffix}")
@@ -121,6 +128,7 @@ class Gap(NamedTuple):
 
 
 def missing_shards(paths: Iterable[str]) -> list[Gap]:
+    """Returns a Gap for each set of shards among `paths` that is not complete."""
     gaps = []
     for (prefix, suffix, count, width), numbers in shard_sets(paths).items():
         # Some tools number their shards from 1.

@@ -18,7 +18,10 @@ def new_token() -> str:
 
 @dataclass(frozen=True)
 class Staging:
-    """A hidden folder for unfinished files. Other tools' `*` would match a hidden file."""
+    """A hidden folder for unfinished files.
+
+    Hidden files would not be enough, because other tools' `*` matches them.
+    """
 
     folder: str
 
@@ -28,7 +31,10 @@ class Staging:
         return cls(f"{storage.split(path)[0]}.beam-tfrecord-{name}/")
 
     def new_path(self, prefix: str = "") -> str:
-        """Returns an unused path, because a runner may run one bundle twice at the same time."""
+        """Returns a new, random path in the folder.
+
+        It is random because a runner may run one bundle twice at the same time.
+        """
         return self.folder + prefix + new_token()
 
     def discard(self) -> None:

@@ -1,4 +1,7 @@
-"""Files by path. URLs go through Beam's file systems; local paths need no Beam, and start fast."""
+"""Opens, lists, renames and deletes files, given local paths or URLs.
+
+URLs go through Beam's file systems. Local paths do not, which saves the time to import Beam.
+"""
 
 import glob
 import os
@@ -32,19 +35,22 @@ def is_remote(path: str) -> bool:
 
 
 def as_path(path: str | os.PathLike[str]) -> str:
-    """The shell expands neither `~` in quotes nor `file://`."""
+    """Returns the path as a string, with `~` expanded and `file://` removed.
+
+    The shell expands neither a quoted `~` nor `file://`.
+    """
     return os.path.expanduser(os.fspath(path).removeprefix("file://"))
 
 
 def split(path: str) -> tuple[str, str]:
-    """The folder, with its final slash, and the name."""
+    """Splits a path into its folder, with the final slash, and its name."""
     name = posixpath.basename(path)
     return path[: len(path) - len(name)], name
 
 
 @contextmanager
 def reporting(path: str, action: str) -> Iterator[None]:
-    """Turns a file system's own error into ours."""
+    """Turns a file system's errors in the block into FileError: "PATH: cannot ACTION: cause"."""
     try:
         yield
     except Error:
@@ -58,6 +64,7 @@ def reporting(path: str, action: str) -> Iterator[None]:
 
 
 def _beam(path: str) -> Any:
+    """Returns Beam's file system for a URL."""
     try:
         return workarounds.file_system(path)
     except ValueError:
@@ -70,7 +77,10 @@ def _beam(path: str) -> Any:
 
 
 def open_for_reading(path: str) -> BinaryIO:
-    """A read may return less than was asked for. Nothing is read ahead, so ask for much."""
+    """Opens a file for reading its stored bytes, with no buffering or decompression.
+
+    A read may return less than was asked for. Nothing is read ahead, so make large reads.
+    """
     with reporting(path, "read it"):
         if not is_remote(path):
             return open(path, "rb", buffering=0)
@@ -85,11 +95,12 @@ def read_range(file: BinaryIO, position: int, size: int) -> bytes:
 
 
 def read_size(path: str) -> int:
-    """How much to ask for at once when reading straight through."""
+    """Returns how many bytes to ask for at once when reading this file straight through."""
     return 16 << 20 if is_remote(path) else 1 << 20
 
 
 def create(path: str) -> BinaryIO:
+    """Opens a file for writing bytes, making any local folders that it needs."""
     if is_remote(path):
         file = _beam(path).create(path, compression_type="uncompressed")
         if path.startswith("s3:"):
@@ -116,7 +127,7 @@ def map_files(function: Callable[[_A], _B], items: Iterable[_A], path: str) -> l
 
 
 def missing_folders(path: str) -> Iterator[str]:
-    """The local folders above a path that do not exist yet."""
+    """Yields the local folders above a path that do not exist yet, the deepest first."""
     while not is_remote(path) and (path := os.path.dirname(path)) and not os.path.lexists(path):
         yield path
 
@@ -128,7 +139,7 @@ def is_same_file(first: str, second: str) -> bool:
 
 
 def find_file(path: str) -> File | None:
-    """The file of exactly this name. A pipe counts; a folder does not."""
+    """Returns the file of exactly this name, or None. A pipe counts; a folder does not."""
     with reporting(path, "read it"):
         if not is_remote(path):
             is_file = os.path.exists(path) and not os.path.isdir(path)
@@ -141,7 +152,7 @@ def find_file(path: str) -> File | None:
 
 
 def list_files(prefix: str, recursive: bool = True) -> Iterator[File]:
-    """The files whose paths start with `prefix`, which is no pattern."""
+    """Yields the files whose paths start with `prefix`, which is taken literally."""
     with reporting(prefix, "list it"):
         if is_remote(prefix):
             [result] = _beam(prefix).match([glob.escape(prefix) + ("**" if recursive else "*")])
@@ -170,7 +181,7 @@ def _list_local(
 
 
 def rename(sources: list[str], targets: list[str]) -> None:
-    """Replaces each target that exists."""
+    """Moves each source to its target, replacing any file that is there."""
     if sources and is_remote(sources[0]):
         with reporting(targets[0], "move the finished files into place"):
             system = _beam(sources[0])
@@ -184,7 +195,7 @@ def rename(sources: list[str], targets: list[str]) -> None:
 
 
 def delete(paths: list[str]) -> None:
-    """Files that are gone already are no error."""
+    """Deletes the files. One that is gone already is not an error."""
     if paths and is_remote(paths[0]):
         # Beam takes a gs:// path for a pattern here, and would delete what it matches.
         literal = [glob.escape(path) if path.startswith("gs:") else path for path in paths]
@@ -197,7 +208,10 @@ def delete(paths: list[str]) -> None:
 
 
 def delete_folder(folder: str) -> None:
-    """Best effort: it is used on temporary folders, whose remains harm nothing."""
+    """Deletes a folder and its contents, ignoring errors.
+
+    It is meant for temporary folders, whose remains harm nothing.
+    """
     if not is_remote(folder):
         shutil.rmtree(folder, ignore_errors=True)
         return

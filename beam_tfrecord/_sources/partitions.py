@@ -1,4 +1,4 @@
-"""Columns from `key=value` folder names."""
+"""Makes columns from Hive-style folder names, such as `year=2024/`."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,11 @@ _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 def folder_values(file: Match) -> dict[str, str | None]:
-    """From the folders below the pattern's own, and from an unbroken run of such folders above."""
+    """Returns the keys and values of the `key=value` folders in a file's path.
+
+    Every such folder below the file's `root` counts. From the root upwards, they count only until
+    the first folder with another kind of name.
+    """
     folders = file.path[len(file.root) :].split("/")[:-1]
     for folder in reversed(file.root.rstrip("/").split("/")):
         if "=" not in folder[1:]:
@@ -26,12 +30,15 @@ def folder_values(file: Match) -> dict[str, str | None]:
 def _unescape(text: str) -> str:
     try:
         return unquote(text, errors="strict")
-    except UnicodeDecodeError:  # A literal percent sign.
+    except UnicodeDecodeError:  # The percent sign was literal, and not an escape.
         return text
 
 
 def partition_types(values: Sequence[dict[str, str | None]]) -> dict[str, pa.DataType]:
-    """int64 only where no digit is lost by it: `007` stays a string."""
+    """Returns each key's type: int64 if that holds all its values exactly, or else string.
+
+    `007` stays a string, because a number would lose its zeros.
+    """
     types: dict[str, pa.DataType] = {}
     for folders in values:
         for key, value in folders.items():

@@ -1,4 +1,7 @@
-"""DALI's index of an uncompressed file: an `offset length` line for each framed record."""
+"""Reads and writes the index files of NVIDIA DALI.
+
+An index has an `offset length` line for each framed record of an uncompressed TFRecord file.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -21,14 +24,18 @@ _MAX_OFFSET = 2**60
 
 
 def find_index(path: str) -> str | None:
-    """`x.tfrecord.idx` or `x.idx`, or the same with another index suffix."""
+    """Returns the path of a file's index, or None if it has none.
+
+    For `x.tfrecord` that is `x.tfrecord.idx` or `x.idx`, or the same with another of the
+    `SUFFIXES`.
+    """
     stems = dict.fromkeys([path, re.sub(r"\.tfrecords?$", "", path)])
     names = (stem + suffix for stem in stems for suffix in SUFFIXES)
     return next((name for name in names if storage.find_file(name)), None)
 
 
 def write_index(batches: Iterable[Records], path: str) -> int:
-    """Returns the number of records."""
+    """Writes the index of a file that holds these batches. Returns the number of records."""
     from pyarrow import csv
 
     options = csv.WriteOptions(include_header=False, delimiter=" ")
@@ -45,12 +52,16 @@ def write_index(batches: Iterable[Records], path: str) -> int:
 
 
 def index_entries(path: str) -> Iterator[tuple[Indices, Indices]]:
-    """Runs of offsets and lengths, checked to follow each other from offset 0."""
+    """Yields an index file's entries in batches, as arrays of offsets and of lengths.
+
+    Raises DataError unless the records follow each other from offset 0.
+    """
     with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
         yield from parse_index(path, file_chunks(file, size=storage.read_size(path)))
 
 
 def parse_index(path: str, chunks: Iterable[bytes]) -> Iterator[tuple[Indices, Indices]]:
+    """Does the work of `index_entries` on chunks of bytes. `path` is only for errors."""
     end = 0
     for text in _whole_lines(path, chunks):
         offsets, lengths = _parse_lines(path, text)

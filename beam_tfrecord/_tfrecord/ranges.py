@@ -30,10 +30,10 @@ _LOG = logging.getLogger("beam_tfrecord")
 
 @dataclass(frozen=True)
 class FileRange:
-    """Whole records of a file. With only a path, all of them."""
+    """A range of a file that holds whole records. With only a path, it is the whole file."""
 
     path: str
-    codec: str | None = None  # set if this is a part, whose first bytes tell nothing
+    codec: str | None = None  # set for a part of a file, whose first bytes do not show the codec
     start: int = 0
     end: int | None = None  # None: to the stream's end
     first_record: int = 0
@@ -45,8 +45,13 @@ class FileRange:
 def split_file(
     path: str, size: int, compression_type: str, split_bytes: int, use_index: bool = True
 ) -> list[FileRange]:
-    """Ranges of about `split_bytes`, counted after decompression."""
-    # zstd may hold far more than its size; a pipe has no size, and must not be read twice.
+    """Splits a file into ranges of about `split_bytes`, counted after decompression.
+
+    Only uncompressed files, and zstd files with our seek table, can be split. Others give one
+    range.
+    """
+    # Small files are not opened. The bar is low because zstd may hold far more than its size. It
+    # also covers a pipe, which has no size and must not be read twice.
     if size <= split_bytes // 64:
         return [FileRange(path)]
     with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
@@ -61,7 +66,8 @@ def split_file(
             ranges = _plain_ranges(path, walked, indexed=starts is not None)
         if len(ranges) < 2:
             return [FileRange(path)]
-        codec_for_reading(path, head, compression_type)  # Its one warning: no range will give it.
+        # Warn now if the suffix contradicts the bytes, since reading a range does not check that.
+        codec_for_reading(path, head, compression_type)
         return ranges
 
 
@@ -88,6 +94,7 @@ def _frame_ranges(path: str, codec: Codec, table: SeekTable, split_bytes: int) -
 
 
 def frame_range(path: str, codec: Codec, table: SeekTable, first: int, last: int) -> FileRange:
+    """Returns the range of the frames from `first` up to, but not including, `last`."""
     return FileRange(
         path,
         codec.name,
@@ -100,7 +107,10 @@ def frame_range(path: str, codec: Codec, table: SeekTable, first: int, last: int
 
 
 def _plain_ranges(path: str, starts: list[tuple[int, int]], indexed: bool) -> list[FileRange]:
-    """Each range must end on the next one's start, so a false start cannot go unnoticed."""
+    """Returns the ranges of an uncompressed file, from each one's offset and first record number.
+
+    Each range must end exactly on the next one's start, so a false start cannot go unnoticed.
+    """
     ranges = [
         FileRange(path, NONE.name, start, end, first, start, following - first, indexed)
         for (start, first), (end, following) in pairwise(starts)
@@ -112,7 +122,10 @@ def _plain_ranges(path: str, starts: list[tuple[int, int]], indexed: bool) -> li
 def _walked_starts(
     path: str, file: BinaryIO, size: int, split_bytes: int
 ) -> Iterator[tuple[int, int]]:
-    """Offsets and record numbers. It stops at damage, which the last range then meets."""
+    """Yields an offset and a record number about every `split_bytes`, by following the headers.
+
+    It stops at damage, which the reader of the last range then reports.
+    """
     position = record = last_start = 0
     window = max(plain.HEADER_BYTES, min(storage.read_size(path), split_bytes // 4))
     yield 0, 0
@@ -132,6 +145,7 @@ def _walked_starts(
 def _indexed_starts(
     path: str, file: BinaryIO, size: int, split_bytes: int
 ) -> list[tuple[int, int]] | None:
+    """Returns the starts of the ranges from the file's index, or None if it has no valid one."""
     index = find_index(path)
     if index is None:
         return None

@@ -28,7 +28,11 @@ READ_BATCH_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Reader:
-    """Yields batches and, if `skip_damaged`, each loss between them."""
+    """Reads files, or ranges of them, as batches of records.
+
+    Damage raises DamageError. With `skip_damaged`, a `Damage` is yielded in its place among the
+    batches.
+    """
 
     compression_type: str = "auto"
     max_record_bytes: int = MAX_RECORD_BYTES
@@ -75,10 +79,14 @@ class Reader:
         return codec, Unframer(part, head, chunks, limit, self.batch_bytes)
 
     def _decompress(self, codec: Codec, head: bytes, source: ByteStream) -> Iterator[Bytes]:
-        """A whole file's bytes. A subclass may watch them pass."""
+        """Returns a whole file's decompressed chunks. A subclass may override it to watch them."""
         return codec.decompress(source, self.max_record_bytes)
 
     def _checked(self, unframer: Unframer, part: FileRange) -> Iterator[Records | Damage]:
+        """Yields the unframer's items, raising for damage unless it is skipped.
+
+        A range without the expected number of records counts as damage too.
+        """
         damaged = False
         for item in unframer:
             if isinstance(item, Damage):
@@ -141,13 +149,13 @@ def read_record_batches(
     Args:
       pattern: A file, glob, folder, comma list or `name@N.ext`; a list of those; or a file that
         is open for reading bytes.
-      compression_type: A codec's name, to insist on it. By default it is decided for each file.
+      compression_type: The codec that every file must have. By default it is detected for each.
       max_record_bytes: A longer record counts as damage. Default: 2 GiB.
       batch_bytes: About the most that a batch holds, unless one record is larger.
       on_damage: If given, damage is skipped, and this is called with each `Damage`. Otherwise
         damage raises `DamageError`.
-      worker_index: Which share to read, from 0.
-      worker_count: The number of shares. Together they hold each record exactly once.
+      worker_index: Which worker's share of the records to read, from 0.
+      worker_count: The number of workers. Together their shares hold each record exactly once.
 
     Returns:
       An iterator of Arrow large_binary arrays, none of them empty.
@@ -173,7 +181,21 @@ def read_records(
     worker_index: int = 0,
     worker_count: int = 1,
 ) -> Iterator[bytes]:
-    """Reads TFRecord files record by record. The arguments are those of `read_record_batches`."""
+    """Reads TFRecord files record by record, in order, checking every CRC.
+
+    Args:
+      pattern: A file, glob, folder, comma list or `name@N.ext`; a list of those; or a file that
+        is open for reading bytes.
+      compression_type: The codec that every file must have. By default it is detected for each.
+      max_record_bytes: A longer record counts as damage. Default: 2 GiB.
+      on_damage: If given, damage is skipped, and this is called with each `Damage`. Otherwise
+        damage raises `DamageError`.
+      worker_index: Which worker's share of the records to read, from 0.
+      worker_count: The number of workers. Together their shares hold each record exactly once.
+
+    Returns:
+      An iterator of the records, as bytes.
+    """
     batches = read_record_batches(
         pattern,
         compression_type,
@@ -188,6 +210,7 @@ def read_records(
 def without_damage(
     items: Iterable[Records | Damage], on_damage: Callable[[Damage], object] | None = None
 ) -> Iterator[Records]:
+    """Yields only the batches, and passes each `Damage` to `on_damage`, if given."""
     for item in items:
         if not isinstance(item, Damage):
             yield item
@@ -198,7 +221,11 @@ def without_damage(
 def _share(
     reader: Reader, files: list[Match], index: int, count: int
 ) -> Iterator[Records | Damage]:
-    """Whole files while there are enough to go round. All workers share each of the rest."""
+    """Yields the share of worker `index` out of `count`.
+
+    Whole files are dealt out while there are enough to go round. All workers share each remaining
+    file: by ranges if it splits into enough, or else record by record.
+    """
     dealt = len(files) - len(files) % count
     for file in files[index:dealt:count]:
         yield from reader.read(FileRange(file.path))
@@ -214,6 +241,7 @@ def _share(
 def _every_nth(
     items: Iterator[Records | Damage], index: int, count: int
 ) -> Iterator[Records | Damage]:
+    """Yields every `count`th record, from record `index` on. Only worker 0 gets the damage."""
     seen = 0
     for item in items:
         if count == 1 or isinstance(item, Damage):

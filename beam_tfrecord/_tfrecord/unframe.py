@@ -20,7 +20,11 @@ _LEAST_SEARCH_BYTES = 1 << 12
 
 
 class Unframer:
-    """Yields batches and damage in file order. Whoever does not skip damage stops at the first."""
+    """Iterates over a stream's batches of records, and its damage, in file order.
+
+    After a `Damage` it carries on at the next record that it can find. A caller that does not skip
+    damage just stops iterating.
+    """
 
     def __init__(
         self,
@@ -40,13 +44,17 @@ class Unframer:
         self._search_bytes = _SEARCH_BYTES
 
     def _until_error(self, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
-        """The records before the codec's error are good, and come first."""
+        """Yields chunks until the codec fails, and keeps its error in `stream_error`.
+
+        The records before the error are good, so they must be yielded before it is reported.
+        """
         try:
             yield from chunks
         except StreamError as error:
             self.stream_error = error
 
     def damage(self, reason: str) -> Damage:
+        """Returns a `Damage` at the current record and offset."""
         return Damage(self._path, self.record, self._stream.position, reason)
 
     def __iter__(self) -> Iterator[Records | Damage]:
@@ -85,6 +93,7 @@ class Unframer:
         return int.from_bytes(data[:8], "little") if is_header else None
 
     def _not_tfrecord(self, data: memoryview) -> str | None:
+        """Returns a reason if this is the start of a file in another known format, or else None."""
         if self._stream.position or self._claimed_size(data) is not None:
             return None
         looks = foreign_format(self._path, self._stored_head)
@@ -115,7 +124,11 @@ class Unframer:
             self._skip_to_next_header()
 
     def _skip_to_payload_end(self) -> bool:
-        """The payload's CRC marks its end for certain, even if it holds TFRecord bytes itself."""
+        """Skips a record with a damaged header by finding its payload's CRC. False if not found.
+
+        That CRC marks the record's end for certain, even if the payload holds TFRecord bytes
+        itself.
+        """
         window = _LEAST_SEARCH_BYTES
         while window <= self._search_bytes:
             data = self._stream.peek(window)[:window]

@@ -36,7 +36,11 @@ _BUFFER_BYTES = 1 << 20
 
 
 class RecordFile:
-    """Frames, compresses and writes batches. Errors name `label`, the path that the user knows."""
+    """An open file that frames, compresses and writes batches of records.
+
+    Errors name `label`, the path that the user knows, since `path` is usually a temporary one.
+    `size` and `crc` (a CRC-32) are those of the bytes as stored.
+    """
 
     def __init__(self, path: str, label: str, compression: Compression) -> None:
         self.path, self._label = path, label
@@ -74,6 +78,7 @@ class RecordFile:
             self._file.close()
 
     def abandon(self) -> None:
+        """Closes the file without finishing it, and deletes it. Errors in doing so are ignored."""
         self._compressor.release()
         # Another error is on its way to the user already.
         with suppress(Exception):
@@ -91,10 +96,11 @@ class TFRecordWriter:
     Args:
       path: A local path or a URL of one of Beam's file systems. Its suffix picks the codec.
       compression_type: A codec's name, for a path that has no codec suffix.
-      compression_level: The codec's level.
+      compression_level: How hard to compress. Each codec has its own range and default.
       shard: Which shard of a `name@N.ext` path to write, from 0.
       default_compression: The codec when neither the suffix nor `compression_type` gives one.
-      compression_threads: Default: one for each core, up to 8. The bytes do not depend on it.
+      compression_threads: How many threads compress. Default: one for each core, up to 8. The
+        file's bytes do not depend on it.
 
     Attributes:
       path: The file's final path.
@@ -124,7 +130,11 @@ class TFRecordWriter:
         self._failed = False
 
     def write(self, record: bytes) -> None:
-        """Adds one record."""
+        """Adds one record.
+
+        Args:
+          record: The record's bytes, such as a serialized tf.Example.
+        """
         self._check_open()
         if isinstance(record, pa.BinaryScalar) and not isinstance(record, pa.StringScalar):
             record = record.as_py()
@@ -139,7 +149,11 @@ class TFRecordWriter:
             self.write_batch([])
 
     def write_batch(self, records: pa.Array | pa.ChunkedArray | Iterable[bytes]) -> None:
-        """Adds many records: an Arrow binary array, as `encode_examples` returns, or a list."""
+        """Adds many records.
+
+        Args:
+          records: An Arrow binary array, as `encode_examples` returns, or a list of bytes.
+        """
         self._check_open()
         batches = [as_records(self._buffer)] if self._buffer else []
         if not isinstance(records, list) or records:
@@ -197,7 +211,8 @@ def _discard(file: RecordFile, staging: Staging) -> None:
 
 
 def _forgotten(file: RecordFile, staging: Staging, path: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child's exit must not take the parent's file.
+    """Warns about a writer that was never closed, and deletes its unfinished file."""
+    if os.getpid() == owner:  # A forked child's exit must not delete the parent's file.
         _LOG.warning("%s was not written: its TFRecordWriter was never closed.", path)
         _discard(file, staging)
 
