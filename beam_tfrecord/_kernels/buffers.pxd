@@ -25,7 +25,7 @@ cdef struct Records:
 
 
 cdef inline Span borrow(object source, list keep) except *:
-    """The bytes of `source`, valid for as long as `keep` lives."""
+    """Returns the bytes of `source`, which stay valid for as long as the list `keep` lives."""
     view = PyMemoryView_FromObject(source)
     cdef Py_buffer* buffer = PyMemoryView_GET_BUFFER(view)
     if not PyBuffer_IsContiguous(buffer, b"C"):
@@ -37,7 +37,7 @@ cdef inline Span borrow(object source, list keep) except *:
 
 
 cdef inline uint8_t* borrow_new(object buffer, int64_t size, list keep) except NULL:
-    """Writable memory from the caller's allocator."""
+    """Returns the memory of a new buffer, checked to be writable, aligned and large enough."""
     cdef Span span = borrow(buffer, keep)
     if span.size < size or <uintptr_t>span.start % 8 and size or keep[-1].readonly:
         raise ValueError("the allocator gave an unusable buffer")
@@ -47,7 +47,7 @@ cdef inline uint8_t* borrow_new(object buffer, int64_t size, list keep) except N
 cdef inline const int64_t* borrow_offsets(
     object source, int64_t count, int64_t limit, list keep
 ) except NULL:
-    """`count + 1` offsets, checked to rise from zero or more to `limit` at most."""
+    """Returns `count + 1` offsets, checked never to decrease and to lie from 0 to `limit`."""
     cdef Span span = borrow(source, keep)
     cdef const int64_t* offsets = <const int64_t*>span.start
     cdef int64_t i
@@ -63,7 +63,7 @@ cdef inline const int64_t* borrow_offsets(
 
 
 cdef inline Records borrow_records(object offsets, object data, list keep) except *:
-    """The two buffers of a large_binary array."""
+    """Returns the records in the two buffers of a large_binary array, with checked offsets."""
     cdef Span span = borrow(data, keep)
     cdef int64_t count = len(offsets) - 1
     return Records(borrow_offsets(offsets, count, span.size, keep), span.start, count)

@@ -73,7 +73,7 @@ CRC_TARGET static uint32_t crc_update_hardware(uint32_t start, const uint8_t *p,
 #define CRC_DETECT() 0
 #endif
 
-/* Continues the CRC of earlier bytes; that of no bytes is 0. */
+/* Returns the CRC of earlier bytes, `crc`, extended by these. Pass 0 to start. */
 static inline uint32_t crc32c_extend(uint32_t crc, const uint8_t *p, size_t size) {
     return ~(crc_has_hardware ? crc_update_hardware(~crc, p, size)
                               : crc_update_portable(~crc, p, size));

@@ -1,7 +1,8 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-# length, offsets, a byte for each item that is present; no buffers if every item has one child
+# length, offsets, and a byte for each item that says whether it is present. Both buffers are None
+# if every item is present and has one child.
 _Level: TypeAlias = tuple[int, memoryview | None, memoryview | None]
 # name, first row, kind, value count, values, byte offsets, levels (two for a feature list)
 _Column: TypeAlias = tuple[bytes, int, int, int, memoryview, memoryview, list[_Level]]
@@ -18,4 +19,7 @@ def decode_records(
     sequences: bool,
     allocate: Callable[[int], Any],
 ) -> list[_Column]:
-    """The columns in `wanted` (name, is a feature list, kind or 0 for any), or else all."""
+    """Parses records into columns: those in `wanted`, or all that occur if it is None.
+
+    Each item of `wanted` is (name, is a feature list, kind or 0 for any).
+    """

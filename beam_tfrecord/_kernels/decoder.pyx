@@ -20,6 +20,7 @@ from .wire cimport *
 cdef enum:
     MAX_FEATURES = 100_000
     # Each column has an offset for every row, so rare names cost far more than their bytes.
+    # Columns times rows may reach FREE_CELLS, plus CELLS_PER_INPUT_BYTE for each byte of input.
     FREE_CELLS = 1 << 26
     CELLS_PER_INPUT_BYTE = 16
 
@@ -27,21 +28,22 @@ cdef uint64_t SEED = int.from_bytes(os.urandom(8), "little")
 
 
 class Malformed(Exception):
-    """Its argument is the row."""
+    """A record is not valid protobuf. The argument is its row."""
 
 
 class WrongKind(Exception):
-    """Its arguments are the row, the name, the kind found and the kind expected."""
+    """A feature has an unexpected kind. Arguments: row, name, kind found and kind expected."""
 
 
 class HasFeatureLists(Exception):
-    """Its argument is the row."""
+    """A record read as an Example has feature lists. The argument is its row."""
 
 
 class TooManyFeatures(Exception):
-    """Its arguments are the row and the number of names so far."""
+    """The batch has too many different names. Arguments: the row, and their number so far."""
 
 
+# A buffer that grows. Its memory belongs to a Python object from the caller's allocator.
 cdef struct Growable:
     uint8_t* data
     int64_t size
@@ -63,7 +65,7 @@ cdef struct Column:
     bint merged          # the entry has several values, so `value` is the whole entry
     int kind
     int32_t successor    # the column that came next last time
-    int32_t next_in_row
+    int32_t next_in_row  # links the columns found in the current record; 0 ends the list
     int64_t first_row
     int64_t last_row
     Cursor value
@@ -80,7 +82,10 @@ cdef inline void push64(Growable* buffer, int64_t value) noexcept nogil:
 
 
 cdef inline bint append_one_value(Column* column, Cursor run) noexcept nogil:
-    """The usual run, of a single value. False if it is another, or if a buffer must grow."""
+    """Appends a run that holds a single value, which is the usual case.
+
+    Returns False, and appends nothing, for any other run or if a buffer must grow.
+    """
     cdef int64_t size = run.end - run.at, used = column.values.size, count = column.count
     cdef int64_t offsets_used = column.byte_offsets.size
     cdef uint8_t* out = column.values.data
@@ -109,6 +114,8 @@ cdef inline bint append_one_value(Column* column, Cursor run) noexcept nogil:
 
 @cython.final
 cdef class Decoder:
+    """The state of decoding one batch of records."""
+
     cdef Records records
     cdef int64_t row
     cdef bint sequences
@@ -145,7 +152,7 @@ cdef class Decoder:
         return 0
 
     cdef int grow(self, Growable* buffer, int64_t needed) except -1 with gil:
-        """Sizes a buffer for the whole batch, judging by the share that has been read."""
+        """Enlarges a buffer to what the whole batch should need, judging by the part read."""
         cdef const int64_t* offsets = self.records.offsets
         cdef int64_t done = min(self.row + 1, self.records.count)
         cdef double whole = offsets[self.records.count] - offsets[0] + 16.0 * self.records.count
@@ -181,6 +188,7 @@ cdef class Decoder:
         return 0
 
     cdef inline int add_item(self, Level* level, int64_t index, int64_t end) except -1 nogil:
+        """Adds item `index`, whose children end at `end`. Any items skipped are absent."""
         cdef int64_t length = level.length, used = level.offsets.size
         if used or index != length or end != index + 1:
             if index != length or used + 8 > level.offsets.capacity or index >= level.present.capacity:
@@ -208,6 +216,7 @@ cdef class Decoder:
         return self.count - 1
 
     cdef int32_t look_up(self, Key key, bint asked_for) except -1 nogil:
+        """Returns a key's column number, adding a column if it is new, or 0 if it is ignored."""
         if not make_room(&self.table):
             raise MemoryError
         cdef Slot* slot = find_slot(&self.table, &key)
@@ -266,7 +275,7 @@ cdef class Decoder:
     # Step two: append the values
 
     cdef int merge_values(self, Column* column) except -1 nogil:
-        """protobuf merges repeated messages as if their bytes were joined."""
+        """Joins the several values of one entry, which is how protobuf merges them."""
         cdef Cursor entry = column.value, part
         self.scratch.size = 0
         self.reserve(&self.scratch, entry.end - entry.at)
@@ -278,7 +287,7 @@ cdef class Decoder:
         return 0
 
     cdef int append_run(self, Column* column, Cursor run) except -1 nogil:
-        """Packed or lone numbers, or one value of bytes."""
+        """Appends one field of a list: packed numbers, a lone number, or one bytes value."""
         cdef int64_t size = run.end - run.at, count = 1
         cdef Growable* values = &column.values
         if column.kind == INT64:

@@ -14,9 +14,9 @@ def encode_records(
     feature_lists: list[_Feature],
     allocate: Callable[[int], _Buffer],
 ) -> tuple[_Buffer, _Buffer]:
-    """The offsets and bytes of one record per row, with entries in the order given."""
+    """Returns the offsets and bytes of one record per row, with features in the order given."""
 
 def join_features(
     rows: int, features: list[_Feature], allocate: Callable[[int], _Buffer]
 ) -> tuple[_Buffer, _Buffer]:
-    """The offsets and bytes of each row's bare Feature messages, one after another."""
+    """Returns the offsets and bytes of each row's Feature messages, joined, without their keys."""

@@ -1,8 +1,11 @@
 """Writes tf.Example and tf.SequenceExample records from columns. wire.pxd draws the layout.
 
-The first pass measures every row, and the second writes. Both go down one column at a time, so
-that their loops are short and predictable; the second in tiles of rows that stay in the cache.
-A wide store may run past its field: the next field, or the slack after the row, takes the excess.
+1. Measure the size of every row.
+2. Write the rows in tiles: groups that are small enough to stay in the cache. A tile is written
+   to a scratch buffer, with slack after each row, and then copied to the output.
+
+Both passes go down one column at a time, so that their loops are short and predictable. A wide
+store may run past its field: the next field overwrites the excess, or it lands in the slack.
 """
 
 from libc.stdint cimport int64_t, uint8_t, uint64_t
@@ -26,13 +29,13 @@ cdef enum:
 
 
 class RecordTooLarge(Exception):
-    """Its arguments are the row and its size."""
+    """A record would be over protobuf's limit. The arguments are its row and its size."""
 
 
 # A cell is what becomes one Feature: a row or, in a feature list, a step.
 cdef struct Column:
     int kind
-    bint keep_nulls              # write a null as a feature of no kind, and not as nothing
+    bint keep_nulls              # write a null as a feature of no kind, instead of omitting it
     const uint8_t* present       # a byte for each row; NULL if all are
     const int64_t* steps         # row -> cells; NULL unless this is a feature list
     const int64_t* offsets       # cell -> values; NULL if each cell has one
@@ -102,7 +105,7 @@ cdef inline int64_t scalar_payload(const Column* column, int64_t value) noexcept
 
 
 cdef int64_t measure_cell(Column* column, int64_t cell) noexcept nogil:
-    """Notes the size of a cell's values, and returns that of its Feature."""
+    """Saves the size of a cell's values in `payloads`, and returns the size of its Feature."""
     cdef int64_t i, first = cell, last = cell + 1, payload = 0
     if column.offsets != NULL:
         first, last = column.offsets[cell], column.offsets[cell + 1]
@@ -130,6 +133,10 @@ cdef inline int64_t entry_size(const Column* column, int64_t value_size) noexcep
 
 
 cdef int64_t common_width(const Column* column, int64_t rows) noexcept nogil:
+    """Returns the bytes that every value of a scalar column takes, or 0 if that may vary.
+
+    That is 4 for floats, and 1 for integers that are all from 0 to 127.
+    """
     if column.kind != INT64:
         return 4 if column.kind == FLOAT else 0
     cdef uint64_t bits = 0
@@ -148,7 +155,10 @@ cdef inline int64_t scalar_entry_size(const Column* column, int64_t payload) noe
 
 
 cdef void measure_scalars(Column column, int64_t rows, int64_t* sizes) noexcept nogil:
-    """With a copy of the column, the compiler knows that no store changes it."""
+    """Adds the size of a scalar column's entry to each row's size.
+
+    The column is passed by value, so that the compiler knows that no store changes it.
+    """
     cdef int64_t row, size = scalar_entry_size(&column, column.width)
     cdef int64_t null_size = entry_size(&column, 0) if column.keep_nulls else 0
     for row in range(rows):
@@ -182,7 +192,7 @@ cdef struct Tile:
 
 
 cdef inline uint8_t* write_key(uint8_t* out, const Column* column, int64_t value_size) noexcept nogil:
-    """Everything in an entry that comes before its value's body."""
+    """Writes everything in an entry that comes before its value's body, and returns the end."""
     out = put_header(out, ENTRY_TAG, column.key_size + field_size(value_size))
     memcpy(out, column.key, column.key_size)
     return put_header(out + column.key_size, VALUE_TAG, value_size)
@@ -213,7 +223,11 @@ cdef uint8_t* write_any_scalar(uint8_t* out, const Column* column, int64_t row) 
 
 
 cdef inline void write_scalars(const Column* shared, Tile* tile, int kind, int64_t width) noexcept nogil:
-    """Callers pass constants for the last two, and so get a loop without those branches."""
+    """Writes a scalar column's entry for each row of the tile.
+
+    Callers pass constants for `kind` and `width`, so that the compiler makes a loop without those
+    branches.
+    """
     cdef Column column = shared[0]
     column.kind, column.width = kind, width
     cdef uint8_t[WIDE_COPY] key
@@ -229,7 +243,8 @@ cdef inline void write_scalars(const Column* shared, Tile* tile, int kind, int64
         if payload > column.short_payload or column.keep_nulls and is_null(&column, row):
             tile.ends[i] = write_any_scalar(out, shared, row)
             continue
-        # Nulls come at random, so one is written like any value, and then not kept.
+        # A branch on nulls would be unpredictable. So a null is written like any value, but the
+        # row's end does not move past it.
         kept = <int64_t>is_null(&column, row) - 1
         out[0], out[1] = ENTRY_TAG, head - 2 + payload
         memcpy(out + 2, key, WIDE_COPY)
@@ -304,6 +319,8 @@ cdef void write_column(const Column* column, Tile* tile) noexcept nogil:
 
 
 cdef class Columns:
+    """The features of a batch's context, or its feature lists, ready to measure and write."""
+
     cdef Column* at
     cdef int64_t count
     cdef int64_t rows
@@ -343,7 +360,10 @@ cdef class Columns:
 
 
 cdef void start_tile(Tile* tile, const int64_t* offsets, int64_t rows, uint8_t* scratch) noexcept nogil:
-    """Takes the next rows that fit in the scratch, each with its slack. That may be none."""
+    """Fills the tile with the next rows that fit in the scratch, each with its slack.
+
+    It stays empty if the next row is too large.
+    """
     cdef int64_t row = tile.first, used = 0, size
     tile.count = 0
     while row < rows and tile.count < TILE_ROWS:

@@ -8,7 +8,10 @@ from .wire cimport *
 
 
 cdef inline bint take_short_entry(Cursor entry, Key* key, Cursor* value) noexcept nogil:
-    """The usual spelling: a key and then a value, both with one-byte lengths."""
+    """Finds an entry's key and value, or returns False if it is not in the usual form.
+
+    That form is a key and then a value, both with one-byte lengths.
+    """
     cdef const uint8_t* at = entry.at
     cdef int64_t size = entry.end - at
     if size < 4 or size > 127 or at[0] != KEY_TAG or at[1] > size - 4:
@@ -38,7 +41,10 @@ cdef inline int64_t take_any_entry(Cursor entry, Key* key, Cursor* value) noexce
 
 
 cdef inline bint is_short_run(Cursor feature, int kind) noexcept nogil:
-    """The usual spelling: a list of that kind with one run, and one-byte lengths."""
+    """Returns whether a Feature has the usual form: a list of this kind with a single field.
+
+    All its lengths must take one byte, so that the values start four bytes in.
+    """
     cdef uint64_t size = feature.end - feature.at
     return kind != NO_KIND and 4 <= size <= 127 and load32(feature.at) == (
         kind << 3 | DELIMITED | (size - 2) << 8 | LIST_TAG << 16 | (size - 4) << 24
@@ -46,7 +52,7 @@ cdef inline bint is_short_run(Cursor feature, int kind) noexcept nogil:
 
 
 cdef inline bint holds_feature_lists(Cursor lists) noexcept nogil:
-    """Whether an Example's unknown field 2 begins as a SequenceExample's does."""
+    """Returns whether an Example's unknown field 2 starts as feature lists do."""
     cdef Cursor entry, part
     if take_field(&lists, &entry) != ENTRY_TAG:
         return False

@@ -7,6 +7,8 @@ _Buffer = TypeVar("_Buffer")
 HARDWARE_CRC: bool
 
 class Stop(IntEnum):
+    """Why `walk` or `unframe` stopped. INCOMPLETE only means that no whole record is left."""
+
     INCOMPLETE = 0
     BAD_LENGTH = 1
     BAD_PAYLOAD = 2
@@ -15,15 +17,21 @@ class Stop(IntEnum):
 def masked_crc(data: Any, portable: bool = False) -> int: ...
 def frame(offsets: Any, data: Any, allocate: Callable[[int], _Buffer]) -> _Buffer: ...
 def walk(data: Any, max_size: int) -> tuple[int, int, int]:
-    """Follows the headers alone: the whole records, the bytes they take, and the Stop."""
+    """Follows the headers of the whole records in `data`, without checking their payloads.
+
+    Returns their count, the bytes that they take, and the Stop.
+    """
 
 def unframe(
     data: Any, max_size: int, allocate: Callable[[int], _Buffer]
 ) -> tuple[int, int, int, _Buffer, _Buffer]:
-    """As `walk`, but checks the payloads too, and adds their offsets and bytes."""
+    """Does as `walk`, but also checks the payloads, and returns their offsets and bytes too."""
 
 def find_header(data: Any, start: int) -> int:
-    """The first position from `start` that holds a length and its CRC, or -1."""
+    """Returns the first position from `start` that holds a length and its CRC, or -1."""
 
 def find_payload_end(data: Any, ends_stream: bool) -> int:
-    """Where the first record ends, going by its payload's CRC and not its header, or -1."""
+    """Returns where the first record ends, going by its payload's CRC and not its header, or -1.
+
+    The record must end at a valid header or, if `ends_stream`, at the end of `data`.
+    """

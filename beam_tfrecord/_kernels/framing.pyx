@@ -45,6 +45,7 @@ cdef inline bint is_header(const uint8_t* at) noexcept nogil:
 
 
 def masked_crc(data, bint portable=False):
+    """Returns TFRecord's masked CRC32C. `portable` avoids the processor's CRC instruction."""
     cdef list keep = []
     cdef Span span = borrow(data, keep)
     cdef uint32_t crc
@@ -54,6 +55,7 @@ def masked_crc(data, bint portable=False):
 
 
 def frame(offsets, data, allocate):
+    """Returns a buffer of the records as a file holds them, each with its length and CRCs."""
     cdef list keep = []
     cdef Records records = borrow_records(offsets, data, keep)
     cdef int64_t i, size

@@ -10,4 +10,7 @@ def buckets(
     allocate: Callable[[int], _Buffer],
     portable: bool = False,
 ) -> _Buffer:
-    """An int64 for each key."""
+    """Returns an int64 for each key: its SHA-256 modulo `modulus`.
+
+    `portable` avoids the processor's SHA instructions.
+    """

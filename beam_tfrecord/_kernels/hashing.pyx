@@ -1,4 +1,7 @@
-"""TFX's bucket rule: the SHA-256 of a key, as a big-endian integer, modulo the bucket count."""
+"""Puts keys in buckets by TFX's rule.
+
+A key's bucket is its SHA-256, as a big-endian integer, modulo the number of buckets.
+"""
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 

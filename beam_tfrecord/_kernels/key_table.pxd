@@ -1,4 +1,5 @@
-# Numbers the feature names of a batch. The names' bytes stay where they are.
+# A hash table from a batch's feature names to their column numbers. It points to the names' bytes,
+# and does not copy them.
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport calloc, free
@@ -44,7 +45,7 @@ cdef inline bint same_key(const Key* a, const Key* b) noexcept nogil:
 
 
 cdef inline Slot* find_slot(const KeyTable* table, const Key* key) noexcept nogil:
-    """The key's slot, or the free one where it belongs."""
+    """Returns the key's slot, or the free one where it belongs."""
     cdef uint64_t digest = table.seed ^ key.size
     cdef int64_t i = 0
     while i < key.size:
@@ -63,7 +64,7 @@ cdef inline Slot* find_slot(const KeyTable* table, const Key* key) noexcept nogi
 
 
 cdef inline bint make_room(KeyTable* table) noexcept nogil:
-    """Keeps the table under a quarter full after one more key. False if memory ran out."""
+    """Grows the table if one more key would make it over a quarter full. False if out of memory."""
     if 4 * (table.count + 1) <= table.capacity:
         return True
     cdef KeyTable old = table[0]

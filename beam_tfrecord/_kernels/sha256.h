@@ -88,7 +88,7 @@ static void sha256_init(void) {
 static void sha256_init(void) {}
 #endif
 
-/* The digest as eight words, the most significant first. */
+/* Writes the SHA-256 of the bytes to `digest`, as eight words, the most significant first. */
 static void sha256(const uint8_t *p, size_t size, uint32_t digest[8], int portable) {
     void (*add_blocks)(uint32_t *, const uint8_t *, size_t) =
         sha_has_hardware && !portable ? sha_blocks_hardware : sha_blocks_portable;

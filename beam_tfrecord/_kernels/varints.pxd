@@ -1,4 +1,9 @@
-# Packed runs of varints. Real data makes their lengths unpredictable, so nothing here branches on one.
+# Measures, writes and parses packed runs of varints. A varint holds seven bits in each byte, the
+# lowest first, and sets the top bit of every byte but its last:
+#
+#   300 = 10 0101100   ->   1 0101100   0 0000010
+#
+# Real data makes their lengths unpredictable, so the fast paths do not branch on a length.
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
@@ -10,9 +15,11 @@ cdef enum:
 
 
 cdef inline int64_t measure_varints(const uint8_t* values, int64_t count) noexcept nogil:
+    """Returns the bytes that `count` int64 values take as varints."""
     cdef int64_t i, size = count
     cdef uint64_t value, bits = 0
-    # Additions and shifts alone, so that the compiler vectorizes it. Wrong from 2**28 on.
+    # Additions and shifts alone, so that the compiler vectorizes it. This is only right for values
+    # under 2**28; if any is larger, the second loop measures them all again.
     for i in range(count):
         value = load64(values + 8 * i)
         bits |= value
@@ -27,7 +34,10 @@ cdef inline int64_t measure_varints(const uint8_t* values, int64_t count) noexce
 
 
 cdef inline uint8_t* write_varint(uint8_t* out, uint64_t value, int64_t size) noexcept nogil:
-    """It may write eight bytes, whatever the value's size."""
+    """Writes a varint of `size` bytes and returns its end.
+
+    It may store eight bytes, however short the varint is.
+    """
     if size > 8:
         return put_varint(out, value)
     value = (value & 0x0FFFFFFFULL) | (value & 0x00FFFFFFF0000000ULL) << 4
@@ -38,6 +48,7 @@ cdef inline uint8_t* write_varint(uint8_t* out, uint64_t value, int64_t size) no
 
 
 cdef inline uint8_t* write_varints(uint8_t* out, const uint8_t* values, int64_t count) noexcept nogil:
+    """Writes `count` int64 values as varints and returns their end. It may write past that end."""
     cdef uint32_t[VARINTS_AT_ONCE] words, sizes
     cdef int64_t i, some
     cdef uint64_t value, bits

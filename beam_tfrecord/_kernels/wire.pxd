@@ -57,6 +57,7 @@ cdef inline int64_t varint_size(uint64_t value) noexcept nogil:
 
 
 cdef inline int64_t field_size(int64_t body) noexcept nogil:
+    """Returns the size of a field with a body of this size: its tag, length and body."""
     return 1 + varint_size(body) + body
 
 
@@ -75,7 +76,7 @@ cdef inline uint8_t* put_header(uint8_t* out, uint8_t tag, int64_t body) noexcep
 
 
 cdef inline bint take_varint(Cursor* cursor, uint64_t* value) noexcept nogil:
-    """False if the varint is cut, or longer than ten bytes."""
+    """Reads a varint into `value`. Returns False if it is cut, or longer than ten bytes."""
     cdef uint64_t result = 0, byte
     cdef int shift = 0
     while cursor.at < cursor.end and shift < 70:
@@ -106,6 +107,7 @@ cdef inline int64_t take_field(Cursor* cursor, Cursor* body) noexcept nogil:
 
 
 cdef inline int64_t take_any_field(Cursor* cursor, Cursor* body, int depth) noexcept nogil:
+    """The slow path of `take_field`, for tags and lengths of any size and every wire type."""
     cdef uint64_t tag = 0, size = 0
     cdef int64_t inner = 0
     cdef Cursor ignored
