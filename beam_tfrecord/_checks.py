@@ -9,7 +9,7 @@ from ._errors import OptionError
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuses an optional argument that is not a whole number of at least `least`."""
+    """Raises OptionError unless `value` is None or a whole number of at least `least`."""
     if value is None:
         return
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
@@ -17,7 +17,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 
 def name_list(names: Any) -> tuple[Any, ...]:
-    """A lone name counts as a list of one, and not as its letters."""
+    """Returns one name or path, or several, as a tuple. A string is not split into letters."""
     return (names,) if isinstance(names, str | os.PathLike) else tuple(names)
 
 
@@ -28,6 +28,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def suggest(name: str, known: Collection[str], likeness: float = 0.6) -> str:
+    """Returns a sentence for an error: the known name closest to `name`, or else the choices."""
     by_lower_case = {item.lower(): item for item in known}
     if close := difflib.get_close_matches(str(name).lower(), by_lower_case, 1, likeness):
         return f'Did you mean "{by_lower_case[close[0]]}"?'

@@ -1,6 +1,7 @@
 """The library's errors.
 
-Each can be built from a message alone, because Beam does so to add the step's name.
+Each can be built from a message alone, because Beam rebuilds an error that way to add the name of
+the step that failed.
 """
 
 from typing import NamedTuple
@@ -25,7 +26,11 @@ class DataError(Error, ValueError):
 class Damage(NamedTuple):
     """A place where a TFRecord file is damaged.
 
-    `record` counts from 0. `offset` is that of the record's header, after decompression.
+    Attributes:
+      path: The file's path.
+      record: The number of the damaged record, from 0.
+      offset: The position of that record's header, in bytes after decompression.
+      reason: What is wrong there.
     """
 
     path: str
@@ -38,7 +43,12 @@ class Damage(NamedTuple):
 
 
 class DamageError(DataError):
-    """A TFRecord file is cut, corrupt, or not a TFRecord file. `damage` says where."""
+    """A TFRecord file is cut, corrupt, or not a TFRecord file.
+
+    Args:
+      message: The error's text.
+      damage: Where the file is damaged. It is kept as the attribute `damage`.
+    """
 
     def __init__(self, message: str, damage: Damage | None = None) -> None:
         super().__init__(message)
@@ -46,7 +56,11 @@ class DamageError(DataError):
 
 
 class RowError(DataError):
-    """One row or record of a batch is at fault, and the others may be fine."""
+    """One row or record of a batch is at fault, and the others may be fine.
+
+    The message reads `path: subject, unit row: reason`, without the parts that are not known. For
+    example: `a.parquet: column "tags", row 7: a list holds a null`.
+    """
 
     def __init__(
         self, reason: str, row: int = -1, subject: str = "", unit: str = "row", path: str = ""
@@ -59,10 +73,11 @@ class RowError(DataError):
         return ": ".join(filter(None, [self.path, place, self.reason]))
 
     def without_position(self) -> str:
+        """Returns the message without the row's number."""
         return self._describe("")
 
     def moved(self, row: int, path: str = "") -> "RowError":
-        """The same error, numbered within a larger batch or a file."""
+        """Returns the same error with the row's number in a larger batch, or in a file."""
         return RowError(self.reason, row, self.subject, self.unit, path or self.path)
 
 
@@ -75,6 +90,6 @@ class BadValue(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's message, short enough to stand inside one of ours."""
+    """Returns the first line of another library's error, shortened to fit inside our message."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return text.strip().split("\n")[0][:300].rstrip(".") or type(error).__name__

@@ -8,7 +8,10 @@ _T = TypeVar("_T")
 
 
 def read_ahead(items: Iterable[_T]) -> Generator[_T, None, None]:
-    """Fetches the next item on a thread while the caller has this one. No item may be None."""
+    """Yields the items, fetching the next on a thread while the caller works on this one.
+
+    No item may be None, which marks the end.
+    """
     source = iter(items)
 
     def fetch() -> _T | None:

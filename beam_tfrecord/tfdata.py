@@ -1,4 +1,4 @@
-"""TFRecord files of every codec as a `tf.data.Dataset`, and the specs that parse them."""
+"""Reads TFRecord files of any codec as a `tf.data.Dataset`, and makes specs to parse them."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -34,12 +34,12 @@ def TFRecordDataset(
     buffer_size: int | None = None,
     num_parallel_reads: int | None = None,
 ) -> tf.data.Dataset:
-    """A data set of serialized records, as `tf.data.TFRecordDataset`, for every codec we read.
+    """Returns a data set of serialized records, like `tf.data.TFRecordDataset` for any codec.
 
     Args:
       filenames: A path or pattern, a list or string tensor of them, or a data set of them.
-      compression_type: By default the codec is decided for each file. TensorFlow's names, and
-        "ZSTD", insist on one.
+      compression_type: The codec that every file must have: one of TensorFlow's names, or
+        another such as "ZSTD". By default it is detected for each file.
       buffer_size: About how many bytes of records each open file hands over at once.
       num_parallel_reads: How many files to read at once, taking a record from each in turn; or
         `tf.data.AUTOTUNE`. By default they are read one after another.
@@ -79,8 +79,12 @@ def TFRecordDataset(
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def _cut(data: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """Bytes cross from Python far faster as numbers than as a string. Serialized, they are a
-    string again, behind a header; so `starts` count back from the end."""
+    """Returns the records in a buffer of bytes, as a tensor of strings.
+
+    Bytes cross from Python far faster as a uint8 tensor than as a string. Serializing that tensor
+    gives a string again, but with a header in front. So `starts` are negative, counted from the
+    end.
+    """
     return tf.strings.substr(tf.io.serialize_tensor(data), starts, lengths)
 
 
@@ -113,7 +117,7 @@ def feature_spec(
     defaults: Mapping[str, Any] | None = None,
     **mapping: Unpack[MappingOptions],
 ) -> dict[str, Any]:
-    """The `tf.io.parse_example` spec for the Examples that a schema's rows encode to.
+    """Returns the `tf.io.parse_example` spec for Examples encoded from rows of this schema.
 
     A list is a `RaggedFeature`. A scalar, fixed-size list or tensor is a `FixedLenFeature` if it
     cannot be missing. Otherwise it is a `VarLenFeature`, so that no missing value passes for 0.
@@ -122,7 +126,7 @@ def feature_spec(
       schema: The Arrow schema, as from `pyarrow.parquet.read_schema`.
       required: The features that are never null although the schema allows it, or True for all.
         Parsing fails if one is missing.
-      defaults: Feature name -> the value that stands in when it is missing.
+      defaults: The value to use when a feature is missing, by the feature's name.
       **mapping: The options that the records were encoded with.
     """
     leaves = [leaf for leaf in schema_leaves(schema, ColumnMapping.of(mapping)) if leaf.kind]
@@ -160,7 +164,7 @@ def _tensor_shape(leaf: Leaf) -> list[int]:
 
 
 def _shape(schema: pa.Schema, leaf: Leaf) -> tuple[list[int] | None, bool]:
-    """The leaf's shape in each row, if it is fixed, and whether a row may lack it."""
+    """Returns the leaf's shape in a row (None if it varies), and whether a row may lack it."""
     field, route = schema.field(leaf.route[0]), list(leaf.route[1:])
     data_type, nullable = field.type, field.nullable
     while item_type(data_type) is None and data_type not in (leaf.type, leaf.tensor or leaf.type):

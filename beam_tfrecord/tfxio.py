@@ -1,4 +1,4 @@
-"""A tfx-bsl TFXIO over our reader and decoder, for TensorFlow Data Validation and Transform."""
+"""A tfx-bsl TFXIO built on our reader and decoder, for TensorFlow Data Validation and Transform."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +25,7 @@ _RAW_TYPE = pa.large_list(pa.large_binary())
 
 
 class TFExampleRecord(tf_example_record.TFExampleRecord):
-    """As tfx-bsl's class of this name, and with the same batches, for files of any codec.
+    """A replacement for tfx-bsl's `TFExampleRecord` that gives the same batches from any codec.
 
     Args:
       file_pattern: A file, glob, folder, comma list or `name@N.ext`, or a list of them.
@@ -48,7 +48,10 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
         self._validate = validate
 
     def RawRecordBeamSource(self) -> beam.PTransform:
-        """Without tfx-bsl's metrics for each record, which would break the batches up."""
+        """Returns a transform that reads the serialized records.
+
+        It leaves out tfx-bsl's metrics for each record, which would break the batches up.
+        """
         return self._RawRecordBeamSourceInternal()
 
     def _RawRecordBeamSourceInternal(self) -> beam.PTransform:
@@ -80,19 +83,32 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
     def RecordBatches(
         self, options: dataset_options.RecordBatchesOptions
     ) -> Iterator[pa.RecordBatch]:
-        """Decoded batches, outside a pipeline."""
+        """Returns an iterator of decoded batches, for use outside a pipeline.
+
+        Args:
+          options: tfx-bsl's options for the batch size, the epochs and shuffling.
+        """
         return map(self._decoder(), self._record_batches(options, 1).as_numpy_iterator())
 
     def RawRecordTensorFlowDataset(
         self, options: dataset_options.TensorFlowDatasetOptions
     ) -> tf.data.Dataset:
-        """Batches of serialized records."""
+        """Returns a data set of batches of serialized records.
+
+        Args:
+          options: tfx-bsl's options for the batch size, the epochs, shuffling and reader threads.
+        """
         return self._record_batches(options, options.reader_num_threads)
 
     def TensorFlowDataset(
         self, options: dataset_options.TensorFlowDatasetOptions
     ) -> tf.data.Dataset:
-        """Batches of tensors, as the schema's tensor representations describe them."""
+        """Returns a data set of batches, parsed as the schema's tensor representations say.
+
+        Args:
+          options: As for `RawRecordTensorFlowDataset`. With a `label_key`, each element is a pair
+            of the features and the label.
+        """
         spec, tensor_names = self._GetTfExampleParserConfig()
         dataset = self.RawRecordTensorFlowDataset(options).map(
             lambda records: self._RenameFeatures(tf.io.parse_example(records, spec), tensor_names),
@@ -116,6 +132,8 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
 
 
 class _Decoder:
+    """Decodes a batch of records, and adds the records themselves as `raw_column`, if given."""
+
     def __init__(self, schema: pa.Schema | None, raw_column: str | None) -> None:
         self.schema, self.raw_column = schema, raw_column
 

@@ -1,4 +1,4 @@
-"""What one pass over a TFRecord file shows of it."""
+"""Collects facts about a TFRecord file while it is read."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,14 +16,16 @@ from beam_tfrecord._tfrecord.unframe import Unframer
 
 @dataclass
 class FileFacts:
+    """A file's codec, sizes and record count, as far as it has been read."""
+
     path: str
     codec: Codec = NONE
     snappy_form: str = ""
     records: int = 0
-    size: int = 0
-    framed_bytes: int = 0
-    members: int = 0
-    largest_chunk: int = 0
+    size: int = 0  # as stored
+    framed_bytes: int = 0  # after decompression
+    members: int = 0  # gzip members or zlib streams
+    largest_chunk: int = 0  # after decompression; for Snappy, the largest block
     is_other_format: bool = False
 
     def add(self, records: Records) -> None:
@@ -31,7 +33,7 @@ class FileFacts:
         self.framed_bytes += framed_bytes(records)
 
     def tensorflow_obstacle(self) -> str | None:
-        """Why TensorFlow cannot be trusted to read the file."""
+        """Returns why TensorFlow cannot be trusted to read the file, or None if it can."""
         if self.codec.tensorflow_name is None:
             return f"it lacks {self.codec.name}"
         if self.codec is SNAPPY and self.snappy_form != "tensorflow":
@@ -62,6 +64,8 @@ class FileFacts:
 
 @dataclass(frozen=True)
 class WatchingReader(Reader):
+    """A Reader that notes in `facts` how the file is stored. The caller adds the records."""
+
     facts: FileFacts = field(default_factory=lambda: FileFacts(""))
 
     def _checked(self, unframer: Unframer, part: FileRange) -> Iterator[Records | Damage]:

@@ -1,4 +1,4 @@
-"""One record as JSON, for people."""
+"""Converts a record to JSON for people to read."""
 
 import base64
 import math
@@ -13,7 +13,11 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}  # JSON has
 
 
 def record_to_json(record: bytes) -> Any:
-    """An Example is an object of its features; anything else that has no features is a value."""
+    """Returns a record as a value that `json.dumps` takes.
+
+    An Example becomes a dict of its features, and a SequenceExample a dict with "context" and
+    "feature_lists". Any other record becomes its text or, if it is not UTF-8, `{"base64": ...}`.
+    """
     try:
         message = sequence_example_class().FromString(record)
     except (DecodeError, UnicodeDecodeError):
@@ -46,5 +50,5 @@ def _bytes(value: bytes) -> str | dict[str, str]:
 
 
 def _float(value: float) -> float | str:
-    """With the fewest digits that still give the same float32."""
+    """Returns the shortest number that gives the same float32, or a name if it is not finite."""
     return float(str(np.float32(value))) if math.isfinite(value) else _NOT_FINITE[str(value)]

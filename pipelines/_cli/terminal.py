@@ -1,4 +1,7 @@
-"""Text for people. Whatever comes from a file is escaped, so that it cannot steer a terminal."""
+"""Prints the command line's output.
+
+Whatever comes from a file is escaped, so that it cannot send control codes to a terminal.
+"""
 
 import json
 import logging
@@ -18,7 +21,7 @@ class ReportedFailure(Exception):
 
 
 def error_stream() -> TextIO:
-    """Where the user sees our warnings and progress, even while other output is hidden."""
+    """Returns the stream for our warnings and progress, which `hiding_other_output` spares."""
     return _unhidden[-1] if _unhidden else sys.stderr
 
 
@@ -65,7 +68,10 @@ def progress_bar(rows: int | None, wanted: bool = True) -> Iterator[Callable[[fl
 
 
 def printable(text: str) -> str:
-    """The escapes are JSON's, so JSON stays valid."""
+    """Returns the text with its unprintable characters escaped.
+
+    The escapes are JSON's, so JSON stays valid.
+    """
     if text.isprintable():
         return text
     return "".join(
@@ -79,10 +85,12 @@ def print_json(value: Any) -> None:
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, such as "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_size(size: float) -> str:
+    """Returns a size in decimal units, such as "1.5 MB"."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 999.95:
             return f"{size:.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
