@@ -8,6 +8,7 @@ import pyarrow as pa
 
 
 def ints(rows: int = 100_000, seed: int = 1) -> pa.RecordBatch:
+    """Returns 26 columns of one-digit integers."""
     rng = np.random.default_rng(seed)
     return pa.RecordBatch.from_pydict(
         {name: rng.integers(2, 10, rows) for name in string.ascii_uppercase}
@@ -20,6 +21,7 @@ def _zipf(rng: np.random.Generator, vocabulary: int, count: int) -> np.ndarray:
 
 
 def clicks(rows: int = 100_000, seed: int = 2) -> pa.RecordBatch:
+    """Returns a click log: a label, 13 numeric columns and 26 categorical ones, with nulls."""
     rng = np.random.default_rng(seed)
     columns = {"label": pa.array(rng.integers(0, 2, rows))}
     for index in range(13):
@@ -33,6 +35,7 @@ def clicks(rows: int = 100_000, seed: int = 2) -> pa.RecordBatch:
 
 
 def seqs(rows: int = 500, seed: int = 3, length: int = 10_000) -> pa.RecordBatch:
+    """Returns rows that each hold a long list of tokens and one of scores."""
     rng = np.random.default_rng(seed)
     offsets = pa.array(np.arange(rows + 1) * length, pa.int32())
     tokens = _zipf(rng, 50_000, rows * length)
@@ -47,6 +50,7 @@ def seqs(rows: int = 500, seed: int = 3, length: int = 10_000) -> pa.RecordBatch
 
 
 def blobs(rows: int = 1_000, seed: int = 4) -> pa.RecordBatch:
+    """Returns rows with a label and an "image" of about 100 kB of random bytes."""
     rng = np.random.default_rng(seed)
     images = [rng.bytes(size) for size in rng.integers(50_000, 150_001, rows)]
     return pa.RecordBatch.from_pydict({"label": rng.integers(0, 1000, rows), "image": images})
@@ -61,7 +65,7 @@ INPUTS: dict[str, Callable[[], pa.RecordBatch]] = {
 
 
 def for_tfx_bsl(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """The peer's best case: each column already cast, and wrapped in lists."""
+    """Returns the batch in the form that is best for tfx-bsl: each column cast, and in lists."""
     columns = []
     for column in batch.columns:
         if pa.types.is_list(column.type):

@@ -1,4 +1,7 @@
-"""Whole pipelines on Beam's in-process runner, from building the graph to the last rename."""
+"""Benchmarks whole pipelines on Beam's in-process runner.
+
+Each time runs from building the graph to the last rename.
+"""
 
 from functools import partial
 
@@ -60,6 +63,7 @@ def _our_three_steps(suffix: str) -> None:
 
 
 def write() -> Table:
+    """Times Parquet to TFRecord, against Beam's own transforms with tfx-bsl's encoder."""
     table = Table(
         [
             "input",
@@ -122,6 +126,7 @@ def _read(build) -> None:
 
 
 def read() -> Table:
+    """Times TFRecord to RecordBatches, against Beam's own reader with tfx-bsl's decoder."""
     table = Table(["codec", "ours", "peer", "times as fast", "floor: codec and CRCs"])
     records = bt.encode_examples(inputs.ints(ROWS))
     for codec, suffix in CODECS.items():

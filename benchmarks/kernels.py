@@ -1,4 +1,4 @@
-"""The encoder, the decoder and the codecs, outside any pipeline."""
+"""Benchmarks the encoder, the decoder and the codecs, outside any pipeline."""
 
 import ctypes
 import os
@@ -70,6 +70,7 @@ def _speed(size: int, time: Time) -> str:
 
 
 def codecs() -> Table:
+    """Measures each codec and level. A cell is: write MB/s / read MB/s / compressed size."""
     samples = {}
     for name, make in INPUTS.items():
         records = bt.encode_examples(make())

@@ -1,4 +1,8 @@
-"""How figures are taken: peers in turn, medians, and tables that are ready for the docs."""
+"""Times jobs against each other, and prints the results as Markdown tables for the docs.
+
+A "peer" is the existing tool that a benchmark compares this library with. A "floor" is the time of
+some work that no implementation could avoid.
+"""
 
 import gc
 import os
@@ -32,7 +36,10 @@ class Time:
 
 
 def in_turn(*jobs: Callable[[], object], rounds: int = ROUNDS) -> list[Time]:
-    """Each job's median. They take turns, so that a busy moment hits them alike."""
+    """Returns each job's median time.
+
+    The jobs take turns, so that a busy moment hits them alike.
+    """
     samples = [[] for _ in jobs]
     for _ in range(rounds):
         for job, taken in zip(jobs, samples, strict=True):
@@ -59,6 +66,7 @@ class Table:
 
 
 def ratio(ours: Time, peer: Time) -> str:
+    """Returns how many times as fast as the peer we are, in bold Markdown."""
     return f"**{peer.wall / ours.wall:.1f}**"
 
 
@@ -83,6 +91,7 @@ def count_records(path: str) -> int:
 
 
 def fresh(folder: str) -> str:
+    """Deletes a folder if it exists, and returns its absolute path."""
     shutil.rmtree(folder, ignore_errors=True)
     return os.path.abspath(folder)
 
@@ -96,7 +105,10 @@ def megabytes(size: float) -> str:
 
 
 def run_command(words: Iterable[str], cap: int = 0) -> tuple[float, int]:
-    """Seconds and peak resident bytes of `beam-tfrecord`. It is killed if they pass `cap`."""
+    """Runs `beam-tfrecord`, and returns the seconds that it took and its peak resident bytes.
+
+    If `cap` is not 0, the command is killed when its memory passes that many bytes.
+    """
     # Through a small process, since a child's peak starts at the size of the one that forked it.
     launcher = (
         "import psutil, resource, sys, time\n"

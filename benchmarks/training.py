@@ -1,4 +1,4 @@
-"""Python rows in, and tf.data out."""
+"""Benchmarks encoding Python rows, and reading records with tf.data."""
 
 from functools import partial
 
@@ -39,6 +39,7 @@ def _through(step: beam.PTransform) -> None:
 
 
 def rows() -> Table:
+    """Times encoding rows of NumPy arrays, against protobuf and TensorFlow Datasets."""
     batch = inputs.seqs(ROWS)
     columns = [batch[name].flatten().to_numpy().reshape(ROWS, -1) for name in SCHEMA.names]
     _rows[:] = [
@@ -75,6 +76,7 @@ def _drain(dataset: tf.data.Dataset, expected: int) -> None:
 
 
 def tfdata() -> Table:
+    """Times our data set on a zstd file, against TensorFlow's on a gzip file."""
     records = bt.encode_examples(inputs.clicks())
     write_file("x.zst", records)
     write_file("x.gz", records)

@@ -1,4 +1,4 @@
-"""One function for each parser. It takes any bytes, and raises only if it has found a bug."""
+"""The fuzz targets, one for each parser. Each takes any bytes, and raises only for a bug."""
 
 import io
 import struct
@@ -33,7 +33,10 @@ ROWS = pa.RecordBatch.from_pydict(
 
 
 def _tight(records):
-    """In a buffer of exactly their size, so that AddressSanitizer sees a read past the end."""
+    """Returns the records as an Arrow array whose buffer has exactly their size.
+
+    With no padding, AddressSanitizer sees any read past the end.
+    """
     data = np.frombuffer(b"".join(records), np.uint8).copy()
     offsets = np.cumsum([0, *map(len, records)], dtype=np.int64)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
@@ -46,7 +49,10 @@ def _values(feature):
 
 
 def _by_protobuf(record):
-    """None where protobuf refuses the record, or its back ends do not agree among themselves."""
+    """Returns a record's features as protobuf parses them.
+
+    Returns None if protobuf refuses the record, or its back ends would disagree about it.
+    """
     message = sequence_example_class()()
     try:
         if message.MergeFromString(record) < len(record):  # protobuf 3 stops at a stray tag.
@@ -79,7 +85,10 @@ def _agrees_with_protobuf(record):
 
 
 def _checks_in_full(data):
-    """The kernels get every input. The Python above them is slow, so it gets one in four."""
+    """Returns whether this input is among the one in four that also go through the Python code.
+
+    The kernels get every input, but the Python above them is slow.
+    """
     return framing.masked_crc(data) % 4 == 0
 
 
@@ -122,13 +131,16 @@ def _crc(data):
 
 
 def _reads(data, compression_type="auto"):
-    """Reading ends, and skipping damage gives at least what strict reading gave."""
+    """Checks that reading ends, and that skipping damage gives at least what strict reading gave.
+
+    Returns the records, or None if strict reading failed.
+    """
     strict, losses, failed = [], [], False
     try:
         strict.extend(bt.read_records(io.BytesIO(data), compression_type))
     except bt.DamageError:
         failed = True
-    except bt.DataError:  # Another codec.
+    except bt.DataError:  # The bytes look like another codec.
         return None
     salvaged = list(bt.read_records(io.BytesIO(data), compression_type, on_damage=losses.append))
     assert salvaged[: len(strict)] == strict
@@ -157,7 +169,7 @@ def snappy_blocks(data):
 
 def zstd_seek_table(data):
     if _reads(data, "zstd") is not None and data:
-        # What we take for whole, the library must take too.
+        # The zstandard library must accept any file that we accept.
         zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).readall()
     if table := seek_table.read(io.BytesIO(data), len(data)):
         assert table.positions[-1] < len(data)
@@ -185,7 +197,7 @@ def _compressed(codec, records):
 
 
 def seeds():
-    """Valid inputs for each target to start from."""
+    """Returns valid inputs for each target to start from."""
     examples = bt.encode_examples(ROWS).to_pylist()
     sequences = bt.encode_sequence_examples(ROWS, ["b", "c", "d"]).to_pylist()
     framed = b"".join(map(_frame, examples))

@@ -1,4 +1,8 @@
-"""The type mapping once more, a value at a time on plain protobuf, and random tables for it."""
+"""A slow reference encoder for tests to compare with, and random tables to feed it.
+
+It implements the type mapping independently, one value at a time, with TensorFlow's protobuf
+classes.
+"""
 
 import datetime
 import decimal
@@ -12,12 +16,13 @@ MICROSECOND = datetime.timedelta(microseconds=1)
 
 
 def features(record):
-    """Name -> (kind, values), as protobuf reads them."""
+    """Returns a record's features as {name: (kind, values)}, as protobuf reads them."""
     example = example_pb2.Example.FromString(record)
     return {name: kind_and_values(feature) for name, feature in example.features.feature.items()}
 
 
 def values(record):
+    """Returns a record's features as {name: values}."""
     return {name: found for name, (_, found) in features(record).items()}
 
 
@@ -32,7 +37,7 @@ def _delimited(tag, body):
 
 
 def serialize(row, schema):
-    """The exact bytes for a row, with nulls in lists as zeros."""
+    """Returns the exact bytes that a row should encode to, with nulls in lists as zeros."""
     found = {}
     for field in schema:
         for path, leaf, depth in _leaves(field.type, (field.name,), 0):
@@ -68,6 +73,7 @@ def _leaves(data_type, path, depth):
 
 
 def _project(value, data_type, path):
+    """Returns a value with each struct replaced by its child on `path`, keeping the lists."""
     if value is None:
         return None
     if pa.types.is_map(data_type):
@@ -167,7 +173,10 @@ def random_type(rng, depth=0):
 
 
 def random_value(rng, data_type, nulls, inner_nulls):
-    """`inner_nulls` is the share of nulls wherever tf.Example cannot hold them."""
+    """Returns a random Python value of an Arrow type, or None with the probability `nulls`.
+
+    `inner_nulls` is that probability inside lists and structs, where tf.Example cannot hold a null.
+    """
     if rng.random() < nulls:
         return None
     if pa.types.is_struct(data_type):
@@ -190,7 +199,7 @@ def random_value(rng, data_type, nulls, inner_nulls):
 
 
 def random_rows(rng, inner_nulls):
-    """Python rows, and their schema."""
+    """Returns random Python rows, and their random schema."""
     schema = pa.schema([(name, random_type(rng)) for name in rng.sample(NAMES, rng.randint(1, 5))])
     nulls = rng.choice([0, 0.3])
     rows = [
