@@ -29,7 +29,7 @@ lint: $(VENV)/tools as-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd $(AS_INSTALLED) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p beam_tfrecord
-	cd $(AS_INSTALLED) && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+	cd $(AS_INSTALLED) && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
 
 # Builds the manual and the API reference in build/site. Any warning is an error.
 docs: $(VENV)/tools as-installed

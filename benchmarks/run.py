@@ -17,7 +17,9 @@ MODULES = {
     "rows": "training",
     "tfdata": "training",
     "codecs": "kernels",
+    "startup": "scale",
     "memory": "scale",
+    "shuffle": "scale",
     "large": "scale",
     "example_gen": "example_gen",
 }
