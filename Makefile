@@ -7,7 +7,8 @@ FUZZ_SECONDS ?= 600
 
 KERNELS = $(wildcard beam_tfrecord/_kernels/*.pyx beam_tfrecord/_kernels/*.pxd beam_tfrecord/_kernels/*.h)
 AS_INSTALLED = build/as-installed
-INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python
+# Compiled now, as pip would: where Python may not cache bytecode, importing Beam takes 10 s.
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PYTEST_FLAGS ?= --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-tfx lint docs as-installed bench fuzz test-sanitized clean

@@ -53,7 +53,16 @@ def with_the_wheel(sdist, tmp_path_factory):
         )
         # A worker pool needs the launcher's Beam, which older Pythons may not have.
         pin = [f"apache-beam=={beam.__version__}"] if version == OUR_PYTHON else []
-        call(UV, "pip", "install", "--python", python, *folder.glob("*.whl"), *pin)
+        call(
+            UV,
+            "pip",
+            "install",
+            "--compile-bytecode",
+            "--python",
+            python,
+            *folder.glob("*.whl"),
+            *pin,
+        )
         return python
 
     return environment

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from beam_tfrecord._errors import DataError, first_line
+from beam_tfrecord._kernels import gathering
 
-from .arrays import Indices, byte_strings, from_numbers
+from .arrays import Indices, allocate, byte_strings, from_byte_strings
 
 Records: TypeAlias = pa.LargeBinaryArray
 
@@ -88,11 +89,6 @@ def join(batches: Sequence[Records]) -> Records:
     return pa.concat_arrays(batches) if batches else pa.array([], pa.large_binary())
 
 
-def compact(records: Records) -> Records:
-    """Returns a copy that holds only these records, and not the array that they are a slice of."""
-    return pa.concat_arrays([records])
-
-
 def payload_bytes(records: Records) -> int:
     """Returns the total size of the records, without framing."""
     offsets, _ = byte_strings(records)
@@ -131,9 +127,17 @@ def bounded(records: Records, limit: int = BATCH_BYTES) -> Iterator[Records]:
         start = end
 
 
-def partition(records: Records, groups: Indices, count: int) -> list[Records]:
-    """Splits records into `count` batches by their numbers in `groups`, keeping their order."""
+def gather(batches: Sequence[Records], picks: Indices) -> Records:
+    """Returns the records of these numbers, which count through all the batches."""
+    buffers = list(map(byte_strings, batches))
+    return from_byte_strings(
+        *gathering.gather(buffers, np.ascontiguousarray(picks, np.int64), allocate)
+    )
+
+
+def partition(batches: Sequence[Records], groups: Indices, count: int) -> list[Records]:
+    """Returns the records of each of `count` groups, in their order, given each one's group."""
     narrow = groups.astype(np.min_scalar_type(count))  # NumPy sorts small integers by radix.
-    ordered = records.take(from_numbers(np.argsort(narrow, kind="stable")))
+    ordered = gather(batches, np.argsort(narrow, kind="stable"))
     sizes = np.bincount(groups, minlength=count).tolist()
     return [ordered[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]

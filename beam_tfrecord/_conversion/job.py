@@ -20,7 +20,7 @@ class Sizes:
     """The sizes that a job is planned by, in bytes of uncompressed records."""
 
     shard: int = 256 << 20  # what one task writes, unless the user asks for larger files
-    bucket: int = 64 << 20  # what a shuffle aims to mix in memory at a time
+    bucket: int = 64 << 20  # what a shuffle aims to scatter, or to permute, at a time
     most_buckets: int = 256  # in one round of scattering; more would make the ranges tiny
     most_scatter_tasks: int = 1024  # each reports a handle for each bucket
 
@@ -28,10 +28,6 @@ class Sizes:
     def largest_bucket(self) -> int:
         """A bucket above this size is scattered once more, in place of being read into memory."""
         return 2 * self.bucket
-
-    @property
-    def held_before_scattering(self) -> int:
-        return self.bucket // 2
 
     def bucket_count(self, size: int) -> int:
         return min(size // self.bucket + 1, self.most_buckets)

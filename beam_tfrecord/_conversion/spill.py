@@ -1,36 +1,38 @@
 """Keeps a shuffle's buckets in files, so that only their places pass from task to task.
 
-A task writes one spill file, in TFRecord's framing. Each time it has gathered enough records, it
-scatters them and appends the pieces, bucket after bucket:
+A task writes one spill file. Each time it has gathered enough records, it scatters them and
+appends a range for each bucket:
 
-    | 0 | 1 | 2 | 0 | 1 | 2 | 0 | 1 | 2 |
+    file     | 0 | 1 | 2 | 0 | 1 | 2 | 0 | 1 | 2 |
+    a range  | each record's length, as a uint32 | the records' bytes |
 
-The handle of bucket 1 then lists the three ranges that hold its records.
+The handle of bucket 1 then lists its three ranges, with their CRCs. Unlike TFRecord's framing,
+this lets a bucket be read straight into the array that will hold it.
 """
 
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
-from beam_tfrecord._arrow.arrays import Indices, allocate, from_byte_strings
-from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records, framed_bytes, join
-from beam_tfrecord._codecs import NONE
-from beam_tfrecord._codecs.choice import Compression
+from beam_tfrecord._arrow.arrays import allocate, byte_strings, from_byte_strings, offsets_of
+from beam_tfrecord._arrow.records import Records, framed_bytes
 from beam_tfrecord._errors import FileError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.staging import Staging
 from beam_tfrecord._kernels import framing
 from beam_tfrecord._output.destination import Output
-from beam_tfrecord._tfrecord.writer import RecordFile
 
 from .shuffle import scatter
 
-_UNCOMPRESSED = Compression(NONE.name, NONE.default_level, threads=1)
+_LENGTH = np.dtype("<u4")
+_RANGE = np.dtype([(name, np.int64) for name in ("position", "rows", "payload_bytes", "crc")])
 _OWNER_ONLY = 0o700  # The temporary folder is open to every user of the machine.
 
 
@@ -67,31 +69,51 @@ class Handle:
     key: str
     bucket: int
     path: str
-    ranges: Indices  # a row for each range: its position, its size and its number of records
-
-    @property
-    def size(self) -> int:
-        return int(self.ranges[:, 1].sum())
+    ranges: NDArray[np.void]  # of _RANGE
 
     @property
     def rows(self) -> int:
-        return int(self.ranges[:, 2].sum())
+        return int(self.ranges["rows"].sum())
 
-    def read(self) -> Iterator[Records]:
-        """Yields the records of each range, after checking their CRCs and their number."""
-        with (
-            _advising("Run the job again. All workers must see the shuffle's folder."),
-            storage.open_for_reading(self.path) as file,
-            storage.reporting(self.path, "read it"),
-        ):
-            for position, size, rows in self.ranges.tolist():
-                data = storage.read_range(file, position, size)
-                count, used, _, offsets, payloads = framing.unframe(
-                    data, MAX_RECORD_BYTES, allocate
-                )
-                if (count, used) != (rows, size):
-                    raise FileError(f"{self.path}: this file of the shuffle has changed.")
-                yield from_byte_strings(offsets[: 8 * count + 8], payloads)
+    @property
+    def payload_bytes(self) -> int:
+        return int(self.ranges["payload_bytes"].sum())
+
+    def each_range(self) -> Iterator["Handle"]:
+        return (replace(self, ranges=self.ranges[n : n + 1]) for n in range(len(self.ranges)))
+
+
+def load(handles: Sequence[Handle]) -> Records:
+    """Returns the records of the handles in one array, after checking their CRCs."""
+    rows = offsets_of(np.array([handle.rows for handle in handles])).tolist()
+    starts = offsets_of(np.array([handle.payload_bytes for handle in handles])).tolist()
+    lengths, payloads = np.empty(rows[-1], _LENGTH), allocate(starts[-1])
+    room = np.frombuffer(payloads, np.uint8)
+
+    def fill(index: int) -> None:
+        _read_into(handles[index], lengths[rows[index] :], room[starts[index] :])
+
+    storage.map_files(fill, range(len(handles)), handles[0].path)
+    return from_byte_strings(offsets_of(lengths), payloads)
+
+
+def _read_into(handle: Handle, lengths: NDArray[np.uint32], payloads: NDArray[np.uint8]) -> None:
+    """Fills the start of both arrays."""
+    with (
+        _advising("Run the job again. All workers must see the shuffle's folder."),
+        storage.open_for_reading(handle.path) as file,
+        storage.reporting(handle.path, "read it"),
+    ):
+        for position, rows, size, crc in handle.ranges.tolist():
+            parts = lengths[:rows].data.cast("B"), payloads[:size].data
+            file.seek(position)
+            if not all(storage.fill(file, part) for part in parts) or _crc(*parts) != crc:
+                raise FileError(f"{handle.path}: this file of the shuffle has changed.")
+            lengths, payloads = lengths[rows:], payloads[size:]
+
+
+def _crc(lengths: memoryview, payloads: memoryview) -> int:
+    return framing.masked_crc(lengths) ^ framing.masked_crc(payloads)
 
 
 def spill(
@@ -102,35 +124,52 @@ def spill(
     held_bytes: int,
 ) -> list[Handle]:
     """Scatters each key's records into a new file, holding about `held_bytes` at a time."""
-    ranges: dict[tuple[str, int], list[tuple[int, int, int]]] = defaultdict(list)
+    ranges: dict[tuple[str, int], list[tuple[int, int, int, int]]] = defaultdict(list)
+    path, position = folder.new_path(), 0
     with _writing(folder):
         storage.make_folder(folder.folder, _OWNER_ONLY)
-        file = RecordFile(folder.new_path(), folder.folder, _UNCOMPRESSED)
+        file = storage.create(path)
     try:
-        for key, records in _gathered(keyed, held_bytes):
+        for key, batches in _gathered(keyed, held_bytes):
+            pieces = scatter(batches, buckets, random)
+            batches.clear()  # Their memory is free for the next records, while these are written.
             with _writing(folder):
-                for bucket, piece in scatter(records, buckets, random):
-                    ranges[key, bucket].append((file.size, framed_bytes(piece), len(piece)))
-                    file.write(piece)
+                for bucket, piece in pieces:
+                    size, crc = _append(file, piece)
+                    ranges[key, bucket].append((position, len(piece), size, crc))
+                    position += len(piece) * _LENGTH.itemsize + size
+            del pieces, piece  # Or they would stay in memory until the next are scattered.
         with _writing(folder):
             file.close()
     except BaseException:
-        file.abandon()
+        storage.abandon(file, path)
         raise
-    return [Handle(*place, file.path, np.array(found, np.int64)) for place, found in ranges.items()]
+    return [Handle(*place, path, np.array(found, _RANGE)) for place, found in ranges.items()]
 
 
-def _gathered(keyed: Iterable[tuple[str, Records]], limit: int) -> Iterator[tuple[str, Records]]:
-    """Joins each key's batches until all hold `limit` bytes, so that the ranges are large."""
+def _append(file: BinaryIO, records: Records) -> tuple[int, int]:
+    """Writes a range, and returns the size of its payloads and its CRC."""
+    offsets, data = byte_strings(records)
+    lengths = np.diff(offsets).astype(_LENGTH).data.cast("B")
+    payloads = memoryview(data)[offsets[0] : offsets[-1]].cast("B")
+    file.write(lengths)
+    file.write(payloads)
+    return len(payloads), _crc(lengths, payloads)
+
+
+def _gathered(
+    keyed: Iterable[tuple[str, Records]], limit: int
+) -> Iterator[tuple[str, list[Records]]]:
+    """Collects each key's batches until all hold `limit` bytes, so that the ranges are large."""
     held: dict[str, list[Records]] = defaultdict(list)
     size = 0
     for key, records in keyed:
         held[key].append(records)
         size += framed_bytes(records)
         if size >= limit:
-            yield from ((key, join(held.pop(key))) for key in list(held))
+            yield from ((key, held.pop(key)) for key in list(held))
             size = 0
-    yield from ((key, join(held.pop(key))) for key in list(held))
+    yield from ((key, held.pop(key)) for key in list(held))
 
 
 @contextmanager

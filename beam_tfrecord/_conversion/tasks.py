@@ -18,7 +18,7 @@ from .buckets import Bucket, read_permuted
 from .inputs import Input
 from .job import Job
 from .receipts import Receipt
-from .shuffle import permute, random_for_permuting, random_for_scattering
+from .shuffle import Step, permute, random_for
 from .spans import Span, even_counts, positioned
 from .spill import spill
 
@@ -83,9 +83,9 @@ class ScatterRows:
             handles = spill(
                 chain(_emptying(held), keyed),
                 job.sizes.bucket_count(self.input_bytes),
-                random_for_scattering(self.seed, self.input_number, self.span.position),
+                random_for(self.seed, Step.SCATTER, "", self.input_number, self.span.position),
                 job.spill_folder.staging,
-                job.sizes.held_before_scattering,
+                job.sizes.bucket,
             )
         return Receipt(reader.rows, handles=handles)
 
@@ -97,12 +97,13 @@ class ScatterRows:
             by_key[key].append(records)
         shards = []
         for key in list(by_key):
-            bucket = join(by_key.pop(key))
+            records = join(by_key.pop(key))
             count("shuffle_buckets", 1)
-            shard_rows = even_counts(len(bucket), job.destination.base.names.count or 1)
-            span, part = Span(0, 1, 0, 0, tuple(shard_rows)), Part("", len(bucket), 0)
-            mixed = permute(bucket, random_for_permuting(self.seed, key, 0))
-            shards += _write_mixed(key, span, [part], mixed, job, count)
+            bucket = Part("", len(records), 0)
+            shard_rows = even_counts(bucket.rows, job.destination.base.names.count or 1)
+            span = Span(0, 1, position=0, shard_rows=tuple(shard_rows))
+            mixed = permute(records, random_for(self.seed, Step.PERMUTE, key))
+            shards += _write_mixed(key, span, [bucket], mixed, job, count)
         return shards
 
 
@@ -136,12 +137,8 @@ class WriteBuckets:
     seed: int
 
     def run(self, job: Job, count: Count) -> Receipt:
-        # Where two spans share a bucket, the seed makes both tasks see it in the same order.
-        mixed = chain.from_iterable(
-            read_permuted(bucket, random_for_permuting(self.seed, self.key, bucket.number), job)
-            for bucket in self.buckets
-        )
-        shards = _write_mixed(self.key, self.span, self.buckets, mixed, job, count)
+        with closing(read_permuted(self.key, self.buckets, self.seed, job)) as mixed:
+            shards = _write_mixed(self.key, self.span, self.buckets, mixed, job, count)
         return Receipt(sum(self.span.shard_rows or [part.rows for part in self.buckets]), shards)
 
 

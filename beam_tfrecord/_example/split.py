@@ -75,7 +75,7 @@ class Splitter:
         """Returns the records of each split. `keys`, if given, holds the bytes to hash for each."""
         if keys is None:
             keys = key_bytes(records, self.key) if self.key else records
-        return partition(records, self._assign(keys), len(self.names))
+        return partition([records], self._assign(keys), len(self.names))
 
     def _assign(self, keys: Records) -> Indices:
         ends = np.cumsum(self.weights)

@@ -4,6 +4,7 @@ URLs go through Beam's file systems. Local paths do not, which saves the time to
 """
 
 import glob
+import io
 import os
 import posixpath
 import re
@@ -92,6 +93,13 @@ def read_range(file: BinaryIO, position: int, size: int) -> bytes:
     """Returns `size` bytes from `position` on, or fewer if the file ends first."""
     file.seek(position)
     return b"".join(file_chunks(file, size, size))
+
+
+def fill(file: BinaryIO, room: memoryview) -> bool:
+    """Reads from the file's position into `room`. Returns False if the file ends first."""
+    while room and (count := cast(io.RawIOBase, file).readinto(room)):
+        room = room[count:]
+    return not room
 
 
 def read_size(path: str) -> int:
@@ -205,6 +213,14 @@ def delete(paths: list[str]) -> None:
     for path in paths:
         with reporting(path, "delete it"), suppress(FileNotFoundError):
             os.remove(path)
+
+
+def abandon(file: BinaryIO, path: str) -> None:
+    """Closes and deletes an unfinished file. It raises nothing: an error is on its way already."""
+    with suppress(Exception):
+        file.close()
+    with suppress(FileError):
+        delete([path])
 
 
 def delete_folder(folder: str) -> None:

@@ -4,7 +4,6 @@ import logging
 import os
 import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 from types import TracebackType
 
 import numpy as np
@@ -80,11 +79,7 @@ class RecordFile:
     def abandon(self) -> None:
         """Closes the file without finishing it, and deletes it. Errors in doing so are ignored."""
         self._compressor.release()
-        # Another error is on its way to the user already.
-        with suppress(Exception):
-            self._file.close()
-        with suppress(FileError):
-            storage.delete([self.path])
+        storage.abandon(self._file, self.path)
 
 
 class TFRecordWriter:

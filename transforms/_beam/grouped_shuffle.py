@@ -15,9 +15,9 @@ import numpy as np
 from beam_tfrecord._arrow.arrays import byte_strings
 from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes, join
 from beam_tfrecord._conversion.shuffle import (
+    Step,
     permute,
-    random_for_permuting,
-    random_for_scattering,
+    random_for,
     scatter,
 )
 from beam_tfrecord._kernels import framing
@@ -99,8 +99,10 @@ class _ScatterFn(GatherFn):
             self._scattered += 1
             # Every bundle has the same seed, so their records must set them apart.
             fingerprint = _fingerprint(records) if self._seed is not None and buckets > 1 else 0
-            random = random_for_scattering(_or_random(self._seed), self._scattered, fingerprint)
-            for bucket, piece in scatter(records, buckets, random):
+            random = random_for(
+                _or_random(self._seed), Step.SCATTER, key, self._scattered, fingerprint
+            )
+            for bucket, piece in scatter([records], buckets, random):
                 yield (key, bucket), Block(piece)
 
 
@@ -114,5 +116,5 @@ def _permute(
     records = join(pieces)
     del pieces
     count("shuffle_buckets")
-    for batch in permute(records, random_for_permuting(_or_random(seed), key, bucket)):
+    for batch in permute(records, random_for(_or_random(seed), Step.PERMUTE, key, bucket)):
         yield key, Block(batch)

@@ -62,9 +62,9 @@ def test_every_order_of_four_records_is_equally_likely(sizes):
     _, job = inputs_and_job(numbered(1), "o/x", sizes, shuffle=True)
     keyed = [("", pa.array([letter], pa.large_binary())) for letter in (b"a", b"b", b"c", b"d")]
     random, orders = np.random.default_rng(0), Counter()
-    for _ in range(720):
+    for seed in range(720):
         [buckets] = buckets_by_key(spill(keyed, 2, random, job.spill_folder.staging, 30)).values()
-        mixed = (batch for bucket in buckets for batch in read_permuted(bucket, random, job))
+        mixed = read_permuted("", buckets, seed, job)
         orders[b"".join(record for batch in mixed for record in batch.to_pylist())] += 1
     chi_squared = sum((seen - 30) ** 2 / 30 for seen in orders.values())
     assert len(orders) == 24 and chi_squared < 49.7  # A fair shuffle fails once in 1,000.

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pytest
 
 from beam_tfrecord._arrow.arrays import allocate, byte_strings
-from beam_tfrecord._kernels import decoder, encoder, framing, hashing
+from beam_tfrecord._arrow.records import gather
+from beam_tfrecord._kernels import decoder, encoder, framing, gathering, hashing
 from helpers import ROOT, masked_crc
 
 FUZZ = runpy.run_path(str(ROOT / "fuzz" / "targets.py"))
@@ -42,11 +43,28 @@ def test_every_kernel_refuses_offsets_outside_its_data(offsets):
     for call in (
         lambda: framing.frame(offsets, b"abcd", allocate),
         lambda: hashing.buckets(offsets, b"abcd", 3, allocate),
+        lambda: gathering.gather([(offsets, b"abcd")], b"", allocate),
         lambda: decoder.decode_records(offsets, b"abcd", None, False, allocate),
         lambda: encoder.encode_records(max(0, len(offsets) - 1), [feature], [], allocate),
     ):
         with pytest.raises(ValueError, match="offsets"):
             call()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_gathering_picks_what_a_list_would(seed):
+    rng = random.Random(seed)
+    lists = [
+        [rng.randbytes(rng.choice([0, 1, 9, 700])) for _ in range(rng.choice([1, 2, 30]))]
+        for _ in range(rng.randrange(6))
+    ]
+    batches = [pa.array(items, pa.large_binary())[1:] for items in lists]  # Some are empty.
+    every = [item for items in lists for item in items[1:]]
+    picks = [rng.randrange(len(every)) for _ in range(2 * len(every))]
+    assert gather(batches, np.array(picks, np.int64)).to_pylist() == [every[n] for n in picks]
+    for wrong in (-1, len(every)):
+        with pytest.raises(IndexError):
+            gather(batches, np.array([wrong]))
 
 
 def test_a_short_buffer_from_the_allocator_is_refused():
