@@ -6,6 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
+from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Self, Unpack
 
 from beam_tfrecord._arrow.arrays import Indices, from_numbers
@@ -64,12 +65,13 @@ class ExamplesToRecordBatches(beam.PTransform):
         blocks = to_blocks(records, batching_resolution(records))
         decoding = beam.FlatMap(
             _decode, self._schema, self._mapping, self._sequences, self._sets_aside
-        ).with_input_types(Block, Any, Any, Any, Any)
+        )
         batches, bad = apply_tagged(blocks, "Decode", decoding, good=pa.RecordBatch, bad=Any)
         batches = with_workarounds(self, batches)
         return GoodAndBad(batches, bad) if self._sets_aside else batches
 
 
+@no_annotations
 def _decode(
     block: Block,
     schema: pa.Schema | None,

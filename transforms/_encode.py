@@ -7,6 +7,7 @@ from typing import Any
 import apache_beam as beam
 import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
+from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Self, Unpack
 
 from beam_tfrecord._arrow.arrays import Indices, take_rows
@@ -68,6 +69,7 @@ class RecordBatchToExamples(beam.PTransform):
         return GoodAndBad(records, bad) if self._sets_aside else records
 
 
+@no_annotations
 def _encode(element: Any, mapping: ColumnMapping, sets_aside: bool) -> Iterator[Any]:
     start = 0
     for batch in _bounded(element, mapping):

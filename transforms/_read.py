@@ -1,9 +1,9 @@
 """Reads the TFRecord files that a pattern matches."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import apache_beam as beam
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
 from beam_tfrecord._files.matching import Patterns, match_files
@@ -69,12 +69,13 @@ class ReadFromTFRecord(beam.PTransform):
             begin.pipeline
             | "Start" >> beam.Impulse()
             | "Match"
-            >> beam.FlatMap(_match, self._pattern, not self._validate).with_input_types(
-                bytes, Any, Any
+            >> beam.FlatMap(_match, self._pattern, not self._validate).with_output_types(
+                tuple[str, int]
             )
         )
         return self._reading.expand(self, files)
 
 
+@no_annotations
 def _match(_: bytes, pattern: Deferred[Patterns], allow_none: bool) -> list[tuple[str, int]]:
     return matched_files(pattern.get(), allow_none)

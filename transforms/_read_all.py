@@ -3,6 +3,7 @@
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
 from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES
@@ -44,9 +45,12 @@ class ReadAllFromTFRecord(beam.PTransform):
         return self._reading.display_data()
 
     def expand(self, patterns: beam.PCollection) -> SeveralOutputs:
-        return self._reading.expand(self, patterns | "Match" >> beam.FlatMap(_match))
+        return self._reading.expand(
+            self, patterns | "Match" >> beam.FlatMap(_match).with_output_types(tuple[str, int])
+        )
 
 
+@no_annotations
 def _match(pattern: Any) -> list[tuple[str, int]]:
     # Beam's own transform also takes the results of fileio.MatchFiles, which have a `path`.
     return matched_files(getattr(pattern, "path", pattern), allow_none=True)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._conversion.spans import spans_by_size
@@ -71,16 +72,17 @@ class ReadParquetBatches(beam.PTransform):
             begin.pipeline
             | "Start" >> beam.Impulse()
             | "Plan"
-            >> beam.FlatMap(_plan, self._pattern, self._reader, self._mapping).with_input_types(
-                bytes, Any, Any, Any
+            >> beam.FlatMap(_plan, self._pattern, self._reader, self._mapping).with_output_types(
+                tuple[int, TableSource]
             )
             | "Distribute" >> beam.GroupByKey()
-            | "Read" >> beam.FlatMap(_read)
+            | "Read" >> beam.FlatMap(_read).with_output_types(Any)
         )
         batches.element_type = Batch  # As a hint, it would refuse a TimestampedValue at run time.
         return with_workarounds(self, drop_origins(batches))
 
 
+@no_annotations
 def _plan(
     _: bytes, pattern: Deferred[Patterns], reader: TableReader, mapping: ColumnMapping
 ) -> Iterator[tuple[int, TableSource]]:
@@ -90,6 +92,7 @@ def _plan(
         yield span.position, source.select(span.start, span.end)
 
 
+@no_annotations
 def _read(group: tuple[int, Iterable[TableSource]]) -> Iterator[Any]:
     for source in group[1]:
         for batch in read_ahead(source.read()):

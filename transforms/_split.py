@@ -5,6 +5,7 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._example.split import Splitter
 
@@ -55,6 +56,7 @@ class SplitExamples(beam.PTransform):
         }
 
 
+@no_annotations
 def _split(block: Block, splitter: Splitter) -> Iterator[Any]:
     for index, records in enumerate(splitter.split(block.records)):
         count(f"records_in_{splitter.names[index]}", len(records))

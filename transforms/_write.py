@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
 from beam_tfrecord._errors import OptionError
@@ -13,7 +14,7 @@ from beam_tfrecord._output.naming import named_as_beam_does
 from beam_tfrecord._output.options import OutputOptions, WriteOptions
 
 from ._beam.applying import with_workarounds
-from ._beam.blocks import to_blocks, with_only_key
+from ._beam.blocks import to_keyed_blocks
 from ._beam.coders import BYTES_CODER, is_plain_bytes
 from ._beam.deferred import Deferred, PathOrProvider
 from ._beam.gather import ANY_TIME
@@ -84,7 +85,7 @@ class WriteToTFRecord(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         records, destination, shards = elements, self._destination, self._output.names.count
         if not is_plain_bytes(self._coder):
-            records = elements | "Encode" >> beam.Map(_encode, self._coder)
+            records = elements | "Encode" >> beam.Map(_encode, self._coder).with_output_types(bytes)
         if not elements.is_bounded:
             if self._output.if_exists == "error":
                 raise OptionError(
@@ -94,12 +95,13 @@ class WriteToTFRecord(beam.PTransform):
             return with_workarounds(self, paths)
         if destination.is_known:
             destination.get().refuse_earlier_runs()
-        blocks = with_only_key(to_blocks(records, ANY_TIME))
+        blocks = to_keyed_blocks(records, ANY_TIME)
         if not blocks.windowing.is_default():
             blocks |= "JoinWindows" >> beam.WindowInto(beam.window.GlobalWindows())
         paths = finalize(write_blocks(blocks, destination, shards), destination)
         return with_workarounds(self, paths)
 
 
+@no_annotations
 def _encode(element: Any, coder: Any) -> bytes:
     return bytes(coder.encode(element))

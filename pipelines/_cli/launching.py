@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.job import Job
+from beam_tfrecord._conversion.running import run_on_threads
 from beam_tfrecord._conversion.supervisor import Launcher
-from beam_tfrecord._conversion.threads import run_on_threads
 from beam_tfrecord._errors import Error, first_line
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import shard_sets

@@ -74,7 +74,9 @@ def assert_exact(rows=ROWS):
 
 
 def run(job):
-    return collect(lambda root: root | job())
+    # With two workers a shuffle has stages, which can fail and be retried one by one.
+    flags = ["--direct_num_workers=2"] if job is JOBS["spilled"] else []
+    return collect(lambda root: root | job(), *flags)
 
 
 def fail_once(monkeypatch, owner, name, call):

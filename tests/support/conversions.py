@@ -8,7 +8,7 @@ import beam_tfrecord as bt
 from beam_tfrecord._conversion.inputs import TableInput, open_matching
 from beam_tfrecord._conversion.job import Job, Shuffle, Sizes
 from beam_tfrecord._conversion.options import ConversionOptions
-from beam_tfrecord._conversion.threads import run_on_threads
+from beam_tfrecord._conversion.running import run_on_threads
 from beam_tfrecord._files.staging import new_token
 from beam_tfrecord._options import with_defaults
 from beam_tfrecord._output.naming import named_for_conversion

@@ -70,8 +70,10 @@ def test_a_wrong_option_is_refused_while_the_pipeline_is_built(options, message)
         bt.ParquetToTFRecord(parquet("x.parquet", {"id": [1]}), "o/x", **options)
 
 
-@pytest.mark.parametrize("flags", [[], ["--runtime_type_check"]])
-def test_the_paths_have_the_time_that_a_source_gives(flags):
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("checks", [[], ["--runtime_type_check"]])
+def test_the_paths_have_the_time_that_a_source_gives(workers, checks):
+    flags = [f"--direct_num_workers={workers}", *checks]
     job = bt.ParquetToTFRecord(parquet("x.parquet", {"id": [1]}), "o/x", shuffle=True)
     times = beam.Map(lambda _, time=beam.DoFn.TimestampParam: time)
     assert collect(lambda root: root | job | times, *flags) == [beam.window.MIN_TIMESTAMP]

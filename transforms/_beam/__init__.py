@@ -1,5 +1,6 @@
 """The Beam plumbing that the public transforms share.
 
-Beam checks a step's extra arguments against the function's annotations, and fails on a generic
-class or on a user's NumPy integer. Where a step gives `Any` to `with_input_types`, that is why.
+Our steps' functions are marked `@no_annotations`, because their annotations are for mypy. Beam
+takes milliseconds to check each one, and fails on a generic class or a user's NumPy integer. It
+is given the output type alone, with `with_output_types`, since that decides the coder.
 """

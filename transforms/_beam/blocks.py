@@ -12,6 +12,7 @@ import apache_beam as beam
 import pyarrow as pa
 from apache_beam.options.pipeline_options import TypeOptions
 from apache_beam.typehints.batch import BatchConverter
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.records import (
     FRAMING_BYTES,
@@ -63,6 +64,13 @@ class _ToBlocksFn(GatherFn):
     Beam could gather them itself, but would hold thousands at a time, whatever their size.
     """
 
+    def __init__(self, resolution: int, key: str | None) -> None:
+        super().__init__(resolution)
+        self._key = key
+
+    def _block(self, records: Records) -> Block | KeyedBlock:
+        return Block(records) if self._key is None else (self._key, Block(records))
+
     def size_of(self, element: Any) -> int:
         if not isinstance(element, bytes | bytearray | memoryview):
             raise DataError(
@@ -71,20 +79,28 @@ class _ToBlocksFn(GatherFn):
             )
         return len(element) + FRAMING_BYTES
 
-    def convert(self, elements: list[Any]) -> Iterable[Block]:
-        return [Block(as_records(elements))]
+    def convert(self, elements: list[Any]) -> Iterable[Block | KeyedBlock]:
+        return [self._block(as_records(elements))]
 
+    @no_annotations
     @beam.DoFn.yields_elements
     def process_batch(self, batch: pa.LargeBinaryArray) -> Iterable[Any]:
-        yield Block(batch)
+        yield self._block(batch)
 
 
 def to_blocks(records: beam.PCollection, resolution: int) -> beam.PCollection:
     """Returns the records as blocks. `resolution` is as for `GatherFn`."""
-    return records | "Batch" >> beam.ParDo(_ToBlocksFn(resolution)).with_output_types(Block)
+    return records | "Batch" >> beam.ParDo(_ToBlocksFn(resolution, None)).with_output_types(Block)
+
+
+def to_keyed_blocks(records: beam.PCollection, resolution: int) -> beam.PCollection:
+    """Returns them for a shuffle or a sink, which can serve several outputs but here has one."""
+    batching = beam.ParDo(_ToBlocksFn(resolution, ONLY_OUTPUT))
+    return records | "Batch" >> batching.with_output_types(KeyedBlock)
 
 
 class _YieldBatchesFn(beam.DoFn):
+    @no_annotations
     @beam.DoFn.yields_batches
     def process(self, block: Block) -> Iterator[pa.LargeBinaryArray]:
         yield from bounded(block.records)
@@ -93,6 +109,7 @@ class _YieldBatchesFn(beam.DoFn):
         return bytes
 
 
+@no_annotations
 def _single_records(block: Block) -> list[bytes]:
     return as_list(block.records)
 
@@ -102,14 +119,5 @@ def from_blocks(blocks: beam.PCollection, label: str = "Emit") -> beam.PCollecti
     options = blocks.pipeline.options.view_as(TypeOptions)
     # Beam's type checks at run time cannot handle batches.
     if options.runtime_type_check or options.performance_runtime_type_check:
-        return blocks | label >> beam.FlatMap(_single_records)
+        return blocks | label >> beam.FlatMap(_single_records).with_output_types(bytes)
     return blocks | label >> beam.ParDo(_YieldBatchesFn())
-
-
-def with_only_key(blocks: beam.PCollection) -> beam.PCollection:
-    """Keys the blocks for a shuffle or a sink, which can serve several outputs but has only one."""
-    return blocks | "Key" >> beam.Map(_with_only_key)
-
-
-def _with_only_key(block: Block) -> KeyedBlock:
-    return ONLY_OUTPUT, block

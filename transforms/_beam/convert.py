@@ -8,15 +8,17 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.job import Job, Shuffle
 from beam_tfrecord._conversion.planning import plan_buckets, plan_tasks
 from beam_tfrecord._conversion.receipts import Receipt, publish_job
+from beam_tfrecord._conversion.running import run_in_turn
 from beam_tfrecord._conversion.tasks import RowReader, ScatterRows, Task
 from beam_tfrecord._counting import Count
 from beam_tfrecord._output.shards import Shard
@@ -26,11 +28,17 @@ from .applying import with_workarounds
 from .coders import Block, NumberedBlock
 from .deferred import Deferred, known
 from .grouped_shuffle import bucket_count, scatter_and_permute
-from .runners import keeps_buckets_in_files
+from .runners import has_one_worker, keeps_buckets_in_files
 from .sink import write_blocks
 from .tagged import apply_tagged
 
 _LOG = logging.getLogger("beam_tfrecord")
+
+# A task is keyed by its number, so that a GroupByKey spreads the tasks over the workers. Receipts
+# all have the same key, so that a GroupByKey gathers them.
+_KeyedTask: TypeAlias = tuple[int, Task]
+_KeyedReceipt: TypeAlias = tuple[int, Receipt]
+_ALL = 0
 
 
 @dataclass(frozen=True)
@@ -67,15 +75,21 @@ class Convert(beam.PTransform):
         conversion = self._conversion
         if conversion.job.is_known:
             conversion.job.get().destination.refuse_earlier_runs()
+        start = begin.pipeline | "Start" >> beam.Impulse()
+        if conversion.shuffle and has_one_worker(begin.pipeline):
+            # There is nobody to share tasks with, and a shuffle's five stages cost Beam 0.2 s.
+            whole_job = beam.FlatMap(_run_whole_job, self._open_inputs, conversion)
+            return with_workarounds(self, start | "RunAll" >> whole_job.with_output_types(str))
         tasks = (
-            begin.pipeline
-            | "Start" >> beam.Impulse()
+            start
             | "Plan"
-            >> beam.FlatMap(_plan, self._open_inputs, conversion).with_input_types(bytes, Any, Any)
+            >> beam.FlatMap(_plan, self._open_inputs, conversion).with_output_types(_KeyedTask)
             | "Distribute" >> beam.GroupByKey()
         )
         if conversion.shuffle is None:
-            receipts = tasks | "ConvertAndWrite" >> beam.FlatMap(_run, conversion)
+            receipts = tasks | "ConvertAndWrite" >> beam.FlatMap(
+                _run, conversion
+            ).with_output_types(_KeyedReceipt)
         elif keeps_buckets_in_files(begin.pipeline.runner):
             receipts = tasks | ShuffleInFiles(conversion)
         else:
@@ -83,7 +97,7 @@ class Convert(beam.PTransform):
         paths = (
             receipts
             | "Gather" >> beam.GroupByKey()
-            | "Publish" >> beam.FlatMap(_publish, conversion)
+            | "Publish" >> beam.FlatMap(_publish, conversion).with_output_types(Any)
         )
         paths.element_type = str  # As a hint, it would refuse a TimestampedValue at run time.
         return with_workarounds(self, paths)
@@ -99,11 +113,14 @@ class ShuffleInFiles(beam.PTransform):
     def expand(self, tasks: beam.PCollection) -> beam.PCollection:
         return (
             tasks
-            | "ConvertAndScatter" >> beam.FlatMap(_run, self._conversion)
+            | "ConvertAndScatter"
+            >> beam.FlatMap(_run, self._conversion).with_output_types(_KeyedReceipt)
             | "GatherHandles" >> beam.GroupByKey()
-            | "PlanBuckets" >> beam.FlatMap(_plan_buckets, self._conversion)
+            | "PlanBuckets"
+            >> beam.FlatMap(_plan_buckets, self._conversion).with_output_types(_KeyedTask)
             | "Distribute" >> beam.GroupByKey()
-            | "PermuteAndWrite" >> beam.FlatMap(_run, self._conversion)
+            | "PermuteAndWrite"
+            >> beam.FlatMap(_run, self._conversion).with_output_types(_KeyedReceipt)
         )
 
 
@@ -124,48 +141,51 @@ class ShuffleInRunner(beam.PTransform):
             "Convert",
             beam.FlatMap(_read_blocks, conversion),
             blocks=NumberedBlock,
-            receipts=tuple[int, Receipt],
+            receipts=_KeyedReceipt,
         )
         destination = conversion.job.then(attrgetter("limited_destination"))
         shards = write_blocks(
             scatter_and_permute(blocks, shuffle.seed), destination, conversion.shards
         )
-        written = shards | "Report" >> beam.Map(_shard_receipt)
+        written = shards | "Report" >> beam.Map(_shard_receipt).with_output_types(_KeyedReceipt)
         return (read, written) | "Merge" >> beam.Flatten()
 
 
-# Tasks are keyed by their number, so that a GroupByKey spreads them over the workers. Receipts
-# all have this key, so that one gathers them.
-_ALL = 0
+@no_annotations
+def _run_whole_job(
+    _: bytes, open_inputs: Callable[[], Sequence[Input]], conversion: Conversion
+) -> list[str]:
+    return [file.path for file in run_in_turn(open_inputs, conversion.job.get(), conversion.count)]
 
 
+@no_annotations
 def _plan(
     _: bytes, open_inputs: Callable[[], Sequence[Input]], conversion: Conversion
-) -> list[tuple[int, Task]]:
+) -> list[_KeyedTask]:
     tasks = plan_tasks(open_inputs, conversion.job.get())
     return [(task.number, task) for task in tasks]
 
 
-def _run(
-    group: tuple[int, Iterable[Task]], conversion: Conversion
-) -> Iterator[tuple[int, Receipt]]:
+@no_annotations
+def _run(group: tuple[int, Iterable[Task]], conversion: Conversion) -> Iterator[_KeyedReceipt]:
     for task in group[1]:
         yield _ALL, task.run(conversion.job.get(), conversion.count)
 
 
-def _plan_buckets(
-    group: tuple[int, Iterable[Receipt]], conversion: Conversion
-) -> list[tuple[int, Task]]:
+@no_annotations
+def _plan_buckets(group: tuple[int, Iterable[Receipt]], conversion: Conversion) -> list[_KeyedTask]:
     tasks = plan_buckets(group[1], conversion.job.get(), conversion.count)
     return [(task.number, task) for task in tasks]
 
 
+@no_annotations
 def _publish(group: tuple[int, Iterable[Receipt]], conversion: Conversion) -> Iterator[Any]:
     for file in publish_job(group[1], conversion.job.get(), conversion.count):
         # The GroupByKey moved the time to the window's end. A source gives that of its start.
         yield beam.window.TimestampedValue(file.path, beam.window.MIN_TIMESTAMP)
 
 
+@no_annotations
 def _read_blocks(group: tuple[int, Iterable[Task]], conversion: Conversion) -> Iterator[Any]:
     job = conversion.job.get()
     for task in group[1]:
@@ -180,5 +200,6 @@ def _read_blocks(group: tuple[int, Iterable[Task]], conversion: Conversion) -> I
         yield TaggedOutput("receipts", (_ALL, task.signed(Receipt(rows))))
 
 
-def _shard_receipt(shard: Shard) -> tuple[int, Receipt]:
+@no_annotations
+def _shard_receipt(shard: Shard) -> _KeyedReceipt:
     return _ALL, Receipt(shards=[shard])

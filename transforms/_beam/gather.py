@@ -5,6 +5,7 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
+from apache_beam.typehints.decorators import no_annotations
 from apache_beam.utils.timestamp import Timestamp
 from apache_beam.utils.windowed_value import WindowedValue
 
@@ -45,6 +46,7 @@ class GatherFn(beam.DoFn):
         self._bytes = 0
         self._window = self._micros = None
 
+    @no_annotations
     def process(
         self,
         element: Any,

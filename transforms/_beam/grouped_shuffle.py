@@ -7,10 +7,10 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 import apache_beam as beam
 import numpy as np
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.arrays import byte_strings
 from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes, join
@@ -22,7 +22,7 @@ from beam_tfrecord._conversion.shuffle import (
 )
 from beam_tfrecord._kernels import framing
 
-from .blocks import from_blocks, to_blocks, with_only_key
+from .blocks import from_blocks, to_keyed_blocks
 from .coders import Block, KeyedBlock, NumberedBlock
 from .counters import count
 from .gather import ANY_TIME, GatherFn
@@ -36,11 +36,15 @@ def shuffle_records(
     records: beam.PCollection, seed: int | None, bucket_bytes: int
 ) -> beam.PCollection:
     """Mixes each window's records, after measuring them to choose the number of buckets."""
-    blocks = with_only_key(to_blocks(records, ANY_TIME))
-    sizes = blocks | "Measure" >> beam.Map(_measure) | "Total" >> beam.CombinePerKey(sum)
+    blocks = to_keyed_blocks(records, ANY_TIME)
+    sizes = (
+        blocks
+        | "Measure" >> beam.Map(_measure).with_output_types(tuple[str, int])
+        | "Total" >> beam.CombinePerKey(sum)
+    )
     counted = blocks | "CountBuckets" >> beam.Map(
         _with_bucket_count, bucket_bytes, beam.pvalue.AsDict(sizes)
-    )
+    ).with_output_types(NumberedBlock)
     return from_blocks(scatter_and_permute(counted, seed) | "DropKeys" >> beam.Values())
 
 
@@ -50,7 +54,7 @@ def scatter_and_permute(blocks: beam.PCollection, seed: int | None) -> beam.PCol
         blocks
         | "Scatter" >> beam.ParDo(_ScatterFn(seed)).with_output_types(NumberedBlock)
         | "Group" >> beam.GroupByKey()
-        | "Permute" >> beam.FlatMap(_permute, seed).with_input_types(Any, Any)
+        | "Permute" >> beam.FlatMap(_permute, seed).with_output_types(KeyedBlock)
     )
 
 
@@ -58,11 +62,13 @@ def bucket_count(size: int, bucket_bytes: int) -> int:
     return size // bucket_bytes + 1
 
 
+@no_annotations
 def _measure(keyed: KeyedBlock) -> tuple[str, int]:
     key, block = keyed
     return key, framed_bytes(block.records)
 
 
+@no_annotations
 def _with_bucket_count(
     keyed: KeyedBlock, bucket_bytes: int, sizes: Mapping[str, int]
 ) -> NumberedBlock:
@@ -106,6 +112,7 @@ class _ScatterFn(GatherFn):
                 yield (key, bucket), Block(piece)
 
 
+@no_annotations
 def _permute(
     group: tuple[tuple[str, int], Iterable[Block]], seed: int | None
 ) -> Iterator[KeyedBlock]:

@@ -7,6 +7,7 @@ in its place. After any other step the link is gone, as it must be: that step ma
 
 import apache_beam as beam
 import pyarrow as pa
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.origin import Batch
 
@@ -15,7 +16,7 @@ _LINK = "_beam_tfrecord_with_origins"
 
 def drop_origins(batches: beam.PCollection) -> beam.PCollection:
     """Turns a collection of `Batch` into one of RecordBatches."""
-    plain = batches | "DropOrigins" >> beam.Map(_rows)
+    plain = batches | "DropOrigins" >> beam.Map(_rows).with_output_types(pa.RecordBatch)
     setattr(plain, _LINK, batches)
     return plain
 
@@ -25,5 +26,6 @@ def with_origins(elements: beam.PCollection) -> beam.PCollection:
     return getattr(elements, _LINK, elements)
 
 
+@no_annotations
 def _rows(batch: Batch) -> pa.RecordBatch:
     return batch.data

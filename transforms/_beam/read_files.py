@@ -6,6 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.records import as_list, framed_bytes
 from beam_tfrecord._checks import check_count
@@ -54,7 +55,7 @@ class FileReading:
             files
             | "DistributeFiles" >> beam.Reshuffle()
             | "Split"
-            >> beam.FlatMap(_split, self.reader, self.split_bytes).with_input_types(Any, Any, Any)
+            >> beam.FlatMap(_split, self.reader, self.split_bytes).with_output_types(FileRange)
             | "DistributeRanges" >> beam.Reshuffle()
         )
         blocks, losses = apply_tagged(
@@ -68,24 +69,26 @@ class FileReading:
             # As bytes, because Reshuffle pickles what it does not know.
             blocks = (
                 blocks
-                | "Pack" >> beam.Map(_pack)
+                | "Pack" >> beam.Map(_pack).with_output_types(tuple[str, bytes])
                 | "Redistribute" >> beam.Reshuffle()
-                | "Unpack" >> beam.Map(_unpack)
+                | "Unpack" >> beam.Map(_unpack).with_output_types(KeyedBlock)
             )
         if self.with_filename or not is_plain_bytes(self.coder):
             records = blocks | "Decode" >> beam.FlatMap(
                 _decode, self.coder, self.with_filename
-            ).with_input_types(KeyedBlock, Any, Any)
+            ).with_output_types(Any)
         else:
             records = from_blocks(blocks | "DropKeys" >> beam.Values())
         records = with_workarounds(transform, records)
         return GoodAndBad(records, losses) if self.reader.skip_damaged else records
 
 
+@no_annotations
 def _split(file: tuple[str, int], reader: Reader, split_bytes: int) -> list[FileRange]:
     return reader.split(*file, split_bytes)
 
 
+@no_annotations
 def _read_range(part: FileRange, reader: Reader) -> Iterator[Any]:
     count("ranges_read")
     for item in read_ahead(reader.read(part)):
@@ -98,14 +101,17 @@ def _read_range(part: FileRange, reader: Reader) -> Iterator[Any]:
             yield part.path, Block(item)
 
 
+@no_annotations
 def _pack(named: KeyedBlock) -> tuple[str, bytes]:
     return named[0], BlockCoder().encode(named[1])
 
 
+@no_annotations
 def _unpack(packed: tuple[str, bytes]) -> KeyedBlock:
     return packed[0], BlockCoder().decode(packed[1])
 
 
+@no_annotations
 def _decode(named: KeyedBlock, coder: beam.coders.Coder, with_filename: bool) -> Iterable[Any]:
     path, block = named
     values = map(coder.decode, as_list(block.records))

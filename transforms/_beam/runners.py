@@ -2,12 +2,15 @@
 
 import sys
 
+import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions
 from apache_beam.runners.runner import PipelineRunner
 
+_IN_PROCESS_RUNNER = "portability.fn_api_runner.fn_runner.FnApiRunner"
 _LOCAL_RUNNERS = [
     "direct.direct_runner.SwitchingDirectRunner",
     "direct.direct_runner.BundleBasedDirectRunner",
-    "portability.fn_api_runner.fn_runner.FnApiRunner",
+    _IN_PROCESS_RUNNER,
     "portability.prism_runner.PrismRunner",
     "interactive.interactive_runner.InteractiveRunner",
     "render.RenderRunner",
@@ -24,6 +27,12 @@ def _is_a(runner: PipelineRunner, path: str) -> bool:
 def is_local(runner: PipelineRunner) -> bool:
     """Returns whether the runner's workers all run on this machine."""
     return any(_is_a(runner, path) for path in _LOCAL_RUNNERS)
+
+
+def has_one_worker(pipeline: beam.Pipeline) -> bool:
+    """Returns whether the runner is known to run one bundle at a time."""
+    is_fn_api_runner = _is_a(pipeline.runner, _IN_PROCESS_RUNNER)
+    return is_fn_api_runner and pipeline.options.view_as(DirectOptions).direct_num_workers == 1
 
 
 def is_dask(runner: PipelineRunner) -> bool:

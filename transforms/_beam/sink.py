@@ -6,6 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._kernels import framing
@@ -23,17 +24,17 @@ def write_blocks(
 ) -> beam.PCollection:
     """Writes keyed blocks to staged shards: so many for each key, or with 0, one per bundle."""
     if not shards:
-        return blocks | "Write" >> beam.ParDo(_WriteBundlesFn(destination))
+        return blocks | "Write" >> beam.ParDo(_WriteBundlesFn(destination)).with_output_types(Shard)
     return deal(blocks, shards) | "Write" >> beam.FlatMap(
         _write_group, destination
-    ).with_input_types(Any, Any)
+    ).with_output_types(Shard)
 
 
 def deal(blocks: beam.PCollection, shards: int, to_every_shard: bool = False) -> beam.PCollection:
     """Shares out keyed blocks evenly, and groups them by key and shard number."""
     return (
         blocks
-        | "Deal" >> beam.ParDo(_DealFn(shards, to_every_shard))
+        | "Deal" >> beam.ParDo(_DealFn(shards, to_every_shard)).with_output_types(NumberedBlock)
         | "GroupByShard" >> beam.GroupByKey()
     )
 
@@ -43,7 +44,8 @@ def finalize(shards: beam.PCollection, destination: Deferred[Destination]) -> be
     return (
         shards.pipeline
         | "Once" >> beam.Impulse()
-        | "Finalize" >> beam.ParDo(_FinalizeFn(destination), beam.pvalue.AsIter(shards))
+        | "Finalize"
+        >> beam.ParDo(_FinalizeFn(destination), beam.pvalue.AsIter(shards)).with_output_types(str)
     )
 
 
@@ -51,10 +53,12 @@ class _FinalizeFn(beam.DoFn):
     def __init__(self, destination: Deferred[Destination]) -> None:
         self._destination = destination
 
+    @no_annotations
     def process(self, _: bytes, shards: Iterable[Shard]) -> list[str]:
         return [file.path for file in publish(self._destination.get(), shards, count)]
 
 
+@no_annotations
 def _write_group(
     group: tuple[tuple[str, int], Iterable[Block]], destination: Deferred[Destination]
 ) -> list[Shard]:
@@ -82,6 +86,7 @@ class _WriteBundlesFn(beam.DoFn):
     def start_bundle(self) -> None:
         self.teardown()  # The last bundle may have failed in another step.
 
+    @no_annotations
     def process(self, keyed: KeyedBlock) -> Iterable[Shard]:
         if self._writer is None:
             check_shard_count(self._destination.get(), 0)
@@ -116,6 +121,7 @@ class _DealFn(beam.DoFn):
     def start_bundle(self) -> None:
         self._next: dict[str, int] = {}
 
+    @no_annotations
     def process(self, keyed: KeyedBlock) -> Iterator[NumberedBlock]:
         key, block = keyed
         size, left_over = divmod(len(block.records), self._shards)

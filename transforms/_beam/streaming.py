@@ -6,6 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.transforms import trigger
+from apache_beam.typehints.decorators import no_annotations
 from apache_beam.utils.timestamp import Duration, Timestamp
 
 from beam_tfrecord._errors import OptionError
@@ -15,7 +16,7 @@ from beam_tfrecord._output.destination import Destination, Output
 from beam_tfrecord._output.publishing import publish
 from beam_tfrecord._output.shards import Placed, write_shards
 
-from .blocks import to_blocks, with_only_key
+from .blocks import to_keyed_blocks
 from .coders import Block
 from .counters import count
 from .deferred import Deferred
@@ -35,7 +36,9 @@ def write_windows(
     if destination.is_known:  # Checks the template now.
         _with_window_placeholder(destination.get().base.names)
     if frequency:
-        blocks = to_blocks(records, Duration.of(frequency).micros) | "Window" >> beam.WindowInto(
+        blocks = to_keyed_blocks(
+            records, Duration.of(frequency).micros
+        ) | "Window" >> beam.WindowInto(
             beam.window.FixedWindows(frequency),
             trigger=trigger.AfterWatermark(),
             accumulation_mode=trigger.AccumulationMode.DISCARDING,
@@ -45,9 +48,11 @@ def write_windows(
             "To write an unbounded collection, pass triggering_frequency, or window it first."
         )
     else:
-        blocks = to_blocks(records, ANY_TIME)
-    groups = deal(with_only_key(blocks), shards or 1, to_every_shard=True)
-    return groups | "Write" >> beam.ParDo(_WriteWindowFn(destination, shards))
+        blocks = to_keyed_blocks(records, ANY_TIME)
+    groups = deal(blocks, shards or 1, to_every_shard=True)
+    return groups | "Write" >> beam.ParDo(_WriteWindowFn(destination, shards)).with_output_types(
+        str
+    )
 
 
 def _with_window_placeholder(names: ShardNames) -> str:
@@ -75,6 +80,7 @@ class _WriteWindowFn(beam.DoFn):
     def __init__(self, destination: Deferred[Destination], shards: int) -> None:
         self._destination, self._shards = destination, shards
 
+    @no_annotations
     def process(
         self,
         group: tuple[tuple[str, int], Iterable[Block]],

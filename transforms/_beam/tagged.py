@@ -19,7 +19,7 @@ def apply_tagged(
     checks types at run time, and gives them no coder but pickle.
     """
     main, *tags = output_types
-    outputs = elements | label >> step.with_outputs(*tags, main=main)
+    outputs = elements | label >> step.with_output_types(Any).with_outputs(*tags, main=main)
     for tag, element_type in output_types.items():
         outputs[tag].element_type = typehints.normalize(element_type)
     return [outputs[tag] for tag in output_types]

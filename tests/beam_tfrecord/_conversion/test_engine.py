@@ -11,8 +11,8 @@ import beam_tfrecord as bt
 from beam_tfrecord._conversion.job import Sizes
 from beam_tfrecord._conversion.planning import plan_buckets, plan_tasks
 from beam_tfrecord._conversion.receipts import publish_job
+from beam_tfrecord._conversion.running import run_on_threads
 from beam_tfrecord._conversion.supervisor import Launcher
-from beam_tfrecord._conversion.threads import run_on_threads
 from beam_tfrecord._counting import count_nothing
 from beam_tfrecord._output.publishing import PublishedFile
 from conversions import ids, inputs_and_job, on_beam, on_threads

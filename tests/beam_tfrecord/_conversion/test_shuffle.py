@@ -16,9 +16,9 @@ from beam_tfrecord._conversion.buckets import buckets_by_key, read_permuted
 from beam_tfrecord._conversion.inputs import SplitRoute, open_matching, record_input
 from beam_tfrecord._conversion.job import Sizes
 from beam_tfrecord._conversion.planning import plan_buckets, plan_tasks
+from beam_tfrecord._conversion.running import run_on_threads
 from beam_tfrecord._conversion.spill import spill
 from beam_tfrecord._conversion.supervisor import Launcher
-from beam_tfrecord._conversion.threads import run_on_threads
 from beam_tfrecord._counting import count_nothing
 from beam_tfrecord._tfrecord.reader import Reader
 from conversions import as_transform, ids, inputs_and_job, on_beam, on_threads
@@ -192,5 +192,6 @@ def test_the_steps_for_dataflow_mix_in_a_group_by_key(output, monkeypatch):
     monkeypatch.setattr(where, lambda runner: False)
     Path("no-folder").touch()
     options = {"shuffle": True, "seed": 0, "shuffle_folder": "no-folder"}
-    assert_well_mixed(ids(on_beam(numbered(20_000), output, SIZES["spilled"], **options)))
-    assert ids(on_beam(numbered(0), "empty/x", shuffle=True)) == []
+    flags = ["--direct_num_workers=2"]
+    assert_well_mixed(ids(on_beam(numbered(20_000), output, SIZES["spilled"], flags, **options)))
+    assert ids(on_beam(numbered(0), "empty/x", flags=flags, shuffle=True)) == []
