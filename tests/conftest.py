@@ -17,7 +17,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def testdata():
-    """Files from other projects, which this one does not carry: docs/architecture.md lists them."""
+    """Files from other projects, which this one does not carry: CONTRIBUTING.md lists them."""
     default = Path(__file__).resolve().parents[2] / "shared" / "testdata"
     folder = Path(os.environ.get("BEAM_TFRECORD_TESTDATA", default))
     if not folder.is_dir():

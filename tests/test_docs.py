@@ -5,15 +5,18 @@ import re
 import runpy
 import shlex
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from apache_beam.options.pipeline_options import StandardOptions
 
 import beam_tfrecord as bt
+import oracle
 from beam_tfrecord.pipelines._cli import main
+from conversions import on_threads
 from helpers import LOCAL_RUNNER, ROOT, parquet
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -45,6 +48,35 @@ def test_the_examples_run(page_with_examples, monkeypatch):
                 assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
             else:
                 assert (program, main(words)) == ("beam-tfrecord", 0)
+
+
+def test_the_example_at_the_packages_door_runs(monkeypatch, capsys):
+    monkeypatch.setattr(StandardOptions, "DEFAULT_RUNNER", LOCAL_RUNNER)
+    monkeypatch.setattr("sys.argv", ["example"])
+    parquet("rides.parquet", {"fare": range(8)})
+    exec("".join(code for _, code in BLOCK.findall(bt.__doc__)), {})
+    assert capsys.readouterr().out == "2\n" * 4
+
+
+def test_the_example_format_gets_merging_filters_and_folder_columns():
+    [(_, code)] = BLOCK.findall((ROOT / "docs" / "architecture.md").read_text())
+    names = {}
+    exec(code, names)
+    for day, columns in enumerate([{"id": [1, 2, 3]}, {"id": [4], "new": ["x"]}]):
+        os.makedirs(f"in/day={day}")
+        table = pa.table(columns)
+        with pa.ipc.new_file(f"in/day={day}/x.arrow", table.schema) as writer:
+            writer.write_table(table, max_chunksize=2)
+    paths = on_threads("in", "o/x@2", table_format=names["ARROW"], filters=[("id", ">", 2)])
+    assert list(map(oracle.values, bt.read_records(paths))) == [
+        {"id": [3], "day": [0]},
+        {"id": [4], "day": [1], "new": [b"x"]},
+    ]
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: beam_tfrecord\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(bt.__all__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

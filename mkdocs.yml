@@ -1,0 +1,39 @@
+# `make docs` builds this.
+site_name: beam-tfrecord
+site_dir: build/site
+theme: readthedocs
+
+nav:
+  - Overview: index.md
+  - Transforms: transforms.md
+  - Type mapping: mapping.md
+  - Files: files.md
+  - Codecs: codecs.md
+  - Command line: cli.md
+  - TFX: tfx.md
+  - Dataflow: dataflow.md
+  - Training: training.md
+  - API reference: api.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [build/as-installed]
+          options:
+            allow_inspection: false
+            heading_level: 3
+            merge_init_into_class: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            members_order: source
+            filters: ["!^_"]
