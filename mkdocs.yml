@@ -35,5 +35,8 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            show_labels: false
+            separate_signature: true
+            show_signature_annotations: true
             members_order: source
             filters: ["!^_"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
+from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Self, Unpack
 
@@ -78,7 +79,7 @@ def _decode(
     mapping: ColumnMapping,
     sequences: bool,
     sets_aside: bool,
-) -> Iterator[Any]:
+) -> Iterator[pa.RecordBatch | TaggedOutput]:
     records = block.records
 
     def attempt(picks: Indices) -> pa.RecordBatch:

@@ -70,7 +70,9 @@ class RecordBatchToExamples(beam.PTransform):
 
 
 @no_annotations
-def _encode(element: Any, mapping: ColumnMapping, sets_aside: bool) -> Iterator[Any]:
+def _encode(
+    element: object, mapping: ColumnMapping, sets_aside: bool
+) -> Iterator[Block | TaggedOutput]:
     start = 0
     for batch in _bounded(element, mapping):
         try:

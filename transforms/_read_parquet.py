@@ -93,7 +93,7 @@ def _plan(
 
 
 @no_annotations
-def _read(group: tuple[int, Iterable[TableSource]]) -> Iterator[Any]:
+def _read(group: tuple[int, Iterable[TableSource]]) -> Iterator[beam.window.TimestampedValue]:
     for source in group[1]:
         for batch in read_ahead(source.read()):
             count("rows_read", len(batch))

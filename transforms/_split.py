@@ -57,7 +57,7 @@ class SplitExamples(beam.PTransform):
 
 
 @no_annotations
-def _split(block: Block, splitter: Splitter) -> Iterator[Any]:
+def _split(block: Block, splitter: Splitter) -> Iterator[TaggedOutput]:
     for index, records in enumerate(splitter.split(block.records)):
         count(f"records_in_{splitter.names[index]}", len(records))
         if len(records):

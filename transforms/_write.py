@@ -1,7 +1,6 @@
 """Writes a collection of records to TFRecord files."""
 
 from functools import partial
-from typing import Any
 
 import apache_beam as beam
 from apache_beam.typehints.decorators import no_annotations
@@ -103,5 +102,5 @@ class WriteToTFRecord(beam.PTransform):
 
 
 @no_annotations
-def _encode(element: Any, coder: Any) -> bytes:
+def _encode(element: object, coder: beam.coders.Coder) -> bytes:
     return bytes(coder.encode(element))

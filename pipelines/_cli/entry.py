@@ -44,10 +44,10 @@ def main(words: list[str] | None = None) -> int:
         if getattr(arguments, "verbose", False):
             raise
         lines = map(printable, str(error).split("\n"))
-        print("beam-tfrecord:", "\n".join(lines), file=sys.stderr)
+        print("beam-tfrecord:", "\n".join(lines), file=error_stream())
         return _MISUSED if isinstance(error, OptionError) else _FAILED
     except KeyboardInterrupt:
-        print("beam-tfrecord: interrupted.", file=sys.stderr)
+        print("beam-tfrecord: interrupted.", file=error_stream())
         return _INTERRUPTED
     except BrokenPipeError:
         # Otherwise Python reports the error again when it flushes the output at exit.

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, TextIO
 
+from beam_tfrecord._errors import Error
+
 _STDERR = 2
 _unhidden: list[TextIO] = []
 
@@ -39,7 +41,14 @@ def hiding_other_output() -> Iterator[None]:
         if sys.stderr is not sys.__stderr__:
             stack.enter_context(redirect_stderr(nowhere))
         stack.callback(sys.stderr.flush)
-        yield
+        try:
+            yield
+        except (Error, KeyboardInterrupt):
+            # Beam cannot wait for its threads, which go on to print the same failure. So if the
+            # stream is the program's own, it stays hidden for the moment that is left.
+            if sys.stderr is sys.__stderr__:
+                stack.pop_all()
+            raise
 
 
 @contextmanager

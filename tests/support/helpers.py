@@ -74,6 +74,10 @@ def create(root, elements, label="Create"):
     return root | label >> beam.Create(elements, reshuffle=False)
 
 
+def through(rows, transform):
+    return collect(lambda root: create(root, [0]) | beam.FlatMap(lambda _: rows) | transform)
+
+
 def command(*words, **options):
     return subprocess.run(
         [COMMAND, *map(str, words)], capture_output=True, text=True, timeout=300, **options

@@ -179,14 +179,18 @@ def _plan_buckets(group: tuple[int, Iterable[Receipt]], conversion: Conversion) 
 
 
 @no_annotations
-def _publish(group: tuple[int, Iterable[Receipt]], conversion: Conversion) -> Iterator[Any]:
+def _publish(
+    group: tuple[int, Iterable[Receipt]], conversion: Conversion
+) -> Iterator[beam.window.TimestampedValue]:
     for file in publish_job(group[1], conversion.job.get(), conversion.count):
         # The GroupByKey moved the time to the window's end. A source gives that of its start.
         yield beam.window.TimestampedValue(file.path, beam.window.MIN_TIMESTAMP)
 
 
 @no_annotations
-def _read_blocks(group: tuple[int, Iterable[Task]], conversion: Conversion) -> Iterator[Any]:
+def _read_blocks(
+    group: tuple[int, Iterable[Task]], conversion: Conversion
+) -> Iterator[NumberedBlock | TaggedOutput]:
     job = conversion.job.get()
     for task in group[1]:
         work, rows = task.work, 0

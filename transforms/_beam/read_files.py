@@ -89,7 +89,7 @@ def _split(file: tuple[str, int], reader: Reader, split_bytes: int) -> list[File
 
 
 @no_annotations
-def _read_range(part: FileRange, reader: Reader) -> Iterator[Any]:
+def _read_range(part: FileRange, reader: Reader) -> Iterator[KeyedBlock | TaggedOutput]:
     count("ranges_read")
     for item in read_ahead(reader.read(part)):
         if isinstance(item, Damage):
