@@ -90,7 +90,7 @@ class Executor(BaseBeamExecutor):
         uris = [artifact_utils.get_split_uri(artifacts, name) for name in names]
         job = _job(options, uris, is_local(pipeline.runner))
         base = exec_properties[specs.INPUT_BASE_KEY]
-        # A pattern does not stand for a folder's files, whose changes TFX's cache would not see.
+        # Folders that match are not entered, because TFX's cache would miss changes inside them.
         files = [
             match_files(os.path.join(base, split.pattern), descend=False) for split in inputs.splits
         ]

@@ -97,5 +97,5 @@ def _read(group: tuple[int, Iterable[TableSource]]) -> Iterator[beam.window.Time
     for source in group[1]:
         for batch in read_ahead(source.read()):
             count("rows_read", len(batch))
-            # The GroupByKey moved the time to the window's end. A source gives that of its start.
+            # The GroupByKey moved the time to the window's end. Reset it, as a source would.
             yield beam.window.TimestampedValue(batch, beam.window.MIN_TIMESTAMP)

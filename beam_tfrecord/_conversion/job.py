@@ -20,9 +20,14 @@ class Sizes:
     """The sizes that a job is planned by, in bytes of uncompressed records."""
 
     shard: int = 256 << 20  # what one task writes, unless the user asks for larger files
-    bucket: int = 64 << 20  # what a shuffle aims to scatter, or to permute, at a time
+    bucket: int = 64 << 20  # the target size of a bucket, and what a task scatters at a time
     most_buckets: int = 256  # in one round of scattering; more would make the ranges tiny
     most_scatter_tasks: int = 1024  # each reports a handle for each bucket
+
+    @property
+    def largest_shard(self) -> int:
+        """A file ends at this size, unless the user sets a count or a limit."""
+        return 2 * self.shard
 
     @property
     def largest_bucket(self) -> int:
@@ -80,7 +85,7 @@ class Job:
         base = self.destination.base
         if base.names.count or base.max_records or base.max_bytes:
             return self.destination
-        return replace(self.destination, base=replace(base, max_bytes=2 * self.sizes.shard))
+        return replace(self.destination, base=replace(base, max_bytes=self.sizes.largest_shard))
 
     @property
     def spill_folder(self) -> SpillFolder:

@@ -71,15 +71,21 @@ def _scattering(item: Input, number: int, seed: int, job: Job) -> list[ScatterRo
 
 
 def _permuting(handles: list[Handle], seed: int, job: Job, count: Count) -> Iterator[WriteBuckets]:
-    most = job.destination.base.max_records
     for key, buckets in buckets_by_key(handles).items():
         count("shuffle_buckets", len(buckets))
-        if most:  # The rows are counted by now, so every file but the last can be full.
-            spans = spans_by_shard(buckets, full_counts(_rows(buckets), most), job.sizes.shard)
-        else:
-            spans = _spans(buckets, job)
-        for span in spans:
+        for span in _bucket_spans(buckets, job):
             yield WriteBuckets(key, buckets[span.start : span.end], span, seed)
+
+
+def _bucket_spans(buckets: Sequence[Part], job: Job) -> list[Span]:
+    """Returns spans that write as few files as the limits allow, as the sizes are exact by now."""
+    output, rows = job.destination.base, _rows(buckets)
+    if output.max_records:
+        return spans_by_shard(buckets, full_counts(rows, output.max_records), job.sizes.shard)
+    if output.names.count or output.max_bytes:
+        return _spans(buckets, job)
+    files = -(-_size(buckets) // job.sizes.largest_shard)
+    return spans_by_shard(buckets, even_counts(rows, files), job.sizes.shard)
 
 
 def _spans(parts: Sequence[Part], job: Job) -> list[Span]:

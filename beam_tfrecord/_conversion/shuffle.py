@@ -21,7 +21,7 @@ class Step(IntEnum):
 
 
 def random_for(seed: int, step: Step, key: str, *share: int) -> np.random.Generator:
-    """Returns the random numbers for one step, on the share of an output that numbers identify."""
+    """Returns a generator unique to a seed, a step, an output and a `share`, such as a bucket."""
     place = (step, len(key), *map(ord, key), *share)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=place))
 

@@ -18,7 +18,7 @@ class Span:
 
     start: int
     end: int
-    position: int  # that of its first shard
+    position: int  # the place of its first shard among the output's files
     # If the shards' sizes are fixed: the rows before its own, and the rows of each of its shards.
     skipped_rows: int = 0
     shard_rows: tuple[int, ...] | None = None
@@ -73,7 +73,7 @@ def spans_by_shard(parts: Sequence[Part], shard_rows: Sequence[int], size: int) 
 def positioned(
     span: Span, parts: Sequence[Part], batches: Iterable[Batch]
 ) -> Iterator[tuple[int, Batch]]:
-    """Yields a span's own rows, each batch after the position of the shard that it goes to.
+    """Yields a span's own rows as `(position of their shard, batch)` pairs.
 
     `parts` are the span's own, and `batches` hold all of their rows.
     """

@@ -1,4 +1,4 @@
-"""Keeps a shuffle's buckets in files, so that only their places pass from task to task.
+"""Keeps a shuffle's buckets in files, so that tasks pass on file offsets and not records.
 
 A task writes one spill file. Each time it has gathered enough records, it scatters them and
 appends a range for each bucket:

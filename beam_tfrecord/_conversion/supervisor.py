@@ -16,7 +16,10 @@ _NOTE_BYTES = 1 << 16
 
 
 class Supervisor:
-    """Does nothing. It serves jobs in a user's pipeline, where the runner is in charge."""
+    """What a running task reports to, and asks whether it should stop.
+
+    This one does nothing. It serves jobs in a user's pipeline, where the runner is in charge.
+    """
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -71,7 +71,8 @@ class ScatterRows:
     seed: int
     input_number: int
     input_bytes: int  # an estimate for the whole input, which decides the number of buckets
-    is_whole_input: bool  # then, if it fits in memory, this task does both steps itself
+    # Whether this is the input's only task. If its records fit in memory, it permutes them too.
+    is_whole_input: bool
 
     def run(self, job: Job, count: Count) -> Receipt:
         reader = RowReader(self.input, self.span, job, count)
@@ -178,7 +179,7 @@ class Task:
 
     def run(self, job: Job, count: Count) -> Receipt:
         with job.supervisor.watching():
-            return self.signed(self.work.run(job, count))
+            return self.with_task_number(self.work.run(job, count))
 
-    def signed(self, receipt: Receipt) -> Receipt:
+    def with_task_number(self, receipt: Receipt) -> Receipt:
         return replace(receipt, task=self.number, tasks=self.tasks)

@@ -1,7 +1,8 @@
 """Copies chosen records out of several batches into one, for splits and shuffles.
 
-Arrow's `take` needs the batches joined first, and waits for memory at each record. Here the first
-step finds where each chosen record lies, so the second can fetch ahead while it copies.
+Arrow's `take` needs the batches joined first, and has a cache miss at each record. Here a first
+pass finds where each chosen record lies, so that a second can fetch ahead while it copies.
+gathering.pyi describes the arguments.
 """
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc

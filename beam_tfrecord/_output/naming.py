@@ -80,8 +80,9 @@ def output_named(names: ShardNames, options: OutputOptions, token: str) -> Outpu
     return Output(
         names,
         compression,
-        max_records,
-        max_bytes,
+        # A narrow NumPy integer would overflow in the plan's sums.
+        max_records and int(max_records),
+        max_bytes and int(max_bytes),
         skip_if_empty=options["skip_if_empty"],
         if_exists=options["if_exists"],
         token=token,

@@ -1,4 +1,4 @@
-"""The table of table formats. A new format is one module and one row."""
+"""Lists the table formats that can be read. A new format is one module and one entry here."""
 
 from dataclasses import replace
 from functools import partial

@@ -38,7 +38,7 @@ class TableFile(Protocol):
     def batches(
         self, pieces: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """Yields the rows of these pieces, each batch after the number of its first row.
+        """Yields the rows of these pieces, as `(number of the first row, batch)` pairs.
 
         A batch has at least those of the `columns` that the file has.
         """
@@ -46,7 +46,7 @@ class TableFile(Protocol):
 
 @dataclass(frozen=True)
 class TableFormat:
-    """One row of the table of formats."""
+    """Describes a file format, such as Parquet."""
 
     name: str
     suffixes: tuple[str, ...]  # in lower case

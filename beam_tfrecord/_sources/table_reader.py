@@ -119,7 +119,7 @@ class TableReader:
 def _different_schemas(
     files: Sequence[Match], found: Sequence[_Metadata]
 ) -> tuple[FileSchemas, list[str]]:
-    """Returns the different schemas, and for each file the path that its schema is under."""
+    """Returns the different schemas, and for each file the first that has the same schema."""
     first_paths: dict[tuple[tuple[pa.Field, ...], bool], str] = {}
     schemas: dict[str, pa.Schema] = {}
     examples = []

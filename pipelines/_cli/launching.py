@@ -23,7 +23,7 @@ from .terminal import print_summary, progress_bar
 class Request:
     input: Input
     job: Job
-    # Matches and opens the files anew, for a template, which must see those of its own day.
+    # Matches and opens the files anew, for a template: it must see those that exist when it runs.
     reopen: Callable[[], Sequence[Input]]
 
 
@@ -72,7 +72,7 @@ def launch(request: Request, engine: Engine, verbose: bool, started: float) -> N
             except Exception as error:
                 if verbose:
                     raise
-                raise launcher.failure() or in_few_words(error) from None
+                raise launcher.failure() or _in_few_words(error) from None
     if written is None:
         print("The job graph was built, and not run.")
         return
@@ -82,7 +82,7 @@ def launch(request: Request, engine: Engine, verbose: bool, started: float) -> N
     print_summary(written.rows, len(written.sizes), size, seconds, pattern)
 
 
-def in_few_words(error: Exception) -> Error:
+def _in_few_words(error: Exception) -> Error:
     """Returns an error of ours as it is, and of any other only the line that gives its cause."""
     if isinstance(error, Error):
         return error
@@ -97,6 +97,8 @@ def in_few_words(error: Exception) -> Error:
 def _cleaning_up(job: Job, is_local: bool) -> Iterator[None]:
     """After a failure, removes the job's temporary files and the folders that it made."""
     places = [output.names.prefix for output in job.destination.expected]
+    if job.shuffle and job.shuffle.folder:
+        places.append(job.shuffle.folder)
     new_folders = {folder for place in places for folder in storage.missing_folders(place)}
     try:
         yield

@@ -18,7 +18,7 @@ from apache_beam.options.pipeline_options import (
 from apache_beam.runners.runner import PipelineResult, PipelineRunner, create_runner
 
 from beam_tfrecord._codecs.choice import usable_cores
-from beam_tfrecord._errors import Error, OptionError
+from beam_tfrecord._errors import Error, OptionError, first_line
 from beam_tfrecord._sources.source import Part
 from beam_tfrecord.pipelines._runners import DASK_REFUSAL, check_runner
 from beam_tfrecord.transforms._beam import counters
@@ -26,7 +26,7 @@ from beam_tfrecord.transforms._beam.convert import Conversion, Convert
 from beam_tfrecord.transforms._beam.deferred import unchanged
 from beam_tfrecord.transforms._beam.runners import is_local
 
-from .launching import Request, Written, in_few_words
+from .launching import Request, Written
 from .terminal import hiding_other_output
 
 # Beam's default, DirectRunner, would first try to download Prism.
@@ -63,7 +63,8 @@ class OnBeam:
     def run(self, request: Request) -> Written | None:
         job = request.job
         if self.is_local:
-            job.destination.check_writable()  # Or a worker process could not even leave a note.
+            # Worker processes report errors through the staging folder, so it is checked here.
+            job.destination.check_writable()
             workers = useful_workers(request.input.source.parts, job.sizes.shard, usable_cores())
             if workers > 1 and self._may_choose_workers:
                 direct = self._options.view_as(DirectOptions)
@@ -96,7 +97,7 @@ def _runner(standard: StandardOptions) -> PipelineRunner:
     try:
         return create_runner(standard.runner)
     except (AttributeError, ImportError, ValueError) as error:
-        raise in_few_words(error) from None
+        raise OptionError(f"--runner {standard.runner}: {first_line(error)}.") from None
 
 
 def _records_written(result: PipelineResult) -> int:

@@ -84,7 +84,7 @@ def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBat
 
 
 def _batches(files: list[Match], reader: Reader) -> Iterator[tuple[str, int, Records]]:
-    """Yields each batch after its file's path and the number of its first record."""
+    """Yields `(path, number of the first record, batch)` for each batch of each file."""
     for file in files:
         first = 0
         for records in without_damage(reader.read(FileRange(file.path)), log_damage):

@@ -46,7 +46,7 @@ class Conversion:
     """A job, as far as it is known while the pipeline is built."""
 
     job: Deferred[Job]
-    # These two are the job's own. They are needed early, because they decide the pipeline's steps.
+    # Copies of two of the job's settings, which decide the pipeline's steps and so cannot wait.
     shuffle: Shuffle | None
     shards: int
     count: Count = counters.count
@@ -183,7 +183,7 @@ def _publish(
     group: tuple[int, Iterable[Receipt]], conversion: Conversion
 ) -> Iterator[beam.window.TimestampedValue]:
     for file in publish_job(group[1], conversion.job.get(), conversion.count):
-        # The GroupByKey moved the time to the window's end. A source gives that of its start.
+        # The GroupByKey moved the time to the window's end. Reset it, as a source would.
         yield beam.window.TimestampedValue(file.path, beam.window.MIN_TIMESTAMP)
 
 
@@ -201,7 +201,7 @@ def _read_blocks(
                 for key, _, records in reader.placed():
                     yield (key, buckets), Block(records)
             rows = reader.rows
-        yield TaggedOutput("receipts", (_ALL, task.signed(Receipt(rows))))
+        yield TaggedOutput("receipts", (_ALL, task.with_task_number(Receipt(rows))))
 
 
 @no_annotations

@@ -22,7 +22,7 @@ from .deferred import Deferred
 def write_blocks(
     blocks: beam.PCollection, destination: Deferred[Destination], shards: int
 ) -> beam.PCollection:
-    """Writes keyed blocks to staged shards: so many for each key, or with 0, one per bundle."""
+    """Writes keyed blocks to `shards` staged files for each key, or with 0, one per bundle."""
     if not shards:
         return blocks | "Write" >> beam.ParDo(_WriteBundlesFn(destination)).with_output_types(Shard)
     return deal(blocks, shards) | "Write" >> beam.FlatMap(

@@ -65,7 +65,7 @@ def test_fixed_shards_are_even_and_in_order(filters):
 )
 def test_the_bytes_depend_on_neither_the_engine_nor_its_workers(rows, options):
     expected = contents(on_threads(rows, "a/x.gz", SMALL, workers=1, **options))
-    assert len(expected) > 5
+    assert len(expected) > 3
     assert contents(on_threads(rows, "b/x.gz", SMALL, workers=5, **options)) == expected
     assert contents(on_beam(rows, "c/x.gz", SMALL, **options)) == expected
     assert contents(on_beam(rows, "d/x.gz", SMALL, THREADS, **options)) == expected

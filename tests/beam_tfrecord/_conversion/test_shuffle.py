@@ -85,8 +85,16 @@ def test_shards_are_even_and_only_a_seed_repeats_them(sizes, rows):
 
 @each_size
 def test_every_shard_but_the_last_has_the_most_records(sizes):
-    paths = on_threads(numbered(20_000), "o/x", sizes, shuffle=True, max_records_per_shard=3000)
+    paths = on_threads(
+        numbered(20_000), "o/x", sizes, shuffle=True, max_records_per_shard=np.int16(3000)
+    )
     assert [len(ids(path)) for path in paths] == [3000] * 6 + [2000]
+
+
+@pytest.mark.parametrize(("shard", "files"), [(500_000, 1), (200_000, 2), (100_000, 4)])
+def test_without_a_limit_there_are_as_few_files_as_twice_the_shard_size_allows(shard, files):
+    sizes = Sizes(shard=shard, bucket=50_000)  # The records take 700 kB.
+    assert len(on_threads(numbered(20_000), "o/x", sizes, shuffle=True)) == files
 
 
 @each_size

@@ -133,7 +133,10 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
         ("x.parquet text.csv/x --direct_running_mode multi_processing", "Not a directory"),
         ("x.parquet o/x --null-items 0", "COLUMN=VALUE"),
         ("x.parquet o/x --runner DaskRunner", "DaskRunner is not supported"),
-        ("x.parquet o/x --runner NoSuchRunner --sdk_container_image x", "The job failed"),
+        (
+            "x.parquet o/x --runner NoSuchRunner --sdk_container_image x",
+            "--runner NoSuchRunner: Unexp",
+        ),
         (
             "x.parquet o/x --runner DataflowRunner",
             "Nothing would install beam-tfrecord.*\nPass --extra_package",
