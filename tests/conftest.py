@@ -34,3 +34,8 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "test_example_gen.py" and not config.getoption("--tfx"):
         return True
     return None
+
+
+def pytest_collection_modifyitems(items):
+    # The slowest file starts first, or one core would sit idle until it ends.
+    items.sort(key=lambda item: item.path.name != "test_packaging.py")
