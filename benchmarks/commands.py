@@ -1,4 +1,4 @@
-"""Times the whole command: against its floor, against release 0.1.0, and against Ray Data."""
+"""Times the whole command: against its floor, and against Ray Data."""
 
 import json
 import os
@@ -24,7 +24,6 @@ from measuring import (
     fresh,
     in_turn,
     megabytes,
-    ratio,
     two_digits,
 )
 
@@ -32,7 +31,6 @@ ROWS = 5_000_000
 GROUP_ROWS = 500_000
 FLOOR_BATCH_ROWS = 10_000
 RAY_ROWS = 100_000
-FIRST_RELEASE = "a213245"
 HERE = Path(__file__).resolve().parent
 UV = str(Path(sys.executable).with_name("uv"))
 
@@ -46,10 +44,8 @@ def _save_clicks() -> None:
             writer.write_table(group)
 
 
-def _convert(
-    output: str, command: tuple[str, ...] = (COMMAND,), path: str = "input.parquet"
-) -> None:
-    _run([*command, "convert", path, f"out/{output}"])
+def _convert(output: str, path: str = "input.parquet") -> None:
+    _run([COMMAND, "convert", path, f"out/{output}"])
 
 
 def _floor_work(suffix: str) -> None:
@@ -79,55 +75,6 @@ def convert() -> Table:
             cpu_per_gigabyte(ours, size),
             megabytes(folder_bytes("out")),
         )
-    return table
-
-
-def _first_release() -> tuple[str, ...]:
-    """Builds it from the repository's history, and returns its command."""
-    source, site = fresh("source"), fresh("site")
-    _run(["git", "clone", "--quiet", HERE.parent, source])
-    _run(["git", "-C", source, "checkout", "--quiet", FIRST_RELEASE])
-    _run(
-        [
-            UV,
-            "pip",
-            "install",
-            "--quiet",
-            "--compile-bytecode",
-            "--no-deps",
-            "--python",
-            sys.executable,
-            "--target",
-            site,
-            source,
-        ]
-    )
-    return "env", f"PYTHONPATH={site}", sys.executable, f"{site}/bin/beam-tfrecord"
-
-
-def reading_commands() -> Table:
-    table = Table(["command", "ours", "release 0.1.0", "times as fast"])
-    _save_clicks()
-    # Each reads a file of its own, since release 0.1.0 knows only the first zstd layout.
-    today, released = ((COMMAND,), "new@1.zst"), (_first_release(), "old@1.zst")
-    for command, path in (today, released):
-        _run([*command, "convert", "input.parquet", path])
-    for name in ("count", "inspect"):
-        ours, old = in_turn(
-            *(partial(_run, [*command, name, path]) for command, path in (today, released)),
-            rounds=3,
-        )
-        table.add(f"`{name}`", ours, old, ratio(ours, old))
-    old, one, four = in_turn(
-        partial(_convert, "x.parquet", *released),
-        partial(_convert, "x.parquet", *today),
-        partial(_convert, "x@4.parquet", *today),
-        rounds=3,
-        output="out",
-    )
-    assert sum(pq.read_metadata(path).num_rows for path in Path("out").iterdir()) == ROWS
-    table.add("`convert` to `x.parquet`", one, old, ratio(one, old))
-    table.add("`convert` to `x@4.parquet`", four, f"{old}, to one file", ratio(four, old))
     return table
 
 

@@ -22,7 +22,6 @@ MODULES = {
     "gzip": "kernels",
     "codecs": "kernels",
     "convert": "commands",
-    "reading_commands": "commands",
     "ray_data": "commands",
     "formats": "formats",
     "format_memory": "formats",

@@ -29,6 +29,8 @@ is_text = _any_of("is_string", "is_large_string", "is_string_view")
 is_run_end_encoded = _any_of("is_run_end_encoded")
 
 HAS_TENSORS = hasattr(pa, "fixed_shape_tensor")
+# Whether `pa.table` and `pa.schema` take other libraries' objects, as pyarrow 14 and later do.
+HAS_CAPSULES = hasattr(pa.Schema, "__arrow_c_schema__")
 
 
 def is_tensor(data_type: pa.DataType) -> bool:

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 from typing_extensions import Unpack
 
+from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import allocate, byte_strings, from_byte_strings, numbers
-from beam_tfrecord._arrow.capsules import exports_arrow, import_rows
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, is_data_frame, join
 from beam_tfrecord._arrow.sizing import batches_of
-from beam_tfrecord._errors import DataError, OptionError, RowError
+from beam_tfrecord._errors import DataError, OptionError, RowError, first_line
 from beam_tfrecord._kernels import encoder
 from beam_tfrecord._options import lists_options
 
@@ -177,17 +177,40 @@ def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, 
     return name, feature.kind, values, byte_offsets, offsets, present, steps, feature.keep_nulls
 
 
+def is_tabular(value: object) -> bool:
+    """Returns whether this is a table of any library, which `as_arrow` can take."""
+    return (
+        isinstance(value, pa.RecordBatch | pa.Table | pa.RecordBatchReader)
+        or is_data_frame(value)
+        or hasattr(value, "__arrow_c_stream__")
+        or hasattr(value, "__arrow_c_array__")
+    )
+
+
 def as_arrow(batch: Tabular, mapping: ColumnMapping) -> pa.RecordBatch | pa.Table:
     """Converts another library's table, or a stream of batches, to Arrow rows."""
     if isinstance(batch, pa.RecordBatch | pa.Table):
         return batch
+    if isinstance(batch, pa.RecordBatchReader):
+        return batch.read_all()
     if is_data_frame(batch):
         return from_data_frame(batch, mapping)
-    if exports_arrow(batch):
-        return import_rows(batch)
     name = f"{type(batch).__module__}.{type(batch).__name__}".removeprefix("builtins.")
-    raise DataError(
-        "Expected a RecordBatch, Table or DataFrame, or anything with Arrow's PyCapsule "
-        f"interface, not {name}.\n"
-        "For dicts, use pyarrow.Table.from_pylist, or in a pipeline RowsToRecordBatches."
-    )
+    if not is_tabular(batch):
+        raise DataError(
+            "Expected a RecordBatch, Table or DataFrame, or anything with Arrow's PyCapsule "
+            f"interface, not {name}.\n"
+            "For dicts, use pyarrow.Table.from_pylist, or in a pipeline RowsToRecordBatches."
+        )
+    if not compat.HAS_CAPSULES:
+        raise DataError(
+            f"pyarrow {pa.__version__} cannot take this {name} as a table.\n"
+            "Convert it to a pyarrow Table first, or install pyarrow 14 or later."
+        )
+    try:
+        return pa.table(batch)
+    except (pa.ArrowException, ValueError) as error:
+        raise DataError(
+            f"pyarrow {pa.__version__} cannot take this {name} as a table: {first_line(error)}.\n"
+            "Pass named columns of types that this pyarrow has."
+        ) from None

@@ -5,7 +5,6 @@ import logging
 import re
 from typing import NamedTuple
 
-from beam_tfrecord._codecs.choice import split_codec_suffix
 from beam_tfrecord._kernels import text_rows
 
 from .text import ENCODING_ADVICE, Chunk, Text, TextFile, TextOptions
@@ -18,7 +17,7 @@ UNNAMED_INDEX = "Unnamed: 0"
 NAMELESS = "\0"  # stands for a column that has no name, and so must be empty
 
 _LOG = logging.getLogger("beam_tfrecord")
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;,|"  # A name may well hold a comma, and hardly a tab.
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r(?=.)|\n)", re.DOTALL)
 _EMPTY_ROW = re.compile(rb'[\s,;|"]*')
 _NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?")
@@ -52,7 +51,7 @@ def read_header(file: TextFile, text: Text, options: TextOptions) -> Header | No
     sample, start = bytes(text.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]), text.position
     if _EMPTY_ROW.fullmatch(sample):
         return None
-    delimiter = options.delimiter or _delimiter(file.path, sample)
+    delimiter = options.delimiter or _delimiter(sample)
     row = text.take(
         lambda chunk: text_rows.csv_rows(chunk.text, ord(delimiter), True)[0], _LINE_BYTES
     )
@@ -87,14 +86,7 @@ def read_header(file: TextFile, text: Text, options: TextOptions) -> Header | No
     return Header([name or NAMELESS for name in names], delimiter)
 
 
-def _delimiter(path: str, sample: bytes) -> str:
-    # Quoted names are blanked out, so that what they hold is not taken for the delimiter.
-    header = re.sub(rb'"[^"]*"', b"x", sample).splitlines()[0].decode(errors="replace")
-    if "\t" in header and split_codec_suffix(path)[0].lower().endswith(".tsv"):
-        return "\t"
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list("\t;,|")  # A name may well hold a comma, and hardly a tab.
-    try:
-        return sniffer.sniff(header.replace("'", ""), _DELIMITERS).delimiter
-    except csv.Error:  # It has one column.
-        return ","
+def _delimiter(sample: bytes) -> str:
+    """Returns the first of `_DELIMITERS` that the header has outside quotes."""
+    header = re.sub(rb'"[^"]*"', b"x", sample).splitlines()[0]
+    return next((sign for sign in _DELIMITERS if sign.encode() in header), ",")

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from beam_tfrecord._arrow.capsules import import_rows, import_schema
+from beam_tfrecord._arrow import compat
 from beam_tfrecord._errors import DataError, Error, FileError, first_line
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match
@@ -44,6 +44,11 @@ def is_delta_table(path: str) -> bool:
 def delta_table(path: str, scan: Scan) -> Table:
     """Returns the table's current snapshot. `scan` is Parquet's."""
     root = path.rstrip("/") + "/"
+    if not compat.HAS_CAPSULES:
+        raise FileError(
+            f"{path}: a Delta table needs pyarrow 14 or later, and this is {pa.__version__}.\n"
+            "Upgrade pyarrow, or export the table to plain Parquet."
+        )
     try:
         import deltalake
     except ImportError:
@@ -55,10 +60,8 @@ def delta_table(path: str, scan: Scan) -> Table:
         try:
             table = deltalake.DeltaTable(local)
             _refuse_features(table, path)
-            schema = import_schema(table.schema().to_arrow())
-            actions = (
-                import_rows(table.get_add_actions(flatten=False)) if table.file_uris() else None
-            )
+            schema = pa.schema(table.schema().to_arrow())
+            actions = pa.table(table.get_add_actions(flatten=False)) if table.file_uris() else None
             partition_columns = table.metadata().partition_columns
         except Error:
             raise
@@ -109,7 +112,7 @@ def _refuse_features(table: Any, path: str) -> None:
 
 def _may_have_deleted_rows(table: Any) -> bool:
     try:
-        return bool(len(import_rows(table.deletion_vectors())))
+        return bool(len(pa.table(table.deletion_vectors())))
     except Exception:  # It found one that it cannot load, or is too old to look.
         return True
 

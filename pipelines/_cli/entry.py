@@ -1,6 +1,8 @@
 """Runs a subcommand, and turns its errors, warnings and interruptions into messages and codes."""
 
+import io
 import logging
+import os
 import signal
 import sys
 from argparse import Namespace
@@ -8,12 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from beam_tfrecord import __version__
-from beam_tfrecord._errors import Error, OptionError
+from beam_tfrecord._errors import Error, OptionError, first_line
 
 from . import convert, count, head, index, inspect, verify
 from .arguments import Parser, refuse_unknown
-from .streams import checked_output, open_closed_streams, print_error
-from .terminal import ReportedFailure, printable
+from .terminal import ReportedFailure, open_closed_streams, print_error, printable
 
 # Each module has a SUMMARY, `add_arguments` and `run`.
 _COMMANDS = {
@@ -29,12 +30,16 @@ _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 def main(words: list[str] | None = None) -> int:
     open_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = None
     try:
-        with checked_output():
+        try:
             arguments = parse(sys.argv[1:] if words is None else words)
             with _showing_warnings(), _interruptible():
                 _COMMANDS[arguments.command].run(arguments)
+        finally:
+            sys.stdout.flush()
         return 0
     except ReportedFailure:
         return _FAILED
@@ -47,8 +52,12 @@ def main(words: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print_error("beam-tfrecord: interrupted.")
         return _INTERRUPTED
-    except BrokenPipeError:
-        return _PIPE_CLOSED
+    except OSError as error:  # Files report theirs as FileError, so this one is from printing.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or exiting fails again.
+        if isinstance(error, BrokenPipeError):
+            return _PIPE_CLOSED
+        print_error(f"beam-tfrecord: cannot write to the standard output: {first_line(error)}.")
+        return _FAILED
 
 
 def parse(words: list[str]) -> Namespace:

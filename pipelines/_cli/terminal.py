@@ -9,7 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from typing import Any, TextIO
 
 from beam_tfrecord._errors import Error
@@ -25,6 +25,25 @@ class ReportedFailure(Exception):
 def error_stream() -> TextIO:
     """Returns the stream for our warnings and progress, which `hiding_other_output` spares."""
     return _unhidden[-1] if _unhidden else sys.stderr
+
+
+def open_closed_streams() -> None:
+    """Points each closed standard stream at the null device.
+
+    Otherwise a shard would get its descriptor, and with it whatever a library prints.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w", errors="backslashreplace"))  # noqa: SIM115
+
+
+def print_error(*words: str) -> None:
+    """Prints to the standard error. If that fails there is nobody to tell, and the job goes on."""
+    with suppress(OSError):
+        print(*words, file=error_stream(), flush=True)
 
 
 @contextmanager

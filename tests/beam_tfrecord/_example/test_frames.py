@@ -8,7 +8,7 @@ import pytest
 
 import beam_tfrecord as bt
 import oracle
-from helpers import collect, needs_arrow, through
+from helpers import ARROW, collect, needs_arrow, through
 
 TABLE = pa.table({"id": [1, None, 3], "name": ["a", "é" * 20, None], "tags": [[1.5], [], None]})
 ROWS = [
@@ -60,6 +60,12 @@ def exporting(method, source):
     return type(
         "Foreign", (), {method: lambda _, requested_schema=None: getattr(source, method)()}
     )()
+
+
+@pytest.mark.skipif(ARROW >= 14, reason="this pyarrow takes capsules")
+def test_an_old_pyarrow_says_that_it_takes_no_capsules():
+    with pytest.raises(bt.DataError, match="install pyarrow 14 or later"):
+        encoded(type("Frame", (), {"__arrow_c_stream__": None})())
 
 
 @needs_arrow(15)
