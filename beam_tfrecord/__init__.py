@@ -22,10 +22,11 @@ from typing import TYPE_CHECKING, Any
 
 from ._checkout import find_folders_beside
 from ._codecs.choice import codec_for_path, with_codec_suffix
+from ._conversion.conversion import convert
 from ._errors import Damage, DamageError, DataError, Error, FileError, OptionError
 from ._example.decode import decode_examples, decode_sequence_examples
 from ._example.encode import encode_examples, encode_sequence_examples
-from ._loading.describing import describe
+from ._loading.describing import Dataset, describe
 from ._loading.loader import ExampleLoader
 from ._loading.record_source import RecordSource
 from ._tfrecord.reader import read_record_batches, read_records
@@ -46,15 +47,17 @@ if TYPE_CHECKING:
         ShuffleRecords,
         SplitExamples,
         TableToTFRecord,
+        WriteDataset,
         WriteToTFRecord,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Damage",
     "DamageError",
     "DataError",
+    "Dataset",
     "Error",
     "ExampleLoader",
     "ExamplesToRecordBatches",
@@ -74,8 +77,10 @@ __all__ = [
     "SplitExamples",
     "TFRecordWriter",
     "TableToTFRecord",
+    "WriteDataset",
     "WriteToTFRecord",
     "codec_for_path",
+    "convert",
     "decode_examples",
     "decode_sequence_examples",
     "describe",

@@ -1,16 +1,16 @@
 """Lets a group of keyword options be declared once, and shared by everything that takes it.
 
-A declaration is a TypedDict that gives each option's type, default and meaning:
+A declaration is a TypedDict that gives each option's type, default, flag and meaning:
 
     class ShuffleOptions(TypedDict, total=False):
-        seed: Annotated[int | None, Default(None)]
+        seed: Annotated[int | None, Default(None), Flag("makes the order repeatable")]
 
 A function takes the group as `**options: Unpack[ShuffleOptions]`, and calls `with_defaults`.
 """
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 from ._checks import suggest
@@ -25,6 +25,24 @@ class Default:
     """The value that an option has when the user leaves it out."""
 
     value: object
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How the command offers an option. The option's type decides how the flag is parsed."""
+
+    help: str
+    metavar: str | None = None
+    names: tuple[str, ...] = ()  # by default, the option's name with hyphens
+
+
+def flags_of(declaration: type) -> dict[str, Flag]:
+    """Returns the flag of each declared option that has one, by the option's name."""
+    return {
+        name: replace(flag, names=flag.names or ("--" + name.replace("_", "-"),))
+        for name, hint in declaration.__annotations__.items()
+        for flag in hint.__metadata__[1:]
+    }
 
 
 def defaults_of(declaration: type) -> dict[str, object]:
@@ -45,6 +63,16 @@ def part_of(declaration: type[_Options], options: Mapping[str, object]) -> _Opti
     """Returns those of the options that belong to one declaration."""
     names = declaration.__annotations__
     return cast(_Options, {name: value for name, value in options.items() if name in names})
+
+
+def refuse_idle(declaration: type, options: Mapping[str, object], case: str) -> None:
+    """Raises an error if an option of this declaration was given, because `case` ignores it."""
+    for name, default in defaults_of(declaration).items():
+        value = options.get(name)
+        if value is not None and (default is None or value != default):
+            flag = flags_of(declaration).get(name)
+            spelt = f"{name} ({flag.names[0]})" if flag else name
+            raise OptionError(f"{spelt} has no effect on {case}. Leave it out.")
 
 
 def lists_options(

@@ -1,6 +1,7 @@
 """TFX ExampleGens for Parquet and CSV, which keep the stock executors' contract and splits."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,23 +16,20 @@ from tfx.types import standard_component_specs as specs
 from tfx.utils import proto_utils
 from typing_extensions import Unpack
 
-from beam_tfrecord._conversion.inputs import TableInput
-from beam_tfrecord._conversion.job import Job, Shuffle, needs_regrouping
+from beam_tfrecord._conversion.inputs import OpenInputs, TableInput
+from beam_tfrecord._conversion.job import Job, new_job
 from beam_tfrecord._conversion.options import ConversionOptions
-from beam_tfrecord._conversion.planning import OpenInputs
 from beam_tfrecord._conversion.routes import Splits
-from beam_tfrecord._conversion.supervisor import Launcher
+from beam_tfrecord._conversion.running import launched
 from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._example.split import Splitter
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Patterns, match_files
 from beam_tfrecord._files.shard_names import ShardNames
-from beam_tfrecord._files.staging import new_token
 from beam_tfrecord._options import lists_options, part_of, with_defaults
-from beam_tfrecord._output.naming import data_set_named
-from beam_tfrecord.transforms._beam.convert import Conversion, Convert
+from beam_tfrecord.transforms._beam.convert import Convert
 from beam_tfrecord.transforms._beam.deferred import Deferred, known
-from beam_tfrecord.transforms._beam.runners import is_local
+from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
 
 from ._example_gen_lakes import LakeDriver, matched, patterns_of, refuse_blind_cache
 from ._example_gen_options import (
@@ -93,17 +91,20 @@ class _Executor(BaseBeamExecutor):
         pipeline = self._make_beam_pipeline()
         check_runner(pipeline.runner, pipeline.options)
         uris = [artifact_utils.get_split_uri(artifacts, name) for name in names]
-        job = _job(options, uris, is_local(pipeline.runner, pipeline.options))
+        counting = partial(count_for_tfx, write_split.METRICS_NAMESPACE)
+        job = replace(placed(_job(options, uris), pipeline), counter=counting)
         splits = _splits(options, outputs.split_config, job.destination.splits)
         opening = self._opening(exec_properties, splits, given)
-        counting = partial(count_for_tfx, write_split.METRICS_NAMESPACE)
         patterns: Deferred[Patterns] = known(patterns_of(exec_properties))
-        _run(
-            pipeline,
-            self._LABEL,
-            Convert(opening, patterns, Conversion.of(job, count=counting)),
-            job,
-        )
+        with launched(job, may_still_run=lambda _: may_still_run(pipeline)) as (job, launcher):
+            try:
+                with pipeline:
+                    pipeline | self._LABEL >> Convert(opening, patterns, GraphJob(job))
+            except Exception as error:
+                # The runner's account of our error has pages of tracebacks, which come first.
+                if not isinstance(error, Error) and (failure := launcher.failure()):
+                    raise failure from error
+                raise
 
         if payload_format:
             examples_utils.set_payload_format(artifact, payload_format)
@@ -145,19 +146,6 @@ class _CsvExecutor(_Executor):
         return partial(open_csv, files, splits)
 
 
-def _run(pipeline: Any, label: str, convert: Convert, job: Job) -> None:
-    try:
-        with pipeline:
-            pipeline | label >> convert
-    except Exception as error:
-        failure = None if isinstance(error, Error) else job.supervisor.failure()
-        if not may_still_run(pipeline):
-            job.discard_temporary_files()
-        if failure:  # The runner's account of it has pages of tracebacks, which come first.
-            raise failure from error
-        raise
-
-
 def _splits(
     options: ConversionOptions, config: example_gen_pb2.SplitConfig, folders: tuple[str, ...]
 ) -> list[Splits]:
@@ -170,18 +158,12 @@ def _splits(
     return [Splits(Splitter(folders, tuple(split.hash_buckets for split in config.splits), key))]
 
 
-def _job(options: ConversionOptions, split_uris: list[str], is_local: bool) -> Job:
+def _job(options: ConversionOptions, split_uris: list[str]) -> Job:
     """Returns a job that names its files as the stock executor does, in each split's folder."""
+    TableInput({**options, "partitions": True})  # It checks the options for reading and encoding.
     root = storage.split(split_uris[0])[0]
-    names, folders = (
-        ShardNames(f"{root}data_tfrecord", ".gz"),
-        [uri[len(root) :] for uri in split_uris],
-    )
-    destination = data_set_named(names, options, new_token(), folders)
-    supervisor = Launcher(destination.expected[0].staging)
-    shuffle, route = Shuffle.of(options), TableInput({**options, "partitions": True}).route
-    regroups = needs_regrouping(route, destination.base.names.count, shuffle is not None)
-    return Job(destination, shuffle, supervisor=supervisor, is_local=is_local, regroups=regroups)
+    folders = [uri[len(root) :] for uri in split_uris]
+    return new_job(ShardNames(f"{root}data_tfrecord", ".gz"), options, folders=folders)
 
 
 class ParquetExampleGen(FileBasedExampleGen):
@@ -219,7 +201,7 @@ class ParquetExampleGen(FileBasedExampleGen):
         checked = conversion_options(options)
         if checked["splits"] and (output_config or len(getattr(input_config, "splits", ())) > 1):
             raise OptionError("Splits by condition take one input split, and no output_config.")
-        _job(checked, ["Split"], is_local=True)
+        _job(checked, ["Split"])
         super().__init__(
             input_base=os.fspath(input_base) if isinstance(input_base, os.PathLike) else input_base,
             input_config=input_config,
@@ -257,7 +239,7 @@ class CsvExampleGen(FileBasedExampleGen):
         **options: Unpack[CsvExampleGenOptions],
     ) -> None:
         with_defaults(CsvExampleGenOptions, options)
-        _job(conversion_options(options), ["Split"], is_local=True)
+        _job(conversion_options(options), ["Split"])
         super().__init__(
             input_base=os.fspath(input_base) if isinstance(input_base, os.PathLike) else input_base,
             input_config=input_config,

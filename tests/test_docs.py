@@ -12,6 +12,7 @@ from apache_beam.options.pipeline_options import StandardOptions
 
 import beam_tfrecord as bt
 import oracle
+from beam_tfrecord._sources.formats import TABLE_FORMATS
 from beam_tfrecord.pipelines._cli import main
 from conversions import on_threads
 from helpers import LOCAL_RUNNER, ROOT, parquet
@@ -58,14 +59,15 @@ def test_the_example_at_the_packages_door_runs(monkeypatch, capsys):
     assert capsys.readouterr().out == "2\n" * 4
 
 
-def test_the_example_format_gets_merging_filters_and_folder_columns():
+def test_the_example_format_gets_merging_filters_and_folder_columns(monkeypatch):
     [(_, code)] = BLOCK.findall((ROOT / "docs" / "architecture.md").read_text())
     names = {}
     exec(code, names)
     for day, columns in enumerate([{"id": [1, 2, 3]}, {"id": [4], "new": ["x"]}]):
         os.makedirs(f"in/day={day}")
         names["orc"].write_table(pa.table(columns), f"in/day={day}/x.orc")
-    paths = on_threads("in", "o/x@2", table_format=names["ORC"], filters=[("id", ">", 2)])
+    monkeypatch.setitem(TABLE_FORMATS, "orc", names["ORC"])
+    paths = on_threads("in", "o/x@2", filters=[("id", ">", 2)])
     assert list(map(oracle.values, bt.read_records(paths))) == [
         {"id": [3], "day": [0]},
         {"id": [4], "day": [1], "new": [b"x"]},

@@ -12,6 +12,7 @@ from ._split import SplitExamples
 from ._to_rows import ExamplesToRows
 from ._to_tfrecord import ParquetToTFRecord, TableToTFRecord
 from ._write import WriteToTFRecord
+from ._write_dataset import WriteDataset
 
 __all__ = [
     "ExamplesToRecordBatches",
@@ -27,5 +28,6 @@ __all__ = [
     "ShuffleRecords",
     "SplitExamples",
     "TableToTFRecord",
+    "WriteDataset",
     "WriteToTFRecord",
 ]

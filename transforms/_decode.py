@@ -73,7 +73,8 @@ class ExamplesToRecordBatches(SettingAside):
             blocks = to_blocks(records, batching_resolution(records))
         decoding = beam.ParDo(_DecodeFn(self._new_decoder, folders, self._sets_aside))
         batches, bad = apply_tagged(blocks, "Decode", decoding, good=pa.RecordBatch, bad=Any)
-        return self._outputs(with_workarounds(self, self._result(batches, folders)), bad, batches)
+        self._check_threshold(batches, bad)
+        return self._outputs(with_workarounds(self, self._result(batches, folders)), bad)
 
     def _result(self, batches: beam.PCollection, folders: FolderColumns | None) -> beam.PCollection:
         return batches

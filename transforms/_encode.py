@@ -1,33 +1,33 @@
 """Encodes Arrow batches as serialized Examples."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
-import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
-from beam_tfrecord._arrow.arrays import Indices, take_rows
 from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._arrow.records import Records
-from beam_tfrecord._arrow.sizing import batches_of, bounded_batches
-from beam_tfrecord._counting import tallied
-from beam_tfrecord._errors import RowError
-from beam_tfrecord._example.encode import as_arrow, encode, encode_batch, leaves_to_encode
-from beam_tfrecord._example.expansion import within_bounds
+from beam_tfrecord._example.encode import checked_leaves, encode_batch
+from beam_tfrecord._example.features import Kind
 from beam_tfrecord._example.list_marks import with_marked_lists
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
 
 from ._beam.applying import with_workarounds
 from ._beam.blocks import from_blocks
 from ._beam.coders import Block
-from ._beam.counters import count, count_tally
-from ._beam.dead_letters import SettingAside, set_bad_rows_aside
+from ._beam.counters import count
+from ._beam.dead_letters import SettingAside
 from ._beam.origins import with_origins
 from ._beam.tagged import SeveralOutputs, apply_tagged
+from ._beam.user_batches import bounded, check_agreement, compare_workers, work_on_rows
+
+_ONE_TYPE = (
+    "Give the column one type in every batch, or the feature one kind (cast). pandas makes floats "
+    "of integers where one is missing, which a cast to int64, or WriteDataset's schema, undoes."
+)
 
 
 class RecordBatchToExamples(SettingAside):
@@ -35,7 +35,7 @@ class RecordBatchToExamples(SettingAside):
 
     Straight after `ReadParquetBatches`, an error names the file and the row in it. After any
     other step, it gives the row's number within its batch. `with_exception_handling()` sets each
-    bad row aside, as a dict.
+    bad row aside, as a dict. The job fails if a feature gets two kinds, such as int64 and float.
 
     Example:
       ```python
@@ -58,63 +58,49 @@ class RecordBatchToExamples(SettingAside):
         return {"mapping": self._mapping.describe()}
 
     def expand(self, batches: beam.PCollection) -> SeveralOutputs:
-        encoding = beam.FlatMap(_encode, self._mapping, self._sets_aside)
-        blocks, bad = apply_tagged(with_origins(batches), "Encode", encoding, good=Block, bad=Any)
+        elements = with_origins(batches)
+        is_checked = elements is not batches  # A reader has compared its files' types.
+        encoding = beam.ParDo(_EncodeFn(self._mapping, self._sets_aside, not is_checked))
+        blocks, bad, forms = apply_tagged(
+            elements, "Encode", encoding, good=Block, bad=Any, forms=Any
+        )
+        if not is_checked:
+            compare_workers(forms, batches.is_bounded, _ONE_TYPE)
         records = with_workarounds(self, from_blocks(blocks))
-        return self._outputs(records, bad, blocks)
+        self._check_threshold(blocks, bad)
+        return self._outputs(records, bad)
 
 
-@no_annotations
-def _encode(
-    element: object, mapping: ColumnMapping, sets_aside: bool
-) -> Iterator[Block | TaggedOutput]:
-    start = 0
-    for batch in _bounded(element, mapping):
-        own = with_marked_lists(mapping, batch.data.schema)
-        try:
-            outputs = (
-                list(_encode_good_rows(batch, own))
-                if sets_aside
-                else [Block(count_tally(*tallied(encode_batch, batch, own)))]
-            )
-        except RowError as error:
-            if batch.origin:
-                raise
-            # A bare "row 7" would be taken for the row of some file.
-            row = start + error.row
-            raise RowError(error.reason, row, error.subject, "the batch's row") from None
-        start += len(batch)
-        count("rows_encoded", sum(len(item.records) for item in outputs if isinstance(item, Block)))
-        yield from outputs
+class _EncodeFn(beam.DoFn):
+    def __init__(self, mapping: ColumnMapping, sets_aside: bool, reports_forms: bool) -> None:
+        self._mapping, self._sets_aside, self._reports_forms = mapping, sets_aside, reports_forms
 
+    def start_bundle(self) -> None:
+        # Each bundle reports anew, because the output of an earlier one may have been lost.
+        self._forms: dict[str, str] = {}
 
-def _bounded(element: object, mapping: ColumnMapping) -> Iterator[Batch]:
-    if isinstance(element, Batch):  # Its source has bounded it.
-        yield from within_bounds(element, mapping)
-        return
-    for rows in batches_of(as_arrow(element, mapping)):
-        for batch in bounded_batches(Batch(rows)):
-            yield from within_bounds(batch, mapping)
+    @no_annotations
+    def process(self, element: object) -> Iterator[Block | TaggedOutput]:
+        for batch in bounded(element, self._mapping):
+            mapping = with_marked_lists(self._mapping, batch.data.schema)
+            encode = partial(encode_batch, mapping=mapping)
+            outputs = list(work_on_rows(batch, encode, self._sets_aside)) if len(batch) else []
+            if self._reports_forms and outputs:
+                yield from self._new_forms(batch, mapping)
+            for output in outputs:
+                if not isinstance(output, TaggedOutput):
+                    count("rows_encoded", len(output))
+                    output = Block(output)
+                yield output
 
-
-def _encode_good_rows(batch: Batch, mapping: ColumnMapping) -> Iterator[Block | TaggedOutput]:
-    rows, origin = batch.data, batch.origin
-    with batch.locating_errors():
-        leaves = leaves_to_encode(rows.schema, mapping, batch.absent_columns)
-
-    def attempt(picks: Indices) -> tuple[Records, Counter[str]]:
-        return tallied(encode, take_rows(rows, picks), mapping, leaves)
-
-    def describe(index: int, reason: str) -> tuple[dict[str, object], str]:
-        row = {name: _as_python(rows.column(i)[index]) for i, name in enumerate(rows.schema.names)}
-        return row, f"{origin.path}: row {origin.file_row(index)}: {reason}" if origin else reason
-
-    for output in set_bad_rows_aside(len(rows), attempt, describe):
-        yield output if isinstance(output, TaggedOutput) else Block(count_tally(*output))
-
-
-def _as_python(value: pa.Scalar) -> object:
-    try:
-        return value.as_py()
-    except (OverflowError, ValueError):  # Such as a year that Python's datetime lacks.
-        return value.value if pa.types.is_temporal(value.type) else f"<{value.type}>"
+    def _new_forms(self, batch: Batch, mapping: ColumnMapping) -> Iterator[TaggedOutput]:
+        """Reports the kind of each feature that has its first values. A second is an error."""
+        rows = batch.data
+        for leaf in checked_leaves(rows.schema, mapping, batch.absent_columns):
+            form = leaf.kind.label + (f" ({leaf.time_meaning})" if leaf.time_meaning else "")
+            name = leaf.name + " (a feature list)" * leaf.is_sequence
+            if leaf.kind is Kind.NONE or self._forms.get(name) == form:
+                continue
+            if leaf.null_fill is not None or rows.column(leaf.route[0]).null_count < len(rows):
+                check_agreement(name, sorted({self._forms.setdefault(name, form), form}), _ONE_TYPE)
+                yield TaggedOutput("forms", (name, [form]))

@@ -11,13 +11,14 @@ from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES
 from beam_tfrecord._tfrecord.reader import Reader
 
 from ._beam.coders import BYTES_CODER
-from ._beam.deferred import Deferred, PathOrProvider, unchanged
+from ._beam.deferred import Deferred, PathOrProvider
 from ._beam.lineage import report_read
 from ._beam.read_files import FileReading, matched_files
+from ._beam.readers import FileReader
 from ._beam.tagged import SeveralOutputs
 
 
-class ReadFromTFRecord(beam.PTransform):
+class ReadFromTFRecord(FileReader):
     """Reads TFRecord files of any codec, checking every CRC. It can replace Beam's own.
 
     Example:
@@ -54,23 +55,21 @@ class ReadFromTFRecord(beam.PTransform):
         redistribute: bool = False,
         split_bytes: int = SPLIT_BYTES,
     ) -> None:
-        super().__init__()
+        super().__init__(file_pattern)
         reader = Reader(
             compression_type, max_record_bytes, skip_damaged=skip_damaged, widens_batches=True
         )
         self._reading = FileReading(reader, coder, with_filename, redistribute, split_bytes)
-        self._pattern: Deferred[Patterns] = Deferred(unchanged, file_pattern)
         self._validate = validate
-        is_checked_now = validate and self._pattern.is_known
-        files = match_files(self._pattern.get()) if is_checked_now else []
-        self._paths = [file.path for file in files]
+        if validate and self._pattern.is_known:
+            self.matched = [file.path for file in match_files(self._pattern.get())]
 
     def display_data(self) -> dict[str, object]:
         return {"pattern": str(self._pattern), **self._reading.display_data()}
 
     def expand(self, begin: beam.pvalue.PBegin) -> SeveralOutputs:
         files = (
-            begin.pipeline
+            self.pipeline_of(begin)
             | "Start" >> beam.Impulse()
             | "Match"
             >> beam.FlatMap(_match, self._pattern, not self._validate).with_output_types(
@@ -78,21 +77,6 @@ class ReadFromTFRecord(beam.PTransform):
             )
         )
         return self._reading.expand(self, files)
-
-
-def paths_read_for(records: beam.PCollection) -> list[str]:
-    """Returns the files that each `ReadFromTFRecord` before `records` matched when it was made."""
-    paths: list[str] = []
-    seen, waiting = set(), [records.producer]
-    while waiting:
-        step = waiting.pop()
-        if step is None or step in seen:
-            continue
-        seen.add(step)
-        if isinstance(step.transform, ReadFromTFRecord):
-            paths += step.transform._paths
-        waiting += [step.parent, *(getattr(value, "producer", None) for value in step.inputs)]
-    return list(dict.fromkeys(paths))
 
 
 @no_annotations

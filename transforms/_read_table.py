@@ -25,9 +25,10 @@ from beam_tfrecord._sources.table_reader import TableReader
 
 from ._beam.applying import with_workarounds
 from ._beam.counters import count
-from ._beam.deferred import Deferred, PathOrProvider, unchanged
+from ._beam.deferred import Deferred, PathOrProvider
 from ._beam.lineage import report_read
 from ._beam.origins import drop_origins
+from ._beam.readers import FileReader
 from ._beam.runners import distribute
 from ._beam.turns import turn_for
 
@@ -36,7 +37,7 @@ _TASK_BYTES = 64 << 20
 _TASKS_FOR_SMALL_INPUTS = 32
 
 
-class _ReadBatches(beam.PTransform):
+class _ReadBatches(FileReader):
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
@@ -46,7 +47,7 @@ class _ReadBatches(beam.PTransform):
         folders: FolderOptions,
         validate: bool,
     ) -> None:
-        super().__init__()
+        super().__init__(pattern)
         self._find, self._mapping = find, ColumnMapping.of(choice)
         self._reader = TableReader(
             self._mapping.columns,
@@ -55,9 +56,10 @@ class _ReadBatches(beam.PTransform):
             given_types(folders),
             self._mapping.exclude,
         )
-        self._pattern: Deferred[Patterns] = Deferred(unchanged, pattern)
         if validate and self._pattern.is_known:
-            find(self._pattern.get())
+            table = find(self._pattern.get())
+            self.matched = [file.path for file in table.files]
+            self.reads_by_a_log = table.schema is not None
 
     def display_data(self) -> dict[str, str]:
         return {"pattern": str(self._pattern)}
@@ -65,7 +67,7 @@ class _ReadBatches(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         planning = beam.FlatMap(_plan, self._pattern, self._find, self._reader, self._mapping)
         sources = (
-            begin.pipeline
+            self.pipeline_of(begin)
             | "Start" >> beam.Impulse()
             | "Plan" >> planning.with_output_types(TableSource)
         )

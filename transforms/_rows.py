@@ -6,12 +6,11 @@ from typing import Any
 import apache_beam as beam
 import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
-from apache_beam.transforms import trigger
 
 from beam_tfrecord._arrow.arrays import Indices
-from beam_tfrecord._arrow.schemas import as_arrow_schema
+from beam_tfrecord._arrow.schemas import as_arrow_schema, suggested_schema
 from beam_tfrecord._counting import tallied
-from beam_tfrecord._errors import DataError, RowError
+from beam_tfrecord._errors import RowError
 from beam_tfrecord._example.notices import warn_once
 from beam_tfrecord._rows.batches import rows_to_batch
 from beam_tfrecord._rows.hints import hinted_schema
@@ -24,8 +23,7 @@ from ._beam.counters import count, count_tally
 from ._beam.dead_letters import SettingAside, set_bad_rows_aside
 from ._beam.gather import GatherFn, batching_resolution
 from ._beam.tagged import SeveralOutputs, apply_tagged
-
-_GIVE_A_SCHEMA = "Pass a schema to RowsToRecordBatches."
+from ._beam.user_batches import compare_workers
 
 
 class RowsToRecordBatches(SettingAside):
@@ -56,38 +54,32 @@ class RowsToRecordBatches(SettingAside):
         }
 
     def expand(self, rows: beam.PCollection) -> SeveralOutputs:
-        infers = self._schema is None
-        schema = hinted_schema(rows.element_type) if infers else self._schema
-        convert = _ToBatchesFn(schema, infers, self._sets_aside, batching_resolution(rows))
+        resolution, owner = batching_resolution(rows), "RowsToRecordBatches"
+        convert = ToBatchesFn(rows, self._schema, self._sets_aside, resolution, owner)
         batches, bad, forms = apply_tagged(
             rows, "Convert", beam.ParDo(convert), good=pa.RecordBatch, bad=Any, forms=Any
         )
-        if infers:
-            _compare_workers(forms, rows.is_bounded)
-        batches = with_workarounds(self, batches)
-        return self._outputs(batches, bad, batches)
+        if self._schema is None:
+            compare_workers(forms, rows.is_bounded, f"Pass a schema to {owner}.")
+        self._check_threshold(batches, bad)
+        return self._outputs(with_workarounds(self, batches), bad)
 
 
-def _compare_workers(forms: beam.PCollection, is_bounded: bool) -> None:
-    """Fails the job if workers infer different forms, such as int64 and float, for a feature."""
-    on_every_report = {
-        "trigger": trigger.Repeatedly(trigger.AfterCount(1)),
-        "accumulation_mode": trigger.AccumulationMode.ACCUMULATING,
-    }
-    windowing = {} if is_bounded else on_every_report
-    (
-        forms
-        | "JoinWindows" >> beam.WindowInto(beam.window.GlobalWindows(), **windowing)
-        | "CollectKinds" >> beam.CombinePerKey(_distinct).with_input_types(tuple[str, list[str]])
-        | "CompareKinds" >> beam.MapTuple(_check_agreement)
-    )
+class ToBatchesFn(GatherFn):
+    """Collects rows into batches. It also reports the forms that it infers, and any bad rows."""
 
-
-class _ToBatchesFn(GatherFn):
-    def __init__(self, schema: pa.Schema, infers: bool, sets_aside: bool, resolution: int) -> None:
+    def __init__(
+        self,
+        rows: beam.PCollection,
+        schema: pa.Schema | None,
+        sets_aside: bool,
+        resolution: int,
+        owner: str,
+    ) -> None:
         super().__init__(resolution)
-        self._schema, self._infers, self._sets_aside = schema, infers, sets_aside
-        self._has_untried_hints = infers and len(schema) > 0
+        self._infers, self._sets_aside, self._owner = schema is None, sets_aside, owner
+        self._schema = hinted_schema(rows.element_type) if schema is None else schema
+        self._has_untried_hints = self._infers and len(self._schema) > 0
 
     def start_bundle(self) -> None:
         super().start_bundle()
@@ -131,7 +123,7 @@ class _ToBatchesFn(GatherFn):
         if problem and not _problem(rows, pa.schema([])):
             warn_once(
                 f"The rows contradict their type hints, so all types are inferred: {problem} "
-                "Correct the hints, or pass a schema to RowsToRecordBatches."
+                f"Correct the hints, or pass a schema to {self._owner}."
             )
             self._schema = pa.schema([])
 
@@ -158,7 +150,11 @@ class _ToBatchesFn(GatherFn):
             if not self._infers:
                 raise
             problem = error.reason.split("\n")[0]
-            advice = f"Types come from type hints, or the rows before it. {_GIVE_A_SCHEMA}"
+            advice = "Types come from type hints, or the rows before it. "
+            advice += f"Pass a schema to {self._owner}."
+            if not self._sets_aside:
+                own = infer_schema([rows[error.row]], pa.schema([]))
+                advice += f" Try schema={suggested_schema(schema, own, {*schema.names})}"
             raise RowError(f"{problem}\n{advice}", error.row, error.subject) from None
 
 
@@ -171,14 +167,3 @@ def _problem(rows: list[Any], known: pa.Schema) -> str | None:
     except RowError as error:
         return error.without_position().split("\n")[0]
     return None
-
-
-def _distinct(lists: Iterable[list[str]]) -> list[str]:
-    return sorted({form for forms in lists for form in forms})
-
-
-def _check_agreement(path: str, forms: list[str]) -> None:
-    if len(forms) > 1:
-        raise DataError(
-            f'feature "{path}" is {" in some rows but ".join(forms)} in others.\n{_GIVE_A_SCHEMA}'
-        )

@@ -1,17 +1,28 @@
 """Mixes a collection of records."""
 
 import os
+from dataclasses import replace
 
 import apache_beam as beam
 from apache_beam.transforms.trigger import DefaultTrigger
 
-from beam_tfrecord._conversion.job import Shuffle, Sizes
+from beam_tfrecord._conversion.job import new_job
+from beam_tfrecord._conversion.options import JobOptions
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._files.shard_names import ShardNames
+from beam_tfrecord._options import with_defaults
 
 from ._beam.applying import with_workarounds
-from ._beam.grouped_shuffle import shuffle_in_runner, warn_of_unused_folder
+from ._beam.blocks import from_blocks, to_blocks, to_keyed_blocks
+from ._beam.counters import count
+from ._beam.gather import ANY_TIME
+from ._beam.grouped_shuffle import measured, scatter_and_permute, warn_of_unused_folder
+from ._beam.rounds import placed
 from ._beam.runners import keeps_buckets_in_files, shared_temporary_folder
 from ._beam.spilled_shuffle import shuffle_in_files
+
+# Stands in for an output, of which a job that only shuffles has none.
+_NO_OUTPUT = ShardNames("/ShuffleRecords")
 
 
 class ShuffleRecords(beam.PTransform):
@@ -38,11 +49,12 @@ class ShuffleRecords(beam.PTransform):
         self, seed: int | None = None, *, shuffle_folder: str | os.PathLike[str] | None = None
     ) -> None:
         super().__init__()
-        Shuffle.checked(seed, shuffle_folder)
-        self._seed, self._folder = seed, shuffle_folder
+        given = {"shuffle": True, "seed": seed, "shuffle_folder": shuffle_folder}
+        self._options = with_defaults(JobOptions, given)
+        new_job(_NO_OUTPUT, self._options)  # It checks them.
 
     def display_data(self) -> dict[str, str]:
-        return {"seed": str(self._seed)}
+        return {"seed": str(self._options["seed"])}
 
     def expand(self, records: beam.PCollection) -> beam.PCollection:
         windows = records.windowing.windowfn
@@ -51,13 +63,16 @@ class ShuffleRecords(beam.PTransform):
             raise OptionError(
                 "ShuffleRecords must know each window's size. Use fixed windows, or bounded input."
             )
-        shuffle = Shuffle.checked(self._seed, self._folder)
-        folder = shuffle.folder or shared_temporary_folder(records.pipeline)
+        job = replace(placed(new_job(_NO_OUTPUT, self._options), records.pipeline), counter=count)
+        folder = job.shuffle_folder or shared_temporary_folder(records.pipeline)
         # Another trigger may fire several times for a window, and its handles must be read once.
         fires_once = records.is_bounded and records.windowing.triggerfn == DefaultTrigger()
         if fires_once and keeps_buckets_in_files(records.pipeline, folder is not None):
-            mixed = shuffle_in_files(records, shuffle.seed, str(folder), Sizes())
+            mixed = shuffle_in_files(
+                to_blocks(records, ANY_TIME), replace(job, shuffle_folder=folder)
+            )
         else:
-            warn_of_unused_folder(shuffle)
-            mixed = shuffle_in_runner(records, shuffle.seed, Sizes().largest_bucket)
-        return with_workarounds(self, mixed)
+            warn_of_unused_folder(job)
+            blocks = measured(to_keyed_blocks(records, ANY_TIME), job.sizes.largest_bucket)
+            mixed = scatter_and_permute(blocks, job.seed) | "DropKeys" >> beam.Values()
+        return with_workarounds(self, from_blocks(mixed))

@@ -6,22 +6,25 @@ from functools import partial
 import apache_beam as beam
 from typing_extensions import Unpack
 
-from beam_tfrecord._conversion.inputs import Input, TableInput, open_table
-from beam_tfrecord._conversion.job import Job, Shuffle, needs_regrouping
+from beam_tfrecord._conversion.inputs import Input, TableInput
+from beam_tfrecord._conversion.job import new_job
 from beam_tfrecord._conversion.options import ConversionOptions, JobOptions, TableOptions
 from beam_tfrecord._files.matching import Patterns
-from beam_tfrecord._files.staging import new_token
 from beam_tfrecord._options import defaults_of, lists_options, part_of, with_defaults
-from beam_tfrecord._output.naming import named_for_conversion, shard_count
+from beam_tfrecord._output.naming import data_set_names
 from beam_tfrecord._sources.formats import PARQUET, Finder, TableFinder, table_in
-from beam_tfrecord._sources.options import FormatOptions
+from beam_tfrecord._sources.options import FolderOptions, FormatOptions
 
 from ._beam.applying import with_workarounds
-from ._beam.convert import Conversion, Convert
-from ._beam.deferred import Deferred, PathOrProvider, unchanged
+from ._beam.convert import Convert
+from ._beam.deferred import Deferred, PathOrProvider
+from ._beam.readers import FileReader, check_output
+from ._beam.rounds import GraphJob
+
+_DEFAULTS = defaults_of(JobOptions) | defaults_of(FolderOptions)
 
 
-class _ToTFRecord(beam.PTransform):
+class _ToTFRecord(FileReader):
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
@@ -30,37 +33,26 @@ class _ToTFRecord(beam.PTransform):
         find: Finder,
         options: ConversionOptions,
     ) -> None:
-        super().__init__()
-        self._options, self._input, self._find = options, TableInput(options), find
-        Shuffle.of(options)  # Only to check its options now.
-        splits = tuple(options["splits"] or ())
-        naming = partial(named_for_conversion, options, new_token(), splits)
-        self._destination = Deferred(naming, output)
-        self._shards = shard_count(options)
-        if self._destination.is_known:  # The path may give the count, as `@N`.
-            self._shards = self._destination.get().base.names.count
-        self._pattern: Deferred[Patterns] = Deferred(unchanged, pattern)
+        super().__init__(pattern)
+        self._open_inputs = partial(_open, TableInput(options), find, self._pattern)
+        self._job = GraphJob.of(data_set_names, [output], options, new_job)
+        self._has_filters = options["filters"] is not None
         if validate and self._pattern.is_known:
             find(self._pattern.get())
 
     def display_data(self) -> dict[str, object]:
-        return {
-            "input": str(self._pattern),
-            "output": str(self._destination),
-            "shards": self._shards,
-            "shuffle": self._options["shuffle"],
-        }
+        return {"input": str(self._pattern), **self._job.display_data()}
+
+    def known_patterns(self) -> list[str]:
+        return []  # What follows it gets the paths of its output, and no rows of its input.
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        shuffle = Shuffle.of(self._options)
-        regroups = needs_regrouping(self._input.route, self._shards, shuffle is not None)
-        job = self._destination.then(partial(Job, shuffle=shuffle, regroups=regroups))
-        open_inputs = partial(_open, self._input, self._find, self._pattern)
+        pipeline = self.pipeline_of(begin)
+        job = self._job.applied_to(pipeline)
+        check_output(job)
         # Even shards are planned by the rows that pass the filter, which must be counted first.
-        counts_rows = bool(self._shards) and not shuffle and not regroups
-        surveys = self._options["filters"] is not None and counts_rows
-        conversion = Conversion(job, shuffle, self._shards, regroups, surveys)
-        paths = begin.pipeline | Convert(open_inputs, self._pattern, conversion)
+        surveys = self._has_filters and job.job.needs_exact_rows
+        paths = pipeline | Convert(self._open_inputs, self._pattern, job, surveys)
         return with_workarounds(self, paths)
 
 
@@ -82,7 +74,7 @@ class ParquetToTFRecord(_ToTFRecord):
       **options: What to keep, how to encode, split and shuffle it, and how to write it.
     """
 
-    @lists_options(defaults_of(JobOptions), takes_mapping=True)
+    @lists_options(_DEFAULTS, takes_mapping=True)
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
@@ -110,7 +102,7 @@ class TableToTFRecord(_ToTFRecord):
       **options: Those of `ParquetToTFRecord`, and those that say how to read the format.
     """
 
-    @lists_options(defaults_of(JobOptions) | defaults_of(FormatOptions), takes_mapping=True)
+    @lists_options(_DEFAULTS | defaults_of(FormatOptions), takes_mapping=True)
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
@@ -125,4 +117,4 @@ class TableToTFRecord(_ToTFRecord):
 
 
 def _open(table: TableInput, find: Finder, pattern: Deferred[Patterns]) -> list[Input]:
-    return open_table(table, find, pattern.get())
+    return [table.open(find(pattern.get()), pattern.get())]

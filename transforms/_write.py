@@ -1,31 +1,29 @@
 """Writes a collection of records to TFRecord files."""
 
-import logging
+from dataclasses import replace
 from functools import partial
 
 import apache_beam as beam
 from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
-from beam_tfrecord._conversion.job import Job
+from beam_tfrecord._conversion.job import Job, new_job
+from beam_tfrecord._conversion.options import JobOptions
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._files.staging import new_token
+from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
-from beam_tfrecord._output.destination import Destination
-from beam_tfrecord._output.naming import named_as_beam_does
+from beam_tfrecord._output.naming import beam_names
 from beam_tfrecord._output.options import OutputOptions, WriteOptions
 
 from ._beam.applying import with_workarounds
 from ._beam.blocks import to_keyed_blocks
 from ._beam.coders import BYTES_CODER, is_plain_bytes
-from ._beam.deferred import Deferred, PathOrProvider
+from ._beam.deferred import PathOrProvider
 from ._beam.gather import ANY_TIME
-from ._beam.rounds import for_each_run
-from ._beam.sink import write_and_publish
+from ._beam.readers import check_output
+from ._beam.rounds import GraphJob
+from ._beam.sink import in_global_window, write_and_publish
 from ._beam.streaming import write_windows
-from ._read import paths_read_for
-
-_LOG = logging.getLogger("beam_tfrecord")
 
 
 class WriteToTFRecord(beam.PTransform):
@@ -70,54 +68,33 @@ class WriteToTFRecord(beam.PTransform):
             raise OptionError(f"triggering_frequency must not be negative: {triggering_frequency}.")
         self._coder, self._frequency = coder, triggering_frequency
         given = {**options, "num_shards": num_shards, "compression_type": compression_type}
-        settings, token = with_defaults(OutputOptions, given), new_token()
-        naming = partial(named_as_beam_does, settings, token, shard_name_template)
-        self._destination = Deferred(naming, file_path_prefix, file_name_suffix)
-        if self._destination.is_known:
-            self._output = self._destination.get().base
-        else:  # A stand-in path lets the options be checked now, but for the codec's level.
-            self._output = named_as_beam_does(
-                {**settings, "compression_level": None}, token, shard_name_template, "output", ""
-            ).base
+        settings = with_defaults(JobOptions, with_defaults(OutputOptions, given))
+        naming = partial(beam_names, shard_name_template)
+        self._job = GraphJob.of(naming, [file_path_prefix, file_name_suffix], settings, _new_job)
 
     def display_data(self) -> dict[str, object]:
-        codec = self._output.compression.codec if self._destination.is_known else "by the path"
-        return {
-            "path": str(self._destination),
-            "shards": self._output.names.count,
-            "compression": codec,
-        }
+        shown, destination = self._job.display_data(), self._job.job.destination
+        codec = "by the path" if self._job.late else destination.compression.codec
+        return {"path": shown["output"], "shards": shown["shards"], "compression": codec}
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        records, destination, shards = elements, self._destination, self._output.names.count
-        job = destination.then(partial(Job, reads_input=False))
+        records, job = elements, self._job.applied_to(elements.pipeline)
         if not is_plain_bytes(self._coder):
             records = elements | "Encode" >> beam.Map(_encode, self._coder).with_output_types(bytes)
-        if not elements.is_bounded:
-            if self._output.if_exists == "error":
-                raise OptionError(
-                    'In streaming a retry rewrites its file, so if_exists cannot be "error".'
-                )
-            paths = write_windows(records, job, shards, self._frequency)
-            return with_workarounds(self, paths)
-        if destination.is_known:
-            destination.get().refuse_earlier_runs()
-            _warn_of_own_output(paths_read_for(elements), destination.get())
-        blocks = to_keyed_blocks(records, ANY_TIME)
-        if not blocks.windowing.is_default():
-            blocks |= "JoinWindows" >> beam.WindowInto(beam.window.GlobalWindows())
-        paths = write_and_publish(blocks, for_each_run(elements.pipeline, job), shards)
-        return with_workarounds(self, paths)
+        if elements.is_bounded:
+            check_output(job, elements)
+            blocks = in_global_window(to_keyed_blocks(records, ANY_TIME))
+            return with_workarounds(self, write_and_publish(blocks, job))
+        if not job.job.destination.may_replace:
+            raise OptionError(
+                'In streaming a retry finds its own file, so if_exists cannot be "error".'
+            )
+        return with_workarounds(self, write_windows(records, job, self._frequency))
 
 
-def _warn_of_own_output(read: list[str], destination: Destination) -> None:
-    """It is no error, since a pipeline may merge new records into its earlier output on purpose."""
-    if 0 < len(own := destination.shards_among(read)) < len(read):
-        _LOG.warning(
-            "%s is an earlier output, and among the inputs, so records may come twice. "
-            "Write to another folder.",
-            own[0],
-        )
+def _new_job(names: ShardNames, options: JobOptions) -> Job:
+    # As in Beam, a bundle's file may be of any size.
+    return replace(new_job(names, options, reads_input=False), rolls_over=False)
 
 
 @no_annotations

@@ -107,3 +107,12 @@ def wrap(plain: pa.Array, data_type: pa.DataType) -> pa.Array:
     encoded = plain.dictionary_encode()
     indices = encoded.indices.cast(data_type.index_type)
     return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, ordered=data_type.ordered)
+
+
+def unwrapped(array: pa.Array) -> pa.Array:
+    """Returns the plain values of a dictionary, run-end encoded or extension array."""
+    if isinstance(array, pa.ExtensionArray):
+        return array.storage
+    if pa.types.is_dictionary(array.type):
+        return array.dictionary_decode()
+    return pc.run_end_decode(array)

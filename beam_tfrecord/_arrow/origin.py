@@ -9,20 +9,24 @@ import pyarrow as pa
 
 from beam_tfrecord._errors import DataError, RowError
 
-from .arrays import Mask
+from .arrays import Mask, take_rows
 from .records import Records
+
+UNKNOWN_ROW = -1
 
 
 @dataclass(frozen=True)
 class Origin:
     """The file and the rows that a batch was read from."""
 
-    path: str
-    first_row: int
+    path: str  # empty for a batch that a user's step has made
+    first_row: int  # UNKNOWN_ROW after damage, which covers an unknown number of records
     kept: Mask | None = None  # which rows, from `first_row` on, passed a filter
 
     def file_row(self, row: int) -> int:
         """Returns the number that a row of the batch has in the file."""
+        if self.first_row == UNKNOWN_ROW:
+            return UNKNOWN_ROW
         return self.first_row + (row if self.kept is None else int(np.flatnonzero(self.kept)[row]))
 
     def keeping(self, rows: Mask) -> "Origin":
@@ -59,14 +63,23 @@ class Batch:
         origin = self.origin.from_row(rows.start) if self.origin and rows.start else self.origin
         return replace(self, data=self.data[rows], origin=origin)
 
+    def keeping(self, rows: Mask) -> "Batch":
+        """Returns some of the rows, with their origin adjusted to match."""
+        origin = self.origin and self.origin.keeping(rows)
+        return replace(self, data=take_rows(self.data, np.flatnonzero(rows)), origin=origin)
+
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
         """Adds the file's path and row number to a DataError that the block raises."""
         try:
             yield
         except DataError as error:
-            if self.origin is None:
-                raise
-            if isinstance(error, RowError):
-                raise error.moved(self.origin.file_row(error.row), self.origin.path) from None
-            raise DataError(f"{self.origin.path}: {error}") from None
+            origin = self.origin
+            if origin and isinstance(error, RowError):
+                # A bare "row 7" would be taken for the row of some file.
+                unit = error.unit if origin.path else "the batch's row"
+                row = origin.file_row(error.row)
+                raise RowError(error.reason, row, error.subject, unit, origin.path) from None
+            if origin and origin.path:
+                raise DataError(f"{origin.path}: {error}") from None
+            raise

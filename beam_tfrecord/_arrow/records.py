@@ -5,7 +5,7 @@ counts those bytes too.
 """
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ FRAMING_BYTES = 16
 # protobuf parses nothing larger. Writers enforce this limit, and readers use it by default.
 MAX_RECORD_BYTES = 2**31 - 1
 
+_LENGTH = np.dtype("<u4")
 _EXPECTED = "Records must be bytes, in a list or an Arrow binary array"
 
 
@@ -115,6 +116,21 @@ def framed(records: Records) -> memoryview:
     return target
 
 
+def pack(records: Records) -> tuple[memoryview, memoryview]:
+    """Returns the records' lengths, as uint32, and their bytes. `unpack` takes the two joined.
+
+    Unlike framed records, these can be used where they were read to, with no copy.
+    """
+    offsets, data = byte_strings(records)
+    lengths = np.diff(offsets).astype(_LENGTH)
+    return lengths.data.cast("B"), memoryview(data).cast("B")[offsets[0] : offsets[-1]]
+
+
+def unpack(packed: bytes | memoryview, count: int) -> Records:
+    lengths = np.frombuffer(packed, _LENGTH, count)
+    return from_byte_strings(offsets_of(lengths), memoryview(packed)[lengths.nbytes :])
+
+
 def count_within(records: Records, limit: int) -> int:
     """Returns how many of the first records fit in `limit` framed bytes."""
     if framed_bytes(records) <= limit:
@@ -137,22 +153,25 @@ def bounded(records: Records, limit: int = BATCH_BYTES) -> Iterator[Records]:
 
 def gather(batches: Sequence[Records], picks: Indices) -> Records:
     """Returns the records of these numbers, which count through all the batches."""
+    return gatherer(batches)(picks)
+
+
+def gatherer(batches: Sequence[Records]) -> Callable[[Indices], Records]:
+    """Returns `gather` for these batches, which is quicker to call many times."""
     buffers = list(map(byte_strings, batches))
-    return from_byte_strings(
+    return lambda picks: from_byte_strings(
         *gathering.gather(buffers, np.ascontiguousarray(picks, np.int64), allocate)
     )
 
 
 def partition(batches: Sequence[Records], groups: Indices, count: int) -> list[Records]:
     """Returns the records of each of `count` groups, in their order, given each one's group."""
-    ordered, starts = sorted_by_group(batches, groups, count)
-    return [ordered[start:end] for start, end in pairwise(starts.tolist())]
+    ordered = gather(batches, order_by_group(groups))
+    starts = offsets_of(np.bincount(groups, minlength=count)).tolist()
+    return [ordered[start:end] for start, end in pairwise(starts)]
 
 
-def sorted_by_group(
-    batches: Sequence[Records], groups: Indices, count: int
-) -> tuple[Records, Indices]:
-    """Returns the same in one array, and where each group starts and the last ends."""
-    narrow = groups.astype(np.min_scalar_type(count))  # NumPy sorts small integers by radix.
-    ordered = gather(batches, np.argsort(narrow, kind="stable"))
-    return ordered, offsets_of(np.bincount(groups, minlength=count))
+def order_by_group(groups: Indices) -> Indices:
+    """Returns the order that sorts items by group, and keeps their order within each."""
+    narrow = groups.astype(np.min_scalar_type(groups.max(initial=0)))  # These sort by radix.
+    return np.argsort(narrow, kind="stable")

@@ -1,13 +1,18 @@
 """Converts a schema, in any of the ways that users spell one, to an Arrow schema."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import OptionError
+
+from . import compat
+from .types import is_bytes, item_type, wrapped_type
+from .widening import common_type
 
 # The metadata of a BYTES field, whose values BigQuery's JSON and CSV hold as base64.
 BASE64_TEXT = {b"beam_tfrecord:text": b"base64"}
@@ -48,6 +53,55 @@ def as_arrow_schema(schema: Any) -> pa.Schema:
             '"id:INTEGER,name:STRING".'
         )
     return pa.schema(_fields(fields))
+
+
+def suggested_schema(first: pa.Schema, second: pa.Schema, real_floats: Collection[str]) -> str:
+    """Returns Python source for the schema that the rows of both are likeliest to fit.
+
+    A float column that is not among `real_floats` is taken for what pandas makes of integers.
+    """
+
+    def rank(name: str, data_type: pa.DataType) -> int:
+        while (item := item_type(data_type)) is not None:
+            data_type = item
+        if pa.types.is_floating(data_type):
+            return 3 if name in real_floats else 1
+        return 0 if is_bytes(data_type) else 2 + pa.types.is_timestamp(data_type)
+
+    types: dict[str, pa.DataType] = {}
+    for field in (*first, *second):
+        pair = types.get(field.name, field.type), field.type
+        types[field.name] = common_type(*pair) or max(pair, key=partial(rank, field.name))
+    return _as_python(types)
+
+
+def _as_python(types: Mapping[str, pa.DataType]) -> str:
+    return "{" + ", ".join(f"{name!r}: {_source(own)}" for name, own in types.items()) + "}"
+
+
+def _source(data_type: pa.DataType) -> str:
+    if (inner := wrapped_type(data_type)) is not None:
+        return _source(inner)
+    if pa.types.is_map(data_type):
+        return f"pa.map_({_source(data_type.key_type)}, {_source(data_type.item_type)})"
+    if (item := item_type(data_type)) is not None:
+        return f"pa.list_({_source(item)})"
+    if pa.types.is_struct(data_type):
+        return f"pa.struct({_as_python({field.name: field.type for field in data_type})})"
+    if pa.types.is_decimal(data_type):
+        return f"pa.{data_type}"
+    if pa.types.is_timestamp(data_type) and data_type.tz:
+        return f"pa.timestamp({data_type.unit!r}, {data_type.tz!r})"
+    if is_bytes(data_type):
+        return "pa.string()" if compat.is_text(data_type) else "pa.binary()"
+    if pa.types.is_floating(data_type):
+        return f"pa.float{data_type.bit_width}()"
+    name, _, unit = str(data_type).rstrip("]").partition("[")
+    return (
+        f"pa.{name}({unit!r})"
+        if unit and "date" not in name
+        else f"pa.{name}{'_' * (name == 'bool')}()"
+    )
 
 
 def _is_type(item: object) -> bool:

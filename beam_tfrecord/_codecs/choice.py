@@ -20,6 +20,7 @@ HEAD_BYTES = 1 << 12
 
 _LOG = logging.getLogger("beam_tfrecord")
 _SHARDS = r"(?:@0*[1-9][0-9]*|-[0-9]+-of-[0-9]+)"
+_MAX_DEFAULT_THREADS = 8
 _SUFFIX = re.compile(rf"(?P<suffix>\.[A-Za-z0-9]+)?(?P<shards>{_SHARDS})?$")
 _BY_SUFFIX = {suffix: codec for codec in CODECS.values() for suffix in codec.suffixes}
 _BY_NAME = {
@@ -41,6 +42,14 @@ _FOREIGN_MAGICS = {
     b"version https://git-lfs": "a Git LFS pointer",
 }
 _FOREIGN_SUFFIXES = {".lz4": "LZ4", ".lzo": "LZO", ".lzo_deflate": "LZO", ".br": "Brotli"}
+# The suffixes of other formats, whose readers would be given a file that has one.
+_OTHER_FORMATS = {
+    *(".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".orc", ".avro"),
+    *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".sqlite", ".duckdb", ".lance"),
+    *(".array_record", ".arrayrecord", ".bag", ".bagz", ".riegeli", ".mds", ".lmdb"),
+    *(".npy", ".npz", ".h5", ".hdf5", ".safetensors", ".pkl", ".pickle", ".pt"),
+    *(".tar", ".tgz", ".zip", ".7z"),
+}
 
 
 def codec_for_path(path: str | os.PathLike[str], default: str = "none") -> str:
@@ -122,6 +131,10 @@ class Compression:
     level: int
     threads: int | None  # None: decided on the machine that writes
 
+    @property
+    def threads_here(self) -> int:
+        return self.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
+
     @classmethod
     def for_path(
         cls,
@@ -138,8 +151,10 @@ class Compression:
                 f"{path}: the name says {by_suffix.name}, but compression_type says {asked.name}.\n"
                 "Change one of them."
             )
+        if asked is None:
+            _refuse_other_formats(path)
         codec = asked or CODECS[codec_for_path(path, default)]
-        if codec is NONE and _misleads(suffix := path[slice(*_suffix_span(path))]):
+        if not asked and codec is NONE and _misleads(suffix := path[slice(*_suffix_span(path))]):
             _LOG.warning("%s: %s names no codec, so this is uncompressed TFRecord.", path, suffix)
         check_count("compression_threads", threads)
         if level is not None and not codec.levels:
@@ -155,6 +170,16 @@ class Compression:
                 f"not {level!r}."
             )
         return cls(codec.name, codec.default_level if level is None else int(level), threads)
+
+
+def _refuse_other_formats(path: str) -> None:
+    name = path[: _suffix_span(path)[0]] if _codec_of_suffix(path) else path
+    suffix = os.path.splitext(re.sub(f"{_SHARDS}$", "", name))[1]
+    if suffix.lower() in _OTHER_FORMATS or suffix.lower() in _FOREIGN_SUFFIXES:
+        raise OptionError(
+            f"{path}: {suffix} names another format or codec, but the file would be TFRecord.\n"
+            "End the name in .tfrecord, or in a codec's suffix, as in .tfrecord.gz."
+        )
 
 
 def _misleads(suffix: str) -> bool:

@@ -1,59 +1,78 @@
-"""An input of a job is a source, and the route that its batches take to the outputs."""
+"""An input of a job is a source, and the route that its batches take to the shards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import TypeAlias
 
 import pyarrow as pa
 
 from beam_tfrecord._checks import suggest
-from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.contents import described_schema
+from beam_tfrecord._errors import DataError, OptionError
+from beam_tfrecord._example.contents import described_schema, merged_description
 from beam_tfrecord._example.leaves import Leaf, column_paths, leaves_of
 from beam_tfrecord._example.list_marks import check_marks_agree, with_marked_lists
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
-from beam_tfrecord._files.matching import Match, Patterns
+from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import part_of
 from beam_tfrecord._output.naming import partition_columns
-from beam_tfrecord._sources.formats import Finder
 from beam_tfrecord._sources.partitions import given_types
 from beam_tfrecord._sources.row_filter import as_filter, filtered_columns
 from beam_tfrecord._sources.schema_checks import FileSchemas, check_encodable
 from beam_tfrecord._sources.source import Source
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
-from beam_tfrecord._sources.tfrecord import TFRecordSource
-from beam_tfrecord._tfrecord.reader import Reader
 
 from .options import ConversionOptions
 from .partition_keys import check_partition_type
-from .routes import Route, Splits, TableRoute
+from .routes import Route, Splits, TableRoute, owned_partitions
+from .summary import Summary
 
 
 @dataclass(frozen=True)
 class Input:
-    """A job may have several inputs, as long as no two of them write to the same output."""
+    """A job may have several inputs, as long as no two of them write to the same split."""
 
     source: Source
     route: Route
-    description: pa.Schema | None = None  # of its records, with their `Encoding`, for a manifest
+    description: pa.Schema | None = None  # of its records, with their `Encoding`
+    patterns: Patterns = ()  # what a later run would match its files by
+
+    @property
+    def paths(self) -> list[str]:
+        return list(dict.fromkeys(part.path for part in self.source.parts))
 
 
-def record_input(reader: Reader, route: Route, files: Sequence[Match]) -> Input:
-    return Input(TFRecordSource.open(files, reader), route)
+OpenInputs: TypeAlias = Callable[[], Sequence[Input]]
 
 
-def open_table(table_input: "TableInput", find: Finder, patterns: Patterns) -> list[Input]:
-    return [table_input.open(find(patterns))]
+def summary_of(inputs: Sequence[Input]) -> Summary:
+    """Returns what is known of the inputs' records before any is read."""
+    descriptions = [item.description for item in inputs if item.description is not None]
+    try:
+        return Summary(
+            description=reduce(merged_description, descriptions) if descriptions else None
+        )
+    except DataError as error:
+        raise DataError(
+            f"One manifest cannot describe all the inputs: {error}.\n"
+            "Give them one type (cast), or write no manifest."
+        ) from None
 
 
 class TableInput:
-    """Checks a table conversion's options now, and opens its files when they are known."""
+    """Checks the options for a table now, and makes its route once its schema is known.
 
-    def __init__(self, options: ConversionOptions, splits: Splits | None = None) -> None:
+    With `describes`, or for a manifest, it also works out the schema of the records.
+    """
+
+    def __init__(
+        self, options: ConversionOptions, splits: Splits | None = None, describes: bool = False
+    ) -> None:
         mapping = ColumnMapping.of(part_of(MappingOptions, options), options["sequence_columns"])
         splits, partition_by = splits or Splits.of(options), partition_columns(options)
-        has_manifest = bool(options["manifest"] or partition_by)
-        self.route = TableRoute(mapping, splits, partition_by, has_manifest)
+        describes = bool(describes or options["manifest"] or partition_by)
+        self.route = TableRoute(mapping, splits, partition_by, describes, owned_partitions(options))
         key = splits.splitter.key if splits.splitter else ()
         tested = [name for condition in splits.conditions.values() for name in condition.names]
         self.reader = TableReader(
@@ -65,35 +84,55 @@ class TableInput:
             [*partition_by, *key, *tested, *(name.replace("/", ".") for name in tested)],
         )
 
-    def open(self, table: Table) -> Input:
-        route, leaves = self.route, []
-        mapping = replace(route.mapping, exclude=(*route.mapping.exclude, *route.partition_by))
+    def open(self, table: Table, patterns: Patterns = ()) -> Input:
+        leaves = []
 
         def check(stored: FileSchemas) -> None:
             schemas = {path: self.as_encoded(schema) for path, schema in stored.items()}
-            _check_partition_names(route.partition_by, schemas)
-            check_marks_agree(schemas, mapping)
-            leaves.extend(check_encodable(schemas, with_marked_lists(mapping, *schemas.values())))
+            mapping = self.mapping_for(*schemas.values())
+            check_marks_agree(schemas, replace(self.route.mapping, exclude=mapping.exclude))
+            leaves.extend(check_encodable(schemas, mapping))
 
         source = self.reader.open(table, check)
-        schema = self.as_encoded(source.schema)
-        mapping = with_marked_lists(mapping, schema)
+        route, description = self.route_for(self.as_encoded(source.schema), leaves, source.selected)
+        # A table that has a log is read by that, whatever else lies in its folder.
+        return Input(source, route, description, () if table.schema is not None else patterns)
+
+    def mapping_for(self, *schemas: pa.Schema) -> ColumnMapping:
+        """Returns the mapping for rows of these schemas, which must have the partition columns."""
+        mapping, partition_by = self.route.mapping, self.route.partition_by
+        known = dict.fromkeys(name for schema in schemas for name in schema.names)
+        for name in partition_by:
+            if name not in known:
+                raise OptionError(
+                    f'partition_by names "{name}", which is not a column. {suggest(name, known)}'
+                )
+        mapping = replace(mapping, exclude=(*mapping.exclude, *partition_by))
+        return with_marked_lists(mapping, *schemas)
+
+    def route_for(
+        self, schema: pa.Schema, leaves: list[Leaf], selected: Sequence[str]
+    ) -> tuple[TableRoute, pa.Schema | None]:
+        """Returns the route for batches of the `selected` columns, and the records' schema."""
+        route, mapping = self.route, self.mapping_for(schema)
         for name in route.partition_by:
             check_partition_type(schema.field(name))
         if mapping.exclude and not leaves:
             raise OptionError("No column is left for the records. Keep at least one.")
-        for condition in route.splits.conditions.values():
-            filtered_columns(condition, schema)
-        unread = {*mapping.exclude}.difference(source.selected)
-        owned = [column for column in schema if column.name not in source.selected]
+        for condition in (*route.splits.conditions.values(), route.owned and route.owned.condition):
+            if condition:
+                filtered_columns(condition, schema)
+        read = set(selected)
+        unread = {*mapping.exclude} - read
+        owners = [column for column in schema if column.name not in read]
         paths = [
-            path for path in column_paths(owned) if path in unread or path.split("/")[0] in unread
+            path for path in column_paths(owners) if path in unread or path.split("/")[0] in unread
         ]
         route = replace(route, mapping=mapping, unread=tuple(paths))
         description = None
         if route.tracks_features:
             description = described_schema(schema, mapping, leaves, route.partition_by)
-        return Input(source, self.with_split_key(route, schema, leaves), description)
+        return self.with_split_key(route, schema, leaves), description
 
     def as_encoded(self, schema: pa.Schema) -> pa.Schema:
         """Returns a schema as the route sees it."""
@@ -114,12 +153,3 @@ class TableInput:
             route, leaves = replace(route, key_mapping=mapping), leaves_of(schema, mapping)
         splitter.check_key(leaves)
         return route
-
-
-def _check_partition_names(names: Sequence[str], schemas: FileSchemas) -> None:
-    known = dict.fromkeys(name for schema in schemas.values() for name in schema.names)
-    for name in names:
-        if name not in known:
-            raise OptionError(
-                f'partition_by names "{name}", which is not a column. {suggest(name, known)}'
-            )

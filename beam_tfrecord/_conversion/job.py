@@ -1,20 +1,29 @@
-"""What all the tasks of one conversion share."""
+"""What all the tasks of one job share, and the one function that puts a job together."""
 
+import hashlib
 import os
+import secrets
+import socket
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from beam_tfrecord._checks import check_count
+from beam_tfrecord._counting import Count, count_nothing
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._example.split import check_split_names
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import Staging, new_token
 from beam_tfrecord._output.destination import Destination
+from beam_tfrecord._output.naming import destination_named
+from beam_tfrecord._supervisor import Supervisor
 
-from .options import ShuffleOptions
-from .routes import Route, TableRoute
-from .shuffle import seed_or_random
-from .spill import SpillFolder
-from .supervisor import Supervisor
+from .options import JobOptions
+from .routes import Splits, owned_partitions
+from .summary import Summary
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,7 @@ class Sizes:
 
     shard: int = 256 << 20  # what one task writes, unless the user asks for larger files
     bucket: int = 64 << 20  # the target size of a bucket, and what a task scatters at a time
-    most_buckets: int = 256  # in one round of scattering; more would make the ranges tiny
+    most_buckets: int = 256  # in one round of scattering; more would make the runs tiny
     most_scatter_tasks: int = 1024  # reading a bucket opens a file of each
     survey: int = 16 << 20  # what one task surveys; of TFRecord files, in bytes as stored
     least_piece: int = 256 << 10  # a smaller one compresses badly, so it is merged with others
@@ -39,82 +48,69 @@ class Sizes:
         return 2 * self.bucket
 
     def bucket_count(self, size: int) -> int:
-        return min(size // self.bucket + 1, self.most_buckets)
+        return 1 if size <= self.largest_bucket else min(size // self.bucket + 1, self.most_buckets)
 
 
-@dataclass(frozen=True)
-class Shuffle:
-    seed: int
-    folder: str | None = None  # the user's choice
-
-    @classmethod
-    def checked(cls, seed: int | None, folder: str | os.PathLike[str] | None) -> "Shuffle":
-        """Checks a user's seed and folder. Without a seed it draws one."""
-        check_count("seed", seed, least=0)
-        if not isinstance(folder, str | os.PathLike | None) or folder == "":
-            raise OptionError(f"shuffle_folder must be the path of a folder, not {folder!r}.")
-        return cls(
-            seed_or_random(seed),
-            None if folder is None else storage.as_path(folder).rstrip("/") + "/",
-        )
-
-    @classmethod
-    def of(cls, options: ShuffleOptions) -> "Shuffle | None":
-        """Checks the options, and returns the shuffle that they ask for, if any."""
-        shuffle = cls.checked(options["seed"], options["shuffle_folder"])
-        if options["shuffle"]:
-            return shuffle
-        if options["seed"] is not None:
-            raise OptionError("A seed has no effect without shuffle=True (--shuffle).")
-        if shuffle.folder is not None:
-            raise OptionError("A shuffle folder has no effect without shuffle=True (--shuffle).")
-        return None
+SIZES = Sizes()  # those of every new job
 
 
-@dataclass(frozen=True)
-class Spilling:
-    """What reading a shuffle's buckets back needs, as it may have to scatter them again."""
+class Sorting(Enum):
+    """What the buckets of some runs are."""
 
-    folder: Staging
-    sizes: Sizes = field(default_factory=Sizes)
-    supervisor: Supervisor = field(default_factory=Supervisor)
-
-
-def needs_regrouping(route: Route, shards: int, shuffles: bool) -> bool:
-    if not isinstance(route, TableRoute):
-        return False
-    return bool(route.partition_by or (route.splits.conditions and shards and not shuffles))
+    IN_ORDER = auto()  # A key has one bucket, whose runs are in the input's order.
+    BY_SHARD = auto()  # Each bucket is one shard, which several tasks have shared.
+    SCATTERED = auto()  # The buckets are a shuffle's, and each must be permuted.
 
 
 @dataclass(frozen=True)
 class Job:
     destination: Destination
-    shuffle: Shuffle | None = None
-    sizes: Sizes = field(default_factory=Sizes)
-    supervisor: Supervisor = field(default_factory=Supervisor)
-    reads_input: bool = True  # False for a sink, which a runner hands its records, if any
-    is_local: bool = True  # whether every worker runs on this machine
-    # Whether several tasks may share a large shard, as pieces that a last round joins. On one
+    sizes: Sizes
+    # How the first tasks sort their records into runs, of which a later round makes the shards.
+    # With None they write the shards themselves.
+    sorting: Sorting | None
+    shuffles: bool
+    seed: int  # drawn before the job starts, so that a task which runs again does the same again
+    shuffle_folder: str | None  # the user's choice
+    reads_input: bool  # False for a sink, which a runner hands its records, if any
+    rolls_over: bool = True  # whether a file ends at `largest_shard`, if the user sets no limit
+    # If every worker runs on this machine, what stands for the process that starts the job.
+    launcher_tag: str = field(default_factory=lambda: f"{_machine_tag()}-{os.getpid()}")
+    # Whether several tasks may share a large shard, as runs that one more round joins. On one
     # machine they need not: a task's threads use the cores, and joining would copy the output.
-    joins_pieces: bool = False
-    # Whether tasks stash their records by key, and a last round makes the shards. That is for
-    # outputs which are too many to keep open, or whose rows lie unevenly in the input.
-    regroups: bool = False
+    shares_shards: bool = False
+    known: Summary = field(default_factory=Summary)  # what a sink's schema says of its records
+    supervisor: Supervisor = field(default_factory=Supervisor)
+    counter: Count = count_nothing  # the runner's
+
+    def on_remote_workers(self) -> "Job":
+        """Returns the job as it runs on workers that may be on other machines."""
+        destination = self.destination
+        could_share = self.sorting is not Sorting.IN_ORDER and not destination.partition_by
+        shares = could_share and bool(destination.names.count)
+        return replace(self, launcher_tag="", shares_shards=shares)
 
     def for_another_run(self) -> "Job":
         """Returns the job with temporary folders, and a `U` in its names, of its own."""
-        destination = replace(self.destination, base=self.destination.base.with_token(new_token()))
+        destination = self.destination.with_token(new_token())
         return replace(self, destination=destination, supervisor=Supervisor())
+
+    def count(self, name: str, amount: int) -> None:
+        """Reports a task's progress, and ends the task if the job has been stopped."""
+        self.supervisor.raise_if_stopped()
+        self.supervisor.count(name, amount)
+        self.counter(name, amount)
+
+    @property
+    def gathering_rounds(self) -> int:
+        """The number of rounds that turn runs into shards."""
+        return (self.sorting is not None) + self.shares_shards
 
     @property
     def needs_exact_rows(self) -> bool:
-        """Whether even shards must be planned from the input, and not from a shuffle's buckets."""
-        return bool(self.destination.base.names.count) and not self.shuffle and not self.regroups
-
-    @property
-    def rewrites_groups(self) -> bool:
-        """Whether regrouping needs the records themselves, and cannot copy compressed pieces."""
-        return bool(self.shuffle or self.destination.base.max_bytes)
+        """Whether even shards must be planned from the input, and not from runs."""
+        is_cut = self.destination.names.count > 1 or self.shares_shards
+        return is_cut and self.sorting is None
 
     @property
     def limited_destination(self) -> Destination:
@@ -122,35 +118,95 @@ class Job:
 
         Tasks are planned by estimates, and one row group may be huge.
         """
-        base = self.destination.base
-        if base.names.count or base.max_records or base.max_bytes:
-            return self.destination
-        return replace(self.destination, base=replace(base, max_bytes=self.sizes.largest_shard))
+        own = self.destination
+        if own.names.count or own.max_records or own.max_bytes or not self.rolls_over:
+            return own
+        return replace(own, max_bytes=self.sizes.largest_shard)
 
     @property
-    def spill_folder(self) -> SpillFolder:
-        output, shuffle = self.destination.staged[0], self.shuffle
-        parent = storage.split(output.names.prefix)[0]
-        if shuffle and shuffle.folder:
-            parent = shuffle.folder
-        elif self.is_local and storage.is_remote(parent):
+    def _spill_prefix(self) -> str:
+        """The start of the spill folder's path, which every job for this output shares."""
+        parent = self.shuffle_folder or self.destination.root
+        if not self.shuffle_folder and self.launcher_tag and storage.is_remote(parent):
             parent = os.path.join(tempfile.gettempdir(), "")
-        return SpillFolder.of(output, parent)
+        output = _digest(storage.absolute(self.destination.names.unsharded))
+        return Staging.beside(parent, f"shuffle-{output}-").folder[:-1]
 
     @property
-    def spilling(self) -> Spilling:
-        return Spilling(self.spill_folder.staging, self.sizes, self.supervisor)
+    def spill_folder(self) -> Staging:
+        """The folder of a shuffle's runs."""
+        return Staging(f"{self._spill_prefix}{self.launcher_tag}-{self.destination.token}/")
 
     @property
-    def temporary_folders(self) -> list[str]:
-        stagings = [output.staging for output in self.destination.staged]
-        if self.shuffle:
-            stagings.append(self.spill_folder.staging)
-        return sorted({staging.folder for staging in stagings})
+    def temporary_folders(self) -> list[Staging]:
+        return [*self.destination.stagings, *[self.spill_folder] * self.shuffles]
 
-    def discard_temporary_files(self) -> None:
-        """Cleans up after a failure, once this process's tasks have stopped."""
-        self.supervisor.stop_tasks()
-        self.destination.discard_staging()
-        if self.shuffle:
-            self.spill_folder.staging.discard()
+    def discard_dead_spills(self) -> None:
+        """Deletes what killed shuffles to this output left, which might fill the disk.
+
+        Other jobs may be running. Only one that this machine started can be known to be dead.
+        """
+        prefix = f"{self._spill_prefix}{_machine_tag()}-"
+        for folder in {storage.split(file.path)[0] for file in storage.list_files(prefix)}:
+            with suppress(PermissionError, ValueError):  # It is another user's, or not ours.
+                try:
+                    os.kill(int(folder[len(prefix) :].partition("-")[0]), 0)  # Sends no signal.
+                except ProcessLookupError:
+                    storage.delete_folder(folder)
+
+
+def new_job(
+    names: ShardNames,
+    options: JobOptions,
+    *,
+    reads_input: bool = True,
+    folders: Sequence[str] = (),
+    only_split: str | None = None,
+) -> Job:
+    """Checks the options, and returns the job that writes shards of these names.
+
+    `folders` replace the splits' own names. `only_split` is the one split that the job owns.
+    """
+    destination, splits = destination_named(names, options), Splits.of(options)
+    if only_split is not None:
+        check_split_names({only_split: 1})
+        if options["splits"] is not None:
+            raise OptionError("split names one split, and splits several. Give one of the two.")
+        folders = [only_split]
+    destination = replace(
+        destination,
+        splits=tuple(folders) or splits.names,
+        owns_other_splits=only_split is None,
+        replace_where=owned_partitions(options),
+    )
+    seed, folder = options["seed"], options["shuffle_folder"]
+    check_count("seed", seed, least=0)
+    if not isinstance(folder, str | os.PathLike | None) or folder == "":
+        raise OptionError(f"shuffle_folder must be the path of a folder, not {folder!r}.")
+    if not options["shuffle"] and (seed is not None or folder is not None):
+        what = "A shuffle folder" if seed is None else "A seed"
+        raise OptionError(f"{what} has no effect without shuffle=True (--shuffle).")
+    # Even shards cannot be planned if the rows come from a runner, or lie unevenly in the input.
+    is_unplanned = destination.names.count and (splits.conditions or not reads_input)
+    sorting = Sorting.IN_ORDER if destination.partition_by or is_unplanned else None
+    return Job(
+        destination,
+        SIZES,
+        Sorting.SCATTERED if options["shuffle"] else sorting,
+        bool(options["shuffle"]),
+        secrets.randbits(64) if seed is None else int(seed),
+        None if folder is None else storage.as_path(folder).rstrip("/") + "/",
+        reads_input,
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]
+
+
+def _machine_tag() -> str:
+    """Returns text that only processes which can see each other's ids share."""
+    container = ""
+    with suppress(OSError):
+        container = os.readlink("/proc/self/ns/pid")
+    return _digest(socket.gethostname() + container)

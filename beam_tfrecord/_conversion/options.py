@@ -1,24 +1,28 @@
-"""The options of a conversion, for `ParquetToTFRecord`, the command and the ExampleGen."""
+"""The options of a conversion, for the transforms, `convert`, the command and the ExampleGen."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, TypedDict
 
 from beam_tfrecord._example.mapping import MappingOptions
-from beam_tfrecord._options import Default
+from beam_tfrecord._options import Default, Flag
 from beam_tfrecord._output.options import DataSetOptions
-from beam_tfrecord._sources.options import FolderOptions, FormatOptions
+from beam_tfrecord._sources.options import DamageOptions, FolderOptions, FormatOptions
 from beam_tfrecord._sources.row_filter import Filters
 
 
 class ShuffleOptions(TypedDict, total=False):
     """The keywords that say whether and how a conversion mixes its rows."""
 
-    shuffle: Annotated[bool, Default(False)]
+    shuffle: Annotated[bool, Default(False), Flag("mix the rows, by way of temporary files")]
     """Whether to mix the rows of each split uniformly. If not, they stay in input order."""
-    seed: Annotated[int | None, Default(None)]
+    seed: Annotated[int | None, Default(None), Flag("makes the shuffle's order repeatable", "N")]
     """Makes the shuffle's order repeatable."""
-    shuffle_folder: Annotated[str | os.PathLike[str] | None, Default(None)]
+    shuffle_folder: Annotated[
+        str | os.PathLike[str] | None,
+        Default(None),
+        Flag("for the shuffle's files (default: beside OUTPUT)", "FOLDER"),
+    ]
     """Where a shuffle keeps the uncompressed records meanwhile. By default that is beside the
     output or, if a local run writes to an object store, in the temporary folder."""
 
@@ -26,25 +30,51 @@ class ShuffleOptions(TypedDict, total=False):
 class RowOptions(TypedDict, total=False):
     """The keywords that say which rows a conversion keeps, and which split each goes to."""
 
-    filters: Annotated[Filters, Default(None)]
+    filters: Annotated[
+        Filters,
+        Default(None),
+        Flag(
+            "keep only such rows: \"day >= '2026-03-05' and fare > 0\"", "CONDITION", ("--filter",)
+        ),
+    ]
     """Which rows to keep: a condition such as `"fare > 0 and day >= '2026-03-05'"`, a pyarrow
     expression, or a list such as `[("fare", ">", 0)]`."""
-    sequence_columns: Annotated[Sequence[str] | None, Default(None)]
+    sequence_columns: Annotated[
+        Sequence[str] | None,
+        Default(None),
+        Flag("write SequenceExamples with these feature lists", "A,B"),
+    ]
     """List columns to write as feature lists, which makes the records tf.SequenceExamples."""
-    splits: Annotated[Mapping[str, int] | Mapping[str, str] | None, Default(None)]
+    splits: Annotated[
+        Mapping[str, int] | Mapping[str, str] | None,
+        Default(None),
+        Flag("write each split to a folder of its own", "train=8,eval=2", ("--split",)),
+    ]
     """Each split's name with its weight, as for `SplitExamples`, or with its condition: a row
     goes to the first that it meets. Each split gets a folder: `o/train/`."""
-    split_key: Annotated[str | Sequence[str] | None, Default(None)]
+    split_key: Annotated[
+        str | Sequence[str] | None,
+        Default(None),
+        Flag("split by these columns, not by the whole record", "A,B"),
+    ]
     """The feature or column to split by, or several. By default the record's bytes decide."""
 
 
-class JobOptions(RowOptions, FolderOptions, ShuffleOptions, DataSetOptions, total=False):
-    """Every keyword of a conversion apart from the mapping's."""
+class JobOptions(RowOptions, ShuffleOptions, DataSetOptions, total=False):
+    """The keywords of every job, apart from the mapping's."""
 
 
-class ConversionOptions(JobOptions, MappingOptions, total=False):
+class SinkOptions(JobOptions, MappingOptions, total=False):
+    """Every keyword of a job that is handed its rows."""
+
+
+class ConversionOptions(SinkOptions, FolderOptions, total=False):
     """Every keyword of a conversion from Parquet."""
 
 
 class TableOptions(ConversionOptions, FormatOptions, total=False):
     """Every keyword of a conversion from any table."""
+
+
+class ConvertOptions(TableOptions, DamageOptions, total=False):
+    """Every keyword of a conversion from any input."""

@@ -1,6 +1,7 @@
 """Names the folders that rows go to under `partition_by`, a batch at a time."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,9 @@ from beam_tfrecord._arrow.types import is_bytes, wrapped_type
 from beam_tfrecord._errors import BadValue, DataError, OptionError, RowError
 from beam_tfrecord._example.leaves import natural_kind
 from beam_tfrecord._files import hive_names
+
+# One key for a whole batch or, for partitions, which may be thousands, a key for each record.
+Keys: TypeAlias = str | pa.DictionaryArray
 
 MAX_PARTITIONS = 50_000  # counted in each split by itself, and added up
 _MAX_NAME_BYTES = 255

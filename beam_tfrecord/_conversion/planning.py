@@ -1,34 +1,32 @@
 """Divides a job into rounds of tasks. Each round is planned from the receipts of the last.
 
     survey   reads what planning needs, if that takes more than a look at the footers
-    convert  reads the input, and writes shards or, for a later round, temporary files
-    permute  writes a shuffle's buckets to shards
-    regroup  writes the shards of partitions, from the pieces that each task has of them
-    join     makes shards of pieces, if several tasks shared them
+    convert  reads the input, and writes shards or runs. A sink has a runner's bundles instead
+    gather   makes shards of runs. It comes twice if tasks share the shards of a shuffle
 
 A plan never depends on the number of workers, so every runner puts the same records in the same
 files.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
-from typing import NamedTuple, TypeAlias
 
-from beam_tfrecord._counting import Count
-from beam_tfrecord._output.shards import Shard
+import numpy as np
+
+from beam_tfrecord._errors import DataError
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.staging import check_length
+from beam_tfrecord._output.earlier_runs import EarlierRuns
 from beam_tfrecord._sources.source import Part
 
-from .buckets import buckets_by_key
-from .handles import Handle
-from .inputs import Input
-from .job import Job
-from .joining import even_joins, joins_by_position
-from .manifests import planned_manifest
-from .notes import Notes
-from .receipts import Receipt, checked_receipts
-from .regrouping import regrouping
+from .inputs import Input, OpenInputs, summary_of
+from .job import Job, Sorting
+from .partition_keys import MAX_PARTITIONS, too_many_partitions
+from .receipts import Receipt, checked_receipts, describer
+from .runs import Runs, bucket_bounds, parts_between, plan_checksum, runs_by_key
+from .shuffle import buckets_by_key
 from .spans import (
     Span,
     even_counts,
@@ -37,39 +35,41 @@ from .spans import (
     spans_by_size,
     spans_within_shards,
 )
-from .tasks import PassOn, ScatterRows, StashRows, Survey, Task, Work, WriteBuckets, WriteRows
+from .summary import Summary
+from .tasks import ConvertRows, GatherRuns, Group, PassOn, Survey, Task, Work
 
-OpenInputs: TypeAlias = Callable[[], Sequence[Input]]
-
-
-class Round(NamedTuple):
-    """A round of tasks after the first."""
-
-    name: str
-    plan: Callable[[Iterable[Receipt], Job, Count], list[Task]]
+# So that many tiny partitions are shared out too, since each file takes a request.
+_MOST_GROUPS = 256
 
 
-def plan_first(open_inputs: OpenInputs, job: Job, surveys: bool = False) -> list[Task]:
+def checked_inputs(open_inputs: OpenInputs, job: Job) -> Sequence[Input]:
+    """Opens the inputs, and refuses now whatever publishing would refuse after all the work."""
+    with job.supervisor.watching():
+        earlier, keys = EarlierRuns(job.destination), job.destination.expected_keys
+        earlier.refuse_replacing(earlier.rerun(keys, None).replaced)  # Opening may take long.
+        inputs = open_inputs()
+        rerun = earlier.rerun(keys, describer(summary_of(inputs), job))
+        for item in inputs:
+            earlier.refuse_own_input(item.patterns, item.paths, rerun)
+        earlier.warn_of_namesakes()
+        return inputs
+
+
+def needs_survey(inputs: Sequence[Input], job: Job) -> bool:
+    return any(item.source.needs_survey(job.needs_exact_rows) for item in inputs)
+
+
+def plan_first(inputs: Sequence[Input], job: Job, surveys: bool) -> list[Task]:
     """Returns the tasks that survey the inputs or, without `surveys`, those that convert them."""
     with job.supervisor.watching():
-        job.destination.refuse_earlier_runs()
-        inputs = open_inputs()
-        notes = Notes.of_inputs(inputs)
-        planned_manifest(notes, job.destination)  # It may refuse the job.
-        work = list(_surveying(inputs, job)) if surveys else converting(inputs, job)
         job.destination.check_writable()
-        if job.shuffle:
-            job.spill_folder.discard_earlier_runs()
-        return _numbered(work, [Receipt(notes=notes)])
+        if job.shuffles:
+            job.discard_dead_spills()
+        work = list(_surveys(inputs, job)) if surveys else conversions(inputs, job)
+        return _numbered(work, [Receipt(summary=summary_of(inputs))])
 
 
-def later_rounds(surveys: bool, shuffles: bool, joins_pieces: bool, regroups: bool) -> list[Round]:
-    if regroups:
-        return [CONVERT] * surveys + [REGROUP]
-    return [CONVERT] * surveys + [PERMUTE] * shuffles + [JOIN] * joins_pieces
-
-
-def plan_surveyed(receipts: Iterable[Receipt], job: Job, count: Count) -> list[Task]:
+def plan_surveyed(receipts: Iterable[Receipt], job: Job) -> list[Task]:
     with job.supervisor.watching():
         ordered = checked_receipts(receipts, job)
         shares = [receipt.surveyed for receipt in ordered if receipt.surveyed]
@@ -78,123 +78,137 @@ def plan_surveyed(receipts: Iterable[Receipt], job: Job, count: Count) -> list[T
             first, *others = (item for _, item in of_one_input)
             source = first.source.followed_by([item.source for item in others])
             inputs.append(replace(first, source=source))
-        return _numbered(converting(inputs, job), ordered)
+        return _numbered(conversions(inputs, job), ordered)
 
 
-def plan_buckets(receipts: Iterable[Receipt], job: Job, count: Count) -> list[Task]:
-    assert job.shuffle is not None
+def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
     with job.supervisor.watching():
         ordered = checked_receipts(receipts, job)
+        shards = [shard for receipt in ordered for shard in receipt.shards]
         handles = [handle for receipt in ordered for handle in receipt.handles]
-        permuting = _permuting(handles, job.shuffle.seed, job, count)
-        return _numbered([PassOn(_shards(ordered)), *permuting], ordered)
-
-
-def plan_groups(receipts: Iterable[Receipt], job: Job, count: Count) -> list[Task]:
-    with job.supervisor.watching():
-        ordered = checked_receipts(receipts, job)
-        stashes = [stash for receipt in ordered for stash in receipt.stashes]
-        return _numbered(list(regrouping(stashes, job)), ordered)
-
-
-def plan_joins(receipts: Iterable[Receipt], job: Job, count: Count) -> list[Task]:
-    with job.supervisor.watching():
-        files = _shards(ordered := checked_receipts(receipts, job))
-        whole = PassOn([file for file in files if not file.pieces])
-        joins = joins_by_position(file for file in files if file.pieces)
-        return _numbered([whole, *joins], ordered)
-
-
-def plan_even_joins(receipts: Iterable[Receipt], job: Job, count: Count) -> list[Task]:
-    with job.supervisor.watching():
-        files = _shards(ordered := checked_receipts(receipts, job))
-        plan = hash(tuple(sorted((file.crc, file.records) for file in files)))
-        return _numbered(list(even_joins(files, job)), ordered, plan)
-
-
-CONVERT = Round("Convert", plan_surveyed)
-PERMUTE = Round("Permute", plan_buckets)
-REGROUP = Round("Regroup", plan_groups)
-JOIN = Round("Join", plan_joins)
-# For pieces that a runner's bundles wrote, and so no plan gave a place.
-JOIN_EVENLY = Round("Join", plan_even_joins)
+        work: list[Work] = [PassOn(shards)] if shards else []
+        if handles:
+            sorting = handles[0].sorting
+            is_shuffle = sorting is Sorting.SCATTERED
+            paths, by_key = buckets_by_key(handles, job) if is_shuffle else runs_by_key(handles)
+            _check_partitions(list(by_key), job)
+            groups = (own for item in by_key.items() for own in _groups(*item, sorting, job))
+            work += [GatherRuns(own, paths, sorting) for own in _shared_out(groups, job)]
+        return _numbered(work, ordered, plan_checksum(handles))
 
 
 def _numbered(work: Sequence[Work], earlier: Sequence[Receipt], plan: int = 0) -> list[Task]:
     work = work or [PassOn()]
     first, *others = (Task(item, number, len(work), plan) for number, item in enumerate(work))
-    return [replace(first, notes=Notes.total(receipt.notes for receipt in earlier)), *others]
+    return [replace(first, summary=Summary.total(own.summary for own in earlier)), *others]
 
 
-def _shards(receipts: Sequence[Receipt]) -> list[Shard]:
-    return [shard for receipt in receipts for shard in receipt.shards]
+def _only(item: Input, span: Span) -> Input:
+    return Input(item.source.select(span.start, span.end), item.route)
 
 
-def _surveying(inputs: Sequence[Input], job: Job) -> Iterator[Survey]:
+def _surveys(inputs: Sequence[Input], job: Job) -> Iterator[Survey]:
     for number, item in enumerate(inputs):
         for span in spans_by_size(item.source.parts, job.sizes.survey):
             yield Survey(_only(item, span), number)
 
 
-def converting(inputs: Sequence[Input], job: Job) -> list[Work]:
+def conversions(inputs: Sequence[Input], job: Job) -> list[Work]:
     """Returns the work that reads the inputs. It writes nothing itself."""
     work: list[Work] = []
-    for number, given in enumerate(inputs):
+    for given in inputs:
         # This reads nothing if a round of tasks has surveyed it.
-        item = replace(given, source=given.source.surveyed(job.needs_exact_rows))
-        if job.regroups:
-            spans = spans_by_size(item.source.parts, job.sizes.shard)
-            work += [StashRows(_only(item, span), span) for span in spans]
-        elif job.shuffle:
-            work += _scattering(item, number, job.shuffle.seed, job)
+        source = given.source.surveyed(job.needs_exact_rows, job.supervisor.raise_if_stopped)
+        item, parts, size = replace(given, source=source), source.parts, 0
+        if job.sorting is Sorting.SCATTERED and not job.destination.partition_by:
+            size = source.estimate_bytes()
+            tasks = 1 if size <= job.sizes.largest_bucket else -(-size // job.sizes.bucket)
+            spans = spans_by_size(
+                parts, -(-_size(parts) // min(tasks, job.sizes.most_scatter_tasks))
+            )
+        elif job.sorting:
+            spans = spans_by_size(parts, job.sizes.shard)
+        elif job.destination.names.count and not job.needs_exact_rows:  # There is one file.
+            spans = [Span(0, len(parts), 0)]
         else:
-            work += [WriteRows(_only(item, span), span) for span in _spans(item.source.parts, job)]
+            spans = _spans(parts, job)
+        work += [ConvertRows(_only(item, span), span, size) for span in spans]
+        job.supervisor.count("rows_planned", _rows(parts) if all(p.rows for p in parts) else 0)
     return work
-
-
-def _only(item: Input, span: Span) -> Input:
-    return replace(item, source=item.source.select(span.start, span.end), description=None)
-
-
-def _scattering(item: Input, number: int, seed: int, job: Job) -> list[ScatterRows]:
-    sizes, parts, size = job.sizes, item.source.parts, item.source.estimate_bytes()
-    tasks = 1 if size <= sizes.largest_bucket else -(-size // sizes.bucket)
-    spans = spans_by_size(parts, -(-_size(parts) // min(tasks, sizes.most_scatter_tasks)))
-    return [
-        ScatterRows(_only(item, span), span, seed, number, size, is_whole_input=tasks == 1)
-        for span in spans
-    ]
-
-
-def _permuting(handles: list[Handle], seed: int, job: Job, count: Count) -> Iterator[WriteBuckets]:
-    for key, buckets in buckets_by_key(handles).items():
-        count("shuffle_buckets", len(buckets))
-        for span in _bucket_spans(buckets, job):
-            yield WriteBuckets(key, buckets[span.start : span.end], span, seed)
-
-
-def _bucket_spans(buckets: Sequence[Part], job: Job) -> list[Span]:
-    """Returns spans that write as few files as the limits allow, as the sizes are exact by now."""
-    output, rows = job.destination.base, _rows(buckets)
-    if output.max_records:
-        return spans_by_shard(buckets, full_counts(rows, output.max_records), job.sizes.shard)
-    if output.names.count or output.max_bytes:
-        return _spans(buckets, job)
-    files = -(-_size(buckets) // job.sizes.largest_shard)
-    return spans_by_shard(buckets, even_counts(rows, files), job.sizes.shard)
 
 
 def _spans(parts: Sequence[Part], job: Job) -> list[Span]:
     """Returns the spans of tasks that write files of their own."""
-    output = job.destination.base
-    if output.names.count:
-        spans = spans_within_shards if job.joins_pieces else spans_by_shard
-        return spans(parts, even_counts(_rows(parts), output.names.count), job.sizes.shard)
+    destination = job.destination
+    if destination.names.count:
+        spans = spans_within_shards if job.shares_shards else spans_by_shard
+        return spans(parts, even_counts(_rows(parts), destination.names.count), job.sizes.shard)
     # A task ends its last file, so it must be no smaller than the files that were asked for.
-    limits = [output.max_bytes] if output.max_bytes else []
-    if output.max_records:
-        limits.append(output.max_records * _size(parts) // max(1, _rows(parts)))
+    limits = [destination.max_bytes] if destination.max_bytes else []
+    if destination.max_records:
+        limits.append(destination.max_records * _size(parts) // max(1, _rows(parts)))
     return spans_by_size(parts, max(job.sizes.shard, min(limits, default=0)))
+
+
+def _groups(key: str, runs: Runs, sorting: Sorting, job: Job) -> Iterator[Group]:
+    """Divides a key's runs among as few shards as the limits allow, as sizes are exact by now."""
+    destination = job.destination
+    if sorting is Sorting.BY_SHARD:
+        for own in np.split(runs, bucket_bounds(runs)[1:-1]):
+            yield Group(key, Span(0, len(own), int(own["bucket"][0])), own)
+        return
+    # A task can start at any run, except that a shuffle's bucket must be permuted whole.
+    bounds = bucket_bounds(runs) if sorting is Sorting.SCATTERED else np.arange(len(runs) + 1)
+    parts = parts_between(runs, bounds)
+    if destination.names.count or destination.max_bytes:
+        spans = _spans(parts, job)
+    elif destination.max_records:
+        counts = full_counts(_rows(parts), destination.max_records)
+        spans = spans_by_shard(parts, counts, job.sizes.shard)
+    else:
+        counts = even_counts(_rows(parts), -(-_size(parts) // job.sizes.largest_shard))
+        spans = spans_by_shard(parts, counts, job.sizes.shard)
+    for span in spans:
+        yield Group(key, span, runs[bounds[span.start] : bounds[span.end]])
+
+
+def _shared_out(groups: Iterable[Group], job: Job) -> Iterator[list[Group]]:
+    """Yields the groups of each task."""
+    own: list[Group] = []
+    size = 0
+    for group in groups:
+        own.append(group)
+        size += int(group.runs["size"].sum())
+        # A span that ends inside a run leaves the rest unread, so it ends its task.
+        is_whole = group.rows == group.runs["rows"].sum()
+        if 2 * size >= job.sizes.shard or len(own) == _MOST_GROUPS or not is_whole:
+            yield own
+            own, size = [], 0
+    if own:
+        yield own
+
+
+def _check_partitions(keys: Sequence[str], job: Job) -> None:
+    """Refuses partitions that could not be published, before their shards are written."""
+    destination = job.destination
+    if not destination.partition_by:
+        return
+    if len(keys) > MAX_PARTITIONS:
+        raise too_many_partitions(destination.partition_by)
+    check_length(destination.names_of(max(keys, key=lambda key: len(key.encode()))).name(0, 1))
+    # On macOS and Windows both would be one folder, and one's shards would replace the other's.
+    destination.check_writable()
+    if storage.ignores_case(destination.stagings[0].folder):
+        alike: dict[str, str] = {}
+        for key in keys:
+            if (other := alike.setdefault(key.casefold(), key)) != key:
+                raise DataError(
+                    f"{destination.root}: here {other} and {key} are one folder.\n"
+                    "Give the values one letter case, or write elsewhere."
+                )
+    if not destination.may_replace:
+        earlier = EarlierRuns(destination)
+        earlier.refuse_replacing(earlier.rerun(keys, None).replaced)
 
 
 def _rows(parts: Sequence[Part]) -> int:

@@ -1,38 +1,45 @@
-"""A route turns a batch into records, and says which output each goes to."""
+"""A route turns a batch into records, and says which split and partition each goes to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, TypeAlias
+from itertools import groupby
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from beam_tfrecord._arrow.arrays import Indices, take_rows
+from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, partition
-from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.completeness import Completeness, Lengths
+from beam_tfrecord._arrow.small_batches import joined, small_runs
+from beam_tfrecord._arrow.types import wrapped_type
+from beam_tfrecord._counting import tallied
+from beam_tfrecord._errors import DataError, OptionError, RowError
+from beam_tfrecord._example.completeness import Completeness
 from beam_tfrecord._example.encode import encode, encode_batch
+from beam_tfrecord._example.expansion import within_bounds
 from beam_tfrecord._example.leaves import leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._example.split import Splitter, check_split_names, key_bytes
+from beam_tfrecord._files.folder_columns import folder_value
 from beam_tfrecord._output.destination import ONLY_OUTPUT
+from beam_tfrecord._output.naming import partition_columns
 from beam_tfrecord._sources.conditions import Condition
 from beam_tfrecord._sources.row_filter import passing_rows
 
-from .options import RowOptions
-from .partition_keys import partition_keys
-
-# One output's key or, for partitions, which may be thousands, a key for each record.
-Keys: TypeAlias = str | pa.DictionaryArray
+from .options import JobOptions, RowOptions
+from .partition_keys import Keys, partition_keys
+from .summary import Summary
 
 
-class Routing(NamedTuple):
-    """What became of a batch. Each of its rows has one record, or was left out."""
+@dataclass(frozen=True)
+class Routing:
+    """What became of a batch. Each of its rows has one record, or met no split's condition."""
 
-    by_key: Sequence[tuple[Keys, Records]]
-    left_out: int = 0  # rows that meet no split's condition
-    complete: Lengths | None = None  # only for a manifest
+    by_key: Iterable[tuple[Keys, Records]]
+    rows: int
+    summary: Summary = field(default_factory=Summary)
 
 
 class Route(Protocol):
@@ -88,6 +95,57 @@ def _by_split(
 
 
 @dataclass(frozen=True)
+class OwnedPartitions:
+    """The partitions that `replace_where` names. Calling it says which of some stored ones are."""
+
+    condition: Condition
+    columns: Sequence[str]
+
+    def __call__(
+        self, schema: pa.Schema, partitions: Sequence[Mapping[str, str | None]]
+    ) -> list[bool]:
+        arrays = []
+        for name in self.columns:
+            data_type = wrapped_type(schema.field(name).type) or schema.field(name).type
+            data_type = pa.string() if pa.types.is_null(data_type) else data_type
+            values = (
+                folder_value(name, own[name], data_type, f"{name}={own[name]}")
+                for own in partitions
+            )
+            arrays.append(pa.concat_arrays([pa.repeat(value, 1) for value in values]))
+        folders = pa.RecordBatch.from_arrays(arrays, list(self.columns))
+        return list(passing_rows(self.condition, folders))
+
+    def refuse_others(self, rows: pa.RecordBatch) -> None:
+        if not (is_owned := passing_rows(self.condition, rows)).all():
+            raise RowError(
+                f"it lies outside replace_where, {self.condition}.\n"
+                "Widen that condition, or leave such rows out (filters, --filter).",
+                int(is_owned.argmin()),
+            )
+
+
+def owned_partitions(options: JobOptions) -> OwnedPartitions | None:
+    """Returns `replace_where`, checked."""
+    text, columns = options["replace_where"], partition_columns(options)
+    if text is None:
+        return None
+    if not isinstance(text, str) or not columns:
+        raise OptionError(
+            "replace_where (--replace-where) takes a condition such as \"day == '2026-03-05'\", on "
+            "columns of partition_by (--partition-by)."
+        )
+    condition = Condition(text)
+    for name in condition.names:
+        if name not in columns:
+            raise OptionError(
+                f'replace_where names "{name}", but only whole partitions can be replaced.\n'
+                f"Name only the columns of partition_by: {', '.join(columns)}."
+            )
+    return OwnedPartitions(condition, columns)
+
+
+@dataclass(frozen=True)
 class RecordRoute:
     """Sends serialized records to their splits."""
 
@@ -96,11 +154,10 @@ class RecordRoute:
 
     def __call__(self, batch: Batch) -> Routing:
         if self.splitter is None:
-            return Routing([(ONLY_OUTPUT, batch.data)])
+            return Routing([(ONLY_OUTPUT, batch.data)], len(batch))
         with batch.locating_errors():
-            return Routing(
-                _by_split(self.splitter.names, batch.data, self.splitter.assign(batch.data))
-            )
+            numbers = self.splitter.assign(batch.data)
+        return Routing(_by_split(self.splitter.names, batch.data, numbers), len(batch))
 
 
 @dataclass(frozen=True)
@@ -111,6 +168,7 @@ class TableRoute:
     splits: Splits = field(default_factory=Splits)
     partition_by: Sequence[str] = ()
     tracks_features: bool = False
+    owned: OwnedPartitions | None = None
     key_mapping: ColumnMapping | None = None  # encodes the split key, if the records lack it
     unread: tuple[str, ...] = ()  # the excluded columns and their parts, which options may name
 
@@ -120,11 +178,13 @@ class TableRoute:
         numbers = np.zeros(rows, np.int64)
         if self.splits.conditions:
             batch, numbers = self._meeting_conditions(batch)
-            if not len(batch):
-                return Routing([], rows)
+        if not len(batch):
+            return Routing([], rows, Summary(rows))
         completeness = Completeness()
         records = encode_batch(batch, self.mapping, completeness if self.tracks_features else None)
         with batch.locating_errors():
+            if self.owned:
+                self.owned.refuse_others(batch.data)
             if splitter := self.splits.splitter:
                 numbers = splitter.assign(records, self.hashed_bytes(batch, records, splitter.key))
             by_key = (
@@ -132,7 +192,7 @@ class TableRoute:
                 if self.partition_by
                 else _by_split(names, records, numbers)
             )
-        return Routing(by_key, rows - len(batch), completeness.lengths)
+        return Routing(by_key, rows, Summary(rows - len(batch), completeness.lengths))
 
     def hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
         if self.key_mapping is not None:
@@ -146,7 +206,37 @@ class TableRoute:
         numbers = np.full(len(batch), -1)
         for number, condition in reversed(list(enumerate(self.splits.conditions.values()))):
             numbers[passing_rows(condition, batch.data)] = number
-        kept = numbers >= 0
-        origin = batch.origin and batch.origin.keeping(kept)
-        rows = take_rows(batch.data, np.flatnonzero(kept))
-        return replace(batch, data=rows, origin=origin), numbers[kept]
+        return batch.keeping(numbers >= 0), numbers[numbers >= 0]
+
+
+class Routed(NamedTuple):
+    position: int  # of the shard
+    routing: Routing
+    tally: Mapping[str, int]  # what the encoder has counted
+
+
+def routed(batches: Iterable[tuple[int, Batch]], route: Route) -> Iterator[Routed]:
+    """Routes batches that come with the positions of their shards. Small ones go together."""
+    for (position, *_), alike in groupby(batches, _likeness):
+        for run in small_runs((batch for _, batch in alike), lambda batch: batch.data):
+            yield from _together(position, run, route)
+
+
+def _likeness(item: tuple[int, Batch]) -> tuple[int, tuple[str, ...], bool]:
+    position, batch = item
+    metadata = batch.data.schema.metadata if isinstance(batch.data, pa.RecordBatch) else None
+    # pandas' metadata decides whether a saved index becomes a feature.
+    return position, batch.absent_columns, b"pandas" in (metadata or {})
+
+
+def _together(position: int, batches: Sequence[Batch], route: Route) -> Iterator[Routed]:
+    def send(batch: Batch) -> Routed:
+        return Routed(position, *tallied(route, batch))
+
+    if (rows := joined([batch.data for batch in batches])) is not None:
+        whole = Batch(rows, None, batches[0].absent_columns)
+        # After an error they go one by one, so that it names its file and row.
+        with suppress(DataError):
+            if len(next(within_bounds(whole, route.mapping))) == len(whole):
+                return iter([send(whole)])
+    return (send(some) for batch in batches for some in within_bounds(batch, route.mapping))

@@ -4,64 +4,107 @@ Reading the permuted buckets one after another gives each order of the records w
 probability, whatever the number of buckets. Only one bucket at a time needs to fit in memory.
 """
 
-import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from enum import IntEnum
+from itertools import islice
 
 import numpy as np
 
-from beam_tfrecord._arrow.arrays import Indices, byte_strings
-from beam_tfrecord._arrow.records import (
-    BATCH_BYTES,
-    Records,
-    framed_bytes,
-    gather,
-    join,
-    sorted_by_group,
-)
+from beam_tfrecord._arrow.arrays import Indices
+from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes, gatherer, pack
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.staging import abandoning
 from beam_tfrecord._kernels import framing
 
+from .job import Job
+from .runs import Handle, Run, Runs, RunWriter, bucket_bounds, read_runs, runs_by_key
 
-class Step(IntEnum):
+
+class _Step(IntEnum):
     """The uses of random numbers in a shuffle, which must be independent of each other."""
 
     SCATTER = 0
-    SCATTER_AGAIN = 1
+    ROTATE = 1
     PERMUTE = 2
-    ROTATE = 3
 
 
-def seed_or_random(seed: int | None) -> int:
-    """Call it before the job starts, so that a task which runs again does the same again."""
-    return secrets.randbits(64) if seed is None else int(seed)
-
-
-def random_for(seed: int, step: Step, key: str, *share: int) -> np.random.Generator:
-    """Returns a generator unique to a seed, a step, an output and a `share`, such as a bucket."""
-    place = (step, len(key), *map(ord, key), *share)
+def _random(seed: int, step: _Step, name: str, *numbers: int) -> np.random.Generator:
+    place = (step, len(name), *map(ord, name), *numbers)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=place))
 
 
 def fingerprint(records: Records) -> int:
-    """Returns a number that sets these records apart, for work that has no place in a plan."""
-    offsets, data = byte_strings(records)
-    contents, lengths = data[offsets[0] : offsets[-1]], np.diff(offsets)
-    return framing.masked_crc(contents) << 32 | framing.masked_crc(lengths)
+    """Returns a number that sets these records apart from others."""
+    lengths, payloads = pack(records)
+    return framing.masked_crc(payloads) << 32 | framing.masked_crc(lengths)
 
 
-def scatter(
-    batches: Sequence[Records], buckets: int, random: np.random.Generator
-) -> tuple[Records, Indices]:
-    """Gives each record a random bucket. Returns them bucket by bucket, and the buckets' bounds."""
-    rows = sum(map(len, batches))
-    if buckets == 1:
-        return join(batches), np.array([0, rows])
-    return sorted_by_group(batches, random.integers(buckets, size=rows), buckets)
+class Scatterer:
+    """Gives each record a random bucket. It does the same again for the same calls.
+
+    Every task has the same seed, so the records themselves set the tasks' numbers apart.
+    """
+
+    def __init__(self, seed: int, buckets: int, name: str = "") -> None:
+        self._seed, self.buckets, self._name, self._calls = seed, buckets, name, 0
+
+    def __call__(self, batches: Sequence[Records]) -> Indices:
+        self._calls += 1
+        apart = map(fingerprint, batches if self.buckets > 1 else ())
+        random = _random(self._seed, _Step.SCATTER, self._name, self._calls, *apart)
+        return random.integers(self.buckets, size=sum(map(len, batches)))
 
 
-def permute(records: Records, random: np.random.Generator) -> Iterator[Records]:
-    """Yields the records in a random order, in batches."""
-    order = random.permutation(len(records))
-    for picks in np.array_split(order, framed_bytes(records) // (BATCH_BYTES // 2) + 1):
-        if len(picks):
-            yield gather([records], picks)
+def permute(batches: Sequence[Records], seed: int, name: str) -> Iterator[Records]:
+    """Yields the records in a random order, in batches. `name` is that of their bucket."""
+    order = _random(seed, _Step.PERMUTE, name).permutation(sum(map(len, batches)))
+    count = sum(map(framed_bytes, batches)) // (BATCH_BYTES // 2) + 1
+    return map(gatherer(batches), filter(len, np.array_split(order, count)))
+
+
+def buckets_by_key(handles: Sequence[Handle], job: Job) -> tuple[list[str], dict[str, Runs]]:
+    """Does as `runs_by_key`, and merges neighbouring buckets up to the usual size.
+
+    A writer that does not know the input's size scatters to as many buckets as it may.
+    """
+    # Equal bundles were scattered alike. A turn of each one's buckets keeps their records apart.
+    random = _random(job.seed, _Step.ROTATE, "")
+    turned = []
+    for handle in handles:
+        runs = handle.runs.copy()
+        runs["bucket"] = (runs["bucket"] + random.integers(handle.buckets)) % handle.buckets
+        turned.append(replace(handle, runs=runs))
+    paths, by_key = runs_by_key(turned)
+    scattered = {key: handle.buckets for handle in handles for key in handle.keys}
+    for key, runs in by_key.items():
+        together = job.sizes.bucket * scattered[key] // int(runs["size"].sum())
+        runs["bucket"] //= min(max(1, together), scattered[key])
+        job.count("shuffle_buckets", len(bucket_bounds(runs)) - 1)
+    return paths, by_key
+
+
+def permuted(name: str, runs: Runs, stored: Iterator[Run], job: Job) -> Iterator[Records]:
+    """Yields each bucket's records in a random order, in bounded memory however large it is.
+
+    `stored` reads the `runs`. The order depends on the seed, the name and the bucket alone, so two
+    tasks that share a bucket agree.
+    """
+    for bucket in np.split(runs, bucket_bounds(runs)[1:-1]):
+        own_name, size = f"{name}/{bucket['bucket'][0]}", int(bucket["size"].sum())
+        batches = (run.records for run in islice(stored, len(bucket)))
+        if size <= job.sizes.largest_bucket or bucket["rows"].sum() == 1:
+            yield from permute(list(batches), job.seed, own_name)
+            continue
+        # It is a whole partition, or the input is too large for one round of scattering.
+        scatterer = Scatterer(job.seed, job.sizes.bucket_count(size), own_name)
+        with abandoning(RunWriter(job, scatterer)) as writer:
+            for records in batches:
+                writer.write("", 0, records)
+            paths, smaller = runs_by_key(writer.close())
+        try:
+            with closing(read_runs(paths, smaller[""], job)) as again:
+                yield from permuted(own_name, smaller[""], again, job)
+        finally:
+            storage.delete(paths)

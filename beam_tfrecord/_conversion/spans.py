@@ -23,7 +23,7 @@ class Span:
     # If the shards' sizes are fixed: the rows before its own, and the rows of each of its shards.
     skipped_rows: int = 0
     shard_rows: tuple[int, ...] | None = None
-    # Above 1, what the fields above call shards are only so many equal shares of each real one.
+    # How many tasks write each shard. Above 1, the fields above count their shares, not shards.
     shares: int = 1
 
 

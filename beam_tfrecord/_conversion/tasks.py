@@ -1,66 +1,66 @@
 """The kinds of work that a job consists of. A runner or a thread pool calls `Task.run`."""
 
-from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Any, TypeAlias
+from itertools import islice
+from typing import NamedTuple, TypeAlias
 
-from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._arrow.records import Records, framed_bytes, join
-from beam_tfrecord._counting import Count
-from beam_tfrecord._output.shards import Placed, Shard, write_shards
+import numpy as np
+
+from beam_tfrecord._arrow.records import BATCH_BYTES, Records
+from beam_tfrecord._codecs.codec import Piece
+from beam_tfrecord._files.staging import abandoning
+from beam_tfrecord._output.shards import Shard, ShardWriter
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._sources.source import Part
 
-from .buckets import Bucket, read_permuted
 from .inputs import Input
-from .job import Job
-from .joining import JoinPieces
-from .notes import Notes
+from .job import Job, Sorting
 from .receipts import Receipt
-from .regrouping import WriteGroups
-from .routes import Keys
-from .routing import routed
-from .shuffle import Step, permute, random_for
-from .spans import Span, even_counts, positioned
-from .spill import spill
-from .stash import stash
+from .routes import Routing, routed
+from .runs import Handle, Run, Runs, RunWriter, as_pieces, read_runs
+from .shuffle import Scatterer, permuted
+from .spans import Span, positioned
+from .summary import Summary
 
 
-class RowReader:
-    """Reads a span of an input, routes its rows, and counts them."""
+class RoutedWriter:
+    """Writes what routes have made of some batches, for a planned task or for a runner's bundle.
 
-    def __init__(self, input: Input, span: Span, job: Job, count: Count) -> None:
-        self._input, self._span, self._job, self._count = input, span, job, count
-        self._rows, self._notes = 0, Notes()
+    `input_bytes` is an estimate for the job's whole input, if there is one. `shares` is the span's.
+    """
 
-    def receipt(self, shards: Sequence[Shard] = (), **files: Any) -> Receipt:
-        return Receipt(self._rows - self._notes.left_out, shards, notes=self._notes, **files)
+    def __init__(self, job: Job, input_bytes: int | None = None, shares: int = 1) -> None:
+        self._job, self._receipt = job, Receipt()
+        self._writer: RunWriter | ShardWriter
+        if job.sorting is Sorting.SCATTERED:
+            sizes = job.sizes
+            buckets = sizes.most_buckets if input_bytes is None else sizes.bucket_count(input_bytes)
+            # Buckets for each of many partitions would be tiny. A large one is scattered later.
+            buckets = 1 if job.destination.partition_by else buckets
+            self._writer = RunWriter(job, Scatterer(job.seed, buckets))
+        else:
+            self._writer = RunWriter(job) if job.sorting else _shard_writer(job, shares)
 
-    def placed(self) -> Generator[Placed, None, None]:
-        """Yields the records of a job that has no partitions."""
-        with closing(self.keyed()) as keyed:
-            yield from (Placed(str(key), position, records) for key, position, records in keyed)
+    def write(self, position: int, routing: Routing) -> None:
+        self._receipt = self._receipt.adding(routing)
+        for keys, records in routing.by_key:
+            self._job.supervisor.raise_if_stopped()
+            self._writer.write(keys, position, records)
 
-    def keyed(self) -> Generator[tuple[Keys, int, Records], None, None]:
-        """Yields the records. Reading, encoding and the caller each have a thread of their own."""
-        source, route, supervisor = self._input.source, self._input.route, self._job.supervisor
-        with closing(read_ahead(source.read())) as batches:
-            own = positioned(self._span, source.parts, batches)
-            with closing(read_ahead(routed(own, route))) as results:
-                for position, rows, (by_key, left_out, complete), tally in results:
-                    supervisor.raise_if_stopped()
-                    # A shuffle handles each row twice, and this is the first time.
-                    supervisor.advance(rows / 2 if self._job.shuffle else rows)
-                    for name, amount in {"rows_read": rows, **tally}.items():
-                        self._count(name, amount)
-                    if left_out:
-                        self._count("rows_in_no_split", left_out)
-                    self._rows += rows
-                    self._notes = Notes.total([self._notes, Notes(left_out, complete)])
-                    yield from ((key, position, got) for key, got in by_key if len(got))
+    def close(self) -> Receipt:
+        return replace(self._receipt, files=self._writer.close())
+
+    def abandon(self) -> None:
+        self._writer.abandon()
+
+
+def _shard_writer(job: Job, shares: int) -> RunWriter | ShardWriter:
+    """Returns the writer of some shards or, if several tasks share each, of runs for them."""
+    if shares > 1:
+        return RunWriter(job, shares=shares)
+    return ShardWriter(job.limited_destination, job.count)
 
 
 @dataclass(frozen=True)
@@ -70,142 +70,90 @@ class Survey:
     input: Input  # with only the span's parts
     input_number: int
 
-    def run(self, job: Job, count: Count) -> Receipt:
-        source = self.input.source.surveyed(job.needs_exact_rows)
+    def run(self, job: Job) -> Receipt:
+        source = self.input.source.surveyed(job.needs_exact_rows, job.supervisor.raise_if_stopped)
         return Receipt(surveyed=(self.input_number, replace(self.input, source=source)))
 
 
-def _write(placed: Iterable[Placed], span: Span, job: Job, count: Count) -> list[Shard]:
-    """Writes the span's shards, or its shares of them as pieces."""
-    shards = write_shards(placed, job.limited_destination, count, in_pieces=span.shares > 1)
-    if span.shares == 1:
-        return shards
-    return [
-        shard._replace(position=shard.position // span.shares, sequel=shard.position % span.shares)
-        for shard in shards
-    ]
-
-
 @dataclass(frozen=True)
-class WriteRows:
-    """Converts a span of the input, in order, to files of its own."""
+class ConvertRows:
+    """Converts a span of an input, to shards or to runs."""
 
     input: Input  # with only the span's parts
     span: Span
+    input_bytes: int = 0  # for a shuffle, an estimate for the whole input
 
-    def run(self, job: Job, count: Count) -> Receipt:
-        reader = RowReader(self.input, self.span, job, count)
-        with closing(reader.placed()) as placed:
-            shards = _write(placed, self.span, job, count)
-        return reader.receipt(shards)
+    def run(self, job: Job) -> Receipt:
+        writer = RoutedWriter(job, self.input_bytes, self.span.shares)
+        with abandoning(writer), closing(self.routings(job)) as routings:
+            for position, routing in routings:
+                writer.write(position, routing)
+            return writer.close()
 
-
-@dataclass(frozen=True)
-class StashRows:
-    """The first step of regrouping: converts a span of the input, and stashes it by key."""
-
-    input: Input  # with only the span's parts
-    span: Span
-
-    def run(self, job: Job, count: Count) -> Receipt:
-        reader = RowReader(self.input, self.span, job, count)
-        with closing(reader.keyed()) as keyed:
-            stashes = stash(((keys, records) for keys, _, records in keyed), job)
-        return reader.receipt(stashes=stashes)
-
-
-@dataclass(frozen=True)
-class ScatterRows:
-    """The first step of a shuffle: converts a span of the input, and spills it in buckets."""
-
-    input: Input  # with only the span's parts
-    span: Span
-    seed: int
-    input_number: int
-    input_bytes: int  # an estimate for the whole input, which decides the number of buckets
-    # Whether this is the input's only task. If its records fit in memory, it permutes them too.
-    is_whole_input: bool
-
-    def run(self, job: Job, count: Count) -> Receipt:
-        reader = RowReader(self.input, self.span, job, count)
-        with closing(reader.placed()) as placed:
-            keyed: Iterator[tuple[str, Records]] = ((key, got) for key, _, got in placed)
-            held: list[tuple[str, Records]] = []
-            if self.is_whole_input and _hold_all(keyed, held, job.sizes.largest_bucket):
-                return reader.receipt(self._permute_and_write(held, job, count))
-            handles = spill(
-                chain(_emptying(held), keyed),
-                job.sizes.bucket_count(self.input_bytes),
-                random_for(self.seed, Step.SCATTER, "", self.input_number, self.span.position),
-                job.spill_folder.staging,
-                job.sizes.bucket,
-            )
-        return reader.receipt(handles=handles)
-
-    def _permute_and_write(
-        self, held: list[tuple[str, Records]], job: Job, count: Count
-    ) -> list[Shard]:
-        by_key = defaultdict(list)
-        for key, records in _emptying(held):
-            by_key[key].append(records)
-        shards = []
-        for key in list(by_key):
-            records = join(by_key.pop(key))
-            count("shuffle_buckets", 1)
-            bucket = Part("", len(records), 0)
-            shard_rows = even_counts(bucket.rows, job.destination.base.names.count or 1)
-            span = Span(0, 1, position=0, shard_rows=tuple(shard_rows))
-            mixed = permute(records, random_for(self.seed, Step.PERMUTE, key))
-            shards += _write_mixed(key, span, [bucket], mixed, job, count)
-        return shards
+    def routings(self, job: Job) -> Generator[tuple[int, Routing], None, None]:
+        """Yields each batch's shard and routing. Reading and routing each have a thread."""
+        source = self.input.source
+        with closing(read_ahead(source.read())) as batches:
+            own = positioned(self.span, source.parts, batches)
+            with closing(read_ahead(routed(own, self.input.route))) as results:
+                for position, routing, tally in results:
+                    for name, amount in {"rows_read": routing.rows, **tally}.items():
+                        job.count(name, amount)
+                    if routing.summary.left_out:
+                        job.count("rows_in_no_split", routing.summary.left_out)
+                    yield position, routing
 
 
-def _hold_all(
-    keyed: Iterator[tuple[str, Records]], held: list[tuple[str, Records]], limit: int
-) -> bool:
-    """Moves batches to `held` until they pass the limit. Returns whether they all fitted."""
-    size = 0
-    for key, records in keyed:
-        held.append((key, records))
-        size += framed_bytes(records)
-        if size > limit:
-            return False
-    return True
-
-
-def _emptying(held: list[tuple[str, Records]]) -> Iterator[tuple[str, Records]]:
-    """Yields the batches in order and lets go of each, so that its memory is freed early."""
-    held.reverse()
-    while held:
-        yield held.pop()
-
-
-@dataclass(frozen=True)
-class WriteBuckets:
-    """The second step of a shuffle: permutes a span of one output's buckets, and writes it."""
+class Group(NamedTuple):
+    """A span of one key's shards, and the runs that hold its records."""
 
     key: str
-    buckets: Sequence[Bucket]  # only the span's
     span: Span
-    seed: int
+    runs: Runs
 
-    def run(self, job: Job, count: Count) -> Receipt:
-        with closing(read_permuted(self.key, self.buckets, self.seed, job.spilling)) as mixed:
-            shards = _write_mixed(self.key, self.span, self.buckets, mixed, job, count)
-        return Receipt(sum(self.span.shard_rows or [part.rows for part in self.buckets]), shards)
+    @property
+    def rows(self) -> int:
+        """The number of the span's own records. The runs may hold more."""
+        return sum(self.span.shard_rows or [int(self.runs["rows"].sum())])
 
 
-def _write_mixed(
-    key: str, span: Span, parts: Sequence[Part], mixed: Iterable[Records], job: Job, count: Count
-) -> list[Shard]:
-    def placed(batches: Iterable[Batch]) -> Iterator[Placed]:
-        for position, batch in positioned(span, parts, batches):
-            job.supervisor.raise_if_stopped()
-            job.supervisor.advance(len(batch) / 2)
-            yield Placed(key, position, batch.data)
+@dataclass(frozen=True, eq=False)
+class GatherRuns:
+    """Writes the shards of several small keys, or a span of a large one's."""
 
-    with closing(read_ahead(map(Batch, mixed))) as batches:
-        return _write(placed(batches), span, job, count)
+    groups: Sequence[Group]
+    paths: Sequence[str]
+    sorting: Sorting
+
+    def run(self, job: Job) -> Receipt:
+        files: list[Shard | Handle] = []
+        runs = np.concatenate([group.runs for group in self.groups])
+        with closing(read_runs(self.paths, runs, job)) as stored:
+            for group in self.groups:
+                batches = self._batches(group, islice(stored, len(group.runs)), job)
+                # A thread pays only for a large group, and there may be thousands of small ones.
+                if group.runs["size"].sum() > BATCH_BYTES:
+                    batches = read_ahead(batches)
+                with closing(batches), abandoning(_shard_writer(job, group.span.shares)) as writer:
+                    for position, batch in batches:
+                        writer.write(group.key, position, batch)
+                    files += writer.close()
+        return Receipt(sum(group.rows for group in self.groups), files)
+
+    def _batches(
+        self, group: Group, stored: Iterator[Run], job: Job
+    ) -> Generator[tuple[int, Records | Piece], None, None]:
+        """Yields the group's records with their shards, as pieces wherever it can."""
+        destination, parts = job.destination, [Part(group.key, int(group.runs["rows"].sum()), 0)]
+        records: Iterable[Records] = (run.records for run in stored)
+        if self.sorting is Sorting.SCATTERED:
+            records = permuted(group.key, group.runs, stored, job)
+        elif not destination.max_bytes:
+            # Only a piece that holds the end of one shard and the start of the next is cut.
+            pieces = positioned(group.span, parts, as_pieces(stored, destination.compression))
+            yield from ((position, run.piece) for position, run in pieces)
+            return
+        yield from positioned(group.span, parts, records)
 
 
 @dataclass(frozen=True)
@@ -214,13 +162,11 @@ class PassOn:
 
     shards: Sequence[Shard] = ()
 
-    def run(self, job: Job, count: Count) -> Receipt:
+    def run(self, job: Job) -> Receipt:
         return Receipt(sum(shard.records for shard in self.shards), self.shards)
 
 
-Work: TypeAlias = (
-    Survey | WriteRows | StashRows | WriteGroups | ScatterRows | WriteBuckets | JoinPieces | PassOn
-)
+Work: TypeAlias = Survey | ConvertRows | GatherRuns | PassOn
 
 
 @dataclass(frozen=True)
@@ -231,12 +177,12 @@ class Task:
     number: int
     tasks: int  # in its plan
     plan: int = 0  # as in `Receipt`
-    notes: Notes = field(default_factory=Notes)  # of the earlier rounds, which one task hands on
+    summary: Summary = field(default_factory=Summary)  # of the earlier rounds; one task hands it on
 
-    def run(self, job: Job, count: Count) -> Receipt:
+    def run(self, job: Job) -> Receipt:
         with job.supervisor.watching():
-            return self.with_task_number(self.work.run(job, count))
+            return self.signed(self.work.run(job))
 
-    def with_task_number(self, receipt: Receipt) -> Receipt:
-        notes = Notes.total([self.notes, receipt.notes])
-        return replace(receipt, notes=notes, task=self.number, tasks=self.tasks, plan=self.plan)
+    def signed(self, receipt: Receipt) -> Receipt:
+        summary = Summary.total([self.summary, receipt.summary])
+        return replace(receipt, summary=summary, task=self.number, tasks=self.tasks, plan=self.plan)

@@ -1,7 +1,8 @@
 """Works out the schema that decodes a conversion's records, and merges those of several runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.nested import item_field
-from beam_tfrecord._arrow.types import is_bytes, item_type, wrapped_type
+from beam_tfrecord._arrow.types import is_bytes, is_time, item_type, wrapped_type
 from beam_tfrecord._arrow.widening import common_field, common_type
 from beam_tfrecord._errors import BadValue, DataError
 
@@ -38,7 +39,7 @@ def described_schema(
         types.setdefault(leaf.paths[-1], set()).add(leaf.type)
     leaves = [leaf for leaf in leaves_of(schema, mapping) if leaf.paths[-1] in types]
     by_column = {index: list(own) for index, own in groupby(leaves, lambda leaf: leaf.route[0])}
-    pruning = _Pruning(mapping, types)
+    pruning = _Pruning(mapping, partial(_type_for_all, mapping, types))
     fields = [
         field if field.name in folders else pruning.field(field, by_column[index], 1)
         for index, field in enumerate(schema)
@@ -51,10 +52,10 @@ def described_schema(
 
 
 class _Pruning:
-    """Drops the parts that are not written, and loosens a type where the options change values."""
+    """Drops the parts of a column that are not written. `type_of` gives each leaf its type."""
 
-    def __init__(self, mapping: ColumnMapping, types: Mapping[str, set[pa.DataType]]) -> None:
-        self._mapping, self._types = mapping, types
+    def __init__(self, mapping: ColumnMapping, type_of: Callable[[Leaf], pa.DataType]) -> None:
+        self._mapping, self._type_of = mapping, type_of
 
     def field(self, field: pa.Field, leaves: list[Leaf], structs: int) -> pa.Field:
         loses_empty = self._mapping.empty_lists == "null" and any(leaf.depth for leaf in leaves)
@@ -75,28 +76,53 @@ class _Pruning:
                 return data_type
             return pa.list_(item_field(data_type).with_type(new))
         if not pa.types.is_struct(data_type):
-            return leaf.type if self._holds_all(leaf) else _PLAIN_TYPES[leaf.kind]
+            return self._type_of(leaf)
         if len(leaf.route) == structs:  # A vector.
             return data_type
         children = groupby(leaves, lambda leaf: leaf.route[structs])
         return pa.struct(self.field(data_type[i], list(own), structs + 1) for i, own in children)
 
-    def _holds_all(self, leaf: Leaf) -> bool:
-        """A cast may join files of unlike types, and a fill of -1 is no uint8."""
-        if leaf.is_raw:
-            return True
-        if any(common_type(leaf.type, own) != leaf.type for own in self._types[leaf.paths[-1]]):
-            return False
-        fill = leaf.null_fill if leaf.is_scalar else leaf.null_items
-        if fill is None or fill in NULL_ITEM_POLICIES:
-            return True
-        if pa.types.is_null(leaf.type):
-            return False
-        try:
-            from_values(pa.array([fill], leaf.kind.arrow_type), leaf.type, self._mapping)
-        except BadValue:
-            return False
-        return True
+
+def _type_for_all(
+    mapping: ColumnMapping, types: Mapping[str, set[pa.DataType]], leaf: Leaf
+) -> pa.DataType:
+    """Returns the leaf's own type if that holds all its values, and else its kind's.
+
+    A cast may join files of unlike types, and a fill of -1 is no uint8.
+    """
+    if leaf.is_raw:
+        return leaf.type
+    plain = _PLAIN_TYPES[leaf.kind]
+    if any(common_type(leaf.type, own) != leaf.type for own in types[leaf.paths[-1]]):
+        return plain
+    fill = leaf.null_fill if leaf.is_scalar else leaf.null_items
+    if fill is None or fill in NULL_ITEM_POLICIES:
+        return leaf.type
+    if pa.types.is_null(leaf.type):
+        return plain
+    try:
+        from_values(pa.array([fill], leaf.kind.arrow_type), leaf.type, mapping)
+    except BadValue:
+        return plain
+    return leaf.type
+
+
+def _type_of_kind(leaf: Leaf) -> pa.DataType:
+    """Returns the type that stands for all which encode as this leaf does.
+
+    A time keeps its own, since its numbers mean something else than a date's or a count's.
+    """
+    if leaf.is_raw or is_time(leaf.type):
+        return leaf.type
+    is_binary = is_bytes(leaf.type) and not compat.is_text(leaf.type)
+    return pa.string() if leaf.kind is Kind.BYTES and not is_binary else _PLAIN_TYPES[leaf.kind]
+
+
+def _as_encoded(schema: pa.Schema, leaves: Sequence[Leaf], name: str) -> pa.Field:
+    """Returns a column of a described schema with the `_type_of_kind` of each of its leaves."""
+    own = [leaf for leaf in leaves if leaf.paths[0] == name]
+    pruning = _Pruning(Encoding.of(schema).mapping({}), _type_of_kind)
+    return pruning.field(schema.field(name), own, 1) if own else schema.field(name)
 
 
 _PLAIN_TYPES = {**{kind: kind.arrow_type for kind in Kind}, Kind.BYTES: pa.binary()}
@@ -117,17 +143,10 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
         if values[0] != values[1]:
             raise DataError(f'{name} would change from "{values[0]}" to "{values[1]}"')
     fields = {field.name: field.with_nullable(True) for field in (*old, *new)}
-    casts = {*before.options.get("cast", ()), *after.options.get("cast", ())}
-    scalars = {leaf.paths[-1] for leaf in old_leaves if leaf.is_scalar}
-    kinds = {
-        leaf.paths[-1]: leaf.kind
-        for leaf in new_leaves
-        if leaf.is_scalar and leaf.paths[-1] in scalars
-    }
-    for name in set(old.names) & set(new.names):
-        common = common_field(old.field(name), new.field(name))
-        if common is None and name in kinds and name in casts:
-            common = _as_cast(old.field(name), new.field(name), kinds[name])
+    for name in sorted(set(old.names) & set(new.names)):
+        common = common_field(old.field(name), new.field(name)) or common_field(
+            _as_encoded(old, old_leaves, name), _as_encoded(new, new_leaves, name)
+        )
         if common is None:
             types = old.field(name).type, new.field(name).type
             raise DataError(f'column "{name}" would change from {types[0]} to {types[1]}')
@@ -145,13 +164,6 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
     # An option of one run must not change how the other's column is read.
     _check_features([*old_leaves, *new_leaves], described_leaves(merged))
     return merged
-
-
-def _as_cast(old: pa.Field, new: pa.Field, kind: Kind) -> pa.Field:
-    """Returns a field for two unlike ones that a cast has given one kind of feature."""
-    has_binary = any(is_bytes(own.type) and not compat.is_text(own.type) for own in (old, new))
-    data_type = pa.string() if kind is Kind.BYTES and not has_binary else _PLAIN_TYPES[kind]
-    return pa.field(new.name, data_type, old.nullable or new.nullable)
 
 
 def described_leaves(schema: pa.Schema) -> list[Leaf]:

@@ -30,9 +30,7 @@ def from_data_frame(frame: Any, mapping: ColumnMapping) -> pa.RecordBatch | pa.T
     # A column that is not selected becomes nulls, so that it need not be convertible. Its name
     # stays, so that an error about a misspelt name can suggest it.
     columns = [
-        _from_pandas(name, column, name in mapping.sequence_columns)
-        if _is_selected(name, mapping)
-        else pa.nulls(len(frame))
+        _from_pandas(name, column, mapping) if is_selected(name, mapping) else pa.nulls(len(frame))
         for name, column in named
     ]
     if not columns:
@@ -50,20 +48,24 @@ def not_missing(array: pa.Array) -> Mask | None:
     return mask
 
 
-def _is_selected(name: str, mapping: ColumnMapping) -> bool:
+def is_selected(name: str, mapping: ColumnMapping) -> bool:
     """Returns whether the column, or a part of it, is kept."""
     parts = (wanted for wanted in mapping.columns or () if wanted.startswith(f"{name}/"))
     return mapping.selects([name]) or (name not in mapping.exclude and any(parts))
 
 
-def _from_pandas(name: str, column: Any, is_sequence: bool) -> pa.Array | pa.ChunkedArray:
+def _from_pandas(name: str, column: Any, mapping: ColumnMapping) -> pa.Array | pa.ChunkedArray:
     try:
         try:
             array = pa.array(column, from_pandas=True)
         except pa.ArrowException:  # Arrow takes only arrays of rank 1 as cells.
             if not any(isinstance(cell, np.ndarray) and cell.ndim > 1 for cell in column):
                 raise
-            return _from_tensors(column, is_sequence)
+            return _from_tensors(column, name in mapping.sequence_columns)
+        # pandas makes floats of a column in which all values are missing, whatever it stood for.
+        is_missing = pa.types.is_float64(array.type) and array.null_count == len(array)
+        if is_missing and name not in mapping.fill_nulls:
+            return pa.nulls(len(array))
         # Arrow goes by the first value, and would drop the later ones' time of day.
         times = {datetime.datetime, sys.modules["pandas"].Timestamp}
         if pa.types.is_date(array.type) and not times.isdisjoint(map(type, column)):

@@ -29,6 +29,13 @@ from .vectors import is_vector
 
 MAX_NESTING = 32
 
+_TIME_MEANINGS = {
+    "a date": pa.types.is_date,
+    "a timestamp": pa.types.is_timestamp,
+    "a time of day": pa.types.is_time,
+    "a duration": pa.types.is_duration,
+}
+
 _T = TypeVar("_T")
 
 
@@ -57,6 +64,11 @@ class Leaf:
     def subject(self) -> str:
         """How an error names this leaf."""
         return f'column "{self.paths[-1]}"'
+
+    @property
+    def time_meaning(self) -> str | None:
+        """What its numbers count, if it is a date or a time. Its kind does not tell."""
+        return next((name for name, test in _TIME_MEANINGS.items() if test(self.type)), None)
 
     @property
     def is_scalar(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 from beam_tfrecord._checks import check_choice, check_count, name_list
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._options import Default, defaults_of, with_defaults
+from beam_tfrecord._options import Default, Flag, defaults_of, with_defaults
 
 from .features import Kind
 
@@ -43,32 +43,68 @@ class MappingOptions(TypedDict, total=False):
     Where an option names a column, it can also name a part of a struct, as `parent/child`.
     """
 
-    columns: Annotated[Sequence[str] | None, Default(None)]
+    columns: Annotated[Sequence[str] | None, Default(None), Flag("keep only these columns", "A,B")]
     """The columns to keep. By default all are kept."""
-    exclude: Annotated[Sequence[str] | None, Default(None)]
+    exclude: Annotated[
+        Sequence[str] | None, Default(None), Flag("keep all columns but these", "A,B")
+    ]
     """The columns to leave out."""
-    rename: Annotated[Mapping[str, str] | None, Default(None)]
+    rename: Annotated[
+        Mapping[str, str] | None,
+        Default(None),
+        Flag("give a column's feature another name", "OLD=NEW"),
+    ]
     """The feature's name, for each column whose feature should not have the column's own."""
-    separator: Annotated[str, Default("/")]
+    separator: Annotated[str, Default("/"), Flag("in place of / in features' names", "TEXT")]
     """What stands in place of `/` in features' names, which Keras refuses."""
-    cast: Annotated[Mapping[str, str] | None, Default(None)]
+    cast: Annotated[
+        Mapping[str, str] | None,
+        Default(None),
+        Flag("store a column as int64, float, bytes, raw or dense", "COLUMN=KIND"),
+    ]
     """The kind to store a column as: "int64", "float" or "bytes". Numbers that are cast to
     bytes become exact text. "raw" stores a list or tensor of numbers as its little-endian bytes,
     and "dense" a Spark ML vector as all its floats."""
-    shapes: Annotated[Mapping[str, Sequence[int]] | None, Default(None)]
+    shapes: Annotated[
+        Mapping[str, Sequence[int]] | None,
+        Default(None),
+        Flag("a list column has this shape in every row", "COLUMN=8x8", ("--shape",)),
+    ]
     """The shape that a list column has in every row. Any other, or a null, is an error."""
-    fill_nulls: Annotated[Mapping[str, Fill] | None, Default(None)]
+    fill_nulls: Annotated[
+        Mapping[str, Fill] | None, Default(None), Flag("store this for a null", "COLUMN=VALUE")
+    ]
     """The value to store for a null, for each column that is not a list."""
-    nulls: Annotated[Literal["omit", "empty"], Default("omit")]
+    nulls: Annotated[
+        Literal["omit", "empty"],
+        Default("omit"),
+        Flag("leave a null's key out (default), or write a feature of no kind"),
+    ]
     """Whether a null leaves its key out of the record, or becomes a feature of no kind."""
-    empty_lists: Annotated[Literal["typed", "null"], Default("typed")]
+    empty_lists: Annotated[
+        Literal["typed", "null"],
+        Default("typed"),
+        Flag("write an empty list as a typed feature (default), or as a null"),
+    ]
     """Whether an empty list becomes an empty feature of its kind, or counts as a null."""
-    null_items: Annotated[str | Mapping[str, Fill], Default("error")]
+    null_items: Annotated[
+        str | Mapping[str, Fill],
+        Default("error"),
+        Flag("for a null in a list: error (default), drop, zero, or COLUMN=VALUE", "[COLUMN=]HOW"),
+    ]
     """What happens to a null inside a list: "error", "drop" or "zero". A dict gives one of
     these, or a fill value, for each column, with "*" for the rest."""
-    time_unit: Annotated[Literal["s", "ms", "us", "ns"], Default("us")]
+    time_unit: Annotated[
+        Literal["s", "ms", "us", "ns"],
+        Default("us"),
+        Flag("the unit of timestamps, times and durations (default: us)"),
+    ]
     """The unit that timestamps, times and durations are stored in."""
-    uint64: Annotated[Literal["error", "bits"], Default("error")]
+    uint64: Annotated[
+        Literal["error", "bits"],
+        Default("error"),
+        Flag("a uint64 above 2**63 - 1 is an error (default), or keeps its bits"),
+    ]
     """Whether a uint64 above 2**63 - 1 is an error, or keeps its bits as a negative number."""
 
 

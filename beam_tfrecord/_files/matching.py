@@ -91,23 +91,30 @@ def match_files(
     return files
 
 
-def reach_of(patterns: Patterns) -> Callable[..., bool]:
+def reach_of(
+    patterns: Patterns, resolve: Callable[[str], str] = storage.absolute
+) -> Callable[..., bool]:
     """Returns a test of whether the patterns would match an absolute path, if it existed.
 
-    With `by_name`, the test passes only if one of them is that very path.
+    With `by_name`, the test passes only if one of them is that very path. `resolve` makes the
+    patterns' own paths absolute.
     """
     whole = [storage.as_path(pattern) for pattern in name_list(patterns)]
     listed = {*whole, *(part.strip() for pattern in whole for part in pattern.split(","))} - {""}
-    names = {storage.absolute(pattern).rstrip("/") for pattern in listed}
+    names = {resolve(pattern).rstrip("/") for pattern in listed}
     wild = [_root_and_parts(pattern) for pattern in listed if _WILDCARD.search(pattern)]
-    globs = [(storage.absolute(root or "./"), parts) for root, parts in wild]
+    globs = [(resolve(root or "./").rstrip("/") + "/", parts) for root, parts in wild]
 
     def reaches(path: str, by_name: bool = False) -> bool:
         if by_name:
             return path in names
-        return any(path[: slash.start()] in names for slash in re.finditer("/", path)) or any(
-            path.startswith(root) and _fits(path[len(root) :].split("/"), parts)
-            for root, parts in globs
+        slashes = re.finditer("/", path)
+        folders = [(path[: at.end()], ["*"]) for at in slashes if path[: at.start()] in names]
+        return any(
+            path.startswith(root)
+            and _fits(below := path[len(root) :].split("/"), parts)
+            and is_named_as_data(below, parts)
+            for root, parts in (*folders, *globs)
         )
 
     return reaches

@@ -5,7 +5,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
+from zlib_ng import zlib_ng
+
+from beam_tfrecord._codecs.byte_stream import Bytes
 from beam_tfrecord._errors import FileError
 
 from . import storage
@@ -57,6 +61,52 @@ def check_replaceable(path: str) -> None:
         raise FileError(f"{path}: cannot write it: it is a pipe or a device. Name a plain file.")
 
 
+class ChecksummedFile:
+    """A new file that keeps the `size` and the `crc` (a CRC-32) of the bytes that are put in it.
+
+    Errors name `label`, the path that the user knows, since `path` is usually a temporary one.
+    """
+
+    def __init__(self, path: str, label: str) -> None:
+        self.path, self.label = path, label
+        self.size = self.crc = 0
+        with storage.reporting(label, "write it"):
+            self._file = storage.create(path)
+
+    def put(self, data: Bytes) -> None:
+        with storage.reporting(self.label, "write it"):
+            self._file.write(data)
+            if not storage.is_remote(self.path):
+                self._file.flush()  # Or a forked child would write its copy of the buffer at exit.
+        self.size += len(data)
+        self.crc = zlib_ng.crc32(data, self.crc)
+
+    def close(self) -> None:
+        with storage.reporting(self.label, "write it"):
+            self._file.close()
+
+    def abandon(self) -> None:
+        """Closes the file without finishing it, and deletes it. Errors in doing so are ignored."""
+        storage.abandon(self._file, self.path)
+
+
+class _Writer(Protocol):
+    def abandon(self) -> None: ...
+
+
+_W = TypeVar("_W", bound=_Writer)
+
+
+@contextmanager
+def abandoning(writer: _W) -> Iterator[_W]:
+    """Has a writer remove its files if the block raises an error."""
+    try:
+        yield writer
+    except BaseException:
+        writer.abandon()
+        raise
+
+
 class StagedFile:
     """One file, which is written at `temporary_path` and then published under its real name."""
 
@@ -68,6 +118,8 @@ class StagedFile:
         self.temporary_path = self.staging.new_path()
 
     def publish(self) -> None:
+        if os.path.exists(self._target):  # A power cut must not cost both the old file and the new.
+            storage.sync([self.temporary_path])
         storage.rename([self.temporary_path], [self._target])
 
 
@@ -81,3 +133,9 @@ def staged(path: str) -> Iterator[str]:
         file.publish()
     finally:
         file.staging.discard()
+
+
+def write_whole(path: str, data: bytes) -> None:
+    """Writes a small file, so that a reader sees either all of it or the file that it replaces."""
+    with staged(path) as temporary, storage.create(temporary) as file:
+        file.write(data)

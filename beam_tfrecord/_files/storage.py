@@ -13,6 +13,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from typing import BinaryIO, TypeVar, cast
 
 from beam_tfrecord._codecs.byte_stream import file_chunks
@@ -114,6 +115,26 @@ def create(path: str) -> BinaryIO:
         return store_of(path).create(path)
     make_folder(split(path)[0])
     return open(path, "wb")
+
+
+def write(path: str, data: bytes) -> None:
+    """Writes a small file under its own name. Locally, a kill can leave it cut short."""
+    with reporting(path, "write it"), create(path) as file:
+        file.write(data)
+
+
+def sync(paths: Iterable[str]) -> None:
+    """Waits until these local files, or the names in these folders, would outlast a power cut."""
+    for path in filterfalse(is_remote, paths):
+        with reporting(path, "write it"):
+            descriptor = os.open(path or ".", os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync.
+                    raise
+            finally:
+                os.close(descriptor)
 
 
 def make_folder(folder: str, mode: int = 0o777) -> None:
@@ -257,11 +278,11 @@ def rename(sources: list[str], targets: list[str]) -> None:
             os.replace(source, target)
 
 
-def rename_remote(moves: list[Move], note: Callable[[list[Move]], None]) -> None:
-    """Moves files on one store in parallel, and calls `note` with those that reached their targets.
+def rename_remote(moves: list[Move], log: Callable[[list[Move]], None]) -> None:
+    """Moves files on one store in parallel, and calls `log` with those that reached their targets.
 
-    It calls `note` even if some moves fail. Where a move is a copy, no source is deleted until
-    every copy has been made and noted, so that after a crash all can be made again.
+    It calls `log` even if some moves fail. Where a move is a copy, no source is deleted until
+    every copy has been made and logged, so that after a crash all can be made again.
     """
     placed: list[Move] = []
 
@@ -274,7 +295,7 @@ def rename_remote(moves: list[Move], note: Callable[[list[Move]], None]) -> None
         _in_groups(place, moves, moves[0].source)
     finally:
         if placed:
-            note(placed)
+            log(placed)
     if store_of(moves[0].source).copies:
         delete([move.source for move in moves])
 
@@ -316,4 +337,12 @@ def delete_folder(folder: str) -> None:
         return
     with suppress(FileError), reporting(folder, "delete it"):
         delete([file.path for file in list_files(folder)])
-        store_of(folder).delete_empty_folder(folder)
+    delete_if_empty(folder)
+
+
+def delete_if_empty(folder: str) -> None:
+    with suppress(OSError), reporting(folder, "delete it"):
+        if is_remote(folder):
+            store_of(folder).delete_empty_folder(folder)
+        else:
+            os.rmdir(folder)

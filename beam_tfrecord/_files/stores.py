@@ -289,7 +289,7 @@ class _Hdfs(Store):
         self._client.makedirs(self._path(url))
 
     def delete_empty_folder(self, url: str) -> None:
-        self._client.delete(self._path(url), recursive=True)
+        self._client.delete(self._path(url))
 
 
 def store_of(url: str) -> Store:

@@ -1,11 +1,11 @@
-"""The note that lies beside a set of shards while they are renamed, and stays if the job dies."""
+"""The marker that lies beside a set of shards while they are renamed, and stays if the job dies."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from beam_tfrecord._errors import FileError
 
@@ -14,42 +14,54 @@ from .listing import Listing
 from .shard_names import shard_sets
 
 # Folders and globs skip it here and in Hadoop. A tool that takes it for a shard rightly fails.
-_NOTE_PREFIX = "_UNFINISHED-"
-_NOTE_BYTES = 1 << 16
+MARKER_PREFIX = "_UNFINISHED-"
+_MARKER_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class UnfinishedSet:
     """Shards of which some may be missing, or an earlier run's. `str` gives the message."""
 
-    folder: str
-    texts: tuple[str, ...]  # what their names have around the shard's number
+    texts: tuple[str, ...]  # what their paths have around the shard's number
+    folder: str = field(compare=False)  # where the marker lies: with the shards, or above them
+    job: str = field(default="", compare=False)  # the token of the job that wrote the marker
+    # For a marker above the splits: the texts of all the job's sets, from the marker's folder on.
+    others: tuple[tuple[str, ...], ...] = field(default=(), compare=False)
 
     @classmethod
     def around_number(cls, first: str, *others: str) -> "UnfinishedSet":
         """Returns the set whose paths have these texts around the shard's number."""
-        folder, start = storage.split(first)
-        return cls(folder, (start, *others))
+        return cls((first, *others), storage.split(first)[0])
+
+    @classmethod
+    def of_shards(cls, paths: Iterable[str]) -> Iterator["UnfinishedSet"]:
+        """Yields the sets that these shards belong to, if they have the usual names."""
+        for prefix, suffix, count, width in shard_sets(paths):
+            yield cls.around_number(f"{prefix}-", f"-of-{count:0{width}d}{suffix}")
 
     @property
-    def _content(self) -> bytes:
-        return json.dumps(self.texts).encode()
+    def _names(self) -> bytes:
+        return json.dumps([self.texts[0][len(self.folder) :], *self.texts[1:]]).encode()
 
     @property
-    def note(self) -> str:
-        """The note's path. It follows from a shard's, so finding it needs no listing."""
-        return self.folder + _NOTE_PREFIX + hashlib.sha256(self._content).hexdigest()[:16]
+    def marker(self) -> str:
+        """The marker's path. It follows from a shard's, so finding it needs no listing."""
+        return self.folder + MARKER_PREFIX + hashlib.sha256(self._names).hexdigest()[:16]
 
-    def write_note(self) -> None:
-        with storage.reporting(self.note, "write it"), storage.create(self.note) as file:
-            file.write(self._content)
+    @property
+    def content(self) -> bytes:
+        return b"\n".join([self._names, json.dumps([self.job, self.others]).encode()])
+
+    def with_others(self) -> list["UnfinishedSet"]:
+        """Returns all the sets that the marker stands for."""
+        listed = (self.around_number(self.folder + first, *rest) for first, *rest in self.others)
+        return [self, *listed]
 
     def path(self, number: str) -> str:
-        return self.folder + number.join(self.texts)
+        return number.join(self.texts)
 
     def holds_any(self, paths: Iterable[str]) -> bool:
-        names = re.compile(re.escape(self.folder) + "[0-9]+".join(map(re.escape, self.texts)))
-        return any(map(names.fullmatch, paths))
+        return any(map(re.compile("[0-9]+".join(map(re.escape, self.texts))).fullmatch, paths))
 
     def __str__(self) -> str:
         return (
@@ -58,24 +70,33 @@ class UnfinishedSet:
         )
 
 
+def read_marker(path: str) -> UnfinishedSet | None:
+    """Returns the set that a marker stands for, or None if the marker is gone or cut short.
+
+    A marker is deleted when its job ends. A truncated one means that the job died before it
+    renamed any shard.
+    """
+    folder = storage.split(path)[0]
+    with suppress(FileError, ValueError, TypeError):
+        names, _, details = storage.read_start(path, _MARKER_BYTES).partition(b"\n")
+        first, *rest = map(str, json.loads(names))
+        job, others = json.loads(details) if details else ("", ())
+        listed = tuple(tuple(map(str, texts)) for texts in others if texts)
+        if (found := UnfinishedSet((folder + first, *rest), folder, job, listed)).marker == path:
+            return found
+    return None
+
+
 def unfinished_in(folder: str, listing: Listing) -> Iterator[UnfinishedSet]:
-    """Yields the sets whose notes lie in this folder."""
-    for path, _ in listing.look_up(folder + _NOTE_PREFIX):
-        found = None
-        # A note goes when its job ends. One that is cut short was so before the first rename.
-        with suppress(FileError, ValueError, TypeError):
-            text = storage.read_start(path, _NOTE_BYTES)
-            found = UnfinishedSet(folder, tuple(map(str, json.loads(text))))
-        if found is not None and found.note == path:
-            yield found
+    """Yields the sets whose markers lie in this folder."""
+    return filter(None, (read_marker(path) for path, _ in listing.look_up(folder + MARKER_PREFIX)))
 
 
 def unfinished_by_name(paths: Iterable[str]) -> Iterator[UnfinishedSet]:
     """Yields the unfinished sets of shards with the usual names, at one request for each set."""
-    for prefix, suffix, count, width in shard_sets(paths):
-        shards = UnfinishedSet.around_number(f"{prefix}-", f"-of-{count:0{width}d}{suffix}")
-        note = None
+    for shards in UnfinishedSet.of_shards(paths):
+        marker = None
         with suppress(FileError):  # Without the right to list, S3 refuses to say "no such file".
-            note = storage.find_file(shards.note)
-        if note and note.size:
+            marker = storage.find_file(shards.marker)
+        if marker and marker.size:
             yield shards

@@ -25,7 +25,7 @@ from .reading import read_all
 
 @dataclass(frozen=True)
 class DescribedFile:
-    """One file of a `Description`. It can be passed wherever a path is taken.
+    """One file of a `Dataset`. It can be passed wherever a path is taken.
 
     Attributes:
       path: The file's path.
@@ -45,18 +45,32 @@ class DescribedFile:
         return self.path
 
 
-@dataclass(frozen=True)
-class Description:
-    """What `describe` returns.
+class Dataset:
+    """Some TFRecord files and what they hold, as `describe` and `convert` return them.
 
     Attributes:
-      schema: The Arrow schema of the rows. It carries the options that they were encoded with, so
-        whatever takes a schema needs none beside it.
       files: The files, in the order in which they are read.
     """
 
-    schema: pa.Schema
-    files: Sequence[DescribedFile]
+    def __init__(self, schema: pa.Schema | None, files: Sequence[DescribedFile]) -> None:
+        self._schema, self.files = schema, files
+
+    def __repr__(self) -> str:
+        size = sum(file.size for file in self.files)
+        columns = "" if self._schema is None else f"; columns: {', '.join(self._schema.names)}"
+        files = f"{len(self.files):,} file{'s' * (len(self.files) != 1)}"
+        return f"<Dataset: {self.num_records:,} records in {files}, {size:,} bytes{columns[:300]}>"
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The Arrow schema of the rows.
+
+        It carries the options that they were encoded with, so whatever takes a schema needs none
+        beside it. If `convert` only copied records that had no manifest, asking reads them.
+        """
+        if self._schema is None:
+            self._schema = describe(self.files).schema
+        return self._schema
 
     @property
     def num_records(self) -> int:
@@ -64,7 +78,7 @@ class Description:
         return sum(file.records for file in self.files)
 
 
-def describe(pattern: Patterns) -> Description:
+def describe(pattern: Patterns) -> Dataset:
     """Says what TFRecord files of tf.Examples hold.
 
     With a manifest it reads no shard, and gives the types that the rows had. Without one it reads
@@ -82,7 +96,7 @@ def describe(pattern: Patterns) -> Description:
         part of a data set, such as a split or some partitions.
 
     Returns:
-      A description with the attributes `schema`, `num_records` and `files`. Each file has `path`,
+      A `Dataset`, with the attributes `schema`, `num_records` and `files`. Each file has `path`,
       `records`, `size`, `split` and `partition`.
     """
     files = match_files(pattern)
@@ -91,7 +105,7 @@ def describe(pattern: Patterns) -> Description:
     )
 
 
-def listed_description(files: Sequence[Match], patterns: Patterns) -> Description | None:
+def listed_description(files: Sequence[Match], patterns: Patterns) -> Dataset | None:
     """Returns what the files' manifests say, or None if they have none."""
     catalog = Catalog.of(files, patterns)
     catalog.refuse_stale()
@@ -104,10 +118,10 @@ def listed_description(files: Sequence[Match], patterns: Patterns) -> Descriptio
                 f"{file.path} is in no manifest, unlike the files of {shown(first.path)}.\n"
                 "Narrow the pattern. If that manifest is stale, delete it."
             )
-    schema = _schema_of(first)
+    schema = schema_of(first)
     for manifest in others:
         try:
-            schema = merged_description(schema, _schema_of(manifest))
+            schema = merged_description(schema, schema_of(manifest))
             if manifest.partition_by != first.partition_by:
                 raise DataError("the partitions would change")
         except DataError as error:
@@ -128,10 +142,10 @@ def listed_description(files: Sequence[Match], patterns: Patterns) -> Descriptio
         encoding = Encoding.of(schema)
         encoding = replace(encoding, folder_columns=[*encoding.folder_columns, *added])
         schema = encoding.attached_to(pa.schema([*schema, *added.items()]))
-    return Description(schema, described)
+    return Dataset(schema, described)
 
 
-def _schema_of(manifest: Manifest) -> pa.Schema:
+def schema_of(manifest: Manifest) -> pa.Schema:
     encoding = Encoding(
         manifest.mapping,
         manifest.sequence_columns,
@@ -143,7 +157,7 @@ def _schema_of(manifest: Manifest) -> pa.Schema:
 
 def surveyed_description(
     files: Sequence[Match], reader: Reader, names: list[str] | None = None
-) -> Description:
+) -> Dataset:
     """Reads every record, and describes all features or those of these `names`."""
     survey, described = Survey(names), []
     with closing(read_all(files, reader, partial(Survey, names))) as findings:
@@ -170,4 +184,4 @@ def surveyed_description(
     encoding = Encoding(
         {"rename": mapping.rename}, mapping.sequence_columns, list(folders), complete
     )
-    return Description(encoding.attached_to(pa.schema([*schema, *folders.items()])), described)
+    return Dataset(encoding.attached_to(pa.schema([*schema, *folders.items()])), described)

@@ -1,5 +1,6 @@
 """Reads files side by side, to count their records and survey their features."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -7,15 +8,16 @@ from functools import partial
 
 from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._codecs import CODECS
+from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._errors import RowError
 from beam_tfrecord._example.survey import Survey
 from beam_tfrecord._files.matching import Match
 from beam_tfrecord._read_ahead import read_ahead
+from beam_tfrecord._supervisor import Launcher
 from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange
 from beam_tfrecord._tfrecord.reader import Reader, log_damage, without_damage
 
 from .file_facts import FileFacts, WatchingReader
-from .workers import Workers
 
 
 @dataclass
@@ -53,7 +55,8 @@ def read_all(
         row = part.first_record
         own = read_range(part, found.facts, reader)
         with closing(read_ahead(own) if ahead else own) as batches:
-            for records in workers.until_stopped(batches):
+            for records in batches:
+                launcher.raise_if_stopped()
                 try:
                     if found.survey and not found.problem:
                         found.survey.add(records, part.path)
@@ -62,19 +65,20 @@ def read_all(
                 row += len(records)
         return found
 
-    with Workers() as workers:
-        # Splitting may read a file once more, so it is only for cores that would be idle.
-        splits = len(files) < 4 * workers.count and workers.count > 1
-        ranges = list(workers.map(partial(_ranges, reader, splits), files))
+    # Splitting may read a file once more, so it is only for cores that would be idle.
+    splits = usable_cores() > 1 and len(files) < 4 * usable_cores()
+    with Launcher() as launcher:
+        splitting = [launcher.submit(partial(_ranges, reader, splits, file)) for file in files]
+        ranges = [future.result() for future in splitting]
         # A pipe has no size, and may stall. Only this thread can then be interrupted.
         shared = [
             part for file, parts in zip(files, ranges, strict=True) if file.size for part in parts
         ]
-        results = workers.map(read, shared)
+        reading = deque(launcher.submit(partial(read, part)) for part in shared)
         for file, (first, *others) in zip(files, ranges, strict=True):
-            found = next(results) if file.size else read(first, ahead=False)
+            found = reading.popleft().result() if file.size else read(first, ahead=False)
             for _ in others:
-                found.add(next(results))
+                found.add(reading.popleft().result())
             if first.codec is not None:
                 found.facts.codec, found.facts.size = CODECS[first.codec], file.size
             yield found

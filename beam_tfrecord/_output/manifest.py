@@ -16,7 +16,7 @@ from beam_tfrecord._errors import DataError, first_line
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.hive_names import is_pair, unescape, values_of
 from beam_tfrecord._files.side_files import MANIFEST_SUFFIX
-from beam_tfrecord._files.staging import staged
+from beam_tfrecord._files.staging import write_whole
 from beam_tfrecord._json_values import from_json, to_json
 
 FORMAT, VERSION = "beam-tfrecord manifest", 1
@@ -87,8 +87,7 @@ class Manifest:
             ],
         }
         text = json.dumps({**facts, "crc32": _checksum(facts)}, indent=1) + "\n"
-        with staged(self.path) as temporary, storage.create(temporary) as file:
-            file.write(text.encode())
+        write_whole(self.path, text.encode())
 
 
 def manifest_path(root: str, name: str) -> str:

@@ -1,27 +1,41 @@
-"""Gives staged shards their final names."""
+"""Gives staged shards their final names, and removes the shards that they replace.
+
+All of it happens under the output's lock, in steps after any of which the job may be killed:
+
+    1. check everything, and sync the new shards if old ones will go
+    2. mark every set that will change as unfinished
+    3. cut the manifest down to the files that stay
+    4. rename the new shards, and then delete the old ones that are left
+    5. write the whole manifest
+    6. delete the markers, and then the staging folders
+"""
 
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from beam_tfrecord._codecs.byte_stream import file_chunks
-from beam_tfrecord._counting import Count
-from beam_tfrecord._errors import FileError, advising
+from beam_tfrecord._errors import DataError, FileError, advising
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.listing import folders_up_to
+from beam_tfrecord._files.locks import locked
 from beam_tfrecord._files.shard_names import MAX_SHARDS
-from beam_tfrecord._files.staging import check_replaceable
+from beam_tfrecord._files.staging import check_replaceable, write_whole
 from beam_tfrecord._files.stores import Move
 from beam_tfrecord._files.unfinished import UnfinishedSet
 from beam_tfrecord._tfrecord.index import delete_indexes, index_names
 
-from .destination import Destination, Output
+from .catalog import manifests_of, shown
+from .destination import Destination
+from .earlier_runs import Describe, EarlierRuns
 from .manifest import ListedFile, Manifest
-from .manifest_update import ManifestUpdate, outdated_manifests, remove_manifests
 from .shards import Shard, empty_shard
 
 _LOG = logging.getLogger("beam_tfrecord")
@@ -29,219 +43,257 @@ _LOG = logging.getLogger("beam_tfrecord")
 # It lists the moves, for whoever must finish them by hand.
 RENAMING = "renaming"
 # Files in a remote staging folder whose names start so list the moves that a try has made.
-_MOVED = "moved-"
+_MOVE_LOG = "moved-"
 _UNFINISHED = 'The output is unfinished. Run the job again, with if_exists="replace" (--overwrite).'
-
-_T = TypeVar("_T")
 
 
 class PublishedFile(NamedTuple):
     path: str
-    records: int
-    size: int
+    shard: Shard
 
 
 def publish(
-    destination: Destination,
-    shards: Iterable[Shard],
-    count: Count,
-    as_a_set: bool = True,
-    manifest: Manifest | None = None,
+    destination: Destination, shards: Sequence[Shard], describe: Describe | None = None
 ) -> list[PublishedFile]:
-    """Renames staged shards, adds any empty ones that are due, and returns all the files.
+    """Publishes staged shards and any empty ones that are due, and returns all the files.
 
-    It may run again after it failed or succeeded. Nothing is renamed until every output has been
-    checked, and no shard is deleted until every new one is in place. With `as_a_set`, a note beside
-    each output says that it is unfinished until all of them are. A `manifest`, which has the files
-    of earlier runs, is written last.
+    It may run again after it failed, or at the same time. After it succeeded, it changes nothing.
     """
+    if destination.skip_if_empty and not any(shard.records for shard in shards):
+        destination.discard_staging()
+        return []
+    with locked(destination.lock_path) as confirm_lock:
+        files = numbered(destination, shards)
+        publication = _Publication(destination, files, describe)
+        with advising(_UNFINISHED) if publication.markers else nullcontext():
+            for step in publication.steps():
+                confirm_lock()
+                step()
+        destination.discard_staging()  # Last, because a retry needs what is there.
+    return files
+
+
+def numbered(destination: Destination, shards: Iterable[Shard]) -> list[PublishedFile]:
+    """Returns the shards with their final names, after writing those that got no records."""
     by_key: dict[str, list[Shard]] = {key: [] for key in destination.expected_keys}
     for shard in sorted(shards):
         by_key.setdefault(shard.key, []).append(shard)
 
-    def for_each(step: Callable[[Any], _T], items: Iterable[Any]) -> list[_T]:
-        # A few outputs each share out their own files. Thousands of partitions cannot.
-        return storage.map_files(step, items, destination.root if destination.partition_by else "")
+    def of_key(key: str) -> list[PublishedFile]:
+        own, names = _with_empty_shards(key, by_key[key], destination), destination.names_of(key)
+        return [PublishedFile(names.name(n, len(own)), shard) for n, shard in enumerate(own)]
 
-    publications = for_each(
-        lambda key: _Publication(key, destination.output(key), by_key[key], as_a_set), by_key
-    )
-    files = [file for publication in publications for file in publication.files]
-    update, outdated = None, []
-    if manifest is not None:
-        listed = [file for own in publications for file in own.listed(destination.root)]
-        update = ManifestUpdate(destination, manifest, listed)
-    if as_a_set:
-        replaced = [path for publication in publications for path in publication.earlier[:1]]
-        outdated = outdated_manifests(destination, replaced, [file.path for file in files])
-    # A single step either happens or does not, so it needs no note.
-    needs_notes = as_a_set and sum(publication.steps for publication in publications) > 1
-    for_each(lambda publication: publication.prepare(needs_notes), publications)
-    with advising(_UNFINISHED) if needs_notes or update else nullcontext():
-        remove_manifests(outdated)
-        if update:
-            update.begin()
-        for_each(_Publication.rename, publications)
-        for_each(_Publication.remove_stale, publications)
-        if update:
-            update.remove_stale()
-        for_each(_Publication.remove_notes, publications)
-        if update:
-            update.finish(destination.splits)
-    destination.discard_staging()  # Last, because a retry needs the notes that are there.
-    count("files_written", len(files))
-    return files
+    return [file for files in storage.map_files(of_key, by_key, destination.root) for file in files]
 
 
-class _Publication:
-    """The renames and deletions that publish one output. Making it checks them all."""
-
-    def __init__(self, key: str, output: Output, written: list[Shard], as_a_set: bool) -> None:
-        self._output, self.staging = output, output.staging
-        existing, self._indexes = output.existing()
-        self._unfinished = output.unfinished_sets() if as_a_set else []
-        self.earlier = list(existing)
-        self._shards = shards = _with_empty_shards(key, output, written)
-        staged = dict(storage.list_files(output.staging.folder))
-        self.files = [
-            PublishedFile(output.names.name(number, len(shards)), shard.records, shard.size)
-            for number, shard in enumerate(shards)
-        ]
-        paths = [file.path for file in self.files]
-        storage.map_files(check_replaceable, paths, output.names.prefix)
-        noted = _noted_moves(path for path in staged if path.startswith(self._note_prefix))
-        self._moves: list[Move] = []
-        in_doubt: list[tuple[Shard, str]] = []
-        ours = set()  # the final paths that an earlier try of this job may have filled
-        for shard, path in zip(shards, paths, strict=True):
-            move, fits = Move(shard.path, path), existing.get(path) == shard.size
-            if fits and (shard.path not in staged or not shard.records):
-                ours.add(path)
-            if fits and move in noted:
-                continue
-            if staged.get(shard.path) == shard.size:
-                self._moves.append(move)
-            elif fits and shard.path not in staged:
-                in_doubt.append((shard, path))
-            else:
-                raise _lost(shard, path)
-        storage.map_files(lambda pair: _check_renamed(*pair), in_doubt, output.names.prefix)
-        self._has_begun = output.staging.folder + RENAMING in staged
-        if not self._has_begun:
-            output.refuse_earlier(path for path in existing if path not in ours)
-        self._stale = self._stale_shards(existing)
-
-    def listed(self, root: str) -> list[ListedFile]:
-        return [
-            ListedFile(path[len(root) :], records, size, shard.crc)
-            for (path, records, size), shard in zip(self.files, self._shards, strict=True)
-        ]
-
-    @property
-    def steps(self) -> int:
-        """The number of shards to rename or delete."""
-        return len(self._moves) + (len(self._stale) if self._output.if_exists == "replace" else 0)
-
-    @property
-    def _note_prefix(self) -> str:
-        return self.staging.folder + _MOVED
-
-    def _stale_shards(self, existing: dict[str, int]) -> list[str]:
-        """Returns an earlier run's shards that none of the new ones replaces."""
-        names = self._output.names
-        if names.template and "N" not in names.template:
-            # Without a count in it, the template also fits `x-20260101`. So only numbers that
-            # follow ours without a gap are taken for shards.
-            following = (names.name(number, 0) for number in range(len(self.files), MAX_SHARDS))
-            return list(takewhile(existing.__contains__, following))
-        return sorted(existing.keys() - {file.path for file in self.files})
-
-    def prepare(self, needs_note: bool) -> None:
-        """Makes the folders, and leaves word that renaming begins."""
-        output = self._output
-        with storage.reporting(output.names.unsharded, "write it"):
-            folders = {storage.split(file.path)[0] for file in self.files}
-            storage.map_files(storage.make_folder, folders, output.names.prefix)
-            if self._moves and (needs_note or output.if_exists == "error") and not self._has_begun:
-                with storage.create(output.staging.folder + RENAMING) as file:
-                    file.write(json.dumps(self._moves).encode())
-        own = UnfinishedSet.around_number(*output.names.around_number(len(self.files)))
-        if needs_note and self.files and own not in self._unfinished:
-            own.write_note()
-            self._unfinished.append(own)
-
-    def _remove_indexes(self, shards: Iterable[str]) -> None:
-        """Comes before the shards change, so that an index is never seen with another's bytes."""
-        if self._indexes:
-            names = (name for path in shards for name in index_names(path))
-            delete_indexes([name for name in names if name in self._indexes])
-
-    def rename(self) -> None:
-        self._remove_indexes(move.target for move in self._moves)
-        if self._moves and storage.is_remote(self.staging.folder):
-            storage.rename_remote(self._moves, self._note)
-        else:
-            storage.rename([old for old, _ in self._moves], [new for _, new in self._moves])
-
-    def _note(self, moves: list[Move]) -> None:
-        """Leaves word of finished moves. Without it a retry is slower, but as safe."""
-        path = self.staging.new_path(_MOVED)
-        with suppress(FileError), storage.reporting(path, "write it"), storage.create(path) as file:
-            file.write(json.dumps(moves).encode())
-
-    def remove_stale(self) -> None:
-        if self._output.if_exists == "replace":
-            self._remove_indexes(self._stale)
-            storage.delete(self._stale)
-        elif self._stale:
-            _LOG.warning(
-                "%s and %d more remain from a run with another shard count, and a glob will read "
-                'them too. Pass if_exists="replace" to remove them.',
-                self._stale[0],
-                len(self._stale) - 1,
-            )
-
-    def remove_notes(self) -> None:
-        """Removes this job's note, and an earlier job's unless shards of that one remain."""
-        remaining = [] if self._output.if_exists == "replace" else self._stale
-        paths = [file.path for file in self.files]
-        storage.delete(
-            [
-                shards.note
-                for shards in self._unfinished
-                if shards.holds_any(paths) or not shards.holds_any(remaining)
-            ]
-        )
-
-
-def _with_empty_shards(key: str, output: Output, written: list[Shard]) -> list[Shard]:
-    """Returns the output's shards in order, after writing those that got no records."""
-    if output.skip_if_empty and not any(shard.records for shard in written):
+def _with_empty_shards(key: str, written: list[Shard], destination: Destination) -> list[Shard]:
+    count = destination.names.count
+    if destination.skip_if_empty and not any(shard.records for shard in written):
         return []
-    if written and not output.names.count:
+    if written and not count:
         return written
     by_number = {shard.position: shard for shard in written}
     if len(by_number) < len(written):
         raise FileError(
-            f"{output.names.unsharded}: the runner delivered a shard twice. Run the job again."
+            f"{destination.names_of(key).unsharded}: the runner delivered a shard twice. "
+            "Run the job again."
         )
-    for number in range(output.names.count or 1):
-        if number not in by_number:
-            by_number[number] = empty_shard(key, number, output)
-    return [by_number[number] for number in sorted(by_number)]
+    return [by_number.get(n) or empty_shard(destination, key, n) for n in range(count or 1)]
 
 
-def _noted_moves(notes: Iterable[str]) -> set[Move]:
-    """Returns the moves that earlier tries made. A note that cannot be read tells nothing."""
+class _Publication:
+    """The changes that publish some files. Making it checks them all, and changes nothing."""
+
+    def __init__(
+        self, destination: Destination, files: list[PublishedFile], describe: Describe | None
+    ) -> None:
+        self._destination, self._files = destination, files
+        self._staging = destination.stagings[0]
+        self._earlier = earlier = EarlierRuns(destination)
+        counts = Counter(file.shard.key for file in files)
+        self._rerun = earlier.rerun(counts.keys(), describe)
+        paths = [file.path for file in files]
+        storage.map_files(check_replaceable, paths, destination.root)
+        sets = {
+            key: UnfinishedSet.around_number(*destination.names_of(key).around_number(count))
+            for key, count in counts.items()
+        }
+        folders = [staging.folder for staging in destination.stagings]
+        staged = dict(file for folder in folders for file in storage.list_files(folder))
+        self._moves = self._moves_left(staged, sets)
+        self._stale = self._stale_shards(paths)
+        self._has_begun = self._staging.folder + RENAMING in staged
+        if not self._has_begun:
+            overwritten = (move.target for move in self._moves if move.target in earlier.sizes)
+            earlier.refuse_replacing([*overwritten, *self._stale])
+        self._outdated = self._outdated_manifests()
+        self.markers = self._markers(list(sets.values()))
+
+    def _moves_left(self, staged: dict[str, int], sets: dict[str, UnfinishedSet]) -> list[Move]:
+        """Returns the renames that no earlier try has made. Raises an error if a shard is lost."""
+        # If a marker is no longer this job's, another job may have replaced what a try moved.
+        token, logged = self._destination.token, _logged_moves(self._staging.folder, staged)
+        untouched = {own for own in self._earlier.unfinished if own.job == token}
+
+        def move_for(file: PublishedFile) -> Move | None:
+            path, shard = file
+            move, fits = Move(shard.path, path), self._earlier.sizes.get(path) == shard.size
+            is_staged = staged.get(shard.path) == shard.size
+            if fits and move in logged and sets[shard.key] in untouched:
+                return None
+            # The size cannot tell a shard from an earlier run's, so the last resort is to read it.
+            # Empty shards are always compared, because every try stages them anew.
+            if fits and not (is_staged and shard.records) and stored_crc(path) == shard.crc:
+                return None
+            if not is_staged:
+                raise FileError(
+                    f"{path}: its temporary file {shard.path} is gone or has changed.\n"
+                    "Run the job again. All workers must see the output folder."
+                )
+            return move
+
+        return list(filter(None, storage.map_files(move_for, self._files, self._destination.root)))
+
+    def _stale_shards(self, paths: list[str]) -> list[str]:
+        """Returns an earlier run's shards whose names none of the new ones takes."""
+        names = self._destination.names
+        if names.template and "N" not in names.template:
+            # Without a count in it, the template also fits `x-20260101`. So only numbers that
+            # follow ours without a gap are taken for shards.
+            following = (names.name(number, 0) for number in range(len(paths), MAX_SHARDS))
+            return list(takewhile(self._earlier.sizes.__contains__, following))
+        return sorted(set(self._rerun.replaced).difference(paths))
+
+    def _outdated_manifests(self) -> list[str]:
+        """Returns the manifests of other jobs that list shards which this one replaces."""
+        own, found = storage.absolute(self._destination.manifest_path), []
+        one_of_each = {storage.split(path)[0]: path for path in self._rerun.replaced}
+        with suppress(DataError, FileError):  # A broken one stays, and its readers will report it.
+            found = [] if self._earlier.manifest else manifests_of(list(one_of_each.values()))
+        return [manifest.path for manifest in found if manifest.path != own]
+
+    def _markers(self, new: list[UnfinishedSet]) -> list[UnfinishedSet]:
+        """Returns the sets to mark as unfinished."""
+        destination, changes = self._destination, len(self._moves) + len(self._stale)
+        has_more = destination.has_manifest or self._earlier.has_manifest_file or self._rerun.mended
+        if changes == 0 or (changes == 1 and not has_more):  # One step happens or does not.
+            return []
+        # A rerun finds old shards of its own names by itself, and any others by their markers.
+        others = [path for path in self._stale if not self._earlier.has_own_name(path)]
+        sets = [*new, *UnfinishedSet.of_shards(others if new else self._stale)]
+        root = destination.root
+        below = [own for own in dict.fromkeys([*sets, *self._rerun.mended]) if own.folder != root]
+        if below and not destination.partition_by:  # Partitions have a manifest for this.
+            # One more marker, in the root, leads a rerun with other splits to these folders.
+            listed = tuple((own.texts[0][len(root) :], *own.texts[1:]) for own in below)
+            sets.append(replace(below[0], folder=root, others=listed))
+        return [replace(own, job=destination.token) for own in sets]
+
+    def steps(self) -> list[Callable[[], None]]:
+        changes = [self._mark, self._cut_manifests, self._rename, self._delete_stale]
+        return [
+            *(changes if self._moves or self._stale else ()),
+            self._finish_manifest,
+            self._unmark,
+        ]
+
+    def _mark(self) -> None:
+        destination, root = self._destination, self._destination.root
+        with storage.reporting(destination.names.unsharded, "write it"):
+            storage.map_files(storage.make_folder, self._folders(), root)
+        if self._rerun.replaced:
+            storage.sync(move.source for move in self._moves)
+        if (self.markers or not destination.may_replace) and not self._has_begun:
+            storage.write(self._staging.folder + RENAMING, json.dumps(self._moves).encode())
+
+        def write(own: UnfinishedSet) -> None:
+            # A marker that is there already must stay readable, since its set may be mixed.
+            writer = write_whole if own.marker in self._earlier.sizes else storage.write
+            writer(own.marker, own.content)
+
+        # Those in the root come first, so that a rerun can find every other.
+        for in_root in (True, False):
+            markers = [own for own in self.markers if (own.folder == root) == in_root]
+            storage.map_files(write, markers, root)
+        if self._rerun.replaced:
+            storage.sync(own.marker for own in self.markers)
+            storage.sync({own.folder for own in self.markers})
+
+    def _folders(self) -> set[str]:
+        return {storage.split(move.target)[0] for move in self._moves}
+
+    def _cut_manifests(self) -> None:
+        """Leaves no manifest that lists a changing shard. Ours keeps its folders, for a rerun."""
+        _remove_manifests(self._outdated)
+        manifest, old = self._rerun.manifest, self._earlier.manifest
+        if manifest and (old or manifest.partition_by):
+            _with_splits(manifest, manifest.splits).write()
+        elif old:
+            replace(old, files=()).write()
+
+    def _rename(self) -> None:
+        # Indexes go first, so that one is never seen with another shard's bytes.
+        names = (name for path in self._rerun.replaced for name in index_names(path))
+        delete_indexes([name for name in names if name in self._earlier.sizes])
+        if self._moves and storage.is_remote(self._staging.folder):
+            storage.rename_remote(self._moves, self._log_moves)
+        else:
+            storage.rename([old for old, _ in self._moves], [new for _, new in self._moves])
+        if self._rerun.replaced:
+            storage.sync(self._folders())
+
+    def _log_moves(self, moves: list[Move]) -> None:
+        """Records finished moves. Without the record a retry is slower, but as safe."""
+        with suppress(FileError):
+            storage.write(self._staging.new_path(_MOVE_LOG), json.dumps(moves).encode())
+
+    def _delete_stale(self) -> None:
+        storage.delete(self._stale)
+
+    def _finish_manifest(self) -> None:
+        destination, manifest = self._destination, self._rerun.manifest
+        if manifest is None:
+            _remove_manifests([destination.manifest_path] * self._earlier.has_manifest_file)
+            return
+        new = (
+            ListedFile(path[len(destination.root) :], shard.records, shard.size, shard.crc)
+            for path, shard in self._files
+        )
+        manifest = replace(manifest, files=sorted([*manifest.files, *new]))
+        used = {manifest.split_of(file.path) or "" for file in manifest.files}
+        used.update(destination.splits)
+        _with_splits(manifest, [name for name in manifest.splits if name in used]).write()
+
+    def _unmark(self) -> None:
+        root, sets = self._destination.root, [*self.markers, *self._rerun.mended]
+        # Those in the root go last, so that a rerun can find every other.
+        for in_root in (False, True):
+            storage.delete(sorted({own.marker for own in sets if (own.folder == root) == in_root}))
+        if not storage.is_remote(root):
+            for folder in reversed(
+                folders_up_to(root, [*self._stale, *(own.marker for own in sets)])[1:]
+            ):
+                storage.delete_if_empty(folder)
+
+
+def _with_splits(manifest: Manifest, names: Sequence[str]) -> Manifest:
+    return replace(manifest, splits=names if any(names) else [])
+
+
+def _remove_manifests(paths: list[str]) -> None:
+    for path in paths:
+        _LOG.warning("%s is removed, as this run replaces the shards that it lists.", shown(path))
+    storage.delete(paths)
+
+
+def _logged_moves(folder: str, staged: dict[str, int]) -> set[Move]:
+    """Returns the moves that earlier tries made. A log that cannot be read tells nothing."""
     moves: set[Move] = set()
-    for path in notes:
-        with (
-            suppress(FileError),
-            storage.open_for_reading(path) as file,
-            storage.reporting(path, "read it"),
-        ):
-            text = b"".join(file_chunks(file, size=storage.read_size(path)))
-            moves.update(Move(*pair) for pair in json.loads(text))
+    for path, size in staged.items():
+        if path.startswith(folder + _MOVE_LOG):
+            with suppress(FileError, ValueError):
+                pairs = json.loads(storage.read_start(path, size))
+                moves.update(Move(*pair) for pair in pairs)
     return moves
 
 
@@ -251,20 +303,3 @@ def stored_crc(path: str) -> int:
         for chunk in file_chunks(file, size=storage.read_size(path)):
             crc = zlib_ng.crc32(chunk, crc)
     return crc
-
-
-def _check_renamed(shard: Shard, path: str) -> None:
-    """Raises an error unless the file at `path` holds this shard's bytes.
-
-    It is the last resort, for a shard whose staged file is gone with no note of a move, as after
-    publishing has succeeded. The size cannot tell: an earlier run's shard often has the same.
-    """
-    if stored_crc(path) != shard.crc:
-        raise _lost(shard, path)
-
-
-def _lost(shard: Shard, path: str) -> FileError:
-    return FileError(
-        f"{path}: its temporary file {shard.path} is gone or has changed.\n"
-        "Run the job again. All workers must see the output folder."
-    )

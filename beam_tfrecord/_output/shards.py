@@ -1,136 +1,107 @@
 """Writes records to shards in the staging folder."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from types import TracebackType
 from typing import NamedTuple
+
+import pyarrow as pa
 
 from beam_tfrecord._arrow.records import Records, count_within
 from beam_tfrecord._codecs.codec import Piece
 from beam_tfrecord._counting import Count
 from beam_tfrecord._errors import FileError
 from beam_tfrecord._files import storage
-from beam_tfrecord._tfrecord.pieces import PieceFile, StagedPiece
 from beam_tfrecord._tfrecord.writer import RecordFile
 
-from .destination import Destination, Output
+from .destination import Destination
+from .parquet_file import ParquetFile
 
 _LOG = logging.getLogger("beam_tfrecord")
-
-
-class Placed(NamedTuple):
-    """Records, with the place that they go to."""
-
-    key: str
-    position: int  # orders an output's files; with a fixed shard count, it is the shard's number
-    records: Records
 
 
 class Shard(NamedTuple):
     """A whole file in the staging folder."""
 
     key: str
-    position: int
+    position: int  # orders a key's files; with a fixed shard count, it is the shard's number
     sequel: int  # 0 for the first file of a position, then 1, 2, ... if a size limit cut it
     path: str
     records: int
     size: int
     crc: int
-    pieces: Sequence[StagedPiece] = ()  # If it has any, it must yet be joined into shards.
-
-
-def write_shards(
-    placed: Iterable[Placed], destination: Destination, count: Count, in_pieces: bool = False
-) -> list[Shard]:
-    """Writes all the records and returns their shards. After an error, no file is left."""
-    with ShardWriter(destination, count, in_pieces) as writer:
-        for item in placed:
-            writer.write(item)
-        return writer.close()
-
-
-def empty_shard(key: str, position: int, output: Output) -> Shard:
-    return _finish(_new_file(output), key, position, 0)
-
-
-def _new_file(output: Output, kind: type[RecordFile] = RecordFile) -> RecordFile:
-    return kind(output.staging.new_path(), output.names.unsharded, output.compression)
-
-
-def _finish(file: RecordFile, key: str, position: int, sequel: int) -> Shard:
-    file.close()
-    pieces = file.pieces if isinstance(file, PieceFile) else ()
-    return Shard(key, position, sequel, file.path, file.records, file.size, file.crc, pieces)
 
 
 class _OpenShard(NamedTuple):
-    output: Output
+    key: str
     position: int
     sequel: int
-    file: RecordFile
+    file: RecordFile | ParquetFile
 
-    def room_for(self, records: Records) -> int:
-        """Returns how many of the records fit within the output's limits on a file."""
-        room, output, file = len(records), self.output, self.file
-        if output.max_records:
-            room = min(room, output.max_records - file.records)
-        if output.max_bytes:
-            fitting = count_within(records, output.max_bytes - file.framed_bytes)
-            room = min(room, fitting if file.records else max(1, fitting))
-        return room
+    @classmethod
+    def new(cls, destination: Destination, key: str, position: int, sequel: int) -> "_OpenShard":
+        path, label = destination.staging(key).new_path(), destination.names_of(key).unsharded
+        if (schema := destination.parquet_schema) is not None:
+            return cls(key, position, sequel, ParquetFile(path, label, schema))
+        return cls(key, position, sequel, RecordFile(path, label, destination.compression))
+
+    def close(self) -> Shard:
+        key, position, sequel, file = self
+        file.close()
+        return Shard(key, position, sequel, file.path, file.records, file.size, file.crc)
+
+
+def empty_shard(destination: Destination, key: str, position: int) -> Shard:
+    return _OpenShard.new(destination, key, position, 0).close()
 
 
 class ShardWriter:
-    """Keeps a file open for each key, and starts the next at a new position or a size limit.
+    """Keeps a file open for each key, and starts the next at a new position or a size limit."""
 
-    With `in_pieces` it writes files of pieces. As a context manager, it removes its files if the
-    block raises an error.
-    """
-
-    def __init__(self, destination: Destination, count: Count, in_pieces: bool = False) -> None:
-        self._destination, self._count, self._in_pieces = destination, count, in_pieces
+    def __init__(self, destination: Destination, count: Count) -> None:
+        self._destination, self._count = destination, count
         self._open: dict[str, _OpenShard] = {}
         self._finished: list[Shard] = []
 
-    def write(self, placed: Placed) -> None:
-        key, position, records = placed
-        if len(records) == 0:
+    def write(self, key: str, position: int, batch: Records | pa.RecordBatch | Piece) -> None:
+        """Adds records, or rows if the shards are Parquet. Size limits do not cut a piece."""
+        rows = batch.records if isinstance(batch, Piece) else len(batch)
+        if rows == 0:
             return
-        shard = self._shard_at(key, position)
-        while (room := shard.room_for(records)) < len(records):
-            shard.file.write(records[:room])
-            shard, records = self._start(key, position, shard.sequel + 1), records[room:]
-        shard.file.write(records)
-        self._count("batches_written", 1)
-        self._count("records_written", len(placed.records))
-
-    def add_piece(self, key: str, position: int, piece: Piece) -> None:
-        self._shard_at(key, position).file.add_piece(piece)
-
-    def _shard_at(self, key: str, position: int) -> _OpenShard:
         shard = self._open.get(key)
-        return shard if shard and shard.position == position else self._start(key, position, 0)
+        if shard is None or shard.position != position:
+            shard = self._start(key, position, 0)
+        while not isinstance(batch, Piece) and (room := self._room(shard, batch)) < len(batch):
+            shard.file.write(batch[:room])
+            shard, batch = self._start(key, position, shard.sequel + 1), batch[room:]
+        shard.file.write(batch)
+        self._count("batches_written", 1)
+        self._count("records_written", rows)
+
+    def _room(self, shard: _OpenShard, records: Records) -> int:
+        """Returns how many of the records fit within the limits on a file."""
+        room, limits, file = len(records), self._destination, shard.file
+        if limits.max_records:
+            room = min(room, limits.max_records - file.records)
+        if limits.max_bytes:
+            fitting = count_within(records, limits.max_bytes - file.framed_bytes)
+            room = min(room, fitting if file.records else max(1, fitting))
+        return room
 
     def _start(self, key: str, position: int, sequel: int) -> _OpenShard:
-        self.finish(key)
-        output = self._destination.output(key)
-        file = _new_file(output, PieceFile if self._in_pieces else RecordFile)
-        self._open[key] = _OpenShard(output, position, sequel, file)
+        self._finish(key)
+        self._open[key] = _OpenShard.new(self._destination, key, position, sequel)
         return self._open[key]
 
-    def finish(self, key: str) -> None:
-        """Closes the key's open file, if it has one."""
+    def _finish(self, key: str) -> None:
         if shard := self._open.get(key):
-            self._finished.append(_finish(shard.file, key, shard.position, shard.sequel))
+            self._finished.append(shard.close())
             del self._open[key]
-            if not self._in_pieces:  # Pieces are counted when they are joined.
-                self._count("bytes_before_compression", shard.file.framed_bytes)
-                self._count("bytes_after_compression", shard.file.size)
+            self._count("bytes_before_compression", shard.file.framed_bytes)
+            self._count("bytes_after_compression", shard.file.size)
 
     def close(self) -> list[Shard]:
         """Finishes the open files, and hands over every shard that was written."""
         for key in list(self._open):
-            self.finish(key)
+            self._finish(key)
         shards, self._finished = self._finished, []
         return shards
 
@@ -143,15 +114,3 @@ class ShardWriter:
         except FileError as error:
             _LOG.warning("%s", error)
         self._open, self._finished = {}, []
-
-    def __enter__(self) -> "ShardWriter":
-        return self
-
-    def __exit__(
-        self,
-        error_type: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is not None:
-            self.abandon()

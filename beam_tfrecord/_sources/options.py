@@ -1,17 +1,26 @@
-"""The options that say how tables are read."""
+"""The options that say how inputs are read."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypedDict
 
-from beam_tfrecord._options import Default
+from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
+from beam_tfrecord._options import Default, Flag
 
 
 class FolderOptions(TypedDict, total=False):
     """The keywords that say what the input's folder names mean."""
 
-    partitions: Annotated[bool, Default(True)]
+    partitions: Annotated[
+        bool,
+        Default(True),
+        Flag("take no columns from key=value folders", None, ("--no-partitions",)),
+    ]
     """Whether `key=value` folder names become features."""
-    partition_types: Annotated[Mapping[str, Any] | None, Default(None)]
+    partition_types: Annotated[
+        Mapping[str, Any] | None,
+        Default(None),
+        Flag("the type of a column from key=value folders", "KEY=TYPE", ("--partition-type",)),
+    ]
     """The type of each such column that should not be inferred, as an Arrow type or its name."""
 
 
@@ -19,17 +28,42 @@ class FormatOptions(TypedDict, total=False):
     """The keywords that say which format a table has, and how to read one that is text."""
 
     format: Annotated[
-        Literal["parquet", "arrow", "delta", "csv", "tsv", "jsonl"] | None, Default(None)
+        Literal["parquet", "arrow", "delta", "csv", "tsv", "jsonl"] | None,
+        Default(None),
+        Flag("parquet, arrow, delta, csv, tsv or jsonl, if no name tells", "FORMAT"),
     ]
     """The input's format. By default the first file's bytes and name decide."""
-    schema: Annotated[Any, Default(None)]
+    schema: Annotated[
+        Any, Default(None), Flag("a text table's types, or a file of them", "NAME:TYPE,...")
+    ]
     """The types of some or all columns of a text table, spelt as for `RowsToRecordBatches`. The
     others are inferred from all of the input."""
-    delimiter: Annotated[str | None, Default(None)]
+    delimiter: Annotated[
+        str | None, Default(None), Flag("of CSV (default: as its header shows)", "CHARACTER")
+    ]
     """What separates a CSV file's columns. By default its header shows that."""
-    encoding: Annotated[str | None, Default(None)]
+    encoding: Annotated[str | None, Default(None), Flag("of a text table (default: utf-8)", "NAME")]
     """The text's encoding, by Python's name for it. By default it is UTF-8."""
-    skip_rows: Annotated[int | None, Default(None)]
+    skip_rows: Annotated[
+        int | None, Default(None), Flag("the lines before a CSV file's header", "N")
+    ]
     """How many lines come before each CSV file's header."""
-    decimal_point: Annotated[Literal[".", ","] | None, Default(None)]
+    decimal_point: Annotated[
+        Literal[".", ","] | None, Default(None), Flag("of numbers in CSV (default: .)", "CHARACTER")
+    ]
     """The decimal point of a CSV file's numbers. By default it is a full stop."""
+
+
+class DamageOptions(TypedDict, total=False):
+    """The keywords that say what counts as damage in TFRecord input, and what to do about it."""
+
+    skip_damaged: Annotated[
+        bool, Default(False), Flag("warn of damage in TFRecord input, and go on")
+    ]
+    """Whether to warn of damage and go on, in place of failing."""
+    max_record_bytes: Annotated[
+        int,
+        Default(MAX_RECORD_BYTES),
+        Flag("a longer record counts as damage (default: 2GiB)", "SIZE"),
+    ]
+    """A longer record counts as damage."""

@@ -26,6 +26,7 @@ def check_encodable(schemas: FileSchemas, mapping: ColumnMapping) -> list[Leaf]:
         except DataError as error:
             raise DataError(f"{path}: {error}") from None
     _check_kinds(leaves)
+    _check_times(leaves)
     return [leaf for file_leaves in leaves.values() for leaf in file_leaves]
 
 
@@ -71,6 +72,19 @@ def _check_kinds(leaves: Mapping[str, list[Leaf]]) -> None:
                 f"{kind.label} from {path} ({leaf.type}).\n"
                 "Cast it to one kind (ParquetToTFRecord's cast, --cast), or leave it out."
             )
+
+
+def _check_times(leaves: Mapping[str, list[Leaf]]) -> None:
+    first_seen: dict[tuple[str, bool], tuple[str, str]] = {}
+    for path, leaf in ((file, own) for file in leaves for own in leaves[file]):
+        if meaning := leaf.time_meaning:
+            known, where = first_seen.setdefault((leaf.name, leaf.is_sequence), (meaning, path))
+            if known != meaning:
+                raise DataError(
+                    f'The feature "{leaf.name}" would be {known} from {where} but {meaning} from '
+                    f"{path}, and their numbers mean different things.\n"
+                    "Give the files one type, or leave it out (exclude, --exclude)."
+                )
 
 
 def _differ(first: pa.DataType, second: pa.DataType) -> bool:

@@ -1,6 +1,6 @@
 """What a conversion needs from its input, whatever the input's format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -43,7 +43,7 @@ class Source(Protocol):
     def needs_survey(self, exact_rows: bool) -> bool:
         """Returns whether `surveyed` would read the input, so that workers should share it."""
 
-    def surveyed(self, exact_rows: bool) -> "Source":
+    def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "Source":
         """Returns the source in parts as small as they get and, if asked, with exact row counts."""
 
     def followed_by(self, others: Sequence[Self]) -> "Source":

@@ -1,8 +1,9 @@
 """Many files of one table format as one source, with one schema, a filter and folder columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -62,23 +63,27 @@ class TableSource:
     def needs_survey(self, exact_rows: bool) -> bool:
         return exact_rows and self.condition is not None and not self.is_counted
 
-    def surveyed(self, exact_rows: bool) -> "TableSource":
+    def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "TableSource":
         """Counts the rows that pass the filter, if there is one, by reading only its columns."""
         if not (self.parts and self.needs_survey(exact_rows)):
             return self
-        by_file = storage.map_files(self._counted, self._by_file(), self.parts[0].path)
+        counted = partial(self._counted, raise_if_stopped)
+        by_file = storage.map_files(counted, self._by_file(), self.parts[0].path)
         passing = [part for parts in by_file for part in parts if part.rows]
         return replace(self, parts=passing, is_counted=True)
 
     def followed_by(self, others: Sequence["TableSource"]) -> "TableSource":
         return replace(self, parts=[part for source in (self, *others) for part in source.parts])
 
-    def _counted(self, parts: list[TablePart]) -> list[TablePart]:
+    def _counted(
+        self, raise_if_stopped: Callable[[], None], parts: list[TablePart]
+    ) -> list[TablePart]:
         file = parts[0].file
         with file.open() as table:
             starts = offsets_of(np.array([piece.rows for piece in table.pieces(())]))
             counts = np.zeros(len(starts), np.int64)
             for row, batch in table.batches([part.piece for part in parts], set(self.tested)):
+                raise_if_stopped()
                 passing = row + np.flatnonzero(self._passing(batch, file))
                 first, last = np.searchsorted(starts, [row, row + len(batch)], side="right")
                 counts[first - 1 : last] += np.diff(

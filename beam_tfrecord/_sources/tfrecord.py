@@ -1,11 +1,11 @@
 """TFRecord files as a source of serialized records."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from beam_tfrecord._arrow.origin import Batch, Origin
+from beam_tfrecord._arrow.origin import UNKNOWN_ROW, Batch, Origin
 from beam_tfrecord._arrow.records import framed_bytes
 from beam_tfrecord._errors import Damage
 from beam_tfrecord._files.matching import Match
@@ -13,7 +13,13 @@ from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange, compression_r
 from beam_tfrecord._tfrecord.reader import Reader, log_damage, without_damage
 
 from .changes import Version
+from .options import DamageOptions
 from .source import Part, sample_runs
+
+
+def damage_reader(options: DamageOptions) -> Reader:
+    limit, skips = options["max_record_bytes"], options["skip_damaged"]
+    return Reader(max_record_bytes=limit, skip_damaged=skips, widens_batches=True)
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,12 @@ class TFRecordSource:
     def needs_survey(self, exact_rows: bool) -> bool:
         return not self.is_split or (exact_rows and not self.is_counted)
 
-    def surveyed(self, exact_rows: bool) -> "TFRecordSource":
+    def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "TFRecordSource":
         parts = self.parts
         if not self.is_split:
             parts = [part for file in parts for part in self._split(file)]
         if exact_rows and not self.is_counted:
-            parts = list(map(self._counted, parts))
+            parts = [self._counted(part, raise_if_stopped) for part in parts]
         return TFRecordSource(self.reader, parts, True, exact_rows or self.is_counted)
 
     def followed_by(self, others: Sequence["TFRecordSource"]) -> "TFRecordSource":
@@ -68,12 +74,13 @@ class TFRecordSource:
             RangePart(file.path, span.records or 0, SPLIT_BYTES, span, version) for span in ranges
         ]
 
-    def _counted(self, part: RangePart) -> RangePart:
+    def _counted(self, part: RangePart, raise_if_stopped: Callable[[], None]) -> RangePart:
         if part.range.records is not None and not self.reader.skip_damaged:
             return part
         version, rows, size = part.version.with_checksum(), 0, 0
         damage: deque[Damage] = deque(maxlen=1)
         for records in without_damage(self.reader.read(part.range), damage.append):
+            raise_if_stopped()
             rows, size = rows + len(records), size + framed_bytes(records)
         if not rows and damage:  # No task may read this part, and report it.
             log_damage(damage[0])
@@ -95,11 +102,11 @@ class TFRecordSource:
                     yield from self._read_range(part.range)
 
     def _read_range(self, part: FileRange) -> Iterator[Batch]:
-        origin: Origin | None = Origin(part.path, part.first_record)
+        origin = Origin(part.path, part.first_record)
         for item in self.reader.read(part):
             if isinstance(item, Damage):
                 log_damage(item)
-                origin = None  # It is not known how many records the damage covers.
+                origin = Origin(part.path, UNKNOWN_ROW)
             else:
                 yield Batch(item, origin)
-                origin = origin and origin.from_row(len(item))
+                origin = origin.from_row(len(item))

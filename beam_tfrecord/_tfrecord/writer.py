@@ -10,7 +10,6 @@ from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
-from zlib_ng import zlib_ng
 
 from beam_tfrecord._arrow.arrays import byte_strings
 from beam_tfrecord._arrow.records import (
@@ -24,75 +23,56 @@ from beam_tfrecord._arrow.records import (
 )
 from beam_tfrecord._checks import check_count
 from beam_tfrecord._codecs import CODECS
-from beam_tfrecord._codecs.byte_stream import Bytes
-from beam_tfrecord._codecs.choice import Compression, usable_cores
-from beam_tfrecord._codecs.codec import Compressor, Piece
+from beam_tfrecord._codecs.choice import Compression
+from beam_tfrecord._codecs.codec import Piece
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import ShardNames
-from beam_tfrecord._files.staging import StagedFile, Staging
+from beam_tfrecord._files.staging import ChecksummedFile, StagedFile, Staging
 
 from .index import delete_indexes, possible_indexes
 
 _LOG = logging.getLogger("beam_tfrecord")
-_MAX_DEFAULT_THREADS = 8
 _BUFFER_BYTES = 1 << 20
 
 
-class RecordFile:
-    """An open file that frames, compresses and writes batches of records.
+def check_record_sizes(records: Records, label: str) -> None:
+    if (size := int(np.diff(byte_strings(records)[0]).max(initial=0))) > MAX_RECORD_BYTES:
+        raise DataError(
+            f"{label}: a record of {size:,} bytes is over the limit of 2 GiB. Split it."
+        )
 
-    Errors name `label`, the path that the user knows, since `path` is usually a temporary one.
-    `size` and `crc` (a CRC-32) are those of the bytes as stored.
-    """
+
+class RecordFile(ChecksummedFile):
+    """An open file that frames, compresses and writes batches of records."""
 
     def __init__(self, path: str, label: str, compression: Compression) -> None:
-        self.path, self._label = path, label
-        self.records = self.framed_bytes = self.size = self.crc = 0
-        threads = compression.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
-        with storage.reporting(label, "write it"):
-            self._file = storage.create(path)
-        self._compressor = self._new_compressor(compression, threads)
+        super().__init__(path, label)
+        self.records = self.framed_bytes = 0
+        compressor = CODECS[compression.codec].compressor
+        self._compressor = compressor(self.put, compression.level, compression.threads_here)
 
-    def _new_compressor(self, compression: Compression, threads: int) -> Compressor:
-        return CODECS[compression.codec].compressor(self._put, compression.level, threads)
-
-    def _put(self, data: Bytes) -> None:
-        with storage.reporting(self._label, "write it"):
-            self._file.write(data)
-            if not storage.is_remote(self.path):
-                self._file.flush()  # Or a forked child would write its copy of the buffer at exit.
-        self.size += len(data)
-        self.crc = zlib_ng.crc32(data, self.crc)
-
-    def write(self, records: Records) -> None:
+    def write(self, records: Records | Piece) -> None:
+        """Adds records. A file takes either pieces, which are compressed already, or batches."""
+        if isinstance(records, Piece):
+            self._compressor.add_piece(records)
+            self.records += records.records
+            self.framed_bytes += records.size
+            return
         for batch in bounded(records):
-            offsets, _ = byte_strings(batch)
-            if (size := int(np.diff(offsets).max())) > MAX_RECORD_BYTES:
-                raise DataError(
-                    f"{self._label}: a record of {size:,} bytes is over the limit of 2 GiB. "
-                    "Split it."
-                )
+            check_record_sizes(batch, self.label)
             self._compressor.add(batch)
             self.records += len(batch)
             self.framed_bytes += framed_bytes(batch)
 
-    def add_piece(self, piece: Piece) -> None:
-        """Adds records that are compressed already. A file that takes pieces takes no batches."""
-        self._compressor.add_piece(piece)
-        self.records += piece.records
-        self.framed_bytes += piece.size
-
     def close(self) -> None:
         self._compressor.finish()
         self._compressor.release()
-        with storage.reporting(self._label, "write it"):
-            self._file.close()
+        super().close()
 
     def abandon(self) -> None:
-        """Closes the file without finishing it, and deletes it. Errors in doing so are ignored."""
         self._compressor.release()
-        storage.abandon(self._file, self.path)
+        super().abandon()
 
 
 class TFRecordWriter:

@@ -2,11 +2,15 @@
 
 import argparse
 import re
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from types import UnionType
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
-from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
 from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._options import Flag, defaults_of, flags_of, part_of
+from beam_tfrecord._sources.options import DamageOptions
+from beam_tfrecord._sources.tfrecord import damage_reader
 from beam_tfrecord._tfrecord.reader import Reader
 
 _SIZE = re.compile(r"\s*([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b?|b)?\s*", re.IGNORECASE)
@@ -62,33 +66,57 @@ def size(text: str) -> int:
     return int(float(number) * unit) if "." in number else int(number.replace("_", "")) * unit
 
 
+def pairs(
+    example: str, convert: Callable[[str], object] = str
+) -> Callable[[str], list[tuple[str, object]]]:
+    """Returns a parser of `a=1,b=2`."""
+
+    def parse(text: str) -> list[tuple[str, object]]:
+        try:
+            found = [item.split("=", 1) for item in items(text) or [""]]
+            return [(key.strip(), convert(value.strip())) for key, value in found]
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} does not look like {example}") from None
+
+    return parse
+
+
+def add_flags(
+    parser: Parser, declaration: type, special: Mapping[str, Mapping[str, Any] | None]
+) -> None:
+    """Adds each declared option's flag, which stores None unless it is given.
+
+    The option's type says how to parse it, unless `special` has argparse's keywords for that, or
+    None for no flag.
+    """
+    for name, flag in flags_of(declaration).items():
+        parsing = special.get(name, _parsing(declaration.__annotations__[name], flag))
+        if parsing is not None:
+            shown = {"metavar": flag.metavar} if flag.metavar else {}
+            parser.flag(*flag.names, dest=name, help=flag.help, **shown, **parsing)
+
+
+def _parsing(hint: Any, flag: Flag) -> dict[str, Any]:
+    declared, default, *_ = get_args(hint)
+    kinds = get_args(declared) if get_origin(declared) in (Union, UnionType) else (declared,)
+    generic = {get_origin(kind): get_args(kind) for kind in kinds}
+    if bool in kinds:
+        return {"action": "store_const", "const": not default.value}
+    if int in kinds:
+        return {"type": size if flag.metavar == "SIZE" else int}
+    if Mapping in generic:
+        return {"type": pairs(str(flag.metavar)), "action": "extend"}
+    if Sequence in generic:
+        return {"type": items, "action": "extend"}
+    return {"type": str.lower, "choices": generic[Literal]} if not flag.metavar else {}
+
+
 def add_inputs(parser: Parser, can_skip: bool = True) -> None:
     """Adds the arguments of a subcommand that only reads TFRecord files."""
     parser.add_argument("paths", nargs="+", metavar="INPUT", help=PATTERNS)
-    add_reading_flags(parser, can_skip)
-
-
-def add_reading_flags(parser: Parser, can_skip: bool = True) -> None:
-    parser.flag(
-        "--max-record-bytes",
-        type=size,
-        default=MAX_RECORD_BYTES,
-        metavar="SIZE",
-        help="a longer record counts as damage (default: 2GiB)",
-    )
-    if can_skip:
-        parser.flag(
-            "--skip-damaged",
-            action="store_true",
-            help="warn of damage in TFRecord input, and go on",
-        )
-    else:
-        parser.set_defaults(skip_damaged=False)
+    add_flags(parser, DamageOptions, {} if can_skip else {"skip_damaged": None})
+    parser.set_defaults(**defaults_of(DamageOptions))
 
 
 def reader_for(arguments: argparse.Namespace) -> Reader:
-    return Reader(
-        max_record_bytes=arguments.max_record_bytes,
-        skip_damaged=arguments.skip_damaged,
-        widens_batches=True,
-    )
+    return damage_reader(part_of(DamageOptions, vars(arguments)))

@@ -2,8 +2,10 @@
 
 import atexit
 import logging
+from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import apache_beam as beam
@@ -18,29 +20,45 @@ from apache_beam.options.pipeline_options import (
 )
 from apache_beam.runners.runner import PipelineResult, PipelineRunner, create_runner
 
+from beam_tfrecord._beam_workarounds import pipeline_flag_parser
 from beam_tfrecord._codecs.choice import usable_cores
-from beam_tfrecord._conversion.notes import warn_of_left_out
+from beam_tfrecord._conversion.conversion import Conversion
+from beam_tfrecord._conversion.inputs import Input
+from beam_tfrecord._conversion.job import Job
+from beam_tfrecord._conversion.planning import checked_inputs, needs_survey
+from beam_tfrecord._conversion.receipts import warn_of_left_out
+from beam_tfrecord._conversion.running import launched
 from beam_tfrecord._errors import Error, OptionError, first_line
+from beam_tfrecord._output.earlier_runs import EarlierRuns
 from beam_tfrecord._sources.source import Part
 from beam_tfrecord.pipelines._runners import DASK_REFUSAL, check_runner, may_still_run
 from beam_tfrecord.transforms._beam import counters
-from beam_tfrecord.transforms._beam.convert import Conversion, Convert
+from beam_tfrecord.transforms._beam.convert import Convert
 from beam_tfrecord.transforms._beam.deferred import known, unchanged
+from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
 from beam_tfrecord.transforms._beam.runners import is_dataflow, is_local
 
-from .launching import Request, Written
-from .terminal import hiding_other_output
+from .arguments import Parser, refuse_unknown
+from .terminal import Written, hiding_other_output, progress_bar
 
 # Beam's default, DirectRunner, would first try to download Prism.
 _IN_PROCESS_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 
 
 class OnBeam:
-    """The `Engine` when a flag of Beam's is given. Making it checks the runner."""
+    """Runs a conversion with the pipeline options among some words. Making it checks the runner.
 
-    def __init__(self, options: PipelineOptions, words: Sequence[str]) -> None:
-        self._options = options
-        self._pipeline: beam.Pipeline | None = None
+    Attributes:
+      paths: The words that are no flags of Beam's.
+    """
+
+    def __init__(self, words: list[str], ours: ArgumentParser) -> None:
+        parser = pipeline_flag_parser(Parser, ours.prog)
+        parsed, self.paths = parser.parse_known_args(words)
+        refuse_unknown(self.paths, ours, parser)  # Beam itself would ignore a misspelt flag.
+        defaults = vars(parser.parse_args([]))
+        given = {name: value for name, value in vars(parsed).items() if value != defaults[name]}
+        self._options = options = PipelineOptions([], **given)
         self._may_choose_workers = not any(word.startswith("--direct_") for word in words)
         runner = _runner(options.view_as(StandardOptions))
         check_runner(runner, options)
@@ -54,7 +72,7 @@ class OnBeam:
         FileSystems.set_options(options)
 
     @contextmanager
-    def logging(self, verbose: bool) -> Iterator[None]:
+    def _logging(self, verbose: bool) -> Iterator[None]:
         if verbose or self._is_dataflow:
             # Dataflow's log says where to watch the job. Its errors are the workers' tracebacks.
             handler = logging.StreamHandler()
@@ -66,52 +84,80 @@ class OnBeam:
                 yield
             atexit.register(logging.disable)  # Beam warns at exit as it stops its job server.
 
-    def run(self, request: Request) -> Written | None:
-        job, source = request.job, request.input.source
-        surveys = source.needs_survey(job.needs_exact_rows)
+    def run(self, conversion: Conversion, verbose: bool) -> Written | None:
+        """Runs the job to its end. Returns None if the flags ask only to build it."""
+        # Opened here, so that whatever a table's footers show fails before a job is submitted.
+        inputs = checked_inputs(conversion.open_inputs, conversion.job)
+        with self._logging(verbose), progress_bar(self.is_local) as on_count:
+            if self.is_local:
+                self._choose_workers(inputs, conversion.job)
+            pipeline = beam.Pipeline(options=self._options)
+
+            def goes_on(error: BaseException) -> bool:
+                # Ctrl-C ends only the workers on this machine.
+                is_interrupt = isinstance(error, KeyboardInterrupt)
+                return not self.is_local if is_interrupt else may_still_run(pipeline)
+
+            job = replace(placed(conversion.job, pipeline), counter=counters.count)
+            with launched(job, inputs, on_count, goes_on) as (job, launcher):
+                try:
+                    return self._run(pipeline, conversion, inputs, job)
+                except Exception:
+                    # In a job that goes on, a worker's error was one that the runner retried.
+                    if (
+                        not verbose
+                        and not may_still_run(pipeline)
+                        and (failure := launcher.failure())
+                    ):
+                        raise failure from None
+                    raise
+
+    def _choose_workers(self, inputs: Sequence[Input], job: Job) -> None:
+        workers = usable_cores()
+        if not needs_survey(inputs, job):  # Before a survey, one part may be a file of any size.
+            workers = useful_workers(inputs[0].source.parts, job.sizes.shard, workers)
+        if workers > 1 and self._may_choose_workers:
+            direct = self._options.view_as(DirectOptions)
+            direct.direct_running_mode, direct.direct_num_workers = "multi_threading", workers
+
+    def _run(
+        self, pipeline: beam.Pipeline, conversion: Conversion, inputs: Sequence[Input], job: Job
+    ) -> Written | None:
         if self.is_local:
             # Worker processes report errors through the staging folder, so it is checked here.
             job.destination.check_writable()
-            workers = usable_cores()
-            if not surveys:  # Before a survey, one part may stand for a file of any size.
-                workers = useful_workers(source.parts, job.sizes.shard, workers)
-            if workers > 1 and self._may_choose_workers:
-                direct = self._options.view_as(DirectOptions)
-                direct.direct_running_mode, direct.direct_num_workers = "multi_threading", workers
-        open_inputs = request.reopen if self._is_template else partial(unchanged, [request.input])
-        self._pipeline = pipeline = beam.Pipeline(options=self._options)
-        convert = Convert(open_inputs, known(request.patterns), Conversion.of(job, surveys))
-        pipeline | "Convert" >> convert
+        # A template must see the files that exist when it runs.
+        open_inputs = conversion.open_inputs if self._is_template else partial(unchanged, inputs)
+        surveys = needs_survey(inputs, job)
+        pipeline | "Convert" >> Convert(
+            open_inputs, known(conversion.patterns), GraphJob(job), surveys
+        )
         pipeline.result = result = pipeline.run()
         if self._only_builds:
             return None
-        self._wait_for(result, job.temporary_folders)
-        shards = [output.existing_shards() for output in job.destination.expected]
-        sizes = {path: size for found in shards for path, size in found.items()}
+        _wait_for(pipeline, job)
         warn_of_left_out(_counted(result, "rows_in_no_split"))
-        files, size = len(sizes), sum(sizes.values())
+        rows = _counted(result, "records_written")
         if job.destination.partition_by:
-            files, size = (
-                _counted(result, "files_written"),
-                _counted(result, "bytes_after_compression"),
-            )
-        return Written(_counted(result, "records_written"), files, size, list(sizes))
+            size = _counted(result, "bytes_after_compression")
+            return Written(rows, _counted(result, "files_written"), size, [])
+        there = EarlierRuns(job.destination)
+        size = sum(there.sizes[path] for path in there.shards)
+        return Written(rows, len(there.shards), size, there.shards)
 
-    def _wait_for(self, result: PipelineResult, temporary_folders: Sequence[str]) -> None:
-        try:
-            if (state := result.wait_until_finish()) not in (None, "DONE"):
-                raise Error(f"The job ended in the state {state}.")
-        except Exception as error:
-            if self.may_still_run():
-                raise Error(
-                    f"The runner has stopped reporting on the job: {first_line(error)}.\n"
-                    "The job may still be running, so its temporary files were left in place. "
-                    f"If it fails, delete {', '.join(temporary_folders)}"
-                ) from error
-            raise
 
-    def may_still_run(self) -> bool:
-        return self._pipeline is not None and may_still_run(self._pipeline)
+def _wait_for(pipeline: beam.Pipeline, job: Job) -> None:
+    try:
+        if (state := pipeline.result.wait_until_finish()) not in (None, "DONE"):
+            raise Error(f"The job ended in the state {state}.")
+    except Exception as error:
+        if may_still_run(pipeline):
+            raise Error(
+                f"The runner has stopped reporting on the job: {first_line(error)}.\n"
+                "The job may still be running, so its temporary files were left in place. "
+                f"If it fails, delete {', '.join(own.folder for own in job.temporary_folders)}"
+            ) from error
+        raise
 
 
 def useful_workers(parts: Sequence[Part], task_bytes: int, cores: int) -> int:

@@ -2,24 +2,27 @@
 
 from dataclasses import replace
 
+from beam_tfrecord._conversion.conversion import Conversion
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.manifests import planned_manifest
-from beam_tfrecord._conversion.notes import Notes
-from beam_tfrecord._conversion.planning import converting
+from beam_tfrecord._conversion.planning import checked_inputs, conversions
 from beam_tfrecord._example.contents import described_leaves
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._files.hive_names import escape_key
+from beam_tfrecord._output.earlier_runs import EarlierRuns
 
 from .terminal import counted, print_table, printable
 
 _MOST_NAMED_FILES = 8
 
 
-def print_preview(input: Input, job: Job) -> None:
+def print_preview(conversion: Conversion) -> None:
+    job, destination = conversion.job, conversion.job.destination
+    # Only a manifest needs TFRecord input to be described. An earlier run is only reported.
+    describing = replace(conversion, options={**conversion.options, "manifest": True})
+    lenient = replace(job, destination=replace(destination, may_replace=True))
+    [input] = checked_inputs(describing.open_inputs, lenient)
     assert input.description is not None
-    destination = job.destination
-    planned_manifest(Notes(description=input.description), destination)  # It may refuse the job.
     print_table(
         ["feature", "kind", "values", "from"],
         [
@@ -38,8 +41,8 @@ def print_preview(input: Input, job: Job) -> None:
         print(" ", printable(line))
     if destination.has_manifest:
         print(" ", printable(destination.manifest_path))
-    if earlier := [path for output in destination.expected for path in output.existing_shards()]:
-        verdict = "is in the way" if destination.base.if_exists == "error" else "would be replaced"
+    if earlier := EarlierRuns(destination).rerun(destination.expected_keys, None).replaced:
+        verdict = "would be replaced" if destination.may_replace else "is in the way"
         print(f"An earlier run's output {verdict}: {printable(earlier[0])}")
     print("Nothing was written.")
 
@@ -53,18 +56,20 @@ def _values(leaf: Leaf) -> str:
 
 
 def _planned_files(input: Input, job: Job) -> list[str]:
-    destination, base = job.destination, job.destination.base
-    count, is_sure = base.names.count, True
+    destination = job.destination
+    count, is_sure = destination.names.count, True
     if not count:
-        count = max(1, len(converting([input], replace(job, shuffle=None, regroups=False))))
-        is_sure = count == 1 and not (base.max_records or base.max_bytes or job.regroups)
-        if base.max_records:
+        count = max(1, len(conversions([input], replace(job, sorting=None))))
+        is_sure = count == 1 and not (
+            destination.max_records or destination.max_bytes or destination.partition_by
+        )
+        if destination.max_records:
             count = max(
-                count, -(-sum(part.rows for part in input.source.parts) // base.max_records)
+                count, -(-sum(part.rows for part in input.source.parts) // destination.max_records)
             )
     folders = [f"{escape_key(name)}=*" for name in destination.partition_by]
     keys = ["/".join(filter(None, [split, *folders])) for split in destination.splits]
-    all_names = [destination.output(key).names for key in keys]
+    all_names = list(map(destination.names_of, keys))
     if not is_sure:
         note = "" if folders or len(keys) > 1 else f" (about {counted(count, 'file')})"
         return [f"{names.prefix}-*{names.suffix}{note}" for names in all_names]

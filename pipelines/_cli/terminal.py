@@ -8,10 +8,11 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
+from beam_tfrecord._counting import Count, count_nothing
 from beam_tfrecord._errors import Error
 
 _STDERR = 2
@@ -83,16 +84,22 @@ def importing_quietly() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(rows: int | None, wanted: bool = True) -> Iterator[Callable[[float], object]]:
-    """Shows a bar if the standard error is a terminal. Yields the function that advances it."""
+def progress_bar(wanted: bool = True) -> Iterator[Count]:
+    """Shows a bar if the standard error is a terminal. Yields what takes the job's counts."""
     stream = error_stream()
     if not (wanted and stream.isatty()):
-        yield lambda rows: None
+        yield count_nothing
         return
     from tqdm import tqdm
 
-    with tqdm(total=rows, file=stream, unit=" rows", unit_scale=True, leave=False) as bar:
-        yield bar.update
+    def on_count(name: str, amount: int) -> None:
+        if name == "rows_planned":
+            bar.reset(amount or None)
+        elif name in ("rows_read", "records_written", "rows_in_no_split"):
+            bar.update(amount / 2)  # Each row is read, and then written or left out.
+
+    with tqdm(file=stream, unit=" rows", unit_scale=True, leave=False) as bar:
+        yield on_count
 
 
 def printable(text: str) -> str:
@@ -135,9 +142,14 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         )
 
 
-def print_summary(rows: int, files: int, size: int, seconds: float, pattern: str) -> None:
-    where = f": {printable(pattern)}" if files else ""
-    print(
-        f"Wrote {counted(rows, 'row')} to {counted(files, 'file')} ({byte_size(size)}) in "
-        f"{seconds:.1f} s{where}"
-    )
+class Written(NamedTuple):
+    rows: int
+    files: int
+    size: int
+    paths: Sequence[str]  # none need be given for partitions
+
+
+def print_summary(written: Written, seconds: float, pattern: str) -> None:
+    rows, files = counted(written.rows, "row"), counted(written.files, "file")
+    where = f": {printable(pattern)}" if written.files else ""
+    print(f"Wrote {rows} to {files} ({byte_size(written.size)}) in {seconds:.1f} s{where}")

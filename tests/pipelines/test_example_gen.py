@@ -361,8 +361,7 @@ def test_the_dataflow_job_graph_is_built():
         step.unique_name for step in root.runner.job.proto_pipeline.components.transforms.values()
     }
     assert {
-        f"ParquetToExamples/{name}"
-        for name in ("Plan", "ShuffleInRunner/Scatter", "ShuffleInRunner/Write", "Publish")
+        f"ParquetToExamples/{name}" for name in ("Plan", "Scatter", "Write", "Publish")
     } <= names
     assert loopback_only.refused == [] and not os.path.exists("o")
 

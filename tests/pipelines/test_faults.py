@@ -161,11 +161,11 @@ def test_a_retried_finalization_does_not_take_its_own_files_for_an_earlier_runs(
     parquet("x.parquet", {"id": [0, 1]})
     fail_once(monkeypatch, os, "replace", 2)
 
-    def stubborn(destination, shards, count, manifest):
+    def stubborn(destination, shards, describe):
         with pytest.raises(bt.FileError, match="injected"):
-            publish(destination, shards, count)
-        publish(destination, shards, count)
-        return publish(destination, shards, count)
+            publish(destination, shards)
+        publish(destination, shards)
+        return publish(destination, shards)
 
     monkeypatch.setattr(receipts, "publish", stubborn)
     assert run(lambda: bt.ParquetToTFRecord("x.parquet", "o/x@3.gz", if_exists="error")) == [
@@ -175,9 +175,9 @@ def test_a_retried_finalization_does_not_take_its_own_files_for_an_earlier_runs(
 
 
 def test_a_lost_temporary_file_fails_the_job_before_any_rename(earlier, monkeypatch):
-    def lossy(destination, shards, count, manifest):
+    def lossy(destination, shards, describe):
         os.remove(shards[-1].path)
-        return publish(destination, shards, count)
+        return publish(destination, shards)
 
     monkeypatch.setattr(receipts, "publish", lossy)
     with pytest.raises(bt.FileError, match="is gone or has changed"):
@@ -188,9 +188,9 @@ def test_a_lost_temporary_file_fails_the_job_before_any_rename(earlier, monkeypa
 def test_an_earlier_shard_of_equal_size_does_not_pass_for_a_lost_new_one(monkeypatch):
     run(lambda: bt.ParquetToTFRecord(parquet("x.parquet", {"id": [1]}), "o/x"))
 
-    def lossy(destination, shards, count, manifest):
+    def lossy(destination, shards, describe):
         destination.discard_staging()
-        return publish(destination, shards, count)
+        return publish(destination, shards)
 
     monkeypatch.setattr(receipts, "publish", lossy)
     with pytest.raises(bt.FileError, match="is gone or has changed"):

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -28,11 +29,13 @@ import loopback_only
 from azure_blobs import ACCOUNT, AzureBlobs, connection_string
 from beam_tfrecord import _beam_workarounds as workarounds
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._files import storage
+from beam_tfrecord._conversion.planning import plan_first, plan_gathering
+from beam_tfrecord._conversion.receipts import publish_job
+from beam_tfrecord._files import locks, storage
 from beam_tfrecord._files.matching import match_files
 from beam_tfrecord._files.stores import Store
 from beam_tfrecord._output.publishing import _Publication, publish
-from beam_tfrecord._output.shards import Placed, write_shards
+from beam_tfrecord._output.shards import ShardWriter
 from beam_tfrecord._sources.parquet import ParquetFile
 from beam_tfrecord._sources.prefetch import PrefetchingFile
 from beam_tfrecord._tfrecord.reader import Reader
@@ -406,7 +409,7 @@ def test_a_folder_is_never_replaced(bucket):
     with pytest.raises(bt.FileError, match=refusal):
         bt.TFRecordWriter(f"{bucket}/x@2", shard=1)
     with pytest.raises(bt.FileError, match=refusal):
-        publish(*staged_shards(f"{bucket}/x@2", b"new"), ignore)
+        publish(*staged_shards(f"{bucket}/x@2", b"new"))
     assert [name for name in listed(bucket, "") if name[0] != "."] == ["x-00001-of-00002/precious"]
 
 
@@ -564,12 +567,11 @@ def staged_shards(url, record, **options):
     """Returns a destination, and its shards with the record in each, ready to be published."""
     options.setdefault("if_exists", "replace")
     job = inputs_and_job(parquet("x.parquet", {"id": [0]}), url, **options)[1]
-    placed = [
-        Placed(key, number, pa.array([record], pa.large_binary()))
-        for key in job.destination.expected_keys
-        for number in range(job.destination.base.names.count)
-    ]
-    return job.destination, write_shards(placed, job.destination, ignore)
+    writer = ShardWriter(job.destination, ignore)
+    for key in job.destination.expected_keys:
+        for number in range(job.destination.names.count):
+            writer.write(key, number, pa.array([record], pa.large_binary()))
+    return job.destination, writer.close()
 
 
 @contextmanager
@@ -599,14 +601,14 @@ def test_an_unfinished_set_is_known_until_a_rerun_which_also_removes_indexes(buc
             match_files(f"{bucket}/{pattern}", on_unfinished=found.append)
         return len(found)
 
-    publish(*staged_shards(f"{bucket}/x@2", b"old"), ignore)
+    publish(*staged_shards(f"{bucket}/x@2", b"old"))
     failing = failing_to_place(monkeypatch, "1-of-00002", after=1)
     with failing, pytest.raises(bt.FileError, match="unfinished"):
-        publish(*(staged := staged_shards(f"{bucket}/x@2", b"new")), ignore)
+        publish(*(staged := staged_shards(f"{bucket}/x@2", b"new")))
     staged[0].discard_staging()
     assert unfinished("", "x-*", "x@2", "x-00001-of-00002") == 4
     put(f"{bucket}/x-00001-of-00002.idx", b"0 19\n")
-    publish(*staged_shards(f"{bucket}/x@2", b"new"), ignore)
+    publish(*staged_shards(f"{bucket}/x@2", b"new"))
     assert unfinished("x@2") == 0 and len(listed(bucket, "")) == 2
 
 
@@ -662,7 +664,7 @@ def test_renames_overlap(bucket, monkeypatch):
         return send()
 
     around_requests(monkeypatch, meeting)
-    files = publish(destination, shards, ignore)
+    files = publish(destination, shards)
     assert len(met) == 3 and not together.broken
     assert [f"{bucket}/{name}" for name in listed(bucket, "")] == [file.path for file in files]
 
@@ -673,14 +675,14 @@ def test_a_retry_after_a_failed_rename_downloads_no_shard(
     if_exists, bucket, downloads, monkeypatch
 ):
     if if_exists == "replace":
-        publish(*staged_shards(f"{bucket}/x@3", b"old"), ignore)
+        publish(*staged_shards(f"{bucket}/x@3", b"old"))
     destination, shards = staged_shards(f"{bucket}/x@3", b"new", if_exists=if_exists)
     with failing_to_place(monkeypatch, "2-of-00003"), pytest.raises(bt.FileError, match="injected"):
-        publish(destination, shards, ignore)
+        publish(destination, shards)
     with failing_to_place(monkeypatch, "0-of-00003", after=0):  # What is in place is left alone.
-        files = publish(destination, shards, ignore)
+        files = publish(destination, shards)
     assert shard_downloads(downloads) == [] and len(listed(bucket, "")) == 3
-    assert publish(destination, shards, ignore) == files and len(listed(bucket, "")) == 3
+    assert publish(destination, shards) == files and len(listed(bucket, "")) == 3
     assert list(bt.read_records(bucket)) == [b"new"] * 3
 
 
@@ -688,10 +690,10 @@ def test_a_retry_after_a_failed_rename_downloads_no_shard(
 def test_a_retry_after_a_killed_worker_downloads_no_shard(bucket, downloads, monkeypatch):
     destination, shards = staged_shards(f"{bucket}/x@3", b"new")
     with monkeypatch.context() as patch, failing_to_place(patch, "2-of-00003", SystemExit):
-        patch.setattr(_Publication, "_note", lambda *_: None)  # A dead worker leaves no word.
+        patch.setattr(_Publication, "_log_moves", lambda *_: None)  # A dead worker leaves no word.
         with pytest.raises(SystemExit):
-            publish(destination, shards, ignore)
-    files = publish(destination, shards, ignore)
+            publish(destination, shards)
+    files = publish(destination, shards)
     assert shard_downloads(downloads) == []
     assert list(bt.read_records([file.path for file in files])) == [b"new"] * 3
 
@@ -708,38 +710,38 @@ def test_a_retry_after_a_failed_clean_up_downloads_no_shard(bucket, downloads, m
 
     with monkeypatch.context() as patch, pytest.raises(bt.FileError, match="injected"):
         patch.setattr(storage, "delete", refusing)
-        publish(destination, shards, ignore)
-    assert len(publish(destination, shards, ignore)) == len(listed(bucket, "")) == 4
+        publish(destination, shards)
+    assert len(publish(destination, shards)) == len(listed(bucket, "")) == 4
     assert shard_downloads(downloads) == []
 
 
 @only("azfs", "hdfs")
 @pytest.mark.parametrize("lost", ["the file", "the folder"])
 def test_a_retry_does_not_take_an_earlier_shard_for_a_lost_one(lost, bucket, monkeypatch):
-    publish(*staged_shards(f"{bucket}/x@3", b"old"), ignore)
+    publish(*staged_shards(f"{bucket}/x@3", b"old"))
     destination, shards = staged_shards(f"{bucket}/x@3", b"new")
     with failing_to_place(monkeypatch, "2-of-00003"), pytest.raises(bt.FileError, match="injected"):
-        publish(destination, shards, ignore)
+        publish(destination, shards)
     storage.delete([shards[2].path]) if lost == "the file" else destination.discard_staging()
     with pytest.raises(bt.FileError, match=r"x-00002-of-00003: its temporary file .* is gone"):
-        publish(destination, shards, ignore)
+        publish(destination, shards)
 
 
 @only("hdfs")
-def test_a_retry_does_without_a_note_that_was_cut_short(bucket, downloads, monkeypatch):
+def test_a_retry_does_without_a_log_that_was_cut_short(bucket, downloads, monkeypatch):
     destination, shards = staged_shards(f"{bucket}/x@3", b"new")
     with failing_to_place(monkeypatch, "2-of-00003"), pytest.raises(bt.FileError, match="injected"):
-        publish(destination, shards, ignore)
-    [note] = storage.list_files(f"{destination.base.staging.folder}moved-")
+        publish(destination, shards)
+    [note] = storage.list_files(f"{destination.stagings[0].folder}moved-")
     storage.rename([put(f"{bucket}/cut", b'[["hdfs://')], [note.path])
-    assert len(publish(destination, shards, ignore)) == len(listed(bucket, "")) == 3
+    assert len(publish(destination, shards)) == len(listed(bucket, "")) == 3
     assert len(shard_downloads(downloads)) == 2
 
 
 @only("hdfs")
 def test_more_shards_than_threads(bucket):
     for count, record in [(17, b"old"), (19, b"new")]:
-        publish(*staged_shards(f"{bucket}/x@{count}", record), ignore)
+        publish(*staged_shards(f"{bucket}/x@{count}", record))
     assert listed(bucket, "") == [f"x-{number:05}-of-00019" for number in range(19)]
 
 
@@ -806,3 +808,17 @@ def test_every_format(bucket):
     upload_folder("in", bucket)
     for name in ("x.jsonl.gz", "x.arrow", "x.arrows", "delta"):
         assert ids(on_threads(f"{bucket}/{name}", "o/x@2")) == list(range(50))
+
+
+@each_store
+def test_jobs_and_attempts_that_publish_at_once_take_turns(bucket, monkeypatch):
+    monkeypatch.setattr(locks, "CLAIM_SECONDS", 8)
+    attempts = []
+    for day in (1, 2):
+        path = parquet(f"{day}.parquet", {"id": [day], "day": [day]})
+        inputs, job = inputs_and_job(path, f"{bucket}/x", partition_by="day")
+        receipts = [task.run(job) for task in plan_first(inputs, job, surveys=False)]
+        attempts.append(([task.run(job) for task in plan_gathering(receipts, job)], job))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda attempt: publish_job(*attempt), [*attempts, attempts[0]]))
+    assert ids(bt.describe(bucket).files) == [1, 2] and len(listed(bucket, "")) == 3

@@ -15,7 +15,6 @@ from apache_beam.transforms.window import FixedWindows
 import beam_tfrecord as bt
 import loopback_only
 from beam_tfrecord._arrow.origin import Batch, Origin
-from beam_tfrecord._output.destination import Output
 from beam_tfrecord._sources.source import Part
 from beam_tfrecord.pipelines._cli import main
 from beam_tfrecord.pipelines._cli.on_beam import _counted, useful_workers
@@ -63,10 +62,7 @@ def test_the_dataflow_job_graph_of_convert(monkeypatch, capsys):
     assert capsys.readouterr().out == "The job graph was built, and not run.\n"
     components = jobs[0].proto_pipeline.components
     steps = {step.unique_name: step for step in components.transforms.values()}
-    assert {
-        f"Convert/{name}"
-        for name in ("Plan", "ShuffleInRunner/Group", "ShuffleInRunner/Write", "Publish")
-    } <= set(steps)
+    assert {f"Convert/{name}" for name in ("Plan", "Group", "Write", "Publish")} <= set(steps)
     assert any(b"o/x.gz" in item.payload for item in steps["Convert/Publish"].display_data)
     assert all(
         WHEEL in str(environment.dependencies) for environment in components.environments.values()
@@ -111,11 +107,10 @@ def test_a_launcher_cleans_up_only_after_a_final_state(state, environment, monke
             return state or self.wait_until_finish()
 
     def submit(runner, graph, options):
-        save(outputs[0].staging.new_path(), b"a piece")
+        save("o/.beam-tfrecord-0/run", b"a piece")
         return Result()
 
-    outputs = []
-    monkeypatch.setattr(Output, "refuse_earlier", lambda *given: outputs.append(given[0]))
+    monkeypatch.setattr("beam_tfrecord._output.naming.new_token", lambda: "0")
     monkeypatch.setattr(PortableRunner, "run_pipeline", submit)
     flags = ["--runner=PortableRunner", f"--environment_type={environment}"]
     flags += ["--environment_config=localhost:1"] * (environment == "EXTERNAL")

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import shutil
 import zlib
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from apache_beam.transforms.window import FixedWindows, TimestampedValue
 
 import beam_tfrecord as bt
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._conversion.spill import Spill
+from beam_tfrecord._conversion.runs import RunWriter
 from beam_tfrecord._output.shards import ShardWriter
-from conversions import as_transform, ids, on_threads
+from conversions import as_transform, ids, on_threads, sized
 from helpers import SUFFIXES, by_tensorflow, distributed_input, parquet, tree
 
 SMALL = Sizes(shard=200_000, bucket=100_000)
@@ -53,7 +54,7 @@ def test_writing_splitting_and_shuffling(runner):
         train | bt.ShuffleRecords() | "Mixed" >> bt.WriteToTFRecord("mixed/x@1.zst")
         paths | bt.ReadAllFromTFRecord() | "Again" >> bt.WriteToTFRecord("again/x")
         root | "Filtered" >> bt.ParquetToTFRecord(folder, "low/x@2", filters=[("id", "<", 7001)])
-        root | "Spilled" >> as_transform(folder, "spilled/x@2.gz", **options)
+        root | "RunWritered" >> as_transform(folder, "spilled/x@2.gz", **options)
 
     assert sorted(by_tensorflow("bundles/*", "GZIP")) == records_of("again") == expected
     for suffix in SUFFIXES:
@@ -157,7 +158,7 @@ def test_streaming(runner):
             assert sorted(map(int, found)) == list(range(10 * start, 10 * start + 100))
 
 
-@pytest.mark.parametrize("writer", [Spill, ShardWriter])
+@pytest.mark.parametrize("writer", [RunWriter, ShardWriter])
 def test_what_a_failed_bundle_wrote_is_neither_used_nor_left(runner, writer, monkeypatch):
     if runner.name == "prism":
         pytest.skip("Prism does not retry")
@@ -172,11 +173,45 @@ def test_what_a_failed_bundle_wrote_is_neither_used_nor_left(runner, writer, mon
         return written
 
     monkeypatch.setattr(writer, "close", failing_once_the_file_is_whole)
-    monkeypatch.setattr(Spill, "abandon", lambda self: None)  # As if its worker had died.
+    monkeypatch.setattr(RunWriter, "abandon", lambda self: None)  # As if its worker had died.
     with runner.pipeline() as root:
         encoded(root, folder) | bt.ShuffleRecords() | bt.WriteToTFRecord("o/x@4.gz")
     assert records_of("o") == expected and counts("o") == [5000] * 4
     assert len(failures) == 1 and not os.path.exists(failures[0])
+    assert_no_temporary_files()
+
+
+def with_a_day_and_one_failure(batch, flag):
+    frame = batch.to_pandas()
+    if 12_345 in frame["id"].values and not os.path.exists(flag):
+        Path(flag).touch()
+        raise OSError("injected")
+    return frame.assign(day=frame["id"] % 3)
+
+
+def test_a_data_set_after_a_pandas_step_whose_bundle_fails_once(runner):
+    folder, expected = distributed_input()
+    options = {"shuffle": True, "partition_by": "day", "splits": {"train": 3, "eval": 1}}
+
+    def job():
+        with sized(SMALL), runner.pipeline() as root:
+            step = beam.Map(with_a_day_and_one_failure, os.path.abspath("failed"))
+            frames = root | bt.ReadTableBatches(folder) | step
+            sink = bt.WriteDataset("o/x.gz", **options).with_exception_handling(threshold=0.1)
+            frames | "Mixed" >> sink
+            frames | "Even" >> bt.WriteDataset("even/x@3.zst", exclude=["day"])
+
+    if runner.name == "prism":  # It does not retry, so its user runs the job again.
+        with pytest.raises(Exception, match="injected"):
+            job()
+        assert glob.glob("o/*") == []
+        for leftover in glob.glob("*/.beam-tfrecord-*"):
+            shutil.rmtree(leftover)
+    job()
+    assert os.path.exists("failed") and bt.describe("o").num_records == 20_000
+    assert sorted(by_tensorflow("o/*/day=*/*", "GZIP")) == records_of("even") == expected
+    assert 4700 < len(ids("o/eval")) < 5300 and {row % 3 for row in ids("o/*/day=1")} == {1}
+    assert 0.47 < (np.diff(ids("o/train/day=0")) > 0).mean() < 0.53
     assert_no_temporary_files()
 
 
@@ -202,9 +237,11 @@ def test_what_crosses_the_runner_does_not_grow_with_the_records(runner, monkeypa
         records | "Even" >> bt.WriteToTFRecord("even/x@4.gz")
         records | bt.ShuffleRecords() | "Mixed" >> bt.WriteToTFRecord("mixed/x@4.gz")
         root | as_transform(path, "spilled/x@1", Sizes(bucket=2 << 20), shuffle=True)
+        frames = root | "Table" >> bt.ReadTableBatches(path) | beam.Map(lambda b: b.to_pandas())
+        frames | bt.WriteDataset("set/x@2", shuffle=True, splits={"a": "id < 99", "b": "True"})
 
     monkeypatch.setattr(data_plane._GrpcDataChannel, "_write_outputs", counting)
     assert bytes_sent(50_000, lambda *given: encoded(*given) | beam.GroupBy(len)) > 10_000_000
     small, large = bytes_sent(100, ours), bytes_sent(200_000, ours)
-    assert large < small + 100_000  # The records grew by 40 MB, in each of four places.
+    assert large < small + 100_000  # The records grew by 40 MB, in each of five places.
     assert all(sorted(ids(folder)) == list(range(200)) for folder in ("even", "mixed", "spilled"))

@@ -1,55 +1,40 @@
-"""Runs the conversion engine with sizes that a test chooses, on threads or on Beam."""
+"""Runs conversions through their public names, with sizes that a test chooses."""
 
-import threading
-from functools import partial
+from unittest.mock import patch
 
 import pyarrow as pa
 
 import beam_tfrecord as bt
-from beam_tfrecord._conversion.inputs import TableInput
-from beam_tfrecord._conversion.job import Job, Shuffle, Sizes, needs_regrouping
-from beam_tfrecord._conversion.options import TableOptions
-from beam_tfrecord._conversion.running import run_on_threads
-from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._files.staging import new_token
-from beam_tfrecord._options import part_of, with_defaults
-from beam_tfrecord._output.naming import named_for_conversion
-from beam_tfrecord._sources.formats import TableFinder
-from beam_tfrecord._sources.options import FormatOptions
-from beam_tfrecord.transforms._beam.convert import Conversion, Convert
-from beam_tfrecord.transforms._beam.deferred import known, unchanged
+from beam_tfrecord._conversion import job
+from beam_tfrecord._conversion.conversion import Conversion
 from helpers import collect
 
 
-def inputs_and_job(pattern, output, sizes=None, table_format=None, **given):
-    options = with_defaults(TableOptions, given)
-    destination = named_for_conversion(options, new_token(), tuple(given.get("splits", ())), output)
-    find = TableFinder(part_of(FormatOptions, options))
-    table = table_format.table(match_files(pattern)) if table_format else find(pattern)
-    item, shuffle = TableInput(options).open(table), Shuffle.of(options)
-    regroups = needs_regrouping(item.route, destination.base.names.count, shuffle is not None)
-    return [item], Job(destination, shuffle, sizes or Sizes(), regroups=regroups)
+def sized(sizes):
+    """Jobs that are made in this block plan by these sizes, wherever they run."""
+    return patch.object(job, "SIZES", sizes or job.SIZES)
 
 
 def on_threads(pattern, output, sizes=None, workers=2, **options):
-    earlier = set(threading.enumerate())
-    try:
-        files = run_on_threads(*inputs_and_job(pattern, output, sizes, **options), workers)
-    finally:  # After an error the other tasks go on, and would write in the next test's folder.
-        for thread in set(threading.enumerate()) - earlier:
-            if thread.name.startswith("task"):
-                thread.join()
-    return [file.path for file in files]
+    with sized(sizes), patch("beam_tfrecord._supervisor.usable_cores", lambda: workers):
+        data = bt.convert(pattern, output, **{"if_exists": "overwrite", **options})
+    return [file.path for file in data.files]
 
 
 def as_transform(pattern, output, sizes=None, **options):
-    inputs, job = inputs_and_job(pattern, output, sizes, **options)
-    surveys = inputs[0].source.needs_survey(job.needs_exact_rows)
-    return Convert(partial(unchanged, inputs), known(pattern), Conversion.of(job, surveys))
+    with sized(sizes):
+        return bt.TableToTFRecord(pattern, output, **options)
 
 
 def on_beam(pattern, output, sizes=None, flags=(), **options):
     return collect(lambda root: root | as_transform(pattern, output, sizes, **options), *flags)
+
+
+def inputs_and_job(pattern, output, sizes=None, **options):
+    """For tests that step in between the rounds of a job."""
+    with sized(sizes):
+        conversion = Conversion.of(pattern, output, {"if_exists": "overwrite", **options})
+    return conversion.open_inputs(), conversion.job
 
 
 def ids(paths):

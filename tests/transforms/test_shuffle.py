@@ -1,11 +1,12 @@
-import gc
 import glob
 import os
 import subprocess
 import sys
 from collections import Counter
-from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import apache_beam as beam
 import numpy as np
@@ -14,28 +15,29 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.runner import PipelineRunner
 from apache_beam.transforms import trigger
-from apache_beam.transforms.window import GlobalWindow
 
 import beam_tfrecord as bt
-from beam_tfrecord._conversion.buckets import merged_buckets, read_permuted
-from beam_tfrecord._conversion.handles import files_in_memory, load
-from beam_tfrecord._conversion.job import Sizes, Spilling
-from beam_tfrecord._conversion.spill import Spill, spill
-from beam_tfrecord._files.staging import Staging
+from beam_tfrecord._conversion.job import Sizes
 from beam_tfrecord.pipelines._runners import check_runner
 from beam_tfrecord.transforms._beam import spilled_shuffle
-from beam_tfrecord.transforms._beam.grouped_shuffle import shuffle_in_runner
-from beam_tfrecord.transforms._beam.spilled_shuffle import shuffle_in_files
+from conversions import sized
 from helpers import LOCAL_RUNNER, collect, create, dataflow_flags, pipeline, run, tree
 
-in_runner = beam.ptransform_fn(shuffle_in_runner)
 WORKER_POOL = ["--environment_type=EXTERNAL", "--environment_config=localhost:1"]
 TWO_WORKERS = "--direct_num_workers=2"
 
 
 @beam.ptransform_fn
 def in_files(records, seed, bucket_bytes):
-    return shuffle_in_files(records, seed, "spill/", Sizes(bucket=bucket_bytes))
+    with sized(Sizes(bucket=bucket_bytes)):
+        return records | bt.ShuffleRecords(seed, shuffle_folder="spill")
+
+
+@beam.ptransform_fn
+def in_runner(records, seed, bucket_bytes):
+    on_dataflow = patch("beam_tfrecord.transforms._beam.runners.is_dataflow", lambda runner: True)
+    with sized(Sizes(bucket=bucket_bytes // 2)), on_dataflow:
+        return records | bt.ShuffleRecords(seed)
 
 
 each_way = pytest.mark.parametrize("way", [in_runner, in_files], ids=["in runner", "in files"])
@@ -57,7 +59,7 @@ def test_sorted_input_is_mixed_uniformly(way, bucket_bytes):
     assert (abs(np.diff(order)) == 1).sum() < 12  # Two are expected.
     assert 0.045 < (np.diff(order // 2000) == 0).mean() < 0.055  # From one input batch: 1 in 20.
     assert counters["batches_written"] == counters["shuffle_buckets"] < 100
-    assert tree("spill") == [] and files_in_memory == {}
+    assert tree("spill") == []
 
 
 @each_way
@@ -90,30 +92,9 @@ def test_equal_records_are_spread_too(way):
     assert 900 < Counter(order[:2000])[b"a"] < 1100
 
 
-def test_equal_bundles_do_not_share_their_buckets_and_may_come_in_any_order():
-    folder, sizes = Staging("spill/"), Sizes(bucket=2000)
-    records = [
-        pa.array([b"%03d" % n for n in range(start, 999)], pa.large_binary()) for start in (0, 0, 1)
-    ]
-    handles = [
-        spill([("", own)], 256, np.random.default_rng(0), folder, 5000)[0] for own in records
-    ]
-    for bucket in merged_buckets(handles[:2], 0, sizes):
-        assert len(set(load(bucket.handles).to_pylist())) > 0.6 * bucket.rows
-    forwards, backwards = (
-        list(read_permuted("", merged_buckets(own, 0, sizes), 0, Spilling(folder, sizes)))
-        for own in (handles, handles[::-1])
-    )
-    assert forwards == backwards
-
-
-def test_neighbouring_buckets_are_read_as_one_range_even_if_records_are_empty():
-    file = Spill(Staging("spill/"), 256, lambda _: np.random.default_rng(0), 1)
-    rounds = [[b""] * 900, [b"a"] * 900, [b""] * 900]
-    for records in rounds:
-        file.add("", pa.array(records, pa.large_binary()))
-    [handle] = file.close()
-    assert [load([part]).to_pylist() for part in handle.contiguous_parts()] == rounds
+def test_empty_records_are_shuffled_too():
+    records = [b""] * 900 + [b"a"] * 900
+    assert sorted(collect(lambda root: create(root, records) | in_files(0, 1000))) == records
 
 
 @each_way
@@ -152,33 +133,18 @@ def test_under_a_trigger_records_come_as_often_as_from_a_group_by_key(mode):
     assert Counter(collect(lambda root: triggered(root) | bt.ShuffleRecords())) == expected
 
 
-@pytest.mark.parametrize("again", [[b"a", b"b", b"c"], [b"c", b"b", b"a"]])
-def test_a_rerun_fails_the_job_only_if_its_records_came_in_another_order(again):
-    spilling = Spilling(Staging("spill/"), Sizes())
+def test_tasks_of_two_plans_fail_the_job(monkeypatch):
+    """As when a runner plans again, after an earlier step has repeated its work otherwise."""
+    plan = spilled_shuffle._plan
 
-    def reports(records):
-        keyed = [("", pa.array(records, pa.large_binary()))]
-        handles = spill(keyed, 256, np.random.default_rng(0), spilling.folder, 5000)
-        [(number, task)] = spilled_shuffle._plan((0, handles), 0, spilling.sizes)
-        *_, done = spilled_shuffle._permute((number, [task]), 0, spilling, GlobalWindow())
-        return done.value[1]
+    def replanned(group, job):
+        [(number, task)] = plan(group, job)
+        return [(number, task), (number + 1, replace(task, plan=task.plan + 1))]
 
-    group = 0, [reports([b"a", b"b", b"c"]), reports(again)]
-    with nullcontext() if again == sorted(again) else pytest.raises(bt.Error, match="Discard"):
-        spilled_shuffle._clean_up(group, spilling.folder)
+    monkeypatch.setattr(spilled_shuffle, "_plan", replanned)
+    with pytest.raises(bt.Error, match="Discard what this job wrote"):
+        collect(lambda root: create(root, [b"a"]) | in_files(0, 1000))
     assert tree("spill") == []
-
-
-def test_a_failed_job_keeps_no_records_once_its_pipeline_is_gone(caplog):
-    caplog.set_level("CRITICAL", "apache_beam")  # A logged traceback would keep the pipeline.
-    root = pipeline()
-    create(root, [b"a"]) | bt.ShuffleRecords() | beam.Map(lambda _: 1 / 0)
-    with pytest.raises(Exception, match="division by zero"):
-        root.run()
-    assert len(files_in_memory) == 1
-    del root
-    gc.collect()
-    assert files_in_memory == {}
 
 
 def test_a_notebooks_graph_needs_no_folder_of_this_machine(monkeypatch):
@@ -193,17 +159,10 @@ def test_a_notebooks_graph_needs_no_folder_of_this_machine(monkeypatch):
     assert "ShuffleRecords/Group" in root.applied_labels
 
 
-def test_small_input_touches_the_disk_only_if_there_are_several_workers(tmp_path):
-    # Absolute, since the second worker may go on after the test has left its folder.
-    no_folder = tmp_path / "no-folder"
-
-    def build(root):
-        return create(root, [b"a", b"b"]) | bt.ShuffleRecords(shuffle_folder=no_folder)
-
-    no_folder.touch()
-    assert sorted(collect(build)) == [b"a", b"b"]
+def test_a_shuffle_folder_that_cannot_be_written_is_named():
+    Path("no-folder").touch()
     with pytest.raises(bt.FileError, match=r"no-folder/.*Not a directory.\n.*shuffle_folder"):
-        collect(build, TWO_WORKERS)
+        collect(lambda root: create(root, [b"a"]) | bt.ShuffleRecords(shuffle_folder="no-folder"))
 
 
 def test_a_failed_local_job_leaves_no_spill_once_its_process_ends():

@@ -1,3 +1,5 @@
+import os
+
 import apache_beam as beam
 import pyarrow as pa
 import pytest
@@ -112,7 +114,7 @@ def test_a_bounded_branch_works_although_the_stream_is_added_after_it():
         ({}, 0),
         ({"num_shards": 2}, 0),
         ({"max_records_per_shard": 1}, 5),
-        ({"if_exists": "replace"}, 5),
+        ({"if_exists": "replace"}, 0),
     ],
 )
 def test_a_window_does_not_look_at_the_files_of_others(options, most_listings, monkeypatch):
@@ -128,3 +130,41 @@ def test_a_window_does_not_look_at_the_files_of_others(options, most_listings, m
         patch.setattr(bt, "read_records", lambda path: [])
         assert len(stream(bt.WriteToTFRecord("x", triggering_frequency=5, **options))) >= 5
     assert listings == [[]] * most_listings
+
+
+def one_job(numbers, **options):
+    """Streams the numbers within one window, and returns each file's."""
+    events = Stream().add_elements([b"%d" % number for number in numbers])
+    flags = PipelineOptions(["--streaming", "--runner=BundleBasedDirectRunner"])
+    with beam.Pipeline(options=flags) as root:
+        timed = (
+            root
+            | events.advance_watermark_to_infinity()
+            | beam.Map(lambda record: beam.window.TimestampedValue(record, 0))
+        )
+        timed | bt.WriteToTFRecord(
+            "o/x", file_name_suffix=".gz", triggering_frequency=60, **options
+        )
+    return {name: sorted(map(int, bt.read_records(f"o/{name}"))) for name in tree("o")}
+
+
+def test_a_restarted_job_keeps_the_first_ones_records_and_a_retry_adds_none():
+    name = "x-[0.0, 60.0)-00000-of-00001{}.gz".format
+    assert one_job([1, 2]) == one_job([2, 1]) == {name(""): [1, 2]}
+    both = {name(""): [1, 2], name("-1"): [1, 2, 2]}
+    assert one_job([1, 2, 2]) == one_job([2, 2, 1]) == both
+    assert one_job([3], if_exists="replace") == {**both, name("-2"): [3]}
+
+
+@pytest.mark.parametrize("options", [{"num_shards": 2}, {"max_records_per_shard": 2}])
+def test_a_restart_keeps_the_records_of_several_shards_too(options):
+    one_job(range(4), **options)
+    files = one_job(range(4, 9), **options)
+    assert sorted(number for own in files.values() for number in own) == list(range(9))
+    assert one_job(range(4, 9), **options) == files
+
+
+def test_a_retry_finishes_a_window_whose_renaming_was_cut_short():
+    whole = one_job(range(6), max_records_per_shard=2)
+    os.remove(f"o/{max(whole)}")
+    assert one_job(range(6), max_records_per_shard=2) == whole

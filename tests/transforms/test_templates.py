@@ -70,5 +70,5 @@ def test_each_run_has_a_unique_id_and_staging_folders_of_its_own(is_saved, worke
     for _ in range(2):
         root.run().wait_until_finish()
     unique_ids = [name.split("-")[1] for name in tree("a")]
-    assert len(unique_ids) == 4 and len(set(unique_ids)) == 2 and len(folders) == 4
+    assert len(unique_ids) == 4 and len(set(unique_ids)) == 2 and len(folders) == 6
     assert sorted(ids("b")) == list(range(9)) and len(tree("b")) == 1

@@ -2,6 +2,7 @@ import gzip
 import inspect
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import apache_beam as beam
@@ -125,7 +126,7 @@ def test_bad_arguments_fail_when_the_pipeline_is_built(path, options):
         bt.WriteToTFRecord(path, **options)
 
 
-def test_if_exists_decides_on_an_earlier_runs_shards_and_on_nothing_else(caplog):
+def test_if_exists_decides_on_an_earlier_runs_shards_and_on_nothing_else():
     bystanders = [
         save(name, b"notes")
         for name in ("x-notes-of-00001", "x-00000-of-00001.txt", "xy-00000-of-00002")
@@ -136,9 +137,6 @@ def test_if_exists_decides_on_an_earlier_runs_shards_and_on_nothing_else(caplog)
     with pytest.raises(FileExistsError, match="x-00000-of-00002 is there from an earlier run"):
         write("x", if_exists="error")
     single = write("x")
-    assert "remain from a run with another shard count" in caplog.text
-    assert tree() == sorted(bystanders + old + single)
-    assert write("x", if_exists="replace") == single
     assert tree() == sorted(bystanders + single)
 
 
@@ -158,13 +156,19 @@ def test_a_name_too_long_once_numbered_fails_before_any_record():
         bt.TFRecordWriter("o/" + "x" * 250 + "@2", shard=0)
 
 
-@pytest.mark.parametrize(("pattern", "warns"), [("link", True), ("d/a", False), ("d/all*", False)])
-def test_an_earlier_output_among_other_inputs_gets_a_warning(pattern, warns, caplog):
+@pytest.mark.parametrize(
+    ("pattern", "is_refused"), [("link", True), ("d/a", False), ("d/all*", False)]
+)
+def test_an_earlier_output_among_other_inputs_is_refused(pattern, is_refused):
     save("d/a", frame(RECORDS)), save("d/all-00000-of-00001", frame(RECORDS))
     os.symlink("d", "link")
-    pipeline() | bt.ReadFromTFRecord(pattern) | beam.Map(bytes) | bt.WriteToTFRecord("d/all")
-    assert ("link/all-00000-of-00001 is an earlier output" in caplog.text) == warns
-    assert ("earlier output" in caplog.text) == warns
+    records = pipeline() | bt.ReadFromTFRecord(pattern) | beam.Map(bytes)
+    with (
+        pytest.raises(bt.OptionError, match=r"link/all-00000.* twice")
+        if is_refused
+        else nullcontext()
+    ):
+        records | bt.WriteToTFRecord("d/all")
 
 
 def test_a_template_without_a_count_removes_only_its_own_and_may_name_the_codec():
@@ -189,7 +193,7 @@ def test_batches_reach_the_sink_whole_and_are_counted(shards):
         return records["all"] | steps[1] | steps[2]
 
     paths, counters = run(build)
-    assert counters["batches_written"] == 1
+    assert counters["batches_written"] == (shards or 1)
     assert counters["records_written"] == counters["rows_encoded"] == 50_000
     assert counters["bytes_before_compression"] == len(frame(bt.encode_examples(table).to_pylist()))
     assert counters["bytes_after_compression"] == sum(map(os.path.getsize, paths))

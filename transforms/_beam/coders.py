@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import TypeAlias, cast
 
 import apache_beam as beam
-import numpy as np
 import pyarrow as pa
 
-from beam_tfrecord._arrow.arrays import byte_strings, from_byte_strings
 from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._arrow.records import Records, payload_bytes
+from beam_tfrecord._arrow.records import Records, pack, payload_bytes, unpack
+from beam_tfrecord._conversion.routes import Routing
 
 BYTES_CODER = beam.coders.BytesCoder()
 
@@ -36,22 +35,17 @@ NumberedBlock: TypeAlias = tuple[tuple[str, int], Block]  # and with a shard's o
 
 
 class BlockCoder(beam.coders.Coder):
-    """Writes a block as its record count, its offsets, and the records' bytes."""
+    """Writes a block as its record count, and then packed as a shuffle's runs are."""
 
     def encode(self, block: Block) -> bytes:
-        offsets, data = byte_strings(block.records)
-        count = len(block.records).to_bytes(_COUNT_BYTES, "little")
-        return b"".join([count, (offsets - offsets[0]).data, data[offsets[0] : offsets[-1]]])
+        return b"".join([len(block.records).to_bytes(_COUNT_BYTES, "little"), *pack(block.records)])
 
     def decode(self, encoded: bytes) -> Block:
         count = int.from_bytes(encoded[:_COUNT_BYTES], "little")
-        offsets = np.frombuffer(encoded, np.int64, count + 1, _COUNT_BYTES)
-        return Block(
-            from_byte_strings(offsets, memoryview(encoded)[_COUNT_BYTES + offsets.nbytes :])
-        )
+        return Block(unpack(memoryview(encoded)[_COUNT_BYTES:], count))
 
     def estimate_size(self, block: Block) -> int:
-        return payload_bytes(block.records) + 8 * len(block.records)
+        return payload_bytes(block.records) + 4 * len(block.records)
 
     def is_deterministic(self) -> bool:
         return True
@@ -96,5 +90,22 @@ class BatchCoder(beam.coders.Coder):
         return Batch
 
 
+class RoutingCoder(beam.coders.Coder):
+    """Pickles a routing. Between fused steps Beam only asks for its size, which is quick here."""
+
+    def encode(self, routing: Routing) -> bytes:
+        return pickle.dumps(routing)
+
+    def decode(self, encoded: bytes) -> Routing:
+        return cast(Routing, pickle.loads(encoded))
+
+    def estimate_size(self, routing: Routing) -> int:
+        return sum(payload_bytes(records) for _, records in routing.by_key)
+
+    def to_type_hint(self) -> type[Routing]:
+        return Routing
+
+
+beam.coders.registry.register_coder(Routing, RoutingCoder)
 beam.coders.registry.register_coder(Block, BlockCoder)
 beam.coders.registry.register_coder(Batch, BatchCoder)

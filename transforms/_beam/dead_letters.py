@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 import apache_beam as beam
+import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Self
@@ -13,6 +14,7 @@ from typing_extensions import Self
 from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._arrow.sifting import sift
 from beam_tfrecord._checks import suggest
+from beam_tfrecord._conversion.routes import Routing
 from beam_tfrecord._errors import DataError, OptionError
 
 from .coders import Block
@@ -98,21 +100,24 @@ class SettingAside(beam.PTransform):
         handling._threshold, handling._threshold_windowing = threshold, threshold_windowing
         return handling
 
-    def _outputs(
-        self, good: beam.PCollection, bad: beam.PCollection, batches: beam.PCollection
-    ) -> SeveralOutputs:
-        """Returns what `expand` should. `batches` has the good rows as RecordBatches or blocks."""
+    def _outputs(self, good: beam.PCollection, bad: beam.PCollection) -> SeveralOutputs:
+        """Returns what `expand` should."""
         if not self._sets_aside:
             return good
-        if self._threshold < 1:
-            self._enforce_threshold(batches, bad)
         if self._error_handler is None:
             return GoodAndBad(good, bad)
         self._error_handler.add_error_pcollection(bad)
         return good
 
-    def _enforce_threshold(self, batches: beam.PCollection, bad: beam.PCollection) -> None:
-        """Counts rows, where Beam would count elements, which here are whole batches."""
+    def _check_threshold(
+        self, batches: beam.PCollection, bad: beam.PCollection
+    ) -> beam.PCollection | None:
+        """Fails the job if too many rows are bad. Returns the check's empty output, if it has one.
+
+        It counts the rows in `batches`, where Beam would count the batches themselves.
+        """
+        if self._threshold == 1:
+            return None
         counts = (
             batches | "CountGood" >> beam.Map(_good_counts),
             bad | "CountBad" >> beam.Map(_bad_counts),
@@ -125,7 +130,7 @@ class SettingAside(beam.PTransform):
             )
         adding = beam.CombineGlobally(beam.combiners.TupleCombineFn(sum, sum)).without_defaults()
         totals = counts | "SumCounts" >> adding
-        totals | "CheckThreshold" >> beam.Map(_check_share, self._threshold)
+        return totals | "CheckThreshold" >> beam.FlatMap(_check_share, self._threshold)
 
 
 def _check_fixed_keywords(given: dict[str, object]) -> None:
@@ -139,7 +144,9 @@ def _check_fixed_keywords(given: dict[str, object]) -> None:
 
 
 @no_annotations
-def _good_counts(batch: Any) -> tuple[int, int]:
+def _good_counts(batch: Block | Routing | pa.RecordBatch) -> tuple[int, int]:
+    if isinstance(batch, Routing):
+        return batch.rows, 0
     return len(batch.records if isinstance(batch, Block) else batch), 0
 
 

@@ -1,28 +1,22 @@
 """A shuffle whose buckets lie in the runner's GroupByKey, in place of files.
 
-Blocks carry an output key, so that one shuffle can mix several splits, each by itself.
+It scatters and permutes as a shuffle in files does. Blocks carry a key, so that one shuffle can
+mix several splits, each by itself.
 """
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby, pairwise
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.typehints.decorators import no_annotations
 
-from beam_tfrecord._arrow.records import BATCH_BYTES, framed_bytes, join
-from beam_tfrecord._conversion.job import Shuffle
-from beam_tfrecord._conversion.shuffle import (
-    Step,
-    fingerprint,
-    permute,
-    random_for,
-    scatter,
-)
+from beam_tfrecord._arrow.records import BATCH_BYTES, framed_bytes, partition
+from beam_tfrecord._conversion.job import Job
+from beam_tfrecord._conversion.shuffle import Scatterer, fingerprint, permute
 
-from .blocks import from_blocks, to_keyed_blocks
 from .coders import Block, KeyedBlock, NumberedBlock
 from .counters import count
 from .gather import ANY_TIME, GatherFn
@@ -33,18 +27,15 @@ _FEW_BUCKETS = 32
 _JOINED_BYTES = 8 * BATCH_BYTES
 
 
-def shuffle_in_runner(records: beam.PCollection, seed: int, bucket_bytes: int) -> beam.PCollection:
-    """Mixes each window's records, after measuring them to choose the number of buckets."""
-    blocks = to_keyed_blocks(records, ANY_TIME)
+def measured(blocks: beam.PCollection, bucket_bytes: int) -> beam.PCollection:
+    """Gives keyed blocks the number of buckets that their key's size in their window needs."""
     sizes = (
         blocks
         | "Measure" >> beam.Map(_measure).with_output_types(tuple[str, int])
         | "Total" >> beam.CombinePerKey(sum)
     )
-    counted = blocks | "CountBuckets" >> beam.Map(
-        _with_bucket_count, bucket_bytes, beam.pvalue.AsDict(sizes)
-    ).with_output_types(NumberedBlock)
-    return from_blocks(scatter_and_permute(counted, seed) | "DropKeys" >> beam.Values())
+    counting = beam.Map(_with_bucket_count, bucket_bytes, beam.pvalue.AsDict(sizes))
+    return blocks | "CountBuckets" >> counting.with_output_types(NumberedBlock)
 
 
 def scatter_and_permute(blocks: beam.PCollection, seed: int) -> beam.PCollection:
@@ -57,11 +48,11 @@ def scatter_and_permute(blocks: beam.PCollection, seed: int) -> beam.PCollection
     )
 
 
-def warn_of_unused_folder(shuffle: Shuffle) -> None:
-    if shuffle.folder:
+def warn_of_unused_folder(job: Job) -> None:
+    if job.shuffle_folder:
         _LOG.warning(
             "On Dataflow, in streaming and under a trigger the runner shuffles, so %s is not used.",
-            shuffle.folder,
+            job.shuffle_folder,
         )
 
 
@@ -90,7 +81,7 @@ class _ScatterFn(GatherFn):
 
     def start_bundle(self) -> None:
         super().start_bundle()
-        self._scattered = 0
+        self._scatterers: dict[tuple[str, int], Scatterer] = {}
 
     def size_of(self, element: NumberedBlock) -> int:
         (_, buckets), block = element
@@ -98,16 +89,13 @@ class _ScatterFn(GatherFn):
 
     def convert(self, elements: list[NumberedBlock]) -> Iterator[NumberedBlock]:
         for (key, buckets), group in groupby(sorted(elements, key=itemgetter(0)), itemgetter(0)):
-            records = join([block.records for _, block in group])
-            self._scattered += 1
-            # Every bundle has the same seed, so their records must set them apart.
-            share = self._scattered, fingerprint(records) if buckets > 1 else 0
-            ordered, bounds = scatter(
-                [records], buckets, random_for(self._seed, Step.SCATTER, key, *share)
+            batches = [block.records for _, block in group]
+            scatter = self._scatterers.setdefault(
+                (key, buckets), Scatterer(self._seed, buckets, key)
             )
-            for bucket, (start, end) in enumerate(pairwise(bounds.tolist())):
-                if start < end:
-                    yield (key, bucket), Block(ordered[start:end])
+            for bucket, records in enumerate(partition(batches, scatter(batches), buckets)):
+                if len(records):
+                    yield (key, bucket), Block(records)
 
 
 @no_annotations
@@ -116,9 +104,7 @@ def _permute(
 ) -> Iterator[KeyedBlock]:
     (key, bucket), blocks = group
     # The runner delivers them in any order.
-    records = join(sorted((block.records for block in blocks), key=fingerprint))
+    batches = sorted((block.records for block in blocks), key=fingerprint)
     count("shuffle_buckets")
-    for batch in permute(
-        records, random_for(seed, Step.PERMUTE, f"{key}{window.end.micros}", bucket)
-    ):
+    for batch in permute(batches, seed, f"{key}/{window.end.micros}/{bucket}"):
         yield key, Block(batch)

@@ -23,7 +23,7 @@ def report_read(patterns: Patterns) -> None:
 
 def report_written(paths: Sequence[str], destination: Destination) -> None:
     if _HAS_LINEAGE:
-        for path in _shortened(paths, destination):
+        for path in paths if len(paths) <= _MOST_NAMED_FILES else _shortened(paths, destination):
             FileSystems.report_sink_lineage(_as_text(path))
 
 
@@ -34,7 +34,7 @@ def _as_text(path: str) -> str:
 
 def _shortened(paths: Sequence[str], destination: Destination) -> Iterable[str]:
     if destination.partition_by:
-        yield from paths if len(paths) <= _MOST_NAMED_FILES else [f"{destination.root}*"]
-    for output in destination.expected:
-        own = list(filter(output.names.any_shard().fullmatch, paths))
-        yield from own if len(own) <= _MOST_NAMED_FILES else [output.names.glob(len(own))]
+        yield f"{destination.root}*"
+    for names in map(destination.names_of, destination.expected_keys):
+        own = list(filter(names.any_shard().fullmatch, paths))
+        yield from own if len(own) <= _MOST_NAMED_FILES else [names.glob(len(own))]

@@ -3,22 +3,26 @@
 Tasks write their own files. So only tasks and receipts pass through the runner, and no records.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 import apache_beam as beam
 from apache_beam.typehints.decorators import no_annotations
 
-from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.planning import Round
-from beam_tfrecord._conversion.receipts import Receipt, publish_job
+from beam_tfrecord._conversion.job import Job, Sorting
+from beam_tfrecord._conversion.options import JobOptions
+from beam_tfrecord._conversion.planning import plan_gathering
+from beam_tfrecord._conversion.receipts import Published, Receipt, publish_job
+from beam_tfrecord._conversion.running import finish_job
 from beam_tfrecord._conversion.tasks import Task
-from beam_tfrecord._counting import Count
-from beam_tfrecord._output.publishing import PublishedFile
+from beam_tfrecord._files.shard_names import ShardNames
 
-from .deferred import Deferred, known
+from . import counters
+from .deferred import Deferred, PathOrProvider, known
 from .lineage import report_written
-from .runners import has_one_worker, is_template
+from .runners import has_one_worker, is_local, is_template, keeps_buckets_in_files
 from .turns import TURNS
 
 # A task is keyed by its number, so that a GroupByKey spreads the tasks over the workers. Receipts
@@ -29,58 +33,114 @@ ALL = 0
 
 # An argument for a step, which Beam then calls with a `Deferred[Job]`.
 JobArgument: TypeAlias = "Deferred[Job] | beam.pvalue.AsSingleton"
+Planner: TypeAlias = Callable[[Iterable[Receipt], Job], list[Task]]
 
 
-def for_each_run(pipeline: beam.Pipeline, job: Deferred[Job]) -> JobArgument:
-    """Returns the job as it is or, in a template, a side input that makes it anew for each run.
+@dataclass(frozen=True)
+class GraphJob:
+    """A job, as far as it is known while the pipeline is built.
 
-    Other graphs must do without: Prism, Flink and Spark keep all the records that go to a step
-    with a side input.
+    A template may learn its output's path only when it runs. Until then `job` has a stand-in path,
+    which is enough to check the options and to choose the pipeline's steps.
     """
-    if not is_template(pipeline, has_runtime_paths=not job.is_known):
+
+    job: Job
+    late: Deferred[Job] | None = None  # has the real path
+
+    @classmethod
+    def of(
+        cls,
+        naming: Callable[..., ShardNames],
+        paths: Sequence[PathOrProvider],
+        options: JobOptions,
+        make: Callable[..., Job],
+    ) -> "GraphJob":
+        """Returns the job that `make` gives for the names that `naming` gives for the paths."""
+        late = Deferred(naming, *paths).then(partial(make, options=options))
+        if late.is_known:
+            return cls(replace(late.get(), counter=counters.count))
+        stand_in = naming(*["output", ""][: len(paths)])
+        draft = make(stand_in, {**options, "compression_level": None})  # The codec is unknown.
+        return cls(replace(draft, counter=counters.count), late)
+
+    def display_data(self) -> dict[str, object]:
+        destination = self.job.destination
+        return {
+            "output": destination.names.unsharded if self.late is None else str(self.late),
+            "shards": destination.names.count,
+            "shuffle": self.job.shuffles,
+        }
+
+    def applied_to(self, pipeline: beam.Pipeline) -> "GraphJob":
+        """Returns the job for one use of its transform, with temporary folders of its own."""
+        return replace(self, job=placed(self.job.for_another_run(), pipeline))
+
+    def argument(self, pipeline: beam.Pipeline) -> JobArgument:
+        """Returns the job as it is or, in a template, a side input that makes it anew for each run.
+
+        Other graphs must do without: Prism, Flink and Spark keep all the records that go to a step
+        with a side input.
+        """
+        job = self.late.then(partial(_with_path_of, self.job)) if self.late else known(self.job)
+        if not is_template(pipeline, has_runtime_paths=not job.is_known):
+            return job
+        renewed = pipeline | "EachRun" >> beam.Impulse() | "NameRun" >> beam.Map(_renew, job)
+        return beam.pvalue.AsSingleton(renewed)
+
+
+def placed(job: Job, pipeline: beam.Pipeline) -> Job:
+    """Returns the job as it must run on the pipeline's runner."""
+    if is_local(pipeline.runner, pipeline.options):
         return job
-    renewed = pipeline | "EachRun" >> beam.Impulse() | "NameRun" >> beam.Map(_renew, job)
-    return beam.pvalue.AsSingleton(renewed)
+    remote = job.on_remote_workers()
+    return replace(remote, shares_shards=False) if shuffles_in_runner(job, pipeline) else remote
+
+
+def shuffles_in_runner(job: Job, pipeline: beam.Pipeline) -> bool:
+    """Returns whether the job's buckets pass through a GroupByKey, and not through files."""
+    is_plain_shuffle = job.sorting is Sorting.SCATTERED and not job.destination.partition_by
+    return is_plain_shuffle and not keeps_buckets_in_files(pipeline)
 
 
 def plan_round(
-    receipts: beam.PCollection, later: Round, job: JobArgument, count: Count
+    receipts: beam.PCollection, name: str, plan: Planner, job: JobArgument
 ) -> beam.PCollection:
     """Gathers one round's receipts, and gives the keyed tasks of the next."""
     return (
         receipts
-        | f"GatherFor{later.name}" >> beam.GroupByKey()
-        | f"Plan{later.name}" >> beam.FlatMap(_plan, later, job, count).with_output_types(KeyedTask)
+        | f"CollectFor{name}" >> beam.GroupByKey()
+        | f"Plan{name}" >> beam.FlatMap(_plan, plan, job).with_output_types(KeyedTask)
     )
 
 
-def run_round(
-    tasks: beam.PCollection, name: str, job: JobArgument, count: Count
-) -> beam.PCollection:
+def run_round(tasks: beam.PCollection, name: str, job: JobArgument) -> beam.PCollection:
     """Spreads keyed tasks over the workers, and gives their receipts."""
     return (
         tasks
         | f"Distribute{name}" >> beam.GroupByKey()
-        | name >> beam.FlatMap(_run, job, count).with_output_types(KeyedReceipt)
+        | name >> beam.FlatMap(_run, job).with_output_types(KeyedReceipt)
     )
 
 
-def finish(
-    receipts: beam.PCollection, rounds: Sequence[Round], job: JobArgument, count: Count
+def gather_and_publish(
+    receipts: beam.PCollection, rounds: int, job: JobArgument
 ) -> beam.PCollection:
-    """Runs the remaining rounds, publishes the shards, and gives their paths."""
-    for later in rounds:
-        receipts = run_round(plan_round(receipts, later, job, count), later.name, job, count)
+    """Makes shards of any runs in so many rounds, publishes all shards, and gives their paths."""
+    finish: Callable[[Iterable[Receipt], Job], Published] = finish_job
+    # With one worker there is nobody to share tasks with, and each stage costs Beam time.
     if not has_one_worker(receipts.pipeline):
+        finish = publish_job
+        for name in ["Gather", "Join"][:rounds]:
+            receipts = run_round(plan_round(receipts, name, plan_gathering, job), name, job)
         # A side input has a shard for each bundle that made it, and Dataflow allows 20,000.
         receipts = (
             receipts
-            | "Gather" >> beam.GroupByKey()
+            | "Collect" >> beam.GroupByKey()
             | "Ungroup" >> beam.FlatMap(_ungroup).with_output_types(KeyedReceipt)
         )
     # Straight after a GroupByKey the paths would come at the end of time. Whatever a later step
     # read from them and put in windows would then be late, and Prism would drop it.
-    publishing = beam.FlatMap(_publish, beam.pvalue.AsIter(receipts), job, count)
+    publishing = beam.FlatMap(_publish, beam.pvalue.AsIter(receipts), finish, job)
     return (
         receipts.pipeline
         | "Once" >> beam.Impulse()
@@ -92,11 +152,15 @@ def keyed(tasks: Iterable[Task]) -> list[KeyedTask]:
     return [(task.number, task) for task in tasks]
 
 
-def reported_paths(files: Iterable[PublishedFile], job: Job) -> list[str]:
+def reported_paths(published: Published, job: Job) -> list[str]:
     """Returns the files' paths, after reporting them as lineage."""
-    paths = [file.path for file in files]
+    paths = [file.path for file in published.files]
     report_written(paths, job.destination)
     return paths
+
+
+def _with_path_of(job: Job, late: Job) -> Job:
+    return replace(job, destination=late.destination.with_token(job.destination.token))
 
 
 @no_annotations
@@ -106,18 +170,16 @@ def _renew(_: bytes, job: Deferred[Job]) -> Deferred[Job]:
 
 @no_annotations
 def _plan(
-    group: tuple[int, Iterable[Receipt]], later: Round, job: Deferred[Job], count: Count
+    group: tuple[int, Iterable[Receipt]], plan: Planner, job: Deferred[Job]
 ) -> list[KeyedTask]:
-    return keyed(later.plan(group[1], job.get(), count))
+    return keyed(plan(group[1], job.get()))
 
 
 @no_annotations
-def _run(
-    group: tuple[int, Iterable[Task]], job: Deferred[Job], count: Count
-) -> Iterator[KeyedReceipt]:
+def _run(group: tuple[int, Iterable[Task]], job: Deferred[Job]) -> Iterator[KeyedReceipt]:
     for task in group[1]:
         with TURNS.taking_one():
-            receipt = task.run(job.get(), count)
+            receipt = task.run(job.get())
         yield ALL, receipt
 
 
@@ -128,7 +190,9 @@ def _ungroup(group: tuple[int, Iterable[Receipt]]) -> Iterator[KeyedReceipt]:
 
 @no_annotations
 def _publish(
-    _: bytes, gathered: Iterable[KeyedReceipt], job: Deferred[Job], count: Count
+    _: bytes,
+    gathered: Iterable[KeyedReceipt],
+    finish: Callable[[Iterable[Receipt], Job], Published],
+    job: Deferred[Job],
 ) -> list[str]:
-    receipts = [receipt for _, receipt in gathered]
-    return reported_paths(publish_job(receipts, job.get(), count), job.get())
+    return reported_paths(finish([receipt for _, receipt in gathered], job.get()), job.get())

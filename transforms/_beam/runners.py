@@ -53,9 +53,10 @@ def is_local(runner: PipelineRunner, options: PipelineOptions) -> bool:
 
 
 def has_one_worker(pipeline: beam.Pipeline) -> bool:
-    """Returns whether the runner is known to run one bundle at a time, in one process."""
-    is_fn_api_runner = _is_a(pipeline.runner, _IN_PROCESS_RUNNER)
-    return is_fn_api_runner and pipeline.options.view_as(DirectOptions).direct_num_workers == 1
+    """Returns whether the runner is known to run one bundle at a time, in this process."""
+    direct = pipeline.options.view_as(DirectOptions)
+    is_alone = direct.direct_num_workers == 1 and direct.direct_running_mode != "multi_processing"
+    return is_alone and _is_a(pipeline.runner, _IN_PROCESS_RUNNER)
 
 
 def distribute(work: beam.PCollection, label: str) -> beam.PCollection:

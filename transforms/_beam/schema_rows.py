@@ -15,6 +15,7 @@ from apache_beam.typehints.schemas import named_fields_to_schema, named_tuple_fr
 
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import numbers, validity
+from beam_tfrecord._arrow.nested import unwrapped
 from beam_tfrecord._arrow.parts import offsets_and_items
 from beam_tfrecord._arrow.types import is_bytes, item_type, wrapped_type
 from beam_tfrecord._errors import OptionError
@@ -60,7 +61,7 @@ def _of_type(data_type: pa.DataType) -> Converter:
     types = pa.types
     if (inner := wrapped_type(data_type)) is not None:
         hint, values = _of_type(inner)
-        return Converter(hint, lambda array: values(_unwrapped(array)))
+        return Converter(hint, lambda array: values(unwrapped(array)))
     if types.is_struct(data_type):
         row_class, rows = row_converter(data_type)
         return Converter(row_class, lambda array: _with_nulls(rows(array.flatten()), array))
@@ -95,14 +96,6 @@ def _of_map(data_type: pa.DataType) -> Converter:
         return [own if own is None else dict(own) for own in _lists(array, pairs)]
 
     return Converter(Mapping[key.hint, item.hint], values)  # type: ignore[name-defined]
-
-
-def _unwrapped(array: pa.Array) -> pa.Array:
-    if isinstance(array, pa.ExtensionArray):
-        return array.storage
-    if pa.types.is_dictionary(array.type):
-        return array.dictionary_decode()
-    return pa.compute.run_end_decode(array)
 
 
 def _plain(array: pa.Array) -> list[Any]:

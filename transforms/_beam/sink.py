@@ -1,85 +1,135 @@
-"""The steps that write a bounded collection of blocks to shards, and publish those.
+"""The steps that write a bounded collection to shards, and publish those.
 
-Each bundle writes a file. For a fixed number of shards that is a file of pieces, which a round of
-tasks then joins. Either way only receipts leave the step.
+A runner's bundle does what a planned task does in a conversion: it writes shards or runs of its
+own, and hands on only a receipt. From there on the two are the same job.
 """
 
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import apache_beam as beam
+from apache_beam.pvalue import TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.typehints.decorators import no_annotations
 
-from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.planning import JOIN_EVENLY
+from beam_tfrecord._conversion.job import Job, Sorting
 from beam_tfrecord._conversion.receipts import Receipt
+from beam_tfrecord._conversion.routes import Routing
+from beam_tfrecord._conversion.tasks import RoutedWriter
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._output.destination import Destination
-from beam_tfrecord._output.shards import Placed, ShardWriter
+from beam_tfrecord._files.staging import abandoning
 
-from .coders import KeyedBlock
-from .counters import count
+from .coders import Block, KeyedBlock
 from .deferred import Deferred
-from .rounds import ALL, JobArgument, KeyedReceipt, finish
+from .grouped_shuffle import measured, scatter_and_permute, warn_of_unused_folder
+from .rounds import ALL, GraphJob, JobArgument, KeyedReceipt, gather_and_publish, shuffles_in_runner
+from .tagged import apply_tagged
 
 
-def write_and_publish(blocks: beam.PCollection, job: JobArgument, shards: int) -> beam.PCollection:
-    """Writes keyed blocks to `shards` files, or with 0 to one per bundle, and gives the paths."""
-    receipts = write_bundles(blocks, job, shards)
-    return finish(receipts, [JOIN_EVENLY] if shards else [], job, count)
+def in_global_window(elements: beam.PCollection) -> beam.PCollection:
+    if elements.windowing.is_default():
+        return elements
+    return elements | "JoinWindows" >> beam.WindowInto(GlobalWindows())
 
 
-def write_bundles(blocks: beam.PCollection, job: JobArgument, shards: int) -> beam.PCollection:
-    """Writes each bundle's keyed blocks to staged files, and gives a keyed receipt for them."""
-    writing = beam.ParDo(_WriteBundlesFn(shards), job)
-    return blocks | "Write" >> writing.with_output_types(KeyedReceipt)
+def write_and_publish(
+    routed: beam.PCollection, graph_job: GraphJob, checks: beam.PCollection | None = None
+) -> beam.PCollection:
+    """Writes routings or keyed blocks of the global window, and gives the shards' paths.
 
-
-def check_shard_count(destination: Destination, planned: int) -> None:
-    """Refuses a path, given at run time, whose `@N` differs from what the graph was built for."""
-    names = destination.base.names
-    if names.count != planned:
-        raise OptionError(
-            f"{names.unsharded}: a shard count in a path that is given at run time "
-            "comes too late.\n"
-            "Pass num_shards when the pipeline is built."
+    `checks` is an empty collection. Nothing is published until the steps that make it have passed.
+    """
+    draft, job = graph_job.job, graph_job.argument(routed.pipeline)
+    if shuffles_in_runner(draft, routed.pipeline):
+        blocks, read = apply_tagged(
+            routed, "Unpack", beam.ParDo(_UnpackFn()), blocks=KeyedBlock, receipts=KeyedReceipt
         )
+        receipts = shuffle_and_write(measured(blocks, draft.sizes.largest_bucket), read, draft, job)
+    else:
+        receipts = routed | "Write" >> beam.ParDo(_WriteFn(), job).with_output_types(KeyedReceipt)
+    if checks is not None:
+        waiting = checks | "AwaitChecks" >> beam.WindowInto(GlobalWindows()).with_output_types(
+            KeyedReceipt
+        )
+        receipts = (receipts, waiting) | "AddChecks" >> beam.Flatten()
+    return gather_and_publish(receipts, draft.gathering_rounds, job)
 
 
-class _WriteBundlesFn(beam.DoFn):
-    def __init__(self, shards: int) -> None:
-        self._shards = shards
-        self._writer: ShardWriter | None = None
+def shuffle_and_write(
+    blocks: beam.PCollection, read: beam.PCollection, draft: Job, job: JobArgument
+) -> beam.PCollection:
+    """Mixes numbered blocks in a GroupByKey and writes them. Gives all the receipts."""
+    warn_of_unused_folder(draft)
+    writing = beam.ParDo(_WriteFn(is_shuffled=True), job).with_output_types(KeyedReceipt)
+    written = scatter_and_permute(blocks, draft.seed) | "Write" >> writing
+    return (read, written) | "Merge" >> beam.Flatten()
+
+
+def refuse_late_count(job: Job) -> NoReturn:
+    raise OptionError(
+        f"{job.destination.names.unsharded}: a shard count in a path that is given at run time "
+        "comes too late.\nPass num_shards when the pipeline is built."
+    )
+
+
+def _at_the_end(receipt: Receipt) -> Any:
+    return GlobalWindows.windowed_value_at_end_of_window((ALL, receipt))
+
+
+class _UnpackFn(beam.DoFn):
+    """Turns routings into keyed blocks, and gives a receipt for each bundle's."""
+
+    def start_bundle(self) -> None:
+        self._receipt = Receipt()
+
+    @no_annotations
+    def process(self, routing: Routing) -> Iterator[KeyedBlock]:
+        self._receipt = self._receipt.adding(routing)
+        return ((key, Block(records)) for key, records in routing.by_key)
+
+    def finish_bundle(self) -> Iterable[Any]:
+        return [TaggedOutput("receipts", _at_the_end(self._receipt))]
+
+
+class _WriteFn(beam.DoFn):
+    """Writes a bundle. With `is_shuffled`, earlier steps have mixed and counted its records."""
+
+    def __init__(self, is_shuffled: bool = False) -> None:
+        self._is_shuffled = is_shuffled
+        self._writer: RoutedWriter | None = None
 
     def start_bundle(self) -> None:
         self.teardown()  # The last bundle may have failed in another step.
 
     @no_annotations
-    def process(self, keyed: KeyedBlock, job: Deferred[Job]) -> Iterable[KeyedReceipt]:
+    def process(self, element: Routing | KeyedBlock, job: Deferred[Job]) -> Iterable[KeyedReceipt]:
         if self._writer is None:
             self._writer = self._new_writer(job.get())
             self._position = time.time_ns()  # Files are numbered in the order they were begun.
-            self._rows = 0
-        key, block = keyed
-        with self._writer:
-            self._writer.write(Placed(key, self._position, block.records))
-        if not job.get().reads_input:  # Or its tasks have reported the rows that they read.
-            self._rows += len(block.records)
+        if not isinstance(element, Routing):
+            key, block = element
+            element = Routing(
+                [(key, block.records)], 0 if self._is_shuffled else len(block.records)
+            )
+        with abandoning(self._writer):
+            self._writer.write(self._position, element)
         return ()
 
-    def _new_writer(self, job: Job) -> ShardWriter:
-        check_shard_count(job.destination, self._shards)
-        destination = job.limited_destination if job.reads_input else job.destination
-        return ShardWriter(destination, count, in_pieces=bool(self._shards))
+    def _new_writer(self, job: Job) -> RoutedWriter:
+        is_fixed = job.destination.names.count > 0
+        if self._is_shuffled:
+            job = replace(job, sorting=Sorting.IN_ORDER if is_fixed else None)
+        if is_fixed and job.sorting is None:
+            refuse_late_count(job)
+        return RoutedWriter(job)
 
     def finish_bundle(self) -> Iterable[Any]:
         if self._writer is None:
             return ()
-        with self._writer:
-            receipt = Receipt(self._rows, self._writer.close())
-        return [GlobalWindows.windowed_value_at_end_of_window((ALL, receipt))]
+        with abandoning(self._writer):
+            return [_at_the_end(self._writer.close())]
 
     def teardown(self) -> None:
         if self._writer is not None:

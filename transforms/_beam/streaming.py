@@ -12,11 +12,11 @@ from apache_beam.utils.timestamp import Duration, Timestamp
 from beam_tfrecord._conversion.job import Job
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files.shard_names import ShardNames
-from beam_tfrecord._files.staging import new_token
+from beam_tfrecord._files.staging import abandoning, new_token
 from beam_tfrecord._kernels import framing
-from beam_tfrecord._output.destination import Destination, Output
-from beam_tfrecord._output.publishing import publish
-from beam_tfrecord._output.shards import Placed, write_shards
+from beam_tfrecord._output.destination import Destination
+from beam_tfrecord._output.shards import ShardWriter
+from beam_tfrecord._output.windows import publish_window
 
 from .blocks import to_keyed_blocks
 from .coders import Block, KeyedBlock, NumberedBlock
@@ -24,18 +24,18 @@ from .counters import count
 from .deferred import Deferred
 from .gather import ANY_TIME
 from .lineage import report_written
-from .rounds import for_each_run
-from .sink import check_shard_count
+from .rounds import GraphJob
+from .sink import refuse_late_count
 
 _UTC_FORMAT = "%Y-%m-%dT%H-%M-%S"
 
 
 def write_windows(
-    records: beam.PCollection, job: Deferred[Job], shards: int, frequency: float | None
+    records: beam.PCollection, job: GraphJob, frequency: float | None
 ) -> beam.PCollection:
     """Writes and publishes each window's shards, and gives their paths."""
-    if job.is_known:  # Checks the template now.
-        _with_window_placeholder(job.get().destination.base.names)
+    _with_window_placeholder(job.job.destination.names)  # Checks the template now.
+    shards = job.job.destination.names.count
     if frequency:
         blocks = to_keyed_blocks(
             records, Duration.of(frequency).micros
@@ -50,7 +50,7 @@ def write_windows(
         )
     else:
         blocks = to_keyed_blocks(records, ANY_TIME)
-    writing = beam.ParDo(_WriteWindowFn(shards), for_each_run(records.pipeline, job))
+    writing = beam.ParDo(_WriteWindowFn(shards), job.argument(records.pipeline))
     return (
         blocks
         | "Deal" >> beam.ParDo(_DealFn(shards or 1)).with_output_types(NumberedBlock)
@@ -105,7 +105,7 @@ def _utc(time: Timestamp) -> str:
 class _WriteWindowFn(beam.DoFn):
     """Writes one shard of one window, and publishes it without waiting for the others.
 
-    That is safe because a retry gets the same records, and so writes the same file.
+    That is safe because a retry gets the same records, and so finds its own file.
     """
 
     def __init__(self, shards: int) -> None:
@@ -120,18 +120,21 @@ class _WriteWindowFn(beam.DoFn):
         pane: Any = beam.DoFn.PaneInfoParam,
     ) -> list[str]:
         (key, shard), blocks = group
-        check_shard_count(job.get().destination, self._shards)
-        own = Destination(self._for_pane(job.get().destination.base, window, pane.index, shard))
+        if job.get().destination.names.count != self._shards:
+            refuse_late_count(job.get())
+        own = self._for_pane(job.get().destination, window, pane.index, shard)
         try:
-            written = write_shards((Placed(key, 0, block.records) for block in blocks), own, count)
-            # Readers follow a stream's folder as it grows, so nothing there is called unfinished.
-            paths = [file.path for file in publish(own, written, count, as_a_set=False)]
+            with abandoning(ShardWriter(own, count)) as writer:
+                for block in blocks:
+                    writer.write(key, 0, block.records)
+                paths = publish_window(own, writer.close())
+            count("files_written", len(paths))
         finally:
             own.discard_staging()
         report_written(paths, own)
         return paths
 
-    def _for_pane(self, output: Output, window: Any, pane: int, shard: int) -> Output:
+    def _for_pane(self, output: Destination, window: Any, pane: int, shard: int) -> Destination:
         # A later firing of a window must not replace the files of an earlier one.
         firing = f"-pane{pane}" if pane > 0 else ""
         start, end = _utc(window.start), _utc(window.end)
@@ -144,7 +147,7 @@ class _WriteWindowFn(beam.DoFn):
             output.names, template=_with_window_placeholder(output.names), fields=fields
         )
         # A file whose whole name is known is published without listing its folder, which grows.
-        may_have_others = output.max_records or output.max_bytes or output.if_exists == "replace"
-        if self._shards or not may_have_others:
-            names = ShardNames(names.name(shard, self._shards or 1), template="", count=1)
+        if not (output.max_records or output.max_bytes):
+            whole = replace(names, suffix="").name(shard, self._shards or 1)
+            names = ShardNames(whole, names.suffix, template="", count=1)
         return replace(output, names=names, token=new_token(), skip_if_empty=False)

@@ -1,6 +1,7 @@
 """Plans, tasks and receipts, on a thread pool and on Beam."""
 
 import glob
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,20 +9,14 @@ import numpy as np
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._conversion.inputs import record_input
+from beam_tfrecord._conversion.conversion import Conversion
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._conversion.planning import plan_buckets, plan_first, plan_surveyed
+from beam_tfrecord._conversion.planning import plan_first, plan_surveyed
 from beam_tfrecord._conversion.receipts import publish_job
-from beam_tfrecord._conversion.routes import RecordRoute
-from beam_tfrecord._conversion.running import run_on_threads
-from beam_tfrecord._conversion.supervisor import Launcher
-from beam_tfrecord._counting import count_nothing
+from beam_tfrecord._conversion.running import finish_job
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._output.publishing import PublishedFile
-from beam_tfrecord._tfrecord.reader import Reader
-from conversions import ids, inputs_and_job, on_beam, on_threads
-from helpers import parquet, tree
+from conversions import ids, inputs_and_job, on_beam, on_threads, sized
+from helpers import parquet
 
 THREADS = ["--direct_num_workers=3", "--direct_running_mode=multi_threading"]
 SMALL = Sizes(shard=10_000, bucket=5000)
@@ -80,7 +75,7 @@ def test_the_bytes_depend_on_neither_the_engine_nor_its_workers(rows, options):
 @pytest.mark.parametrize("suffix", ["", ".gz", ".zst"])
 def test_tasks_and_not_the_planner_split_and_count_tfrecord_input(rows, suffix, monkeypatch):
     on_threads(rows, f"in/x@5{suffix}")
-    _, job = inputs_and_job(rows, "o/x@3", Sizes(survey=1))
+    inputs, job = inputs_and_job("in", "o/x@3", Sizes(survey=1))
     opened, open_for_reading = [], storage.open_for_reading
 
     def noting(path):
@@ -89,23 +84,16 @@ def test_tasks_and_not_the_planner_split_and_count_tfrecord_input(rows, suffix, 
 
     monkeypatch.setattr(storage, "open_for_reading", noting)
     monkeypatch.setattr("beam_tfrecord._sources.tfrecord.SPLIT_BYTES", 3000)
-    inputs = [record_input(Reader(), RecordRoute(), match_files("in"))]
-    tasks = plan_first(lambda: inputs, job, surveys=True)
+    tasks = plan_first(inputs, job, surveys=True)
     assert len(tasks) > 3 and opened == []
-    receipts = [task.run(job, count_nothing) for task in tasks]
+    receipts = [task.run(job) for task in tasks]
     opened.clear()
-    tasks = plan_surveyed(receipts[::-1], job, count_nothing)
+    tasks = plan_surveyed(receipts[::-1], job)
     assert opened == []
-    files = publish_job([task.run(job, count_nothing) for task in tasks], job, count_nothing)
-    assert [file.records for file in files] == [667, 667, 666] and ids("o") == list(range(2000))
-
-
-def test_publishing_returns_the_files_with_their_counts(rows):
-    files = run_on_threads(*inputs_and_job(rows, "o/x@3"), workers=1)
-    assert files == [
-        PublishedFile(f"o/{name}", records, Path("o", name).stat().st_size)
-        for name, records in zip(tree("o"), [667, 667, 666], strict=True)
-    ]
+    files = publish_job([task.run(job) for task in tasks], job)
+    assert [file.shard.records for file in files.files] == [667, 667, 666] and ids("o") == list(
+        range(2000)
+    )
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -116,48 +104,40 @@ def test_publishing_returns_the_files_with_their_counts(rows):
         (lambda receipts: [], "lost or repeated work"),
         (lambda receipts: receipts + receipts[:1], "lost or repeated work"),
         (
-            lambda receipts: [replace(receipts[0], shards=(), handles=()), *receipts[1:]],
+            lambda receipts: [replace(receipts[0], files=()), *receipts[1:]],
             r"2,000 were read, and 1,\d+ written",
         ),
     ],
 )
 def test_nothing_is_published_if_a_task_or_a_record_is_lost(rows, shuffle, mishap, message):
     inputs, job = inputs_and_job(rows, "o/x", SMALL, shuffle=shuffle)
-    receipts = [task.run(job, count_nothing) for task in plan_first(lambda: inputs, job)]
+    receipts = [task.run(job) for task in plan_first(inputs, job, surveys=False)]
     with pytest.raises(bt.Error, match=message):
-        (plan_buckets if shuffle else publish_job)(mishap(receipts), job, count_nothing)
+        finish_job(mishap(receipts), job)
     assert glob.glob("o/*") == []
 
 
 @pytest.mark.parametrize("sizes", [SMALL, Sizes()])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_progress_adds_up_to_the_rows(rows, shuffle, sizes):
-    inputs, job = inputs_and_job(rows, "o/x@3", sizes, shuffle=shuffle)
-    steps = []
-    launcher = Launcher(job.destination.base.staging, steps.append)
-    run_on_threads(inputs, replace(job, supervisor=launcher), workers=2)
-    assert sum(steps) == 2000 and len(steps) > 1
+    counts = Counter()
+    with sized(sizes):
+        conversion = Conversion.of(rows, "o/x@3", {"shuffle": shuffle})
+    conversion.run(lambda name, amount: counts.update({name: amount}))
+    assert counts["rows_planned"] == counts["rows_read"] == counts["records_written"] == 2000
 
 
 def test_after_one_task_fails_the_others_stop_and_leave_nothing():
     parquet("in/0.parquet", {"id": [[None, 1]]})
     for part in range(1, 100):
         parquet(f"in/{part}.parquet", {"id": [[part]] * 1000})
-    inputs, job = inputs_and_job("in", "o/x", Sizes(shard=1))
-    steps = []
-    job = replace(job, supervisor=Launcher(job.destination.base.staging, steps.append))
-    with pytest.raises(bt.DataError, match=r"in/0\.parquet: .*holds a null"):
-        run_on_threads(inputs, job, workers=2)
-    job.discard_temporary_files()
-    assert tree("o") == [] and sum(steps) < 99_000
-    with pytest.raises(bt.Error, match="The job has failed"):
-        plan_first(lambda: inputs, job)
+    counts = Counter()
+    with sized(Sizes(shard=1)), pytest.raises(bt.DataError, match=r"in/0\.parquet: .*holds a null"):
+        Conversion.of("in", "o/x", {}).run(lambda name, amount: counts.update({name: amount}))
+    assert not Path("o").exists() and counts["rows_read"] < 99_000
 
 
 def test_a_limit_that_equals_the_default_size_is_a_limit_like_any_other(rows):
-    for limit in (SMALL.largest_shard, SMALL.largest_shard + 1):
-        _, job = inputs_and_job(rows, "x", SMALL, max_bytes_per_shard=limit)
-        assert job.limited_destination.base.max_bytes == limit
     at_default, above = (
         list(map(ids, on_threads(rows, f"{limit}/x", SMALL, max_bytes_per_shard=limit)))
         for limit in (SMALL.largest_shard, SMALL.largest_shard + 1)

@@ -158,7 +158,6 @@ def test_a_rerun_replaces_only_its_partitions_in_every_split_and_codec():
     before = tree("o")
     with pytest.raises(FileExistsError, match="day=2"):
         write(rerun, "o/x.zst", splits={"a": "True"}, if_exists="error")
-    shutil.rmtree(next(Path("o").glob(".beam-*")))
     assert tree("o") == before
     write(rerun, "o/x.zst", splits={"a": "True"})
     assert restored("o").to_pydict() == {"id": [1, 4, 5], "day": [1, 2, 3], "new": [None, "x", "y"]}

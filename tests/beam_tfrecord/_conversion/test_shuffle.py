@@ -5,28 +5,24 @@ import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._conversion.buckets import buckets_by_key, read_permuted
-from beam_tfrecord._conversion.inputs import record_input
+from beam_tfrecord._conversion.conversion import Conversion
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._conversion.planning import plan_buckets, plan_first
-from beam_tfrecord._conversion.routes import RecordRoute
-from beam_tfrecord._conversion.running import run_on_threads
-from beam_tfrecord._conversion.spill import spill
-from beam_tfrecord._conversion.supervisor import Launcher
-from beam_tfrecord._counting import count_nothing
-from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._tfrecord.reader import Reader
-from conversions import as_transform, ids, inputs_and_job, on_beam, on_threads
+from beam_tfrecord._conversion.planning import plan_first, plan_gathering
+from beam_tfrecord._conversion.routes import Routing
+from beam_tfrecord._conversion.running import finish_job, run_job
+from beam_tfrecord._conversion.tasks import RoutedWriter
+from conversions import as_transform, ids, inputs_and_job, on_beam, on_threads, sized
 from helpers import flip, parquet, pipeline, run, tree
 
 SIZES = {
-    "in memory": Sizes(),
+    "one bucket": Sizes(),
     "spilled": Sizes(shard=200_000, bucket=50_000),
     "scattered again": Sizes(shard=200_000, bucket=20_000, most_buckets=3, most_scatter_tasks=4),
 }
@@ -48,7 +44,7 @@ def assert_well_mixed(order):
 
 
 def scattered(inputs, job):
-    return [task.run(job, count_nothing) for task in plan_first(lambda: inputs, job)]
+    return [task.run(job) for task in plan_first(inputs, job, surveys=False)]
 
 
 @each_size
@@ -58,16 +54,17 @@ def test_sorted_input_is_mixed_uniformly_and_no_temporary_file_stays(sizes):
     assert [f"o/{name}" for name in tree("o")] == paths
 
 
-@pytest.mark.parametrize("sizes", [Sizes(bucket=100), Sizes(bucket=10)], ids=["once", "again"])
+@pytest.mark.parametrize(
+    "sizes", [Sizes(bucket=40), Sizes(bucket=20, most_buckets=2)], ids=["once", "again"]
+)
 def test_every_order_of_four_records_is_equally_likely(sizes):
-    _, job = inputs_and_job(numbered(1), "o/x", sizes, shuffle=True)
-    keyed = [("", pa.array([letter], pa.large_binary())) for letter in (b"a", b"b", b"c", b"d")]
-    random, orders = np.random.default_rng(0), Counter()
-    for seed in range(720):
-        [buckets] = buckets_by_key(spill(keyed, 2, random, job.spill_folder.staging, 30)).values()
-        mixed = read_permuted("", buckets, seed, job.spilling)
-        orders[b"".join(record for batch in mixed for record in batch.to_pylist())] += 1
-    chi_squared = sum((seen - 30) ** 2 / 30 for seen in orders.values())
+    inputs, job = inputs_and_job(numbered(4), "o/x", sizes, shuffle=True)
+    orders = Counter()
+    for seed in range(240):
+        [file] = run_job(inputs, replace(job, seed=seed)).files
+        orders[tuple(bt.read_records(file.path))] += 1
+        os.remove(file.path)
+    chi_squared = sum((seen - 10) ** 2 / 10 for seen in orders.values())
     assert len(orders) == 24 and chi_squared < 49.7  # A fair shuffle fails once in 1,000.
 
 
@@ -116,12 +113,11 @@ def test_worker_processes_give_the_order_that_threads_give():
     assert ids("a") == ids(on_threads("x.parquet", "b/x", **options)) and tree("a") == tree("b")
 
 
-def test_input_of_one_bucket_never_touches_the_disk():
+def test_a_shuffle_folder_that_cannot_be_written_is_named():
     Path("no-folder").touch()
     options = {"shuffle": True, "shuffle_folder": "no-folder"}
-    assert len(ids(on_beam(numbered(5000), "o/x", **options))) == 5000
     with pytest.raises(bt.FileError, match=r"no-folder/.*Not a directory.\n.*--shuffle-folder"):
-        on_threads("x.parquet", "o/x", SIZES["spilled"], **options)
+        on_threads(numbered(5000), "o/x", **options)
 
 
 def test_buckets_are_bounded_although_footers_understate():
@@ -144,13 +140,13 @@ def test_input_that_is_far_larger_than_its_estimate_spills_after_all():
 
     inputs = [replace(item, source=Understated(**vars(item.source)))]
     assert [len(receipt.handles) for receipt in scattered(inputs, job)] == [1]
-    assert_well_mixed(ids([file.path for file in run_on_threads(inputs, job, 2)]))
+    assert_well_mixed(ids([file.path for file in run_job(inputs, job).files]))
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz", ".zst", ".snappy"])
 def test_the_size_of_compressed_records_is_estimated_before_compression(suffix):
     on_threads(numbered(20_000, text=["x" * 200] * 20_000), f"in/x@2{suffix}")
-    [item] = [record_input(Reader(), RecordRoute(), match_files("in"))]
+    [item], _ = inputs_and_job("in", "o/x")
     real = sum(len(record) + 16 for record in bt.read_records("in"))
     assert 0.8 < item.source.estimate_bytes() / real < 1.25
 
@@ -159,12 +155,10 @@ def test_the_size_of_compressed_records_is_estimated_before_compression(suffix):
 def test_memory_holds_a_few_buckets_however_many_there_are(most_buckets):
     path = numbered(100_000, text=["x" * 1000] * 100_000)
     sizes = Sizes(bucket=1 << 20, most_buckets=most_buckets)
-    inputs, job = inputs_and_job(path, "o/x", sizes, shuffle=True)
     held, before = [], pa.total_allocated_bytes()
-    launcher = Launcher(
-        job.destination.base.staging, lambda _: held.append(pa.total_allocated_bytes())
-    )
-    run_on_threads(inputs, replace(job, supervisor=launcher), workers=1)
+    with sized(sizes), patch("beam_tfrecord._supervisor.usable_cores", lambda: 1):
+        conversion = Conversion.of(path, "o/x", {"shuffle": True})
+        conversion.run(lambda *_: held.append(pa.total_allocated_bytes()))
     assert max(held) - before < 30e6  # The records take 100 MB.
 
 
@@ -181,26 +175,42 @@ def test_a_spill_file_that_changed_fails_the_job(harm, message):
     receipts = scattered(inputs, job)
     harm(Path(receipts[0].handles[0].path))
     with pytest.raises(bt.FileError, match=f"{message}.*\nRun the job again"):
-        for task in plan_buckets(receipts, job, count_nothing):
-            task.run(job, count_nothing)
+        for task in plan_gathering(receipts, job):
+            task.run(job)
 
 
-def test_a_rerun_removes_a_killed_runs_spill_and_no_other_jobs():
+def test_a_shuffle_leaves_the_spill_of_a_job_that_still_runs():
     options = {"sizes": SIZES["spilled"], "shuffle": True, "shuffle_folder": "spill"}
-    for output in ("a/x", "b/x"):
-        scattered(*inputs_and_job(numbered(20_000), output, **options))
-    folders = glob.glob("spill/.*")
-    assert [os.stat(folder).st_mode & 0o777 for folder in folders] == [0o700, 0o700]
+    inputs, job = inputs_and_job(numbered(20_000), "a/x", **options)
+    receipts = scattered(inputs, job)
+    [folder] = glob.glob("spill/.*")
+    assert os.stat(folder).st_mode & 0o777 == 0o700
     assert len(ids(on_threads("x.parquet", "a/x", **options))) == 20_000
-    assert len(glob.glob("spill/.*")) == 1
+    assert len(ids([file.path for file in finish_job(receipts, job).files])) == 20_000
+    assert tree("spill") == []
 
 
 @pytest.mark.parametrize("output", ["o/x", "o/x@3"])
 def test_the_steps_for_dataflow_mix_in_a_group_by_key(output, monkeypatch):
-    where = "beam_tfrecord.transforms._beam.convert.keeps_buckets_in_files"
-    monkeypatch.setattr(where, lambda pipeline: False)
+    monkeypatch.setattr("beam_tfrecord.transforms._beam.runners.is_dataflow", lambda runner: True)
     Path("no-folder").touch()
     options = {"shuffle": True, "seed": 0, "shuffle_folder": "no-folder"}
     flags = ["--direct_num_workers=2"]
     assert_well_mixed(ids(on_beam(numbered(20_000), output, SIZES["spilled"], flags, **options)))
     assert ids(on_beam(numbered(0), "empty/x", flags=flags, shuffle=True)) == []
+
+
+def test_equal_bundles_do_not_share_their_buckets_and_may_come_in_any_order():
+    def mixed(*starts):
+        _, job = inputs_and_job(numbered(1), "o/x", Sizes(bucket=2000), shuffle=True, seed=0)
+        job, receipts = replace(job, reads_input=False), []
+        for start in starts:
+            records = pa.array([b"%03d" % n for n in range(start, 999)], pa.large_binary())
+            writer = RoutedWriter(job)
+            writer.write(0, Routing([("", records)], len(records)))
+            receipts.append(writer.close())
+        return list(bt.read_records([file.path for file in finish_job(receipts, job).files]))
+
+    twice = mixed(0, 0)
+    assert len(twice) == 1998 and len(set(twice[:200])) > 160
+    assert mixed(0, 1, 2) == mixed(2, 1, 0)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -78,7 +79,7 @@ def test_a_signal_while_renaming(stop, capsys):
 @pytest.mark.parametrize(
     "pattern", ["o", ".", "o/*", "?/x-*", "**/x-*", "o/x@3", "o/x-00002-of-00003"]
 )
-def test_every_form_of_pattern_finds_the_note(pattern, mixed, caplog):
+def test_every_form_of_pattern_finds_the_marker(pattern, mixed, caplog):
     os.remove("old.parquet"), os.remove("new.parquet")
     assert list(bt.read_records(pattern)) and caplog.text.count(UNFINISHED) == 1
     assert main(["verify", pattern]) == 1
@@ -106,14 +107,22 @@ def test_the_commands_warn_and_convert_refuses(mixed, capsys):
     assert main(["convert", "o", "copy/x"]) == 0
 
 
-def test_tensorflow_fails_on_the_note(mixed):
+def test_a_marker_as_release_0_2_0_wrote_it_still_counts(mixed):
+    [marker] = glob.glob("o/_*")
+    Path(marker).write_text('["x-", "-of-00003"]')
+    assert main(["verify", "o"]) == 1
+    on_threads("new.parquet", "o/x@2")
+    assert main(["verify", "o"]) == 0 and len(tree("o")) == 2
+
+
+def test_tensorflow_fails_on_the_marker(mixed):
     with pytest.raises(tf.errors.DataLossError, match="corrupted record"):
         by_tensorflow("o/*")
 
 
-def test_the_note_moves_with_its_folder_and_concerns_no_other_set(mixed, caplog):
+def test_the_marker_moves_with_its_folder_and_concerns_no_other_set(mixed, caplog):
     on_threads("old.parquet", "o/x2@3"), on_threads("old.parquet", "o/x@3.gz")
-    assert ids("o/x2-*") == ids("o/x@3.gz") == [0, 1, 2] and not caplog.text
+    assert ids("o/x2-*") == ids("o/x@3.gz") == [0, 1, 2] and "unfinished" not in caplog.text
     os.rename("o", "moved")
     assert ids("moved/x@3") == [3, 1, 2] and "moved/x-*-of-00003 is unfinished" in caplog.text
 
@@ -142,13 +151,10 @@ def test_a_set_is_unfinished_until_the_old_shards_are_gone(caplog):
     assert len(ids("o")) == 6 and "o/x-*-of-00001 is unfinished" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("output", "if_exists", "notes"),
-    [("o/x@3", "overwrite", 0), ("o/x@1", "replace", 0), ("o/x@2", "overwrite", 1)],
-)
-def test_a_rerun_removes_the_note_unless_its_shards_remain(output, if_exists, notes, mixed):
-    on_threads("new.parquet", output, if_exists=if_exists)
-    assert len(glob.glob("o/_*")) == notes == main(["verify", "o"])
+@pytest.mark.parametrize("output", ["o/x@3", "o/x@1", "o/x@2"])
+def test_a_rerun_of_any_count_removes_the_marker(output, mixed):
+    on_threads("new.parquet", output)
+    assert len(tree("o")) == int(output[-1]) and main(["verify", "o"]) == 0
 
 
 @pytest.mark.parametrize("template", ["_SS", "/part-S-N", "/S/part"])
@@ -164,12 +170,12 @@ def test_shards_of_any_template_are_covered(template, caplog):
     assert main(["verify", "o"]) == 0
 
 
-def test_a_note_that_was_cut_short_means_nothing_and_the_next_run_removes_it(mixed, caplog):
-    [note] = glob.glob("o/_*")
-    os.truncate(note, 0)
+def test_a_marker_that_was_cut_short_means_nothing_and_the_next_run_removes_it(mixed, caplog):
+    [marker] = glob.glob("o/_*")
+    os.truncate(marker, 0)
     assert ids("o") == ids("o/x@3") and not caplog.text
     on_threads("new.parquet", "o/x@3")
-    assert not os.path.exists(note)
+    assert not os.path.exists(marker)
 
 
 def test_resharding_in_place_keeps_the_only_copy_of_its_records(monkeypatch, capsys):

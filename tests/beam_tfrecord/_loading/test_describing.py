@@ -13,6 +13,7 @@ import beam_tfrecord as bt
 import oracle
 from beam_tfrecord._files import storage
 from beam_tfrecord._output.manifest import ListedFile, read_manifest
+from beam_tfrecord.pipelines._cli import main
 from conversions import on_threads
 from helpers import ROOT, collect, create, examples, parquet, tree
 from tables import decoded
@@ -180,6 +181,22 @@ def test_the_released_manifest_opens():
         **TABLE.to_pydict(),
         "day": days,
     }
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_released_data_set_takes_a_later_day(by_hand):
+    shutil.copytree(ROOT / "tests/released/0.2.0/data_set", "o")
+    released = bt.describe("o")
+    later = TABLE[:2].append_column("day", [[datetime.date(2026, 3, 6)] * 2])
+    mapping = json.loads(Path("o/_x.tfrecord.manifest.json").read_text())["mapping"]
+    options = {"partition_by": "day", "splits": {"train": 1}, **mapping}
+    if by_hand:
+        collect(lambda root: create(root, [later]) | bt.WriteDataset("o/x.tfrecord.gz", **options))
+    else:
+        bt.convert(parquet("later.parquet", later), "o/x.tfrecord.gz", **options)
+    now = bt.describe("o")
+    assert now.num_records == released.num_records + 2 and set(released.files) < set(now.files)
+    assert now.schema.equals(released.schema) and main(["verify", "o"]) == 0
 
 
 def test_folders_above_the_manifests_are_columns():

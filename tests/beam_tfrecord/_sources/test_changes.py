@@ -8,11 +8,7 @@ import numpy as np
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._conversion.inputs import record_input
-from beam_tfrecord._conversion.routes import RecordRoute
-from beam_tfrecord._conversion.running import run_on_threads
-from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._tfrecord.reader import Reader
+from beam_tfrecord._conversion.running import run_job
 from conversions import inputs_and_job
 from helpers import examples, frame, parquet, save
 from tables import source
@@ -32,7 +28,7 @@ def test_a_replaced_parquet_file_is_named(new, options):
     other = parquet("new", {"id": new}, row_group_size=50) if new else save("new", b"PAR1, so far")
     os.replace(other, "in/b.parquet")
     with pytest.raises(bt.DataError, match=CHANGED):
-        run_on_threads(inputs, job, workers=1)
+        run_job(inputs, job)
 
 
 def test_a_copy_of_the_same_bytes_is_no_change():
@@ -54,8 +50,8 @@ def test_a_parquet_file_that_is_written_over_while_it_is_read_is_named(rows):
 
 
 def record_source(exact_rows, skip_damaged=False):
-    opener = partial(record_input, Reader(skip_damaged=skip_damaged), RecordRoute())
-    return [opener(match_files("in"))][0].source.surveyed(exact_rows)
+    [item], _ = inputs_and_job("in", "o/x", skip_damaged=skip_damaged)
+    return item.source.surveyed(exact_rows, lambda: None)
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz", ".zst"])

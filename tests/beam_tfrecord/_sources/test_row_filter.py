@@ -55,7 +55,7 @@ def test_the_rows_that_pass_are_counted_for_each_row_group_in_one_pass(monkeypat
     planned = source(path, condition=pc.field("passes")).select(3, 400)
     reads = calls_of(parquet_format.ParquetFile, "batches", monkeypatch)
     counts = {piece: sum(passes[7 * piece : 7 * piece + 7]) for piece in range(3, 400)}
-    assert {part.piece: part.rows for part in planned.surveyed(True).parts} == {
+    assert {part.piece: part.rows for part in planned.surveyed(True, lambda: None).parts} == {
         piece: rows for piece, rows in counts.items() if rows
     }
     assert len(reads) == 1

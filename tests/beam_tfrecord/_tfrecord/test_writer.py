@@ -14,7 +14,7 @@ import zstandard
 from apache_beam.io.filesystem import CompressionTypes
 
 import beam_tfrecord as bt
-from helpers import SUFFIXES, by_tensorflow, collect, frame, save, tree, zstd_frames
+from helpers import SUFFIXES, by_tensorflow, collect, frame, parquet, save, tree, zstd_frames
 
 RNG = random.Random(0)
 # Several compression jobs: some compress, and some are stored.
@@ -245,7 +245,23 @@ def test_a_link_is_followed_and_a_pipe_is_not_replaced():
     assert Path("../link").is_symlink() and Path("../target").read_bytes() == frame([b"a"])
 
 
-@pytest.mark.parametrize("suffix", [".lz4", ".gzp", ".PARQUET", ".parqet", ".tfrecord", ".bin", ""])
+@pytest.mark.parametrize(
+    "name", ["x.lz4", "x.PARQUET", "x.arrow", "x.array_record", "x.csv.gz", "x@2.bagz", "x.npy@2"]
+)
+def test_another_formats_suffix_is_refused_by_every_writer(name):
+    path = parquet("in.parquet", {"id": [1]})
+    for write in (
+        lambda: bt.TFRecordWriter(name, shard=0 if "@" in name else None),
+        lambda: bt.WriteToTFRecord(name),
+        lambda: bt.TableToTFRecord(path, name),
+        lambda: bt.WriteDataset(name),
+    ):
+        with pytest.raises(bt.OptionError, match="names another format or codec"):
+            write()
+    assert tree() == [path]
+
+
+@pytest.mark.parametrize("suffix", [".gzp", ".parqet", ".tfrecord", ".bin", ""])
 def test_a_suffix_that_promises_something_else_gets_a_warning(suffix, caplog):
     bt.TFRecordWriter(f"x{suffix}").close()
     assert ("uncompressed TFRecord" in caplog.text) == (suffix not in (".tfrecord", ".bin", ""))

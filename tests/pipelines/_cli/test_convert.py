@@ -147,14 +147,14 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
         ),
         ("x.parquet o/y.parquet", "only TFRecord is converted to Parquet"),
         ("x.parquet o/x --dry_run=true", "would run the job"),
-        ("x.parquet o/x.csv", "writes TFRecord files"),
-        ("records o/x.parquet@2", "writes TFRecord files"),
+        ("x.parquet o/x.csv", "names another format"),
+        ("records o/x.parquet@2", "names another format"),
         ("x.parquet o/x --where id>3", "Unknown flag --where. See --help"),
         ("x.parquet o/x --split a=0.8", "with whole numbers"),
         ("records text.tfrecord", "text.tfrecord exists, and would be taken for OUTPUT"),
         ("x.parquet", "needs an INPUT and an OUTPUT"),
-        ("records o/x --cast a=bytes", "--cast has no effect on TFRecord input"),
-        ("records o/x.parquet --shuffle", "--shuffle has no effect on Parquet output"),
+        ("records o/x --cast a=bytes", "--cast\\) has no effect on TFRecord input"),
+        ("records o/x.parquet --shuffle", "--shuffle\\) has no effect on Parquet output"),
         ("records o/x.parquet", "records: record 0: the bytes are not a tf.Example"),
     ],
 )
@@ -220,7 +220,8 @@ def test_shards_that_another_run_left_get_a_warning(cli, first, second, warning)
 
 def test_a_rerun_does_not_read_its_own_output_but_may_reshard_in_place(cli):
     examples("d/a", x=[1, 2])
-    assert cli("convert --job_name d -- d d/all.gz")[0] == 0
+    assert "records would come twice" in cli("convert d d/all.gz")[2] and tree("d") == ["a"]
+    assert cli("convert --job_name d -- d/a d/all.gz")[0] == 0
     assert "records would come twice" in cli("convert d d/all.gz --overwrite")[2]
     assert cli("convert d/all-* d/all@2.gz --overwrite")[1].startswith("Wrote 2 rows to 2 files")
 
@@ -239,7 +240,7 @@ def test_an_output_among_the_inputs_is_refused_under_any_spelling(cli, paths):
     examples("d/a", x=[1, 2])
     os.symlink("d", "link")
     os.symlink("d/all-00000-of-00001.gz", "last")
-    assert cli(f"convert d {paths.split(maxsplit=1)[1]}")[0] == 0
+    assert cli(f"convert d/a {paths.split(maxsplit=1)[1]}")[0] == 0
     code, _, errors = cli(f"convert {paths} --overwrite")
     assert (code, cli("count d")[1]) == (2, "4\n") and "records would come twice" in errors
 

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import beam_tfrecord as bt
+from beam_tfrecord._conversion.parquet_routes import ParquetRoutes
 from beam_tfrecord._sources import tfrecord
-from beam_tfrecord.pipelines._cli.parquet_plan import ParquetInput
 from helpers import collect, examples, flip, frame, parquet, save, tree
 
 
@@ -132,7 +132,7 @@ def test_a_late_record_of_another_kind_or_message_is_an_error_and_leaves_no_file
 def test_records_that_are_alike_are_read_once(cli, monkeypatch):
     examples("a", x=[1, 2])
     examples("b", x=[None, 3])
-    monkeypatch.delattr(ParquetInput, "survey_plan")
+    monkeypatch.delattr(ParquetRoutes, "surveyed")
     assert converted(cli, "a b").to_pydict() == {"x": [1, 2, None, 3]}
 
 

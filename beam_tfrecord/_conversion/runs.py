@@ -1,0 +1,424 @@
+"""The one temporary format: a file of runs, and the handle that says where each lies.
+
+A run is some records of one key and one bucket. The key is a split or a partition. The bucket is
+a shuffle's, or the number of a shard that several tasks share, or else 0. Each time a writer has
+gathered enough records, it sorts them and appends their runs:
+
+    | a, 0 | a, 1 | b, 0 | b, 1 |   | a, 0 | a, 1 | b, 1 |   ...
+
+The file holds nothing else. Handles pass through the runner, and records do not.
+"""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import BinaryIO, Protocol, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import zstandard
+from numpy.typing import NDArray
+from zlib_ng import zlib_ng
+
+from beam_tfrecord._arrow.arrays import (
+    Indices,
+    allocate,
+    byte_strings,
+    from_byte_strings,
+    numbers,
+    offsets_of,
+    writable,
+)
+from beam_tfrecord._arrow.records import (
+    FRAMING_BYTES,
+    MAX_RECORD_BYTES,
+    Records,
+    framed,
+    framed_bytes,
+    gatherer,
+    join,
+    order_by_group,
+    pack,
+    unpack,
+)
+from beam_tfrecord._codecs import CODECS
+from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
+from beam_tfrecord._codecs.choice import Compression
+from beam_tfrecord._codecs.codec import PIECE_BYTES, Piece
+from beam_tfrecord._errors import FileError, advising
+from beam_tfrecord._files import storage
+from beam_tfrecord._kernels import framing
+from beam_tfrecord._read_ahead import read_ahead
+from beam_tfrecord._sources.source import Part
+from beam_tfrecord._tfrecord.writer import check_record_sizes
+
+from .job import Job, Sorting
+from .partition_keys import MAX_PARTITIONS, Keys, too_many_partitions
+
+# A row for each run. `key` and `file` count in lists that go with the rows. `size` is the records'
+# as TFRecord, `checksum` is a piece's, and `crc` is that of the stored bytes.
+_FIELDS = ("key", "bucket", "file", "form", "rows", "size", "checksum", "stored_size", "crc")
+RUN = np.dtype([*((name, np.uint32) for name in _FIELDS), ("position", np.int64)])
+Runs: TypeAlias = NDArray[np.void]
+
+# A run's row without its position, and its bytes.
+_Stored: TypeAlias = tuple[tuple[int, ...], Sequence[Bytes]]
+
+_OWNER_ONLY = 0o700  # A shuffle's folder may lie in one that is open to every user.
+_SORTING_BYTES = 40  # for each record, which counts if the records are tiny
+_NEEDS_ROOM = (
+    "A shuffle needs room for all records, uncompressed. Make room, or choose another folder "
+    "(shuffle_folder, --shuffle-folder)."
+)
+
+
+class Scatter(Protocol):
+    """Gives each record of some batches one of so many buckets."""
+
+    buckets: int
+
+    def __call__(self, batches: Sequence[Records]) -> Indices: ...
+
+
+class Form(IntEnum):
+    """How a run is stored."""
+
+    PIECE = 0  # compressed as the output is, so that a shard takes it as it is
+    PACKED = 1  # for a shuffle, which reads its records one by one
+    QUICK = 2  # packed, in zstd's fastest level: for records that are compressed for good later
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    """The runs in one file."""
+
+    path: str
+    keys: Sequence[str]
+    runs: Runs  # in the file's order
+    sorting: Sorting
+    buckets: int  # how many its records were scattered to, if they were
+
+    @property
+    def records(self) -> int:
+        return int(self.runs["rows"].sum())
+
+    @property
+    def fingerprint(self) -> bytes:
+        """It is the same for every file that has the same runs, whoever wrote it."""
+        keys = np.array([zlib_ng.crc32(key.encode(errors="replace")) for key in self.keys])
+        return np.append(self.runs["crc"], keys).tobytes()
+
+
+class RunWriter:
+    """Writes one file of runs, in bounded memory however many keys come.
+
+    With `scatter` it sorts for a shuffle. Otherwise each `shares` positions in a row are a bucket
+    or, with 0, all are.
+    """
+
+    def __init__(self, job: Job, scatter: Scatter | None = None, shares: int = 0) -> None:
+        self._job, self._scatter, self._shares = job, scatter, shares
+        destination, sizes = job.destination, job.sizes
+        self._folder = job.spill_folder if scatter else destination.stagings[0]
+        self._label = self._folder.folder if scatter else destination.names.unsharded
+        # Holding more makes the runs longer, which only many keys or buckets need.
+        few = PIECE_BYTES * len(destination.splits)
+        self._limit = sizes.bucket if scatter else min(few, sizes.largest_bucket)
+        if destination.partition_by:
+            self._limit = sizes.largest_bucket
+        self._threads = destination.compression.threads_here
+        self._pool = ThreadPoolExecutor(self._threads, "compress")
+        self._storing: deque[Future[list[_Stored]]] = deque()
+        self._held: list[tuple[Keys, int, Records]] = []
+        self._held_bytes = self._position = 0
+        self._file: BinaryIO | None = None
+        self._path = self._folder.new_path()
+        self._keys: dict[str, int] = {}
+        self._runs: list[Runs] = []
+
+    def write(self, keys: Keys, position: int, records: Records) -> None:
+        if not len(records):
+            return
+        check_record_sizes(records, self._label)
+        self._held.append((keys, position // self._shares if self._shares else 0, records))
+        self._held_bytes += framed_bytes(records) + _SORTING_BYTES * len(records)
+        self._held_bytes += 0 if isinstance(keys, str) else keys.nbytes
+        if self._held_bytes >= self._limit:
+            self._flush()
+
+    def _flush(self) -> None:
+        """Sorts the records that are held, and starts to store them."""
+        all_keys, buckets, batches = zip(*self._held, strict=True)
+        self._held, self._held_bytes = [], 0
+        counts = list(map(len, batches))
+        keys = self._key_numbers(all_keys, counts)
+        of_records = self._scatter(batches) if self._scatter else np.repeat(buckets, counts)
+        groups = keys * (int(of_records.max()) + 1) + of_records
+        order = order_by_group(groups)
+        lengths = np.concatenate([np.diff(byte_strings(records)[0]) for records in batches])
+        offsets = offsets_of(lengths[order] + FRAMING_BYTES)
+        changes = np.flatnonzero(np.diff(groups[order])) + 1
+        bounds = _run_bounds(offsets, np.concatenate([[0], changes, [len(order)]]))
+        firsts = order[bounds[:-1]]
+        places = list(zip(keys[firsts].tolist(), of_records[firsts].tolist(), strict=True))
+        gather, is_sorted = gatherer(batches), len(batches) == 1 and not len(changes)
+
+        def store(start: int, end: int) -> list[_Stored]:
+            rows = slice(bounds[start], bounds[end])
+            records = batches[0][rows] if is_sorted else gather(order[rows])
+            cuts = pairwise((bounds[start : end + 1] - rows.start).tolist())
+            quick = zstandard.ZstdCompressor(level=1)
+            own = zip(places[start:end], cuts, strict=True)
+            return [self._stored(*place, records[a:b], quick) for place, (a, b) in own]
+
+        # A thread takes as many runs at once as make up about one whole piece.
+        starts = np.unique(offsets[bounds[:-1]] // PIECE_BYTES, return_index=True)[1].tolist()
+        for start, end in pairwise([*starts, len(places)]):
+            self._storing.append(self._pool.submit(store, start, end))
+            while len(self._storing) > self._threads + 1:
+                self._append_oldest()
+
+    def _key_numbers(
+        self, all_keys: Sequence[str] | Sequence[pa.DictionaryArray], counts: list[int]
+    ) -> Indices:
+        """Returns the number that each record's key has in this file."""
+
+        def number(key: str) -> int:
+            return self._keys.setdefault(key, len(self._keys))
+
+        if isinstance(all_keys[0], str):
+            return np.repeat(list(map(number, all_keys)), counts)
+        arrays: Sequence[pa.DictionaryArray] = all_keys
+        names = pc.unique(pa.concat_arrays([keys.dictionary for keys in arrays]))
+        names = names.take(pc.sort_indices(names))  # They are read in this order.
+        known = np.array(list(map(number, names.to_pylist())))
+        if len(self._keys) > MAX_PARTITIONS:
+            raise too_many_partitions(self._job.destination.partition_by)
+        places = (numbers(pc.index_in(keys.dictionary, names)) for keys in arrays)
+        pairs = zip(places, arrays, strict=True)
+        return np.concatenate([known[own][numbers(keys.indices)] for own, keys in pairs])
+
+    def _stored(
+        self, key: int, bucket: int, records: Records, quick: zstandard.ZstdCompressor
+    ) -> _Stored:
+        destination, size, checksum, crc = self._job.destination, framed_bytes(records), 0, 0
+        parts: Sequence[Bytes]
+        if self._scatter:
+            form, parts = Form.PACKED, pack(records)
+        elif destination.max_bytes or size < self._job.sizes.least_piece:
+            # The limit must cut between records, and a small piece would compress badly.
+            form, parts = Form.QUICK, [quick.compress(b"".join(pack(records)))]
+        else:
+            data, _, _, checksum = compressed(records, destination.compression)
+            form, parts = Form.PIECE, [data]
+        for part in parts:
+            crc = zlib_ng.crc32(part, crc)
+        return (
+            key,
+            bucket,
+            0,
+            form,
+            len(records),
+            size,
+            checksum,
+            sum(map(len, parts)),
+            crc,
+        ), parts
+
+    def _append_oldest(self) -> None:
+        rows = []
+        stored = self._storing.popleft().result()
+        with self._reporting():
+            if self._file is None:
+                storage.make_folder(self._folder.folder, _OWNER_ONLY if self._scatter else 0o777)
+                self._file = storage.create(self._path)
+            for row, parts in stored:
+                rows.append((*row, self._position))
+                for part in parts:
+                    self._file.write(part)
+                    self._position += len(part)
+        self._runs.append(np.array(rows, RUN))
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        with (
+            advising(_NEEDS_ROOM) if self._scatter else nullcontext(),
+            storage.reporting(self._label, "write it"),
+        ):
+            yield
+
+    def close(self) -> list[Handle]:
+        """Finishes the file, and returns its handle. With no records there is neither."""
+        if self._held:
+            self._flush()
+        while self._storing:
+            self._append_oldest()
+        self._pool.shutdown()
+        if self._file is None:
+            return []
+        with self._reporting():
+            self._file.close()
+        self._file = None
+        sorting = Sorting.BY_SHARD if self._shares else Sorting.IN_ORDER
+        sorting = Sorting.SCATTERED if self._scatter else sorting
+        buckets = self._scatter.buckets if self._scatter else 0
+        return [Handle(self._path, list(self._keys), np.concatenate(self._runs), sorting, buckets)]
+
+    def abandon(self) -> None:
+        """Removes the file, unless `close` has handed it over."""
+        self._pool.shutdown(cancel_futures=True)
+        if self._file:
+            storage.abandon(self._file, self._path)
+
+
+def _run_bounds(offsets: Indices, group_bounds: Indices) -> Indices:
+    """Returns the first record of each run, and the end. A large group is cut into even runs."""
+    bounds = [group_bounds]
+    for group in np.flatnonzero(np.diff(offsets[group_bounds]) > PIECE_BYTES).tolist():
+        start, end = group_bounds[group : group + 2].tolist()
+        while (rest := int(offsets[end] - offsets[start])) > PIECE_BYTES:
+            size = min(PIECE_BYTES, rest // -(-rest // PIECE_BYTES) + PIECE_BYTES // 16)
+            fitting = int(np.searchsorted(offsets, offsets[start] + size, "right")) - 1
+            start = max(start + 1, fitting)
+            bounds.append(np.array([start]))
+    return np.unique(np.concatenate(bounds))
+
+
+def compressed(records: Records, compression: Compression) -> Piece:
+    compressor = CODECS[compression.codec].compressor
+    return compressor.compress_piece(framed(records), len(records), compression.level)
+
+
+def runs_by_key(handles: Sequence[Handle]) -> tuple[list[str], dict[str, Runs]]:
+    """Returns the files' paths, and each key's runs by bucket. Within one they keep their order."""
+    keys = sorted({key for handle in handles for key in handle.keys})
+    places = {key: place for place, key in enumerate(keys)}
+    runs = np.concatenate([np.empty(0, RUN), *(handle.runs for handle in handles)])
+    ends = np.cumsum([len(handle.runs) for handle in handles], dtype=int)
+    for number, (handle, own) in enumerate(zip(handles, np.split(runs, ends), strict=False)):
+        own["key"] = np.array([places[key] for key in handle.keys])[own["key"]]
+        own["file"] = number
+    runs = runs[np.lexsort((runs["bucket"], runs["key"]))]
+    parts = np.split(runs, np.cumsum(np.bincount(runs["key"], minlength=len(keys))))
+    by_key = {key: own for key, own in zip(keys, parts, strict=False) if len(own)}
+    return [handle.path for handle in handles], by_key
+
+
+def bucket_bounds(runs: Runs) -> Indices:
+    """Returns where each bucket starts among runs that are sorted by it, and the end."""
+    starts = np.flatnonzero(runs["bucket"][1:] != runs["bucket"][:-1]) + 1
+    return np.concatenate([[0], starts, [len(runs)]])
+
+
+def parts_between(runs: Runs, bounds: Indices) -> list[Part]:
+    """Returns a part, to plan by, for the runs from each of the bounds to the next."""
+    rows, sizes = (
+        np.add.reduceat(runs[name], bounds[:-1], dtype=np.int64) for name in ("rows", "size")
+    )
+    return [Part("", *part) for part in zip(rows.tolist(), sizes.tolist(), strict=True)]
+
+
+def plan_checksum(handles: Sequence[Handle]) -> int:
+    """Returns a number that two plans share only if they were made from the same runs."""
+    return int(zlib_ng.crc32(b"".join(handle.fingerprint for handle in handles)))
+
+
+class Run:
+    """A run that has been read. A slice of it is again a run."""
+
+    def __init__(self, form: Form, piece: Piece, compression: Compression) -> None:
+        self.form, self.piece, self._compression = form, piece, compression
+
+    def __len__(self) -> int:
+        return self.piece.records
+
+    def __getitem__(self, rows: slice) -> "Run":
+        if len(range(len(self))[rows]) == len(self):
+            return self
+        return Run.of(self.records[rows], self._compression)
+
+    @classmethod
+    def of(cls, records: Records, compression: Compression) -> "Run":
+        return cls(Form.PIECE, compressed(records, compression), compression)
+
+    @cached_property
+    def records(self) -> Records:
+        data, size, rows, _ = self.piece
+        if self.form is not Form.PIECE:
+            is_quick = self.form is Form.QUICK
+            return unpack(zstandard.ZstdDecompressor().decompress(data) if is_quick else data, rows)
+        # A piece is read as the file that has it alone.
+        codec, chunks = CODECS[self._compression.codec], list[Bytes]()
+        file = codec.compressor(chunks.append, self._compression.level, 1)
+        file.add_piece(self.piece)
+        file.finish()
+        contents = ByteStream(codec.decompress(ByteStream(chunks), MAX_RECORD_BYTES)).read(size)
+        _, _, _, offsets, payloads = framing.unframe(contents, MAX_RECORD_BYTES, allocate)
+        return from_byte_strings(offsets[: 8 * rows + 8], payloads)
+
+
+def as_pieces(runs: Iterable[Run], compression: Compression) -> Iterator[Run]:
+    """Yields the runs as pieces of the output. Neighbours that are not pieces yet are merged."""
+    waiting: list[Records] = []
+    size = 0
+    for run in runs:
+        if waiting and (run.form is Form.PIECE or size + run.piece.size > PIECE_BYTES):
+            yield Run.of(join(waiting), compression)
+            waiting, size = [], 0
+        if run.form is Form.PIECE:
+            yield run
+        else:
+            waiting.append(run.records)
+            size += run.piece.size
+    if waiting:
+        yield Run.of(join(waiting), compression)
+
+
+def read_runs(paths: Sequence[str], runs: Runs, job: Job) -> Generator[Run, None, None]:
+    """Yields the runs in this order, after checking their CRCs.
+
+    They are fetched a window at a time, and the disk works on the next window meanwhile.
+    """
+    is_shuffle = runs["form"][0] == Form.PACKED
+    window_bytes = job.sizes.bucket if is_shuffle else job.sizes.bucket // 4
+    windows = offsets_of(runs["stored_size"])[:-1] // window_bytes
+    parts = np.split(runs, np.unique(windows, return_index=True)[1][1:])
+    with closing(read_ahead(map(partial(_fetched, paths, job), parts))) as fetched:
+        for window in fetched:
+            job.supervisor.raise_if_stopped()
+            while window:
+                yield window.popleft()
+
+
+def _fetched(paths: Sequence[str], job: Job, runs: Runs) -> deque[Run]:
+    """Reads some runs. Each file is opened once, and neighbours in it take one read."""
+    order = np.lexsort((runs["position"], runs["file"]))
+    files, starts = runs["file"][order], runs["position"][order]
+    ends = starts + runs["stored_size"][order]
+    found: dict[int, Run] = {}
+
+    def fetch(own: Indices) -> None:
+        path, gaps = paths[files[own[0]]], starts[own[1:]] != ends[own[:-1]]
+        with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
+            for neighbours in np.split(own, np.flatnonzero(gaps) + 1):
+                file.seek(start := int(starts[neighbours[0]]))
+                room = writable(int(ends[neighbours[-1]]) - start)
+                is_whole = storage.fill(file, room)
+                for index in order[neighbours].tolist():
+                    *_, form, rows, size, checksum, stored_size, crc, _ = runs[index].item()
+                    data, room = room[:stored_size], room[stored_size:]
+                    if not is_whole or zlib_ng.crc32(data) != crc:
+                        raise FileError(f"{path}: this temporary file has changed.")
+                    piece = Piece(data, size, rows, checksum)
+                    found[index] = Run(Form(form), piece, job.destination.compression)
+
+    by_file = np.split(np.arange(len(order)), np.flatnonzero(files[1:] != files[:-1]) + 1)
+    with advising("Run the job again. All workers must see the folder of that file."):
+        storage.map_files(fetch, by_file, paths[0])
+    return deque(found[index] for index in range(len(runs)))

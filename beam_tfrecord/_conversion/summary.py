@@ -1,0 +1,86 @@
+"""What tasks learn about the rows, which each round hands on until the job is published."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow.schemas import suggested_schema
+from beam_tfrecord._errors import DataError
+from beam_tfrecord._example.completeness import Lengths, common_lengths
+from beam_tfrecord._example.contents import merged_description
+from beam_tfrecord._example.described import Encoding
+from beam_tfrecord._loading.describing import schema_of
+from beam_tfrecord._output.destination import Destination
+from beam_tfrecord._output.earlier_runs import misfit
+from beam_tfrecord._output.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Summary:
+    left_out: int = 0  # rows that met no split's condition
+    complete: Lengths | None = None  # None if there are no records, or no need to know
+    description: pa.Schema | None = None  # of the records, with their `Encoding`
+    # The float columns that are not just whole numbers with nulls, as pandas makes of integers.
+    real_floats: frozenset[str] = frozenset()
+
+    @classmethod
+    def total(cls, summaries: Iterable["Summary"]) -> "Summary":
+        """Adds summaries up. Raises DataError if no schema fits the records of all."""
+        total = cls()
+        for own in summaries:
+            floats = total.real_floats | own.real_floats
+            total = cls(
+                total.left_out + own.left_out,
+                common_lengths(total.complete, own.complete),
+                _merged(total.description, own.description, floats),
+                floats,
+            )
+        return total
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The description, with the features that have turned out to be in every record."""
+        schema = pa.schema([]) if self.description is None else self.description
+        encoding = Encoding.of(schema)
+        known = encoding.complete_features if self.complete is None else self.complete
+        return encoding.with_complete(known).attached_to(schema)
+
+    def manifest(self, destination: Destination, old: Manifest | None) -> Manifest:
+        """Returns a manifest, without files, of these records and of those that `old` lists."""
+        schema = self.schema
+        if old is not None:
+            try:
+                before = schema_of(old)
+                schema = merged_description(before, schema) if len(schema) else before
+            except DataError as error:
+                raise misfit(old.path, str(error), "cast, --cast; schema, --schema") from None
+            if self.complete is None:  # No new record can lack a feature.
+                schema = (
+                    Encoding.of(schema).with_complete(old.complete_features).attached_to(schema)
+                )
+        encoding = Encoding.of(schema)
+        return Manifest(
+            destination.manifest_path,
+            schema,
+            encoding.options,
+            encoding.sequence_columns,
+            encoding.complete_features,
+            splits=(),
+            partition_by=destination.partition_by,
+        )
+
+
+def _merged(
+    first: pa.Schema | None, second: pa.Schema | None, real_floats: frozenset[str]
+) -> pa.Schema | None:
+    if first is None or second is None:
+        return second if first is None else first
+    try:
+        return merged_description(first, second)
+    except DataError as error:
+        raise DataError(
+            f"The batches differ in their types: from one to another, {error}.\n"
+            f"Nothing was published. Pass a schema, such as "
+            f"schema={suggested_schema(first, second, real_floats)}"
+        ) from None

@@ -1,0 +1,318 @@
+"""Finds what earlier runs left under an output's name, and what a new run does with it."""
+
+import glob
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+import pyarrow as pa
+
+from beam_tfrecord._errors import DataError, FileError, OptionError
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.hive_names import escape_key, is_pair, values_of
+from beam_tfrecord._files.matching import Patterns, reach_of
+from beam_tfrecord._files.shard_names import set_name, shard_sets
+from beam_tfrecord._files.unfinished import MARKER_PREFIX, UnfinishedSet, read_marker
+from beam_tfrecord._tfrecord.index import index_names
+
+from .destination import Destination
+from .manifest import Manifest, read_manifest
+
+_LOG = logging.getLogger("beam_tfrecord")
+
+# Returns a run's manifest, without files. It is given the earlier manifest if files of that stay.
+Describe: TypeAlias = Callable[[Manifest | None], Manifest]
+_NONE = Manifest("", pa.schema([]), {}, (), {}, (), ())  # stands in for a missing manifest
+
+
+class OutputExists(FileError, FileExistsError):
+    """An earlier run's file is in the way, and the user has not asked to replace it."""
+
+
+class Place(NamedTuple):
+    """What a shard's folders say of it."""
+
+    split: str
+    partition: tuple[tuple[str, str | None], ...]
+
+
+class Rerun(NamedTuple):
+    """What a run does with the files of earlier ones."""
+
+    replaced: list[str]  # the shards that go, whether or not a new one takes the name
+    mended: list[UnfinishedSet]  # the sets whose markers go
+    manifest: Manifest | None  # the run's own, which so far lists only the files that stay
+
+
+class EarlierRuns:
+    """The shards, markers and manifest that lie under a destination's name.
+
+    Attributes:
+      manifest: The earlier manifest, if there is one that can be read.
+      sizes: The size of every file that was seen, which includes all that a run may replace.
+      unfinished: The sets of this name that have a marker.
+      shards: The shards that a run replaces, if it owns their split and partition.
+    """
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination, self._root = destination, destination.root
+        self.has_manifest_file = bool(
+            destination.set_name and storage.find_file(destination.manifest_path)
+        )
+        self.manifest = self._read_manifest() if self.has_manifest_file else None
+        old_splits = (self.manifest.splits or [""]) if self.manifest else ()
+        self._splits = {*destination.splits, *old_splits}
+        self._own_names = {
+            key: destination.names_of(key).any_shard() for key in destination.expected_keys
+        }
+        self.place = cache(self._place)
+        self.sizes: dict[str, int] = {}
+        self._list({*self._splits, ""} if destination.set_name else self._splits)
+        self.unfinished = self._unfinished_sets()
+        self._marked = {own for marked in self.unfinished for own in marked.with_others()}
+        self._listed = {self._root + file.path for file in (self.manifest or _NONE).files}
+        self.shards = sorted(filter(self._is_replaceable, self.sizes))
+
+    def _read_manifest(self) -> Manifest | None:
+        try:
+            return read_manifest(self._destination.manifest_path)
+        except DataError:
+            # A broken manifest is simply replaced, unless some of its files may have to stay.
+            if self._destination.partition_by or not self._destination.owns_other_splits:
+                raise
+            return None
+
+    def _list(self, splits: Iterable[str]) -> None:
+        """Adds to `sizes` the files in these splits' folders that may be of this name."""
+        destination, places = self._destination, []
+        for split in splits:
+            folder, names = destination.folder(split), destination.names_of(split)
+            if not names.template:
+                if found := storage.find_file(names.unsharded):
+                    indexes = map(storage.find_file, index_names(found.path))
+                    self.sizes.update([found, *filter(None, indexes)])
+                continue
+            if destination.set_name is None:
+                start = names.common_start
+                places.append((start, "/" in names.name(0, 0)[len(start) :]))
+                folder = storage.split(start)[0]
+            else:  # `x@2.tfrecord` and `x.tfrecord@2` are one name, and share only its start.
+                places.append((folder + destination.set_name.partition(".")[0], False))
+                places += [(folder + key, True) for key in self._partition_keys(folder)]
+            places.append((folder + MARKER_PREFIX, False))
+        listings = storage.map_files(
+            lambda place: list(storage.list_files(*place)), places, self._root
+        )
+        self.sizes.update(file for files in listings for file in files)
+
+    def _partition_keys(self, folder: str) -> set[str]:
+        """Returns what the partitions' folders in a split's folder may start with."""
+        columns = (self._destination.partition_by, (self.manifest or _NONE).partition_by)
+        keys = {f"{escape_key(names[0])}=" for names in columns if names}
+        if not storage.is_remote(folder):  # A disk can also show partitions without a manifest.
+            with suppress(OSError):
+                pairs = filter(is_pair, os.listdir(folder or "."))
+                keys.update(name[: name.index("=", 1) + 1] for name in pairs)
+        return keys
+
+    def _unfinished_sets(self) -> list[UnfinishedSet]:
+        def marked() -> list[UnfinishedSet]:
+            paths = [path for path in self.sizes if f"/{MARKER_PREFIX}" in f"/{path}"]
+            return list(filter(None, storage.map_files(read_marker, paths, self._root)))
+
+        found = marked()
+        # A marker in the root may stand for the shards of splits, and so lead to their folders.
+        pointers = [own for top in found if top.folder == self._root for own in top.with_others()]
+        paths = filter(self._is_namesake, (own.path("0") for own in pointers))
+        if others := {self._place(storage.split(path)[0]).split for path in paths} - {""}:
+            unlisted, self._splits = others - self._splits, self._splits | others
+            self._list(unlisted)
+            found = marked()
+        covers_codecs = self.manifest or self._destination.has_manifest or others
+        return [
+            own
+            for own in found
+            if self.has_own_name(own.path("00000"))
+            or (covers_codecs and self._is_namesake(own.path("0")))
+        ]
+
+    def _place(self, folder: str) -> Place:
+        names = folder[len(self._root) :].split("/")[:-1]
+        has_split = bool(names) and (names[0] in self._splits or not is_pair(names[0]))
+        return Place(names[0] if has_split else "", tuple(values_of(names[has_split:]).items()))
+
+    def _place_of(self, path: str) -> Place:
+        return self.place(storage.split(path)[0])
+
+    def has_own_name(self, path: str) -> bool:
+        """Returns whether a path has the run's own name, codec and folder, with any count."""
+        return any(names.fullmatch(path) for names in self._own_names.values())
+
+    def _is_namesake(self, path: str) -> bool:
+        """Returns whether a path is that of a shard of this name, with any codec and count."""
+        name, folders = self._destination.set_name, path[len(self._root) :].split("/")[:-1]
+        if name is None or set_name(path) != name or ".." in folders:
+            return False
+        return all(map(is_pair, folders[1:] if self._place_of(path).split else folders))
+
+    def _fits_partitions(self, path: str) -> bool:
+        keys = tuple(key for key, _ in self._place_of(path).partition)
+        return keys == self._destination.partition_by
+
+    def _is_marked(self, path: str) -> bool:
+        return bool(self._marked) and not self._marked.isdisjoint(UnfinishedSet.of_shards([path]))
+
+    def _is_replaceable(self, path: str) -> bool:
+        if self.has_own_name(path):
+            return True
+        if not self._is_namesake(path):
+            return False
+        # A manifest speaks for all the shards of its name in its folders.
+        is_covered = self._destination.has_manifest and self._place_of(path).split in self._splits
+        is_claimed = is_covered or path in self._listed
+        return (is_claimed and self._fits_partitions(path)) or self._is_marked(path)
+
+    def rerun(self, keys: Collection[str], describe: Describe | None) -> Rerun:
+        """Returns what a run does that writes to these keys, or raises an error if it must not.
+
+        Before any work, a run with partitions has no keys yet. It is then checked against all the
+        partitions that might stay.
+        """
+        self._refuse_other_layouts()
+        destination, old = self._destination, self.manifest or _NONE
+        marked = [own.path("0") for own in self.unfinished]
+        owned = self._owned({*self.shards, *self._listed, *marked}, keys, describe)
+        replaced = [path for path in self.shards if path in owned]
+        mended = [own for own in self.unfinished if own.path("0") in owned]
+        if describe is None:
+            return Rerun(replaced, mended, None)
+        # A partition or a split whose shards have all been deleted by hand is forgotten.
+        units = {self._unit(path) for path in self.shards}
+        others = [file for file in old.files if self._root + file.path not in owned]
+        kept = [file for file in others if self._unit(self._root + file.path) in units]
+        splits = [*((old.splits or [""]) if self.manifest else ()), *destination.splits]
+        manifest = describe(old if kept else None)
+        manifest = replace(manifest, splits=list(dict.fromkeys(splits)), files=kept)
+        if keys or destination.replace_where:
+            self._warn_of_losses(len(others) - len(kept), set(self.shards) - owned, manifest)
+        return Rerun(replaced, mended, manifest)
+
+    def _unit(self, path: str) -> Place:
+        """Returns the least that a run replaces along with this shard."""
+        place = self._place_of(path)
+        return place._replace(split="") if self._destination.owns_other_splits else place
+
+    def _owned(self, paths: set[str], keys: Collection[str], describe: Describe | None) -> set[str]:
+        """Returns those of the paths that lie in the run's own splits and partitions."""
+        destination = self._destination
+        if not destination.owns_other_splits:
+            paths = {path for path in paths if self._place_of(path).split in destination.splits}
+        if not destination.partition_by:
+            return paths
+        fitting = set(filter(self._fits_partitions, paths))
+        partitions = {self.place(destination.folder(key)).partition for key in keys}
+        candidates = list({self._place_of(path).partition for path in fitting} - partitions)
+        if destination.replace_where and describe and candidates:
+            # A run with no rows may not know the partition columns' types. The earlier one does.
+            schemas = (describe(None).schema, (self.manifest or _NONE).schema)
+            known = (own for own in schemas if {*destination.partition_by} <= {*own.names})
+            if (schema := next(known, None)) is not None:
+                chosen = destination.replace_where(schema, list(map(dict, candidates)))
+                partitions.update(own for own, flag in zip(candidates, chosen, strict=True) if flag)
+        unowned = {path for path in fitting if self._place_of(path).partition not in partitions}
+        return paths - unowned
+
+    def _refuse_other_layouts(self) -> None:
+        """Refuses shards of this name that would stay beside the run's, partitioned otherwise."""
+        destination, replaceable = self._destination, set(self.shards)
+        for path in filter(self._is_namesake, sorted(self.sizes)):
+            split, partition = self._place_of(path)
+            if not self._fits_partitions(path) and path not in replaceable:
+                columns = [key for key, _ in partition] or "nothing"
+                cause = f"they are partitioned by {columns}"
+                raise misfit(path, cause, "partition_by, --partition-by")
+            if not split and not destination.owns_other_splits:
+                raise misfit(path, "they are in no split", "leave split out")
+
+    def _warn_of_losses(self, forgotten: int, staying: set[str], manifest: Manifest) -> None:
+        if forgotten:
+            _LOG.warning(
+                "%s no longer lists %d files, as their partitions have been deleted.",
+                *(manifest.path, forgotten),
+            )
+        if unlisted := sorted(staying - self._listed):
+            _LOG.warning(
+                "%s and %d more are of no finished run, so %s does not list them, and is stale. "
+                "Delete them, or write their partitions again.",
+                *(unlisted[0], len(unlisted) - 1, manifest.path),
+            )
+
+    def refuse_replacing(self, paths: Iterable[str]) -> None:
+        """Raises an error for the first of an earlier run's shards, if those must be kept."""
+        if not self._destination.may_replace and (path := next(iter(paths), None)):
+            raise OutputExists(
+                f"{path} is there from an earlier run.\n"
+                'Pass if_exists="replace" (--overwrite) to replace its shards, or use another name.'
+            )
+
+    def among(self, inputs: Iterable[str], shards: Iterable[str]) -> list[str]:
+        """Returns the inputs that are one of these shards, by any spelling or link."""
+        real = set(map(_real, shards))
+        return [path for path in inputs if real and _real(path) in real]
+
+    def refuse_own_input(self, patterns: Patterns, files: Sequence[str], rerun: Rerun) -> None:
+        """Refuses an output that a later run of this job would read, unless it replaces the input.
+
+        `files` are those that the job reads, and `patterns` what they were matched by.
+        """
+        own = self.among(files, rerun.replaced)
+        if files and len(own) == len(files):
+            return
+        if path := next(iter(own), None) or self._matched_by(patterns, files):
+            raise OptionError(
+                f"{path} is an output of this job, and its input takes that in too, so records "
+                "would come twice.\nWrite to a folder outside the input."
+            )
+
+    def _matched_by(self, patterns: Patterns, files: Sequence[str]) -> str | None:
+        """Returns the path of a new shard that the patterns would match, if there is one."""
+        destination, root = self._destination, _real(self._root or ".") + "/"
+        folders = [f"{escape_key(name)}=0" for name in destination.partition_by]
+        keys = {"/".join(filter(None, [split, *folders])) for split in destination.splits}
+        if folders:  # The run may also write to the very partitions that it reads.
+            read = {_real(folder or ".") for folder in {storage.split(path)[0] for path in files}}
+            below = (folder[len(root) :] for folder in read if folder.startswith(root))
+            keys.update(key for key in below if self._fits_partitions(destination.folder(key)))
+        reaches = reach_of(patterns, resolve=_real)
+        count = destination.names.count or 1
+        paths = (destination.names_of(key).name(0, count) for key in sorted(keys))
+        return next((path for path in paths if reaches(_real(path))), None)
+
+    def warn_of_namesakes(self) -> None:
+        """Warns of shards that have the run's name but another codec or split, and so stay."""
+        destination, paths = self._destination, set(self.sizes)
+        if any(destination.splits) and not storage.is_remote(self._root):
+            name = storage.split(destination.names.prefix)[1]
+            paths.update(glob.glob(f"{glob.escape(self._root)}*/{glob.escape(name)}-*"))
+        staying = filter(self._is_namesake, paths.difference(self.shards))
+        for prefix, suffix, count, _ in sorted(shard_sets(staying)):
+            _LOG.warning("%s@%d%s is from another run. Its files stay.", prefix, count, suffix)
+
+
+def misfit(path: str, cause: str, options: str) -> DataError:
+    return DataError(
+        f"{path}: this run does not fit the files of earlier ones: {cause}.\n"
+        f"Match them ({options}), or write everything to a new folder."
+    )
+
+
+def _real(path: str) -> str:
+    """Returns one spelling for all the paths of a file."""
+    if not storage.is_remote(path):
+        return os.path.realpath(path)
+    scheme, _, rest = path.partition("://")
+    return f"{scheme}://{os.path.normpath(rest)}"
