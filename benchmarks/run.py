@@ -14,6 +14,8 @@ MODULES = {
     "decode": "kernels",
     "write": "jobs",
     "read": "jobs",
+    "write_dataset": "data_sets",
+    "write_dataset_memory": "data_sets",
     "rows": "training",
     "tfdata": "training",
     "data_loader": "loading",

@@ -9,6 +9,7 @@ import sys
 import time
 
 import apache_beam as beam
+import pyarrow as pa
 from apache_beam.options.pipeline_options import PipelineOptions
 
 import beam_tfrecord as bt
@@ -30,6 +31,17 @@ def _peer(root: beam.Pipeline) -> beam.PCollection:
     )
 
 
+def _with_a_part(batch: pa.RecordBatch) -> object:
+    frame = batch.to_pandas()
+    return frame.assign(part=frame["label"] % 4)
+
+
+def _data_set(root: beam.Pipeline) -> beam.PCollection:
+    options = {"shuffle": True, "partition_by": "part", "splits": {"train": 4, "eval": 1}}
+    frames = root | bt.ReadTableBatches("in") | beam.Map(_with_a_part)
+    return frames | bt.WriteDataset("out/x.gz", **options)
+
+
 GRAPHS = {
     "empty": lambda root: root | beam.Impulse() | beam.Map(len),
     "by bundle": lambda root: _records(root) | bt.WriteToTFRecord("out/x.gz"),
@@ -43,6 +55,7 @@ GRAPHS = {
     "small pages": lambda root: (
         root | bt.ParquetToTFRecord("small-pages", "out/x.gz", shuffle=True)
     ),
+    "data set": _data_set,
     "peer": _peer,
 }
 

@@ -28,6 +28,7 @@ LARGE_JOBS = {
     "steps shuffled": "three transforms and `ShuffleRecords`",
     "shuffled": "`ParquetToTFRecord`, shuffled",
     "shuffled to 1": "the same, to one shard",
+    "data set": "a pandas step and `WriteDataset`: shuffled, 2 splits of 4 partitions",
     "ExampleGen": "the ExampleGen",
     "small pages": "`ParquetToTFRecord`, shuffled, from 10 MB pages",
 }

@@ -21,6 +21,9 @@ from beam_tfrecord._kernels import framing
 from .job import Job
 from .runs import Handle, Run, Runs, RunWriter, bucket_bounds, read_runs, runs_by_key
 
+# The records that set one task's random numbers apart from another's.
+_SAMPLED_BATCHES, _SAMPLED_RECORDS = 16, 256
+
 
 class _Step(IntEnum):
     """The uses of random numbers in a shuffle, which must be independent of each other."""
@@ -52,7 +55,7 @@ class Scatterer:
 
     def __call__(self, batches: Sequence[Records]) -> Indices:
         self._calls += 1
-        apart = map(fingerprint, batches if self.buckets > 1 else ())
+        apart = (fingerprint(records[:_SAMPLED_RECORDS]) for records in batches[:_SAMPLED_BATCHES])
         random = _random(self._seed, _Step.SCATTER, self._name, self._calls, *apart)
         return random.integers(self.buckets, size=sum(map(len, batches)))
 
