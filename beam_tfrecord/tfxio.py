@@ -12,14 +12,14 @@ from tfx_bsl.coders import batch_util
 from tfx_bsl.tfxio import dataset_options, tensor_representation_util, tf_example_record
 
 import beam_tfrecord
+from beam_tfrecord._example.decode import in_slices
+from beam_tfrecord._options import name_list
 
 from ._arrow.arrays import record_batch, unit_offsets
 from ._arrow.nested import list_array
 from ._arrow.records import Records, as_records
-from ._checks import name_list
 from ._example.decode import Decoder
 from ._example.mapping import ColumnMapping
-from ._example.slicing import in_slices
 from ._files.matching import Patterns, match_files
 from .tfdata import TFRecordDataset
 

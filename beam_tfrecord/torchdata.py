@@ -10,7 +10,8 @@ import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ._checks import check_worker
+from beam_tfrecord._options import check_worker
+
 from ._errors import OptionError
 from ._files.matching import Patterns
 from ._loading.batching import Arrays

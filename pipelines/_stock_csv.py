@@ -21,15 +21,14 @@ from beam_tfrecord._example.encode import flatten, leaves_to_encode, serialize
 from beam_tfrecord._example.mapping import TYPED_NULLS, ColumnMapping
 from beam_tfrecord._example.split import key_bytes
 from beam_tfrecord._files.matching import Match
-from beam_tfrecord._sources.csv_files import Convention, scan_csv
-from beam_tfrecord._sources.csv_header import Header, take_line
+from beam_tfrecord._sources.csv_files import Convention, Header, scan_csv, take_line
 from beam_tfrecord._sources.csv_types import Form, Forms, Seen
-from beam_tfrecord._sources.schema_checks import FileSchemas
+from beam_tfrecord._sources.schemas import FileSchemas
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
 from beam_tfrecord._sources.text import Text, TextFile, TextOptions
 
-from ._stock_split import protobuf_order
+from ._example_gen_workers import protobuf_order
 
 _SPACE = " \t\n\r\f\v"
 _DIGITS = "[0-9]+(_[0-9]+)*"

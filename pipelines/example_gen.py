@@ -1,15 +1,18 @@
 """TFX ExampleGens for Parquet and CSV, which keep the stock executors' contract and splits."""
 
+import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tfx.components.example_gen import utils, write_split
+from tfx.components.example_gen import driver, utils, write_split
 from tfx.components.example_gen.component import FileBasedExampleGen
 from tfx.components.util import examples_utils
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
+from tfx.dsl.io import fileio
 from tfx.proto import example_gen_pb2
 from tfx.types import artifact_utils
 from tfx.types import standard_component_specs as specs
@@ -21,17 +24,17 @@ from beam_tfrecord._conversion.job import Job, new_job
 from beam_tfrecord._conversion.options import ConversionOptions
 from beam_tfrecord._conversion.routes import Splits
 from beam_tfrecord._conversion.running import launched
-from beam_tfrecord._errors import Error, OptionError
+from beam_tfrecord._errors import Error, FileError, OptionError
 from beam_tfrecord._example.split import Splitter
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Patterns, match_files
+from beam_tfrecord._files.folder_columns import is_pair
+from beam_tfrecord._files.matching import Match, NoMatch, Patterns, match_files
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._options import lists_options, part_of, with_defaults
 from beam_tfrecord.transforms._beam.convert import Convert
 from beam_tfrecord.transforms._beam.deferred import Deferred, known
 from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
 
-from ._example_gen_lakes import LakeDriver, matched, patterns_of, refuse_blind_cache
 from ._example_gen_options import (
     DEFAULTS,
     CsvExampleGenOptions,
@@ -45,6 +48,64 @@ from ._runners import check_runner, may_still_run
 from ._stock_csv import open_csv
 
 __all__ = ["CsvExampleGen", "Executor", "ParquetExampleGen"]
+_MARK = "lake:"
+
+
+def _patterns_of(properties: Mapping[str, Any]) -> list[str]:
+    inputs = proto_utils.json_to_proto(properties[specs.INPUT_CONFIG_KEY], example_gen_pb2.Input())
+    return [
+        os.path.join(properties[specs.INPUT_BASE_KEY], split.pattern) for split in inputs.splits
+    ]
+
+
+def _matched(pattern: str) -> tuple[list[Match], bool]:
+    """Returns the files, and whether they are a lake's: only `key=value` folders match.
+
+    Other folders are not entered, as they are not by TFX's own executors.
+    """
+    try:
+        return match_files(pattern, descend=False), False
+    except NoMatch:
+        depth = pattern.count("/")
+        files = match_files(pattern)
+        if all(
+            map(
+                is_pair,
+                (file.path.split("/")[-2] for file in files if file.path.count("/") > depth),
+            )
+        ):
+            return files, True
+        raise
+
+
+def _refuse_blind_cache(pattern: str, properties: Mapping[str, Any]) -> None:
+    """Refuses a lake if TFX's own driver has taken the fingerprint, which enters no folder."""
+    if _MARK not in (properties.get(utils.FINGERPRINT_PROPERTY_NAME) or _MARK):
+        raise FileError(
+            f"{pattern}: only folders match, and here TFX's cache would miss changes inside them.\n"
+            'Use ParquetExampleGen or, for their files, add "/*".'
+        )
+
+
+class LakeDriver(driver.FileBasedDriver):
+    """Adds every file of a lake to the fingerprint."""
+
+    def resolve_exec_properties(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        properties: dict[str, Any] = super().resolve_exec_properties(*arguments, **keywords)
+        for pattern in _patterns_of(properties):
+            files, is_lake = _matched(pattern)
+            if is_lake:
+                facts = repr(storage.map_files(_facts, files, pattern)).encode(errors="replace")
+                digest = hashlib.sha256(facts).hexdigest()
+                properties[utils.FINGERPRINT_PROPERTY_NAME] += f"\n{_MARK}{digest}"
+        return properties
+
+
+def _facts(file: Match) -> tuple[str, int, int]:
+    if storage.is_remote(file.path):
+        return file.path, file.size, fileio.stat(file.path).mtime_nsec
+    # TensorFlow rounds a local file's time to seconds, which would hide a quick rewrite.
+    return file.path, file.size, os.stat(file.path).st_mtime_ns
 
 
 def _check_formats(payload_format: int | None, file_format: int | None) -> None:
@@ -95,7 +156,7 @@ class _Executor(BaseBeamExecutor):
         job = replace(placed(_job(options, uris), pipeline), counter=counting)
         splits = _splits(options, outputs.split_config, job.destination.splits)
         opening = self._opening(exec_properties, splits, given)
-        patterns: Deferred[Patterns] = known(patterns_of(exec_properties))
+        patterns: Deferred[Patterns] = known(_patterns_of(exec_properties))
         with launched(job, may_still_run=lambda _: may_still_run(pipeline)) as (job, launcher):
             try:
                 with pipeline:
@@ -127,10 +188,10 @@ class Executor(_Executor):
         self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
     ) -> OpenInputs:
         files = []
-        for pattern in patterns_of(properties):
-            own, is_lake = matched(pattern)
+        for pattern in _patterns_of(properties):
+            own, is_lake = _matched(pattern)
             if is_lake:
-                refuse_blind_cache(pattern, properties)
+                _refuse_blind_cache(pattern, properties)
                 given = {**given, "partitions": given.get("partitions") is not False}
             files.append(own)
         return partial(open_parquet, files, splits, conversion_options(given))
@@ -142,7 +203,7 @@ class _CsvExecutor(_Executor):
     def _opening(
         self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
     ) -> OpenInputs:
-        files = [match_files(pattern, descend=False) for pattern in patterns_of(properties)]
+        files = [match_files(pattern, descend=False) for pattern in _patterns_of(properties)]
         return partial(open_csv, files, splits)
 
 

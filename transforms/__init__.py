@@ -3,8 +3,7 @@
 from ._beam.dead_letters import GoodAndBad
 from ._decode import ExamplesToRecordBatches
 from ._encode import RecordBatchToExamples
-from ._read import ReadFromTFRecord
-from ._read_all import ReadAllFromTFRecord
+from ._read import ReadAllFromTFRecord, ReadFromTFRecord
 from ._read_table import ReadParquetBatches, ReadTableBatches
 from ._rows import RowsToRecordBatches
 from ._shuffle import ShuffleRecords

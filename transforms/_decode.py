@@ -13,19 +13,16 @@ from typing_extensions import Unpack
 from beam_tfrecord._arrow.arrays import Indices, from_numbers
 from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._arrow.schemas import as_arrow_schema
-from beam_tfrecord._example.decode import Decoder
+from beam_tfrecord._example.decode import Decoder, in_slices
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
-from beam_tfrecord._example.slicing import in_slices
 from beam_tfrecord._loading.folder_rows import FolderColumns
 
-from ._beam.applying import with_workarounds
-from ._beam.blocks import to_blocks
-from ._beam.coders import Block, KeyedBlock
-from ._beam.counters import count
+from ._beam.blocks import Block, KeyedBlock, to_blocks
 from ._beam.dead_letters import SettingAside, set_bad_rows_aside
 from ._beam.gather import batching_resolution
-from ._beam.origins import blocks_with_paths
-from ._beam.tagged import SeveralOutputs, apply_tagged
+from ._beam.metrics import count
+from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
+from ._beam.readers import blocks_with_paths
 
 
 class ExamplesToRecordBatches(SettingAside):

@@ -10,18 +10,16 @@ from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._example.described import with_marked_lists
 from beam_tfrecord._example.encode import checked_leaves, encode_batch
 from beam_tfrecord._example.features import Kind
-from beam_tfrecord._example.list_marks import with_marked_lists
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
 
-from ._beam.applying import with_workarounds
-from ._beam.blocks import from_blocks
-from ._beam.coders import Block
-from ._beam.counters import count
+from ._beam.blocks import Block, from_blocks
 from ._beam.dead_letters import SettingAside
-from ._beam.origins import with_origins
-from ._beam.tagged import SeveralOutputs, apply_tagged
+from ._beam.metrics import count
+from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
+from ._beam.readers import with_origins
 from ._beam.user_batches import bounded, check_agreement, compare_workers, work_on_rows
 
 _ONE_TYPE = (

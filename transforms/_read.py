@@ -1,21 +1,28 @@
-"""Reads the TFRecord files that a pattern matches."""
+"""Reads the TFRecord files that a pattern, or a PCollection of patterns, matches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import apache_beam as beam
+from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 
-from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
+from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, as_list, framed_bytes
+from beam_tfrecord._errors import Damage
 from beam_tfrecord._files.matching import Patterns, match_files
-from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES
+from beam_tfrecord._options import check_count
+from beam_tfrecord._read_ahead import read_ahead
+from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange
 from beam_tfrecord._tfrecord.reader import Reader
 
-from ._beam.coders import BYTES_CODER
+from ._beam.blocks import BYTES_CODER, Block, BlockCoder, KeyedBlock, from_blocks, is_plain_bytes
+from ._beam.dead_letters import BAD, GoodAndBad
 from ._beam.deferred import Deferred, PathOrProvider
-from ._beam.lineage import report_read
-from ._beam.read_files import FileReading, matched_files
-from ._beam.readers import FileReader
-from ._beam.tagged import SeveralOutputs
+from ._beam.metrics import count, report_read
+from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
+from ._beam.readers import FileReader, link_paths
+from ._beam.runners import distribute
 
 
 class ReadFromTFRecord(FileReader):
@@ -59,7 +66,7 @@ class ReadFromTFRecord(FileReader):
         reader = Reader(
             compression_type, max_record_bytes, skip_damaged=skip_damaged, widens_batches=True
         )
-        self._reading = FileReading(reader, coder, with_filename, redistribute, split_bytes)
+        self._reading = _FileReading(reader, coder, with_filename, redistribute, split_bytes)
         self._validate = validate
         if validate and self._pattern.is_known:
             self.matched = [file.path for file in match_files(self._pattern.get())]
@@ -81,6 +88,145 @@ class ReadFromTFRecord(FileReader):
 
 @no_annotations
 def _match(_: bytes, pattern: Deferred[Patterns], allow_none: bool) -> list[tuple[str, int]]:
-    files = matched_files(pattern.get(), allow_none)
+    files = _matched_files(pattern.get(), allow_none)
     report_read(pattern.get())
     return files
+
+
+class ReadAllFromTFRecord(beam.PTransform):
+    """Reads the TFRecord files of a PCollection of patterns. It can replace Beam's own.
+
+    A pattern that matches nothing gives a warning, not an error. The arguments are those of
+    `ReadFromTFRecord`.
+
+    Example:
+      ```python
+      records = pipeline | beam.Create(["monday/*.gz", "tuesday/*.gz"]) | ReadAllFromTFRecord()
+      ```
+    """
+
+    def __init__(
+        self,
+        coder: beam.coders.Coder = BYTES_CODER,
+        compression_type: str = "auto",
+        with_filename: bool = False,
+        *,
+        skip_damaged: bool = False,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+        redistribute: bool = False,
+        split_bytes: int = SPLIT_BYTES,
+    ) -> None:
+        super().__init__()
+        reader = Reader(
+            compression_type, max_record_bytes, skip_damaged=skip_damaged, widens_batches=True
+        )
+        self._reading = _FileReading(reader, coder, with_filename, redistribute, split_bytes)
+
+    def display_data(self) -> dict[str, object]:
+        return self._reading.display_data()
+
+    def expand(self, patterns: beam.PCollection) -> SeveralOutputs:
+        return self._reading.expand(
+            self,
+            patterns | "Match" >> beam.FlatMap(_match_element).with_output_types(tuple[str, int]),
+        )
+
+
+@no_annotations
+def _match_element(pattern: Any) -> list[tuple[str, int]]:
+    # Beam's own transform also takes the results of fileio.MatchFiles, which have a `path`.
+    files = _matched_files(getattr(pattern, "path", pattern), allow_none=True)
+    report_read([path for path, _ in files])
+    return files
+
+
+def _matched_files(pattern: Patterns, allow_none: bool) -> list[tuple[str, int]]:
+    """Returns the path and the size of each file."""
+    return [(file.path, file.size) for file in match_files(pattern, allow_none)]
+
+
+@dataclass(frozen=True)
+class _FileReading:
+    """How to read files, and what to make of their records."""
+
+    reader: Reader
+    coder: beam.coders.Coder
+    with_filename: bool
+    redistribute: bool
+    split_bytes: int
+
+    def __post_init__(self) -> None:
+        check_count("split_bytes", self.split_bytes)
+
+    def display_data(self) -> dict[str, object]:
+        return {
+            "compression": str(self.reader.compression_type),
+            "skip_damaged": self.reader.skip_damaged,
+        }
+
+    def expand(
+        self, transform: beam.PTransform, files: beam.PCollection
+    ) -> beam.PCollection | GoodAndBad:
+        splitting = beam.FlatMap(_split, self.reader, self.split_bytes).with_output_types(FileRange)
+        ranges = distribute(
+            distribute(files, "DistributeFiles") | "Split" >> splitting, "DistributeRanges"
+        )
+        blocks, losses = apply_tagged(
+            ranges,
+            "Read",
+            beam.FlatMap(_read_range, self.reader),
+            blocks=KeyedBlock,
+            bad=Any,
+        )
+        if self.redistribute:
+            # As bytes, because Reshuffle pickles what it does not know.
+            blocks = (
+                blocks
+                | "Pack" >> beam.Map(_pack).with_output_types(tuple[str, bytes])
+                | "Redistribute" >> beam.Reshuffle()
+                | "Unpack" >> beam.Map(_unpack).with_output_types(KeyedBlock)
+            )
+        if self.with_filename or not is_plain_bytes(self.coder):
+            records = blocks | "Decode" >> beam.FlatMap(
+                _decode, self.coder, self.with_filename
+            ).with_output_types(Any)
+        else:
+            records = from_blocks(blocks | "DropKeys" >> beam.Values())
+            link_paths(records, blocks)
+        records = with_workarounds(transform, records)
+        return GoodAndBad(records, losses) if self.reader.skip_damaged else records
+
+
+@no_annotations
+def _split(file: tuple[str, int], reader: Reader, split_bytes: int) -> list[FileRange]:
+    return reader.split(*file, split_bytes)
+
+
+@no_annotations
+def _read_range(part: FileRange, reader: Reader) -> Iterator[KeyedBlock | TaggedOutput]:
+    count("ranges_read")
+    for item in read_ahead(reader.read(part)):
+        if isinstance(item, Damage):
+            count("damage_skipped")
+            yield TaggedOutput(BAD, item)
+        else:
+            count("records_read", len(item))
+            count("bytes_after_decompression", framed_bytes(item))
+            yield part.path, Block(item)
+
+
+@no_annotations
+def _pack(named: KeyedBlock) -> tuple[str, bytes]:
+    return named[0], BlockCoder().encode(named[1])
+
+
+@no_annotations
+def _unpack(packed: tuple[str, bytes]) -> KeyedBlock:
+    return packed[0], BlockCoder().decode(packed[1])
+
+
+@no_annotations
+def _decode(named: KeyedBlock, coder: beam.coders.Coder, with_filename: bool) -> Iterable[Any]:
+    path, block = named
+    values = map(coder.decode, as_list(block.records))
+    return ((path, value) for value in values) if with_filename else values

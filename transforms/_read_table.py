@@ -17,20 +17,16 @@ from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES, Finder, TableFinder, table_in
 from beam_tfrecord._sources.options import FolderOptions, FormatOptions
-from beam_tfrecord._sources.partitions import given_types
 from beam_tfrecord._sources.row_filter import Filters, as_filter
-from beam_tfrecord._sources.schema_checks import check_alike
+from beam_tfrecord._sources.schemas import check_alike
 from beam_tfrecord._sources.table import TableSource
-from beam_tfrecord._sources.table_reader import TableReader
+from beam_tfrecord._sources.table_reader import TableReader, given_types
 
-from ._beam.applying import with_workarounds
-from ._beam.counters import count
 from ._beam.deferred import Deferred, PathOrProvider
-from ._beam.lineage import report_read
-from ._beam.origins import drop_origins
-from ._beam.readers import FileReader
-from ._beam.runners import distribute
-from ._beam.turns import turn_for
+from ._beam.metrics import count, report_read
+from ._beam.outputs import with_workarounds
+from ._beam.readers import FileReader, drop_origins
+from ._beam.runners import distribute, turn_for
 
 _TASK_BYTES = 64 << 20
 # Even a small input is shared out, because the user's next steps may be slow.

@@ -13,16 +13,14 @@ from beam_tfrecord._counting import tallied
 from beam_tfrecord._errors import RowError
 from beam_tfrecord._example.notices import warn_once
 from beam_tfrecord._rows.batches import rows_to_batch
-from beam_tfrecord._rows.hints import hinted_schema
-from beam_tfrecord._rows.inference import feature_forms, infer_schema
+from beam_tfrecord._rows.inference import feature_forms, hinted_schema, infer_schema
 from beam_tfrecord._rows.shapes import row_bytes
 from beam_tfrecord._rows.sparse import within_cells
 
-from ._beam.applying import with_workarounds
-from ._beam.counters import count, count_tally
 from ._beam.dead_letters import SettingAside, set_bad_rows_aside
 from ._beam.gather import GatherFn, batching_resolution
-from ._beam.tagged import SeveralOutputs, apply_tagged
+from ._beam.metrics import count, count_tally
+from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.user_batches import compare_workers
 
 

@@ -9,12 +9,10 @@ from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._example.split import Splitter
 
-from ._beam.applying import with_workarounds
-from ._beam.blocks import from_blocks, to_blocks
-from ._beam.coders import Block
-from ._beam.counters import count
+from ._beam.blocks import Block, from_blocks, to_blocks
 from ._beam.gather import EXACT_TIMES
-from ._beam.tagged import SeveralOutputs, apply_tagged
+from ._beam.metrics import count
+from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 
 
 class SplitExamples(beam.PTransform):

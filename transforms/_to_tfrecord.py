@@ -11,13 +11,13 @@ from beam_tfrecord._conversion.job import new_job
 from beam_tfrecord._conversion.options import ConversionOptions, JobOptions, TableOptions
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, part_of, with_defaults
-from beam_tfrecord._output.naming import data_set_names
+from beam_tfrecord._output.destination import data_set_names
 from beam_tfrecord._sources.formats import PARQUET, Finder, TableFinder, table_in
 from beam_tfrecord._sources.options import FolderOptions, FormatOptions
 
-from ._beam.applying import with_workarounds
 from ._beam.convert import Convert
 from ._beam.deferred import Deferred, PathOrProvider
+from ._beam.outputs import with_workarounds
 from ._beam.readers import FileReader, check_output
 from ._beam.rounds import GraphJob
 

@@ -12,14 +12,13 @@ from beam_tfrecord._conversion.options import JobOptions
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
-from beam_tfrecord._output.naming import beam_names
+from beam_tfrecord._output.destination import beam_names
 from beam_tfrecord._output.options import OutputOptions, WriteOptions
 
-from ._beam.applying import with_workarounds
-from ._beam.blocks import to_keyed_blocks
-from ._beam.coders import BYTES_CODER, is_plain_bytes
+from ._beam.blocks import BYTES_CODER, is_plain_bytes, to_keyed_blocks
 from ._beam.deferred import PathOrProvider
 from ._beam.gather import ANY_TIME
+from ._beam.outputs import with_workarounds
 from ._beam.readers import check_output
 from ._beam.rounds import GraphJob
 from ._beam.sink import in_global_window, write_and_publish

@@ -13,8 +13,7 @@ from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.schemas import as_arrow_schema
-from beam_tfrecord._conversion.batch_router import BatchRouter
-from beam_tfrecord._conversion.inputs import TableInput
+from beam_tfrecord._conversion.inputs import BatchRouter, TableInput
 from beam_tfrecord._conversion.job import new_job
 from beam_tfrecord._conversion.options import ConversionOptions, JobOptions, SinkOptions
 from beam_tfrecord._conversion.receipts import describer
@@ -24,19 +23,17 @@ from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.encode import is_tabular
 from beam_tfrecord._example.frames import is_selected
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
-from beam_tfrecord._output.naming import data_set_names
+from beam_tfrecord._output.destination import data_set_names
 from beam_tfrecord._rows.tables import cast_to_schema
 
-from ._beam.applying import with_workarounds
-from ._beam.counters import count
 from ._beam.dead_letters import SettingAside
 from ._beam.deferred import PathOrProvider
 from ._beam.gather import ANY_TIME, EXACT_TIMES
-from ._beam.origins import with_origins
-from ._beam.readers import check_output
+from ._beam.metrics import count
+from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
+from ._beam.readers import check_output, with_origins
 from ._beam.rounds import GraphJob
 from ._beam.sink import in_global_window, write_and_publish
-from ._beam.tagged import SeveralOutputs, apply_tagged
 from ._beam.user_batches import bounded, work_on_rows
 from ._rows import ToBatchesFn
 

@@ -1,5 +1,6 @@
 """Casts that Arrow lacks, or that it would make with a silent loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,27 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from . import compat
-from .arrays import byte_strings, from_byte_strings, validity, view, widen
-from .nested import spread
-from .numeric_text import parse_decimals, parse_floats
-from .types import is_bytes, is_time
+from .arrays import byte_strings, from_byte_strings, numbers, validity, view, widen
+from .compat import text_to_decimal
+from .nested import (
+    check_list_sizes,
+    is_plain_list,
+    item_field,
+    list_array,
+    offsets_and_items,
+    spread,
+    struct_array,
+    tensor_array,
+    tensor_order,
+    unwrapped,
+    wrap,
+)
+from .types import is_bytes, is_time, item_type, wrapped_type
+
+_MAX_DIGITS = 76  # of a decimal256
+_DECIMAL = (
+    r"^[+-]?0*(?P<whole>[0-9]*)\.?(?P<fraction>[0-9]*)(?:[eE]\+?(?P<exponent>-?[0-9]{1,3}))?$"
+)
 
 
 def cast_bytes(values: pa.LargeBinaryArray, target: pa.DataType) -> pa.Array:
@@ -106,6 +124,55 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
     return result
 
 
+def cast_nested(
+    array: pa.Array,
+    field: pa.Field,
+    cast_flat: Callable[[pa.Array, pa.Field], pa.Array],
+    parent_nulls: int = 0,
+) -> pa.Array:
+    """Casts an array of any nesting to a field. `cast_flat` casts the values at its ends.
+
+    Raises ValueError or TypeError if they do not fit. A struct's absent parts become null.
+    """
+    source, target, types = array.type, field.type, pa.types
+
+    def as_type(values: pa.Array, inner: pa.DataType) -> pa.Array:
+        return cast_nested(values, field.with_type(inner).with_nullable(True), cast_flat)
+
+    if source == target:
+        result = array
+    elif array.null_count == len(array):
+        result = pa.nulls(len(array), target)
+    elif compat.is_tensor(source) and tensor_order(source) is not None:
+        raise TypeError("its values are not in row-major order")
+    elif wrapped_type(source) is not None:
+        result = as_type(unwrapped(array), target)
+    elif compat.is_tensor(target):
+        lists = as_type(array, target.storage_type)
+        result = tensor_array(target, *offsets_and_items(lists), validity(lists))
+    elif (inner := wrapped_type(target)) is not None:
+        result = wrap(as_type(array, inner), target)
+    elif types.is_struct(source) and types.is_struct(target):
+        given = dict(zip((own.name for own in source), array.flatten(), strict=True))
+        if unknown := given.keys() - {own.name for own in target}:
+            raise ValueError(f'its part "{min(unknown)}" is not in the schema')
+        nulls, absent = array.null_count, pa.nulls(len(array))
+        parts = [cast_nested(given.get(own.name, absent), own, cast_flat, nulls) for own in target]
+        result = struct_array(target, len(array), parts, validity(array))
+    elif (is_plain_list(source) or types.is_map(source)) and item_type(target) is not None:
+        offsets, items = offsets_and_items(array)
+        check_list_sizes(target, offsets, validity(array))
+        items = cast_nested(items, item_field(target), cast_flat)
+        result = list_array(target, offsets, items, validity(array))
+    elif source.num_fields or target.num_fields:
+        raise TypeError(f"it is {source}")
+    else:
+        result = cast_flat(array, field)
+    if not field.nullable and result.null_count > parent_nulls:
+        raise ValueError("the schema requires a value")
+    return result
+
+
 def _cast_time(array: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_integer(array.type):
         return array.cast(pa.int32() if target.bit_width == 32 else pa.int64()).view(target)
@@ -137,3 +204,36 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_floating(target):
         return narrow_floats(parse_floats(text), target)
     return parse_decimals(text, target) if pa.types.is_decimal(target) else text.cast(target)
+
+
+def parse_floats(text: pa.Array) -> pa.Array:
+    """Parses text as float64. Raises ValueError if a finite number would become infinite."""
+    values = text.cast(pa.float64())
+    spelt_out = pc.match_substring(text, "inf", ignore_case=True)
+    if pc.any(pc.and_not(pc.is_inf(values), spelt_out)).as_py():
+        raise ValueError("too large")
+    return values
+
+
+def parse_decimals(text: pa.Array, target: pa.DataType) -> pa.Array:
+    """Parses text as decimals. Raises ValueError for a value that does not fit `target`.
+
+    The digits are counted first, because Arrow's cast wraps around when it has no room for them,
+    and crashes on a large exponent.
+    """
+    parts = pc.extract_regex(text.drop_null().cast(pa.string()), _DECIMAL)
+    if parts.null_count:
+        raise ValueError("not a decimal")
+    if len(parts):
+        whole, fraction = (numbers(pc.binary_length(parts.field(index))) for index in (0, 1))
+        exponent = numbers(
+            pc.if_else(pc.equal(parts.field(2), ""), "0", parts.field(2)).cast(pa.int32())
+        )
+        needed = (
+            whole + fraction,
+            whole + exponent + max(0, target.scale),
+            fraction - exponent - min(0, target.scale),
+        )
+        if max(digits.max() for digits in needed) > _MAX_DIGITS:
+            raise ValueError("too many digits")
+    return text_to_decimal(text, pa.decimal256(_MAX_DIGITS, target.scale)).cast(target)

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._options import suggest
 
 from . import compat
 from .types import is_bytes, item_type, wrapped_type

@@ -1,12 +1,17 @@
 """Finds a type that holds the values of two others, and rebuilds arrays as such a type."""
 
-import numpy as np
 import pyarrow as pa
 
 from . import compat
 from .arrays import validity
-from .nested import item_field, list_array, struct_array
-from .parts import is_plain_list, offsets_and_items
+from .nested import (
+    check_list_sizes,
+    is_plain_list,
+    item_field,
+    list_array,
+    offsets_and_items,
+    struct_array,
+)
 from .types import is_bytes
 
 _UNITS = ("s", "ms", "us", "ns")
@@ -136,10 +141,7 @@ def _widened_struct(array: pa.Array, target: pa.DataType, by_position: bool = Fa
 
 def _widened_list(array: pa.Array, target: pa.DataType) -> pa.Array:
     (offsets, items), present = offsets_and_items(array), validity(array)
-    if pa.types.is_fixed_size_list(target):
-        expected = target.list_size if present is None else target.list_size * present
-        if (np.diff(offsets) != expected).any():
-            raise pa.ArrowInvalid(f"a list has the wrong length for {target}")
+    check_list_sizes(target, offsets, present)
     wanted = item_field(target).type
     if pa.types.is_map(target):  # Writers differ in the names of a map's key and value.
         return list_array(target, offsets, _widened_struct(items, wanted, True), present)

@@ -1,6 +1,6 @@
 """The table of codecs. To add one, write its module and list it here."""
 
-from . import deflate, deflating, plain, seek_table, snappy, standard_library, zstd
+from . import deflate, plain, seek_table, snappy, standard_library, zstd
 from .codec import Codec, Compressor
 
 _SHORT_REACH, _LONG_REACH = 64 << 10, 8 << 20
@@ -22,7 +22,7 @@ GZIP = Codec(
     aliases=(),
     suffixes=(".gz", ".gzip"),
     levels=range(-1, 10),
-    default_level=deflating.DEFAULT_LEVEL,
+    default_level=deflate.DEFAULT_LEVEL,
     compressor=deflate.GzipCompressor,
     decompress=deflate.decompress_gzip,
     starts_like=deflate.starts_like_gzip,
@@ -34,7 +34,7 @@ ZLIB = Codec(
     aliases=(),
     suffixes=(".zlib", ".zz", ".deflate"),
     levels=range(-1, 10),
-    default_level=deflating.DEFAULT_LEVEL,
+    default_level=deflate.DEFAULT_LEVEL,
     compressor=deflate.ZlibCompressor,
     decompress=deflate.decompress_zlib,
     starts_like=deflate.starts_like_zlib,

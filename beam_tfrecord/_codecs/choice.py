@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from beam_tfrecord._checks import check_count, suggest
 from beam_tfrecord._errors import DataError, OptionError
+from beam_tfrecord._options import check_count, suggest
 
 from . import CODECS, NONE, SNAPPY
 from .codec import Codec

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 from typing_extensions import Unpack
 
-from beam_tfrecord._checks import name_list
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_path, codec_of_bytes
 from beam_tfrecord._counting import Count, count_nothing
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._example.described import Encoding, schema_of_records
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.hive_names import values_of
+from beam_tfrecord._files.folder_columns import values_of
 from beam_tfrecord._files.matching import Match, Patterns, match_files
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import check_replaceable
@@ -26,8 +25,15 @@ from beam_tfrecord._loading.describing import (
     listed_description,
     surveyed_description,
 )
-from beam_tfrecord._options import defaults_of, lists_options, part_of, refuse_idle, with_defaults
-from beam_tfrecord._output.naming import data_set_names
+from beam_tfrecord._options import (
+    defaults_of,
+    lists_options,
+    name_list,
+    part_of,
+    refuse_idle,
+    with_defaults,
+)
+from beam_tfrecord._output.destination import data_set_names
 from beam_tfrecord._sources.formats import PARQUET, TableFinder, table_format_of
 from beam_tfrecord._sources.options import DamageOptions, FolderOptions, FormatOptions
 from beam_tfrecord._sources.table_file import Table

@@ -10,15 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from beam_tfrecord._checks import check_count
 from beam_tfrecord._counting import Count, count_nothing
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.split import check_split_names
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import Staging, new_token
-from beam_tfrecord._output.destination import Destination
-from beam_tfrecord._output.naming import destination_named
+from beam_tfrecord._options import check_count
+from beam_tfrecord._output.destination import Destination, destination_named
 from beam_tfrecord._supervisor import Supervisor
 
 from .options import JobOptions

@@ -5,7 +5,7 @@ written and checked in one pass. If it proves wrong, one pass finds the schema a
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import islice, zip_longest
@@ -20,17 +20,21 @@ from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, as_records
 from beam_tfrecord._errors import DataError, Error, OptionError, RowError
 from beam_tfrecord._example.contents import described_leaves
-from beam_tfrecord._example.decode import Decoder, as_list_array, first_other_message, parse_present
-from beam_tfrecord._example.described import Encoding
+from beam_tfrecord._example.decode import (
+    Decoder,
+    as_list_array,
+    first_other_message,
+    in_slices,
+    parse_present,
+)
+from beam_tfrecord._example.described import Encoding, marked
 from beam_tfrecord._example.features import Feature, Key, Kind, Wanted
-from beam_tfrecord._example.list_marks import marked
-from beam_tfrecord._example.slicing import in_slices
 from beam_tfrecord._example.survey import Survey
 from beam_tfrecord._files.folder_columns import folder_types, folder_values
 from beam_tfrecord._files.matching import Match
+from beam_tfrecord._loading.describing import inferred_fields, kind_of
 from beam_tfrecord._loading.folder_rows import FolderColumns
-from beam_tfrecord._loading.inference import inferred_fields, kind_of
-from beam_tfrecord._loading.reading import read_all
+from beam_tfrecord._loading.reading import surveyed_files
 from beam_tfrecord._output.destination import ONLY_OUTPUT
 from beam_tfrecord._output.manifest import STALE_ADVICE
 from beam_tfrecord._sources.changes import changed_error
@@ -196,21 +200,11 @@ class ParquetRoutes:
     def surveyed(self) -> ParquetRoute:
         """Reads every record."""
         survey, from_folders = Survey(self.columns), {}
-        with closing(read_all(self.files, self.reader, partial(Survey, self.columns))) as findings:
-            for file, found in zip(self.files, findings, strict=True):
-                if found.problem:
-                    raise found.problem
-                assert found.survey is not None
-                if found.facts.records:
-                    # As in a Parquet file, a file's own feature comes before its folder's name.
-                    from_folders[file.path] = {
-                        name: value
-                        for name, value in self._folder_values(file).items()
-                        if not found.survey.records_with(name)
-                    }
-                survey.merge(found.survey)
-                if problem := survey.excess(file.path):
-                    raise problem
+        for file, records, own in surveyed_files(self.files, self.reader, survey, self.columns):
+            if records:
+                # As in a Parquet file, a file's own feature comes before its folder's name.
+                values = self._folder_values(file).items()
+                from_folders[file.path] = {k: text for k, text in values if not own.records_with(k)}
         return self._inferred(survey, from_folders, is_guess=False)
 
     def _inferred(

@@ -12,7 +12,7 @@ from beam_tfrecord._arrow.arrays import Indices, convert_or_locate, from_numbers
 from beam_tfrecord._arrow.types import is_bytes, wrapped_type
 from beam_tfrecord._errors import BadValue, DataError, OptionError, RowError
 from beam_tfrecord._example.leaves import natural_kind
-from beam_tfrecord._files import hive_names
+from beam_tfrecord._files import folder_columns
 
 # One key for a whole batch or, for partitions, which may be thousands, a key for each record.
 Keys: TypeAlias = str | pa.DictionaryArray
@@ -68,7 +68,7 @@ def _folders(name: str, column: pa.Array, before: str) -> tuple[pa.Array, Indice
     codes = numbers(encoded.indices).astype(np.int64)
     try:
         text = convert_or_locate(encoded.dictionary, _as_text, lambda *_: "it is not UTF-8")
-        start = f"{before}{hive_names.escape_key(name)}="
+        start = f"{before}{folder_columns.escape_key(name)}="
         folders = pc.binary_join_element_wise(start, _escaped(text), "")
         lengths = numbers(pc.binary_length(folders)) - len(before)
         if lengths.max(initial=0) > _MAX_NAME_BYTES:
@@ -102,7 +102,7 @@ def _as_text(values: pa.Array) -> pa.Array:
 
 
 def _escaped(text: pa.Array) -> pa.Array:
-    is_odd = pc.match_substring_regex(text, f"{hive_names.SPECIAL}|^{hive_names.NULL}$")
+    is_odd = pc.match_substring_regex(text, f"{folder_columns.SPECIAL}|^{folder_columns.NULL}$")
     is_odd = is_odd.fill_null(False)
-    odd = pa.array(list(map(hive_names.escape, text.filter(is_odd).to_pylist())), pa.string())
-    return pc.replace_with_mask(text, is_odd, odd).fill_null(hive_names.NULL)
+    odd = pa.array(list(map(folder_columns.escape, text.filter(is_odd).to_pylist())), pa.string())
+    return pc.replace_with_mask(text, is_odd, odd).fill_null(folder_columns.NULL)

@@ -7,9 +7,8 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.schemas import suggested_schema
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._example.completeness import Lengths, common_lengths
 from beam_tfrecord._example.contents import merged_description
-from beam_tfrecord._example.described import Encoding
+from beam_tfrecord._example.described import Encoding, Lengths, common_lengths
 from beam_tfrecord._loading.describing import schema_of
 from beam_tfrecord._output.destination import Destination
 from beam_tfrecord._output.earlier_runs import misfit

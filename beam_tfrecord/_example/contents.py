@@ -14,8 +14,7 @@ from beam_tfrecord._arrow.types import is_bytes, is_time, item_type, wrapped_typ
 from beam_tfrecord._arrow.widening import common_field, common_type
 from beam_tfrecord._errors import BadValue, DataError
 
-from .completeness import common_lengths
-from .described import Encoding, schema_of_records
+from .described import Encoding, common_lengths, schema_of_records
 from .features import Kind
 from .leaves import Leaf, leaves_of
 from .mapping import (

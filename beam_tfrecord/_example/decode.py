@@ -1,9 +1,9 @@
 """Decodes tf.Example and tf.SequenceExample records to Arrow."""
 
 import logging
-from collections.abc import Container
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,18 +11,17 @@ from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.arrays import allocate, byte_strings, from_byte_strings, record_batch
 from beam_tfrecord._arrow.nested import list_array
-from beam_tfrecord._arrow.records import Records, as_records
+from beam_tfrecord._arrow.records import BATCH_BYTES, Records, as_records
 from beam_tfrecord._arrow.schemas import as_arrow_schema
 from beam_tfrecord._errors import RowError
 from beam_tfrecord._kernels import decoder
 from beam_tfrecord._options import lists_options
 
-from .described import Encoding, schema_of_records
+from .described import Encoding, column_name, schema_of_records
 from .encode import checked_leaves
 from .features import Feature, Key, Kind, Level, Wanted, absent_feature
 from .layout import Layout
 from .mapping import ColumnMapping, MappingOptions
-from .slicing import MAX_CELLS, TooManyRecords
 from .values import zeros
 
 # Beam reads the signature of a function that it maps. It cannot match `Unpack` to anything, so
@@ -32,6 +31,10 @@ OptionalSchema: TypeAlias = Any  # None, or whatever `as_arrow_schema` takes
 
 _LOG = logging.getLogger("beam_tfrecord")
 _NO_EXAMPLE = "the bytes are not a tf.Example or tf.SequenceExample.\nRead them as plain records."
+# A value takes at least a byte of its record, so a batch of dense records is never cut.
+MAX_CELLS = BATCH_BYTES
+
+_T = TypeVar("_T")
 
 
 class KindConflict(RowError):
@@ -165,14 +168,6 @@ def _warn_of_other_message() -> None:
     )
 
 
-def column_name(name: str, is_list: bool, context_names: Container[str]) -> str:
-    """Returns a feature's column name: its own, unless a feature list needs a prefix.
-
-    It needs one if a context feature has the same name.
-    """
-    return f"feature_lists/{name}" if is_list and name in context_names else name
-
-
 def as_list_array(feature: Feature) -> pa.Array:
     """Returns a feature as a large_list column, in the form that tfx-bsl gives.
 
@@ -274,3 +269,28 @@ def _feature(
         for length, offsets, present in levels
     )
     return Feature(name.decode(), kind, values, cells, steps[0] if steps else None)
+
+
+class TooManyRecords(Exception):
+    """Several records cannot be decoded together, though none of them may be at fault."""
+
+
+def in_slices(records: Records, work: Callable[[Records], _T], row_cells: int = 1) -> Iterator[_T]:
+    """Yields the result of `work` on each slice of the records, in order.
+
+    Every column has a cell in every row, so sparse records make far more cells than bytes.
+    `row_cells` is the number of cells that each record is known to take. A slice is halved if
+    `work` raises TooManyRecords. A RowError gets its row's number among all the records.
+    """
+    step = max(1, MAX_CELLS // max(1, row_cells))
+    pending = [(start, records[start : start + step]) for start in range(0, len(records), step)]
+    pending.reverse()
+    while pending:
+        start, some = pending.pop()
+        try:
+            yield work(some)
+        except TooManyRecords:
+            middle = len(some) // 2
+            pending += [(start + middle, some[middle:]), (start, some[:middle])]
+        except RowError as error:
+            raise error.moved(start + error.row) from None

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.types import is_bytes, is_time, item_type, wrapped_type
-from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import DataError, OptionError
+from beam_tfrecord._options import suggest
 
 from .features import Kind
 from .mapping import (

@@ -6,9 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
-from beam_tfrecord._checks import check_choice, check_count, name_list
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._options import Default, Flag, defaults_of, with_defaults
+from beam_tfrecord._options import (
+    Default,
+    Flag,
+    check_choice,
+    check_count,
+    defaults_of,
+    name_list,
+    with_defaults,
+)
 
 from .features import Kind
 

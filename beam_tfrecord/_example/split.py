@@ -7,9 +7,9 @@ import numpy as np
 
 from beam_tfrecord._arrow.arrays import Indices, allocate, byte_strings
 from beam_tfrecord._arrow.records import Records, join, partition
-from beam_tfrecord._checks import check_count, name_list, suggest
 from beam_tfrecord._errors import OptionError, RowError
 from beam_tfrecord._kernels import hashing
+from beam_tfrecord._options import check_count, name_list, suggest
 
 from .decode import KindConflict, parse
 from .encode import serialize_bare

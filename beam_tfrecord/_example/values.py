@@ -20,18 +20,29 @@ from beam_tfrecord._arrow.arrays import (
     validity,
     view,
 )
-from beam_tfrecord._arrow.casts import as_large_binary, cast_bytes, fixed_size, narrow_floats
-from beam_tfrecord._arrow.numeric_text import parse_decimals, parse_floats
+from beam_tfrecord._arrow.casts import (
+    as_large_binary,
+    cast_bytes,
+    fixed_size,
+    narrow_floats,
+    parse_decimals,
+    parse_floats,
+)
 from beam_tfrecord._arrow.types import is_bytes, is_time
+from beam_tfrecord._counting import tally
 from beam_tfrecord._errors import DataError
 
 from .features import Kind
 from .mapping import NANOSECONDS, ColumnMapping
-from .rounding import is_small, tally_lost_digits
 
 _MAX_INT64 = 2**63 - 1
 _MILLISECONDS_PER_DAY = 86_400_000
 _KEEP_AS_TEXT = 'Cast the column to "bytes" (cast, --cast) to keep it exactly.'
+_EXACT_BELOW = 2.0**24
+# A larger float is no id: it is whole only because it has no room for a fraction.
+_LARGEST_INTEGER = 2.0**64
+# A whole decimal may be off by this share of its value once it is a float64.
+_TOLERANCE = 2.0**-50
 
 
 def zeros(kind: Kind, count: int) -> pa.Array:
@@ -276,3 +287,25 @@ def _restore_time(values: pa.Array, target: pa.DataType, unit: str) -> pa.Array:
     if valid is not None:
         ticks = pc.if_else(from_numbers(valid), ticks, pa.scalar(None, pa.int64()))
     return ticks.cast(pa.int32() if target.bit_width == 32 else pa.int64()).view(target)
+
+
+def is_small(narrow: NDArray[np.float32]) -> bool:
+    """Returns whether all lie where float32 holds every whole number. A NaN does not."""
+    return not len(narrow) or bool(narrow.min() > -_EXACT_BELOW and narrow.max() < _EXACT_BELOW)
+
+
+def tally_lost_digits(wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None) -> bool:
+    """Tallies the valid whole numbers that `narrow` has rounded. Returns whether there are any."""
+    with np.errstate(invalid="ignore"):
+        size = np.abs(narrow)
+        large = (size >= _EXACT_BELOW) & (size <= _LARGEST_INTEGER)
+        picks = np.flatnonzero(large if valid is None else large & valid)
+        wide, narrow = wide[picks], narrow[picks]
+        if wide.dtype.kind == "f":
+            whole = np.rint(wide)
+            lost = (np.abs(wide - whole) <= np.abs(wide) * _TOLERANCE) & (whole != narrow)
+        else:
+            lost = narrow.astype(wide.dtype) != wide
+    if amount := int(np.count_nonzero(lost)):
+        tally("whole_numbers_rounded", amount)
+    return amount > 0

@@ -4,6 +4,8 @@ Spark stores a vector as a struct. A dense one has the `type` 1 and only `values
 the `type` 0, its `size`, and the `indices` and `values` of what is not zero.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,13 +19,17 @@ from beam_tfrecord._arrow.arrays import (
     refuse_first,
     validity,
 )
-from beam_tfrecord._arrow.nested import list_array, struct_array
-from beam_tfrecord._arrow.parts import is_plain_list
+from beam_tfrecord._arrow.nested import is_plain_list, list_array, struct_array
+from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._arrow.records import BATCH_BYTES
+
+from .mapping import DENSE, ColumnMapping
 
 # HashingTF's default is 2^18, and 2^24 floats make a record of 64 MB.
 MAX_VECTOR_SIZE = 1 << 24
 
 _FIELDS = ["type", "size", "indices", "values"]
+_MOST_FLOATS = BATCH_BYTES // 4
 
 
 def is_vector(data_type: pa.DataType) -> bool:
@@ -93,3 +99,30 @@ def from_lists(
         list_array(values, offsets, floats.cast(values.value_type), present),
     ]
     return struct_array(vector_type, count, children, present)
+
+
+def within_bounds(batch: Batch, mapping: ColumnMapping | None) -> Iterator[Batch]:
+    """Yields the rows in slices that are at most about a batch's size once they are dense."""
+    names = [name for name, cast in mapping.cast.items() if cast == DENSE] if mapping else ()
+    if not names or len(batch) < 2:
+        yield batch
+        return
+    floats = sum(
+        _floats(column)
+        for own, column in zip(batch.data.schema.names, batch.data.columns, strict=True)
+        if any(name == own or name.startswith(f"{own}/") for name in names)
+    )
+    if floats <= 2 * _MOST_FLOATS:
+        yield batch
+        return
+    step = max(1, len(batch) * _MOST_FLOATS // floats)
+    for start in range(0, len(batch), step):
+        yield from within_bounds(batch[start : start + step], mapping)
+
+
+def _floats(array: pa.Array) -> int:
+    if is_vector(array.type):
+        return int(dense_lengths(array).clip(0).sum())
+    if pa.types.is_struct(array.type):
+        return sum(map(_floats, array.flatten()))
+    return _floats(array.flatten()) if is_plain_list(array.type) else 0

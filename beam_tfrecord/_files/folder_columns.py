@@ -1,24 +1,55 @@
-"""Makes columns from Hive-style folder names, such as `year=2024/`."""
+"""Hive's folder names, such as `year=2024/`: their escapes, and the columns that they give."""
 
 import glob
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby, takewhile
+from urllib.parse import unquote
 
 import pyarrow as pa
 
 from beam_tfrecord._arrow.casts import cast
-from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import DataError, FileError, OptionError
+from beam_tfrecord._options import suggest
 
 from . import storage
-from .hive_names import is_pair, unescape, values_of
 from .matching import Match
 
+NULL = "__HIVE_DEFAULT_PARTITION__"
+# Spark's list, which holds all that could end a folder's name or make it a pattern.
+SPECIAL = r"""[\x00-\x1f"#%'*/:=?\\\x7f{\[\]^]"""
 _LOG = logging.getLogger("beam_tfrecord")
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+
+
+def is_pair(folder: str) -> bool:
+    return "=" in folder[1:]
+
+
+def values_of(folders: Iterable[str]) -> dict[str, str | None]:
+    """Returns the keys and values of those folders that are pairs."""
+    pairs = (folder.split("=", 1) for folder in folders if is_pair(folder))
+    return {unescape(key): None if value == NULL else unescape(value) for key, value in pairs}
+
+
+def escape(text: str) -> str:
+    if text == NULL:
+        return f"%5F{text[1:]}"
+    return re.sub(SPECIAL, lambda found: f"%{ord(found[0]):02X}", text)
+
+
+def escape_key(key: str) -> str:
+    """Also escapes a start that would hide the folder from readers."""
+    return re.sub(r"^(\.|b(?=eam-temp-))", lambda found: f"%{ord(found[0]):02X}", escape(key))
+
+
+def unescape(text: str) -> str:
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:  # The percent sign was literal, and not an escape.
+        return text
 
 
 def folder_value(key: str, text: str | None, data_type: pa.DataType, path: str) -> pa.Scalar:

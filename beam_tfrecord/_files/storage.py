@@ -185,13 +185,6 @@ def is_same_file(first: str, second: str) -> bool:
     )
 
 
-def is_same_folder(first: str, second: str) -> bool:
-    """Returns whether two folders, as `split` gives them, are one under any spelling."""
-    if is_remote(first) or is_remote(second):
-        return posixpath.normpath(first) == posixpath.normpath(second)
-    return is_same_file(first or ".", second or ".")
-
-
 def ignores_case(folder: str) -> bool:
     """Returns whether a folder that exists is found in other letter case too."""
     parent, name = split(folder.rstrip("/"))

@@ -1,26 +1,23 @@
 """Says what some TFRecord files hold: from their manifest, or else from their records."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import pyarrow as pa
 
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.contents import merged_description
-from beam_tfrecord._example.described import Encoding
-from beam_tfrecord._example.list_marks import with_marked_lists
+from beam_tfrecord._example.described import Encoding, column_name, marked, with_marked_lists
+from beam_tfrecord._example.features import Key, Kind
 from beam_tfrecord._example.mapping import ColumnMapping
-from beam_tfrecord._example.survey import Survey
+from beam_tfrecord._example.survey import FeatureFacts, Survey
 from beam_tfrecord._files.folder_columns import folder_types, folder_values
 from beam_tfrecord._files.matching import Match, Patterns, match_files
 from beam_tfrecord._output.catalog import Catalog, shown
 from beam_tfrecord._output.manifest import Manifest
 from beam_tfrecord._tfrecord.reader import Reader
 
-from .inference import inferred_fields
-from .reading import read_all
+from .reading import surveyed_files
 
 
 @dataclass(frozen=True)
@@ -159,17 +156,11 @@ def surveyed_description(
     files: Sequence[Match], reader: Reader, names: list[str] | None = None
 ) -> Dataset:
     """Reads every record, and describes all features or those of these `names`."""
-    survey, described = Survey(names), []
-    with closing(read_all(files, reader, partial(Survey, names))) as findings:
-        for file, found in zip(files, findings, strict=True):
-            assert found.survey is not None
-            survey.merge(found.survey)
-            if problem := found.problem or survey.excess(file.path):
-                raise problem
-            facts = found.facts
-            described.append(
-                DescribedFile(file.path, facts.records, file.size, None, folder_values(file))
-            )
+    survey = Survey(names)
+    described = [
+        DescribedFile(file.path, records, file.size, None, folder_values(file))
+        for file, records, _ in surveyed_files(files, reader, survey, names)
+    ]
     features, total = dict(sorted(survey.features.items())), sum(file.records for file in described)
     schema = pa.schema(inferred_fields(features))
     folders = {
@@ -185,3 +176,33 @@ def surveyed_description(
         {"rename": mapping.rename}, mapping.sequence_columns, list(folders), complete
     )
     return Dataset(encoding.attached_to(pa.schema([*schema, *folders.items()])), described)
+
+
+def kind_of(facts: FeatureFacts) -> Kind:
+    return next(iter(facts.kinds), Kind.NONE)
+
+
+def inferred_fields(features: Mapping[Key, FeatureFacts]) -> list[pa.Field]:
+    """Returns a field for each feature, in their order."""
+    for (name, _), facts in features.items():
+        if len(facts.kinds) > 1:
+            kinds = " but ".join(f"{kind.label} in {path}" for kind, path in facts.kinds.items())
+            raise DataError(
+                f'The feature "{name}" is {kinds}, and a column has one type.\n'
+                "Leave it out (--columns), or read such files apart."
+            )
+    context = {name for name, is_list in features if not is_list}
+    return [_field(key, facts, context) for key, facts in features.items()]
+
+
+def _field(key: Key, facts: FeatureFacts, context: set[str]) -> pa.Field:
+    """Returns a scalar field if there is always one value, and a string if all bytes are UTF-8."""
+    kind = kind_of(facts)
+    data_type = kind.arrow_type
+    if kind is Kind.BYTES:
+        data_type = pa.string() if facts.is_text else pa.binary()
+    if kind is not Kind.NONE and (facts.steps or (facts.values.least, facts.values.most) != (1, 1)):
+        data_type = pa.list_(data_type)
+    if facts.steps:
+        return marked(pa.field(column_name(*key, context), pa.list_(data_type)), key[0])
+    return pa.field(key[0], data_type)

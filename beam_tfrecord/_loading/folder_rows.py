@@ -7,12 +7,11 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.nested import wrap
 from beam_tfrecord._arrow.types import wrapped_type
-from beam_tfrecord._checks import name_list
 from beam_tfrecord._example.described import Encoding
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.folder_columns import folder_value
-from beam_tfrecord._files.hive_names import values_of
+from beam_tfrecord._files.folder_columns import folder_value, values_of
+from beam_tfrecord._options import name_list
 
 
 class FolderColumns:

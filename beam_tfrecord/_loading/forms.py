@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import numbers
-from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.described import Encoding
 from beam_tfrecord._example.features import Kind
-from beam_tfrecord._example.fixed_shapes import fixed_shape
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.raw import raw_numbers
+from beam_tfrecord._example.shapes import fixed_shape
+from beam_tfrecord._options import suggest
 
 _DTYPES: dict[Kind, np.dtype[Any]] = {
     Kind.INT64: np.dtype(np.int64),

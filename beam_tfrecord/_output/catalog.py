@@ -8,7 +8,7 @@ from functools import cache
 
 from beam_tfrecord._errors import DataError, FileError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.hive_names import is_pair
+from beam_tfrecord._files.folder_columns import is_pair
 from beam_tfrecord._files.matching import Match, Patterns, reach_of
 from beam_tfrecord._files.shard_names import set_name
 

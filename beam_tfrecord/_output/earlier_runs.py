@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.hive_names import escape_key, is_pair, values_of
+from beam_tfrecord._files.folder_columns import escape_key, is_pair, values_of
 from beam_tfrecord._files.matching import Patterns, reach_of
 from beam_tfrecord._files.shard_names import set_name, shard_sets
 from beam_tfrecord._files.unfinished import MARKER_PREFIX, UnfinishedSet, read_marker

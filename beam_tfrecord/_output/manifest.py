@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from beam_tfrecord._errors import DataError, first_line
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.hive_names import is_pair, unescape, values_of
+from beam_tfrecord._files.folder_columns import is_pair, unescape, values_of
 from beam_tfrecord._files.side_files import MANIFEST_SUFFIX
 from beam_tfrecord._files.staging import write_whole
 from beam_tfrecord._json_values import from_json, to_json

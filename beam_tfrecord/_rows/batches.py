@@ -38,13 +38,12 @@ from beam_tfrecord._arrow.nested import (
 )
 from beam_tfrecord._arrow.schemas import BASE64_TEXT
 from beam_tfrecord._arrow.types import item_type, wrapped_type
-from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import BadValue, RowError
 from beam_tfrecord._example.notices import warn_once
-from beam_tfrecord._example.rounding import is_small, tally_lost_digits
+from beam_tfrecord._example.values import is_small, tally_lost_digits
+from beam_tfrecord._options import suggest
 
-from .bigquery import from_base64
-from .python_scalars import does_not_fit, scalar_array
+from .python_scalars import does_not_fit, from_base64, scalar_array
 from .shapes import dict_maker, is_nan, null_classes
 from .sparse import sparse_columns
 

@@ -17,8 +17,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._options import suggest
 
 from .comparisons import Column, Misfit, Operator, among, compared
 

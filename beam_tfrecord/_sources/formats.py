@@ -1,29 +1,79 @@
 """Lists the table formats, and finds which one an input has."""
 
+import json
+import logging
+import re
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from beam_tfrecord._checks import check_choice, name_list
 from beam_tfrecord._codecs import plain
 from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format, split_codec_suffix
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match, Patterns, match_files
-from beam_tfrecord._options import defaults_of, with_defaults
+from beam_tfrecord._options import check_choice, defaults_of, name_list, with_defaults
 
 from .csv_files import Convention, scan_csv
 from .delta import delta_table, is_delta_table
-from .hugging_face import refuse_empty_data_set, without_caches
-from .ipc import FIRST_FEATHER_MAGIC, scan_ipc
-from .ipc_layout import FILE_MAGIC, STREAM_MAGIC
+from .ipc import FILE_MAGIC, FIRST_FEATHER_MAGIC, STREAM_MAGIC, scan_ipc
 from .json_lines import scan_json
 from .options import FormatOptions
 from .parquet import open_parquet
 from .table_file import Scan, Table, each_by_itself
 from .text import TextFile, TextOptions
+
+_LOG = logging.getLogger("beam_tfrecord")
+_SAVED_DATA = re.compile(r"data-\d+-of-\d+\.arrow|dataset\.arrow")
+_STATE_BYTES = 64 << 20
+
+
+def without_caches(files: Sequence[Match]) -> list[Match]:
+    """Leaves out what Hugging Face's `map` and `filter` have cached beside a saved data set."""
+    places = [storage.split(file.path) for file in files]
+    folders = {folder for folder, name in places if _SAVED_DATA.fullmatch(name)}
+    saved = {folder: names for folder in sorted(folders) if (names := _listed(folder))}
+    parents = [storage.split(folder[:-1])[0] for folder in saved]
+    for parent in {parent for parent in parents if parents.count(parent) > 1}:
+        if storage.find_file(f"{parent}dataset_dict.json"):
+            _LOG.warning(
+                "%s holds several splits, which are read as one table. "
+                "To keep them apart, convert each folder by itself.",
+                parent or "./",
+            )
+    for folder, names in saved.items():
+        for name in names.difference(name for own, name in places if own == folder):
+            if not storage.find_file(folder + name):
+                raise FileError(
+                    f"{folder}{name} is missing, though state.json lists it. Restore it."
+                )
+    return [
+        file
+        for file, (folder, name) in zip(files, places, strict=True)
+        if name in saved.get(folder, (name,))
+    ]
+
+
+def refuse_empty_data_set(files: Sequence[Match]) -> None:
+    """One without rows has no Arrow file, and its two JSON files would pass for data."""
+    for folder, name in (storage.split(file.path) for file in files):
+        if name == "state.json" and _listed(folder) == set():
+            raise DataError(
+                f"{folder or './'}: this Hugging Face data set has no rows, and so no Arrow file.\n"
+                "Check the path, or leave it out."
+            )
+
+
+def _listed(folder: str) -> set[str] | None:
+    if not storage.find_file(path := f"{folder}state.json"):
+        return None
+    try:
+        state = json.loads(storage.read_start(path, _STATE_BYTES))
+        return {item["filename"] for item in state["_data_files"]}
+    except (KeyError, TypeError, ValueError):  # Another tool's file of that name.
+        return None
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from beam_tfrecord._arrow.arrays import record_batch
+from beam_tfrecord._arrow.arrays import convert_or_locate, record_batch
+from beam_tfrecord._arrow.casts import cast, cast_nested
+from beam_tfrecord._arrow.nested import is_plain_list
 from beam_tfrecord._errors import BadValue, DataError, RowError, first_line
 from beam_tfrecord._example.leaves import MAX_NESTING, column_paths
 from beam_tfrecord._files.matching import Match
 from beam_tfrecord._kernels import text_rows
 
-from . import json_types
 from .changes import Version
-from .scanned_file import ScannedFile, Stretch, grown
-from .table_file import FileOpener, IsWanted
+from .table_file import FileOpener, IsWanted, ScannedFile, Stretch, grown
 from .text import CHUNK_BYTES, Chunk, TextFile, TextOptions, scan_all
 
 MAX_KEYS = 10_000
@@ -26,6 +27,8 @@ _MAX_DEPTH = 2 * MAX_NESTING  # A deeper column may be left out, but would crash
 _FIRST_CHUNK_BYTES = 1 << 16
 _CHUNK_CELLS = 4 << 20
 _ROW_NUMBER = re.compile(r" in row (\d+)")
+_NUMBERS = {pa.int64(), pa.float64()}
+_FIRST_ROUNDED = 2**53
 
 
 def _rows_end(file: TextFile, chunk: Chunk) -> int:
@@ -93,7 +96,7 @@ class JsonFile(ScannedFile):
 
     def _column(self, batch: pa.RecordBatch, field: pa.Field, row: int) -> pa.Array:
         try:
-            return json_types.converted(batch[field.name], field)
+            return converted(batch[field.name], field)
         except BadValue as bad:
             subject = f'column "{field.name}"'
             raise RowError(bad.reason, row + bad.index, subject, path=self.file.path) from None
@@ -110,7 +113,7 @@ def scan_json(
     # A key that the schema names may be in no row, since JSON leaves nulls out.
     inferred = {field.name: field for field in found}
     schema = pa.schema((inferred | {field.name: field for field in options.schema}).values())
-    parsed = json_types.parsed_as(found, pa.struct(list(schema)))
+    parsed = _parsed_as(found, pa.struct(list(schema)))
     chunk_bytes = min(file.chunk_bytes for file in scanned)
     return [
         replace(
@@ -123,7 +126,7 @@ def scan_json(
 def _merged(known: pa.DataType, schema: pa.Schema, path: str, is_wanted: IsWanted) -> pa.DataType:
     fields = [item if is_wanted(item.name) else item.with_type(pa.null()) for item in schema]
     try:
-        merged = json_types.common_type(known, pa.struct(fields), "")
+        merged = _common_type(known, pa.struct(fields), "")
     except TypeError as error:
         raise DataError(
             f"{path}: {error}.\nGive it one type in all rows, or leave it out (exclude, --exclude)."
@@ -157,3 +160,62 @@ def _scan(options: TextOptions, match: Match, threads: int) -> JsonFile:
             size = min(2 * size, largest)
     schema = pa.schema(list(found))
     return JsonFile(version, schema, stretches, file, schema, largest)
+
+
+def _common_type(known: pa.DataType, found: pa.DataType, path: str) -> pa.DataType:
+    """Returns the type that holds both. Raises TypeError, with the key's path, if none does."""
+    types = pa.types
+    if types.is_timestamp(found):  # pyarrow's guess for some strings. The next may be any text.
+        found = pa.string()
+    if known == found or types.is_null(found):
+        return known
+    is_new = types.is_null(known)
+    if types.is_struct(found) and (is_new or types.is_struct(known)):
+        fields = {} if is_new else {field.name: field.type for field in known}
+        for field in found:
+            inner = f"{path}/{field.name}".removeprefix("/")
+            fields[field.name] = _common_type(fields.get(field.name, pa.null()), field.type, inner)
+        return pa.struct(list(fields.items()))
+    if types.is_list(found) and (is_new or types.is_list(known)):
+        return pa.list_(_common_type(known if is_new else known.value_type, found.value_type, path))
+    if is_new:
+        return found
+    if {known, found} == _NUMBERS:
+        return pa.float64()
+    raise TypeError(f'"{path}" is {found} in some rows, but {known} in earlier ones')
+
+
+def _parsed_as(found: pa.DataType, wanted: pa.DataType) -> pa.DataType:
+    """Returns the type to parse values of the type `found` as, on their way to `wanted`."""
+    types = pa.types
+    if types.is_struct(found) and types.is_struct(wanted):
+        own = {field.name: field.type for field in found}
+        return pa.struct(
+            (field.name, _parsed_as(own.get(field.name, pa.null()), field.type)) for field in wanted
+        )
+    if types.is_list(found) and is_plain_list(wanted):
+        return pa.list_(_parsed_as(found.value_type, wanted.value_type))
+    if types.is_null(found):  # pyarrow miscounts the items of a list of the null type.
+        return pa.bool_()
+    # As a float64, a large id or a long decimal would be rounded.
+    is_exact = wanted == pa.uint64() or (types.is_decimal128(wanted) and found == pa.float64())
+    return wanted if found in _NUMBERS and is_exact else found
+
+
+def converted(values: pa.Array, field: pa.Field) -> pa.Array:
+    """Returns parsed values as the field's. Raises BadValue for the first that does not fit."""
+    return convert_or_locate(
+        values,
+        lambda some: cast_nested(some, field, _cast_flat),
+        lambda index, cause: (
+            f"{str(values[index])[:60]} is not {field.type}: {cause}.\n"
+            "Correct it, or the schema (schema, --schema)."
+        ),
+    )
+
+
+def _cast_flat(values: pa.Array, field: pa.Field) -> pa.Array:
+    is_made_whole = values.type == pa.float64() and not pa.types.is_floating(field.type)
+    if is_made_whole and pc.max(pc.abs(values)).as_py() >= _FIRST_ROUNDED:
+        raise ValueError("the column also has numbers with a point, so this one may be rounded")
+    return cast(values, field.type)

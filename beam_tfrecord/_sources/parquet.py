@@ -14,8 +14,7 @@ import pyarrow.parquet as pq
 
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import from_numbers, record_batch
-from beam_tfrecord._arrow.sizing import key_bytes
-from beam_tfrecord._arrow.small_batches import joined, small_runs
+from beam_tfrecord._arrow.sizing import joined, key_bytes, small_runs
 from beam_tfrecord._arrow.widening import without_fixed_sizes
 from beam_tfrecord._errors import DataError, Error
 from beam_tfrecord._files import storage
@@ -24,8 +23,8 @@ from . import parquet_footer as footer
 from . import parquet_types
 from .changes import changed_error, current_size
 from .parquet_batches import RowGroup, SkewWatch, adaptive_batches, stretches
+from .parquet_types import CalendarWatch
 from .prefetch import PrefetchingFile
-from .spark_calendar import CalendarWatch
 from .table_file import Piece
 
 

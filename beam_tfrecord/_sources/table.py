@@ -15,8 +15,8 @@ from beam_tfrecord._arrow.sizing import bounded_batches, estimated_bytes
 from beam_tfrecord._files import storage
 
 from .changes import changed_error
-from .merging import conform
 from .row_filter import RowFilter, passing_rows
+from .schemas import conform
 from .source import Part, sample_runs
 from .table_file import FileOpener, TableFile
 

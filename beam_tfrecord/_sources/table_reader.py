@@ -1,6 +1,6 @@
 """Opens the files of a table format as one source: reads their metadata, and compares it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -10,16 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.records import FRAMING_BYTES
+from beam_tfrecord._arrow.schemas import as_type
 from beam_tfrecord._arrow.sizing import key_bytes
-from beam_tfrecord._errors import DataError
+from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.leaves import column_paths
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.folder_columns import folder_types, folder_value, folder_values
 
 from .conditions import Condition
-from .merging import merge_schemas
-from .partitions import folder_columns
+from .options import FolderOptions
 from .row_filter import RowFilter, as_expression, filtered_columns
-from .schema_checks import FileSchemas
+from .schemas import FileSchemas, merge_schemas
 from .table import DataFile, TablePart, TableSource
 from .table_file import FileOpener, Piece, Table
 
@@ -180,3 +181,38 @@ def _absent_columns(schemas: FileSchemas, selected: set[str]) -> dict[str, tuple
     }
     every = dict.fromkeys(name for names in own.values() for name in names)
     return {path: tuple(name for name in every if name not in own[path]) for path in schemas}
+
+
+def given_types(options: FolderOptions) -> dict[str, pa.DataType]:
+    """Checks a user's `partition_types`."""
+    given = options["partition_types"] or {}
+    if not isinstance(given, Mapping):
+        raise OptionError(f'partition_types must look like {{"month": "int64"}}, not {given!r}.')
+    if given and not options["partitions"]:
+        raise OptionError("partition_types has no effect without partitions=True.")
+    return {name: as_type(name, data_type) for name, data_type in given.items()}
+
+
+def folder_columns(
+    table: Table, partitions: bool, given: Mapping[str, pa.DataType], wanted: Collection[str] | None
+) -> list[dict[str, pa.Scalar]]:
+    """Returns the columns that each file's folders, or the table's log, give it."""
+    if not partitions and any(table.partition_values or ()):
+        raise OptionError(
+            f"{table.path}: its partition columns are the table's own, so partitions=False "
+            "(--no-partitions) does not apply.\nLeave them out with exclude (--exclude)."
+        )
+    if not partitions:
+        return [{} for _ in table.files]
+    if table.partition_values is not None:
+        if given:
+            raise OptionError(f"{table.path}: its log gives the types. Leave partition_types out.")
+        return list(table.partition_values)
+    types = folder_types(table.files, wanted, given)
+    return [
+        {
+            key: folder_value(key, text, types[key], file.path)
+            for key, text in folder_values(file).items()
+        }
+        for file in table.files
+    ]

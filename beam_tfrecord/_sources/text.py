@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 
 from beam_tfrecord._arrow.schemas import as_arrow_schema
-from beam_tfrecord._checks import check_choice, check_count, suggest
 from beam_tfrecord._codecs import CODECS, NONE, SNAPPY, ZLIB
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, file_chunks
 from beam_tfrecord._codecs.choice import (
@@ -23,10 +22,11 @@ from beam_tfrecord._codecs.codec import Codec, StreamError
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match
+from beam_tfrecord._options import check_choice, check_count, suggest
 from beam_tfrecord._read_ahead import map_ahead
 
 from .options import FormatOptions
-from .scanned_file import PIECE_BYTES, Stretch
+from .table_file import PIECE_BYTES, Stretch
 
 MAX_ROW_BYTES = 256 << 20
 CHUNK_BYTES = 4 << 20

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from beam_tfrecord._checks import name_list, suggest
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files.matching import Patterns
-from beam_tfrecord._loading.batching import Arrays
-from beam_tfrecord._loading.byte_strings import ByteStrings
+from beam_tfrecord._loading.batching import Arrays, ByteStrings
 from beam_tfrecord._loading.loader import ExampleLoader
+from beam_tfrecord._options import name_list, suggest
 
 from .generators import cut, from_generator
 

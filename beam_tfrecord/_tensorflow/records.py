@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from beam_tfrecord._arrow.arrays import byte_strings
-from beam_tfrecord._checks import check_count
 from beam_tfrecord._codecs import ZSTD
 from beam_tfrecord._codecs.choice import codec_named
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files.matching import Match, match_files
+from beam_tfrecord._options import check_count
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._tfrecord.ranges import FileRange
 from beam_tfrecord._tfrecord.reader import Reader, without_damage

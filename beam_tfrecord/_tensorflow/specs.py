@@ -10,15 +10,15 @@ import tensorflow as tf
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.schemas import as_arrow_schema
-from beam_tfrecord._checks import name_list, suggest
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.described import Encoding, schema_of_records
 from beam_tfrecord._example.encode import checked_leaves
 from beam_tfrecord._example.features import Kind
-from beam_tfrecord._example.fixed_shapes import fixed_shape, tensor_shape
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.mapping import MappingOptions
+from beam_tfrecord._example.shapes import fixed_shape, tensor_shape
 from beam_tfrecord._loading.describing import describe
+from beam_tfrecord._options import name_list, suggest
 
 _LOG = logging.getLogger("beam_tfrecord")
 _DTYPES = {Kind.INT64: tf.int64, Kind.FLOAT: tf.float32, Kind.BYTES: tf.string}

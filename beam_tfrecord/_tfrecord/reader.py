@@ -11,7 +11,6 @@ import numpy as np
 from beam_tfrecord._arrow.arrays import from_numbers
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records, as_list
 from beam_tfrecord._arrow.sizing import decoding_bytes
-from beam_tfrecord._checks import check_count, check_worker
 from beam_tfrecord._codecs import CODECS
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable, file_chunks
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_named
@@ -19,6 +18,7 @@ from beam_tfrecord._codecs.codec import Codec
 from beam_tfrecord._errors import Damage, DamageError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match, Patterns, match_files
+from beam_tfrecord._options import check_count, check_worker
 
 from .ranges import SPLIT_BYTES, FileRange, frame_range, split_file
 from .repeats import WithoutRepeats

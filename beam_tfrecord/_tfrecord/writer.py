@@ -21,7 +21,6 @@ from beam_tfrecord._arrow.records import (
     bytes_hint,
     framed_bytes,
 )
-from beam_tfrecord._checks import check_count
 from beam_tfrecord._codecs import CODECS
 from beam_tfrecord._codecs.choice import Compression
 from beam_tfrecord._codecs.codec import Piece
@@ -29,6 +28,7 @@ from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import ChecksummedFile, StagedFile, Staging
+from beam_tfrecord._options import check_count
 
 from .index import delete_indexes, possible_indexes
 

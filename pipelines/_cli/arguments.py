@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
-from beam_tfrecord._checks import suggest
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._options import Flag, defaults_of, flags_of, part_of
+from beam_tfrecord._options import Flag, defaults_of, flags_of, part_of, suggest
 from beam_tfrecord._sources.options import DamageOptions
 from beam_tfrecord._sources.tfrecord import damage_reader
 from beam_tfrecord._tfrecord.reader import Reader

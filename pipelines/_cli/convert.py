@@ -1,21 +1,42 @@
 """`convert`: a thin layer over the function of that name, which can also run its job on Beam."""
 
+import argparse
 import os
+import re
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from beam_tfrecord._conversion.conversion import Conversion
+from beam_tfrecord._conversion.inputs import Input
+from beam_tfrecord._conversion.job import Job
+from beam_tfrecord._conversion.options import ConvertOptions
+from beam_tfrecord._conversion.planning import checked_inputs, conversions
 from beam_tfrecord._errors import Error, OptionError, first_line
+from beam_tfrecord._example.contents import described_leaves
+from beam_tfrecord._example.leaves import Leaf
+from beam_tfrecord._example.mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.folder_columns import escape_key
 from beam_tfrecord._files.shard_names import shard_sets
+from beam_tfrecord._options import flags_of
+from beam_tfrecord._output.earlier_runs import EarlierRuns
+from beam_tfrecord._sources.conditions import Condition
 
-from .arguments import is_flag
-from .convert_flags import add_arguments, given_options
-from .preview import print_preview
-from .terminal import Written, importing_quietly, print_summary, progress_bar
+from .arguments import PATTERNS, Parser, add_flags, is_flag, pairs
+from .terminal import (
+    Written,
+    counted,
+    importing_quietly,
+    print_summary,
+    print_table,
+    printable,
+    progress_bar,
+)
 
 if TYPE_CHECKING:
     from .on_beam import OnBeam
@@ -23,6 +44,7 @@ if TYPE_CHECKING:
 __all__ = ["SUMMARY", "add_arguments", "run"]
 
 SUMMARY = "a table to TFRecord, TFRecord to TFRecord, or TFRecord to Parquet"
+_MOST_NAMED_FILES = 8
 
 
 def run(arguments: Namespace) -> None:
@@ -103,3 +125,165 @@ def _refuse_forgotten_output(inputs: Sequence[str], output: str, overwrite: bool
             f"{output} exists, and would be taken for OUTPUT and not read.\n"
             "Add an OUTPUT after it, or use another name."
         )
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s INPUT [INPUT ...] OUTPUT [flags] [Beam's pipeline options]"
+    parser.description = (
+        f"INPUT is {PATTERNS}: Parquet, Arrow, Delta, CSV, TSV, JSON Lines or TFRecord. "
+        "OUTPUT's suffix picks the codec (.gz, .zst, .snappy, .zlib, .bz2, "
+        ".xz) or Parquet (.parquet), and name@N.ext asks for N even shards."
+    )
+    special: dict[str, dict[str, Any]] = {
+        "filters": {"action": "append"},
+        "null_items": {"action": "extend", "type": _null_items},
+        "schema": {"type": _schema},
+        "cast": {"action": "extend", "type": pairs("price=bytes", str.lower)},
+        "splits": {"action": "extend", "type": pairs("train=8,eval=2, with whole numbers", int)},
+        "shapes": {"action": "extend", "type": _shapes},
+        "fill_nulls": {"action": "extend", "type": _fills},
+        "if_exists": {"action": "store_const", "const": "replace"},
+    }
+    add_flags(parser, ConvertOptions, special)
+    parser.flag(
+        "--split-where",
+        dest="splits",
+        type=_named_condition,
+        action="append",
+        metavar="NAME=CONDITION",
+        help="a split of the rows that meet this, and no earlier one's",
+    )
+    parser.flag("--preview", action="store_true", help="show features and files, and write nothing")
+    parser.flag("--verbose", action="store_true", help="show Beam's log, and tracebacks")
+
+
+def given_options(arguments: argparse.Namespace) -> ConvertOptions:
+    """Returns the options that the flags ask for."""
+    given: dict[str, object] = {}
+    for name, flag in flags_of(ConvertOptions).items():
+        value = getattr(arguments, name)
+        if name == "filters" and value:  # All of them must hold.
+            value = (
+                " and ".join(f"({Condition(text).text})" for text in value)
+                if value[1:]
+                else value[0]
+            )
+        elif isinstance(value, list) and value and isinstance(value[0], tuple):
+            if len(dict(value)) < len(value):
+                raise OptionError(f"{flag.names[0]} has the same name twice.")
+            value = dict(value)
+        if value is not None:
+            given[name] = value
+    return cast(ConvertOptions, given)
+
+
+def _named_condition(text: str) -> tuple[str, str]:
+    if match := re.fullmatch(r"\s*([^\s<>!=]+)\s*=(?!=)(.*)", text, re.DOTALL):
+        return match[1], match[2]
+    raise argparse.ArgumentTypeError(f"{text!r} does not look like train=\"day < '2026-03-01'\"")
+
+
+def _with_commas(text: str, example: str) -> list[tuple[str, str]]:
+    """Parses `a=1,b=2`, where a value may hold commas too."""
+    found = [item.partition("=") for item in re.split(r",(?=[^,]*=)", text)]
+    if not all(key.strip() and sign for key, sign, _ in found):
+        raise argparse.ArgumentTypeError(f"{text!r} does not look like {example}")
+    return [(key.strip(), value) for key, _, value in found]
+
+
+def _fills(text: str) -> list[tuple[str, str]]:
+    return _with_commas(text, "id=-1")
+
+
+def _shapes(text: str) -> list[tuple[str, list[int]]]:
+    found = _with_commas(text, example := "embedding=8 or image=28x28")
+    try:
+        return [
+            (name, list(map(int, re.split("[,xX]", sizes.strip(" []()"))))) for name, sizes in found
+        ]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} does not look like {example}") from None
+
+
+def _schema(text: str) -> str:
+    if not os.path.isfile(text):
+        return text
+    with storage.reporting(text, "read it"):
+        return Path(text).read_text("utf-8-sig", errors="replace")
+
+
+def _null_items(word: str) -> list[tuple[str, str]]:
+    # A fill value may hold a comma, so commas separate only if every part is a rule.
+    parts = [part.strip() for part in word.split(",")]
+    is_list = all("=" in part or part.lower() in NULL_ITEM_POLICIES for part in parts)
+    rules = []
+    for rule in parts if is_list else [word]:
+        column, is_pair, fill = rule.partition("=")
+        if not is_pair and rule.lower() not in NULL_ITEM_POLICIES:
+            raise argparse.ArgumentTypeError(
+                f"it takes error, drop, zero or COLUMN=VALUE, not {rule!r}"
+            )
+        rules.append((column.strip(), fill) if is_pair else (EVERY_OTHER_COLUMN, rule.lower()))
+    return rules
+
+
+def print_preview(conversion: Conversion) -> None:
+    job, destination = conversion.job, conversion.job.destination
+    # Only a manifest needs TFRecord input to be described. An earlier run is only reported.
+    describing = replace(conversion, options={**conversion.options, "manifest": True})
+    lenient = replace(job, destination=replace(destination, may_replace=True))
+    [input] = checked_inputs(describing.open_inputs, lenient)
+    assert input.description is not None
+    print_table(
+        ["feature", "kind", "values", "from"],
+        [
+            [name, kind.label, _values(leaf), f"{leaf.paths[-1]} ({leaf.type})"]
+            for leaf in described_leaves(input.description)
+            for name, kind in leaf.features
+        ],
+    )
+    parts = input.source.parts
+    files = counted(len({part.path for part in parts}), "file")
+    rows = sum(part.rows for part in parts)
+    is_filtered = input.source.schema is not None and input.source.needs_survey(exact_rows=True)
+    amount = f"{'Up to ' * is_filtered}{counted(rows, 'row')} of " if rows else "The records of "
+    print(f"\n{amount}{files} would go to:" if parts else "\nNo rows would go to:")
+    for line in _planned_files(input, job):
+        print(" ", printable(line))
+    if destination.has_manifest:
+        print(" ", printable(destination.manifest_path))
+    if earlier := EarlierRuns(destination).rerun(destination.expected_keys, None).replaced:
+        verdict = "would be replaced" if destination.may_replace else "is in the way"
+        print(f"An earlier run's output {verdict}: {printable(earlier[0])}")
+    print("Nothing was written.")
+
+
+def _values(leaf: Leaf) -> str:
+    if leaf.is_sequence:
+        return "feature list"
+    if leaf.is_scalar or leaf.is_raw:
+        return "1"
+    return "x".join(map(str, leaf.shape)) if leaf.shape else "list"
+
+
+def _planned_files(input: Input, job: Job) -> list[str]:
+    destination = job.destination
+    count, is_sure = destination.names.count, True
+    if not count:
+        count = max(1, len(conversions([input], replace(job, sorting=None))))
+        is_sure = count == 1 and not (
+            destination.max_records or destination.max_bytes or destination.partition_by
+        )
+        if destination.max_records:
+            count = max(
+                count, -(-sum(part.rows for part in input.source.parts) // destination.max_records)
+            )
+    folders = [f"{escape_key(name)}=*" for name in destination.partition_by]
+    keys = ["/".join(filter(None, [split, *folders])) for split in destination.splits]
+    all_names = list(map(destination.names_of, keys))
+    if not is_sure:
+        note = "" if folders or len(keys) > 1 else f" (about {counted(count, 'file')})"
+        return [f"{names.prefix}-*{names.suffix}{note}" for names in all_names]
+    if count > _MOST_NAMED_FILES:
+        return [names.glob(count) for names in all_names]
+    return [names.name(number, count) for names in all_names for number in range(count)]

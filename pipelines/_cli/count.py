@@ -6,8 +6,7 @@ from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
 from beam_tfrecord._codecs import ZSTD
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match, match_files
-from beam_tfrecord._loading.file_facts import FileFacts
-from beam_tfrecord._loading.reading import read_all
+from beam_tfrecord._loading.reading import FileFacts, read_all
 from beam_tfrecord._output.catalog import Catalog
 from beam_tfrecord._tfrecord.ranges import stated_table
 

@@ -8,11 +8,10 @@ from itertools import islice
 from typing import Any
 
 from beam_tfrecord._arrow.records import Records
-from beam_tfrecord._checks import check_count, suggest
 from beam_tfrecord._example.decode import first_other_message
 from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._loading.file_facts import FileFacts
-from beam_tfrecord._loading.reading import read_range
+from beam_tfrecord._loading.reading import FileFacts, read_range
+from beam_tfrecord._options import check_count, suggest
 from beam_tfrecord._tfrecord.ranges import FileRange
 
 from .arguments import Parser, add_inputs, items, reader_for

@@ -8,8 +8,7 @@ from beam_tfrecord._codecs import NONE
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._loading.file_facts import FileFacts
-from beam_tfrecord._loading.reading import read_range
+from beam_tfrecord._loading.reading import FileFacts, read_range
 from beam_tfrecord._tfrecord.index import SUFFIXES, write_index
 from beam_tfrecord._tfrecord.ranges import FileRange
 

@@ -5,8 +5,7 @@ from argparse import Namespace
 from functools import partial
 from typing import Any
 
-from beam_tfrecord._example.statistics import Statistics
-from beam_tfrecord._example.survey import FeatureFacts, Span, Survey
+from beam_tfrecord._example.survey import FeatureFacts, Span, Statistics, Survey
 from beam_tfrecord._files.matching import match_files
 from beam_tfrecord._loading.reading import read_all
 

@@ -32,7 +32,7 @@ from beam_tfrecord._errors import Error, OptionError, first_line
 from beam_tfrecord._output.earlier_runs import EarlierRuns
 from beam_tfrecord._sources.source import Part
 from beam_tfrecord.pipelines._runners import DASK_REFUSAL, check_runner, may_still_run
-from beam_tfrecord.transforms._beam import counters
+from beam_tfrecord.transforms._beam import metrics
 from beam_tfrecord.transforms._beam.convert import Convert
 from beam_tfrecord.transforms._beam.deferred import known, unchanged
 from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
@@ -98,7 +98,7 @@ class OnBeam:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 return not self.is_local if is_interrupt else may_still_run(pipeline)
 
-            job = replace(placed(conversion.job, pipeline), counter=counters.count)
+            job = replace(placed(conversion.job, pipeline), counter=metrics.count)
             with launched(job, inputs, on_count, goes_on) as (job, launcher):
                 try:
                     return self._run(pipeline, conversion, inputs, job)
@@ -179,5 +179,5 @@ def _runner(standard: StandardOptions) -> PipelineRunner:
 
 
 def _counted(result: PipelineResult, name: str) -> int:
-    wanted = MetricsFilter().with_namespace(counters.NAMESPACE).with_name(name)
+    wanted = MetricsFilter().with_namespace(metrics.NAMESPACE).with_name(name)
     return sum(counter.result or 0 for counter in result.metrics().query(wanted)["counters"])

@@ -9,7 +9,7 @@ from beam_tfrecord._errors import Damage, Error
 from beam_tfrecord._files.matching import Match, gaps_in, match_files
 from beam_tfrecord._files.shard_names import mixed_sets
 from beam_tfrecord._files.unfinished import UnfinishedSet
-from beam_tfrecord._loading.file_facts import FileFacts, WatchingReader
+from beam_tfrecord._loading.reading import FileFacts, WatchingReader
 from beam_tfrecord._output.catalog import Catalog, shown
 from beam_tfrecord._output.publishing import stored_crc
 from beam_tfrecord._tfrecord.index import find_index, index_entries

@@ -7,7 +7,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from tfx_bsl.tfxio import dataset_options, tf_example_record
 
 import beam_tfrecord as bt
-from beam_tfrecord._example import slicing
+from beam_tfrecord._example import decode
 from beam_tfrecord.tfxio import TFExampleRecord
 from helpers import collect
 
@@ -52,7 +52,7 @@ def test_the_batches_are_tfx_bsls(schema, raw):
 
 
 def test_without_a_batch_size_batches_are_bounded_in_cells(monkeypatch):
-    monkeypatch.setattr(slicing, "MAX_CELLS", len(SCHEMA.feature))
+    monkeypatch.setattr(decode, "MAX_CELLS", len(SCHEMA.feature))
     ours, theirs = both(schema=SCHEMA, raw_record_column_name="raw")
     expected = collect(lambda root: root | theirs.BeamSource(1))
     assert collect(lambda root: root | ours.BeamSource()) == expected

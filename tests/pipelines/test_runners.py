@@ -19,7 +19,7 @@ from beam_tfrecord._sources.source import Part
 from beam_tfrecord.pipelines._cli import main
 from beam_tfrecord.pipelines._cli.on_beam import _counted, useful_workers
 from beam_tfrecord.pipelines._runners import check_runner
-from beam_tfrecord.transforms._beam.coders import BatchCoder, Block, BlockCoder, RecordBatchCoder
+from beam_tfrecord.transforms._beam.blocks import BatchCoder, Block, BlockCoder, RecordBatchCoder
 from beam_tfrecord.transforms._beam.runners import is_local
 from helpers import (
     JOB_FLAGS,
@@ -110,7 +110,7 @@ def test_a_launcher_cleans_up_only_after_a_final_state(state, environment, monke
         save("o/.beam-tfrecord-0/run", b"a piece")
         return Result()
 
-    monkeypatch.setattr("beam_tfrecord._output.naming.new_token", lambda: "0")
+    monkeypatch.setattr("beam_tfrecord._output.destination.new_token", lambda: "0")
     monkeypatch.setattr(PortableRunner, "run_pipeline", submit)
     flags = ["--runner=PortableRunner", f"--environment_type={environment}"]
     flags += ["--environment_config=localhost:1"] * (environment == "EXTERNAL")

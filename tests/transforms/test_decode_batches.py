@@ -8,7 +8,7 @@ import pytest
 from apache_beam.transforms.error_handling import CollectingErrorHandler
 
 import beam_tfrecord as bt
-from beam_tfrecord._example.slicing import MAX_CELLS
+from beam_tfrecord._example.decode import MAX_CELLS
 from helpers import collect, create, pipeline, run, through
 
 GOOD, BAD = bt.encode_examples(pa.table({"x": [1]}))[0].as_py(), b"\xff"

@@ -18,8 +18,7 @@ import oracle
 from beam_tfrecord._arrow.records import BATCH_BYTES
 from beam_tfrecord._arrow.schemas import as_arrow_schema
 from beam_tfrecord._rows.batches import rows_to_batch
-from beam_tfrecord._rows.hints import hinted_schema
-from beam_tfrecord._rows.inference import infer_schema
+from beam_tfrecord._rows.inference import hinted_schema, infer_schema
 from beam_tfrecord._rows.sparse import MAX_BATCH_CELLS, within_cells
 from helpers import collect, create, needs_arrow, through
 

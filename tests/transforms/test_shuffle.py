@@ -19,7 +19,7 @@ from apache_beam.transforms import trigger
 import beam_tfrecord as bt
 from beam_tfrecord._conversion.job import Sizes
 from beam_tfrecord.pipelines._runners import check_runner
-from beam_tfrecord.transforms._beam import spilled_shuffle
+from beam_tfrecord.transforms import _shuffle
 from conversions import sized
 from helpers import LOCAL_RUNNER, collect, create, dataflow_flags, pipeline, run, tree
 
@@ -135,13 +135,13 @@ def test_under_a_trigger_records_come_as_often_as_from_a_group_by_key(mode):
 
 def test_tasks_of_two_plans_fail_the_job(monkeypatch):
     """As when a runner plans again, after an earlier step has repeated its work otherwise."""
-    plan = spilled_shuffle._plan
+    plan = _shuffle._plan
 
     def replanned(group, job):
         [(number, task)] = plan(group, job)
         return [(number, task), (number + 1, replace(task, plan=task.plan + 1))]
 
-    monkeypatch.setattr(spilled_shuffle, "_plan", replanned)
+    monkeypatch.setattr(_shuffle, "_plan", replanned)
     with pytest.raises(bt.Error, match="Discard what this job wrote"):
         collect(lambda root: create(root, [b"a"]) | in_files(0, 1000))
     assert tree("spill") == []

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from beam_tfrecord.transforms._beam.turns import Turns
+from beam_tfrecord.transforms._beam.runners import Turns
 
 
 def test_only_so_many_have_a_turn_at_once_and_a_failure_ends_one():

@@ -156,8 +156,8 @@ def test_a_schema_casts_where_no_value_changes():
         ([1, 300], "int8", "row 1: this int64 does not fit int8"),
         (["1", "one"], "int64", "row 1: this string does not fit int64"),
         ([1], "string", "row 0: this int64 does not fit string"),
-        ([[1]], "int64", "nested differently"),
-        ([[1, 2], [1]], pa.list_(pa.int64(), 2), "row 1: .* another length"),
+        ([[1]], "int64", "it is list"),
+        ([[1, 2], [1]], pa.list_(pa.int64(), 2), "row 1: .* wrong length"),
         ([{"a": 1, "b": 2}], pa.struct({"a": pa.int64()}), 'its part "b" is not in the schema'),
         ([datetime.datetime(2026, 3, 5, 12)], "DATE", "not a whole date"),
     ],
@@ -171,7 +171,7 @@ def test_a_value_that_would_change_is_an_error_and_nothing_is_published(values, 
 def test_an_unknown_column_and_a_missing_required_one_are_errors():
     with pytest.raises(bt.DataError, match=r'"Age" is not in the schema\. Did you mean "age"'):
         write([pa.table({"Age": [1]})], "o/x", "age:INTEGER")
-    with pytest.raises(bt.DataError, match=r'"id", .* null or absent, but not nullable'):
+    with pytest.raises(bt.DataError, match=r'"id", .* the schema requires a value'):
         write([pa.table({"age": [1]})], "o/x", "age:INTEGER,id:INTEGER:REQUIRED")
 
 

@@ -15,11 +15,11 @@ from beam_tfrecord._conversion.running import run_job
 from beam_tfrecord._conversion.tasks import ConvertRows, Task
 from beam_tfrecord._files.matching import Patterns
 
-from .applying import with_workarounds
-from .coders import Block, NumberedBlock
+from .blocks import Block, NumberedBlock
 from .deferred import Deferred
 from .grouped_shuffle import bucket_count
-from .lineage import report_read
+from .metrics import report_read
+from .outputs import apply_tagged, with_workarounds
 from .rounds import (
     ALL,
     GraphJob,
@@ -34,7 +34,6 @@ from .rounds import (
 )
 from .runners import has_one_worker
 from .sink import shuffle_and_write
-from .tagged import apply_tagged
 
 
 class Convert(beam.PTransform):

@@ -6,20 +6,20 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 import apache_beam as beam
+import numpy as np
 import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Self
 
 from beam_tfrecord._arrow.arrays import Indices
-from beam_tfrecord._arrow.sifting import sift
-from beam_tfrecord._checks import suggest
 from beam_tfrecord._conversion.routes import Routing
-from beam_tfrecord._errors import DataError, OptionError
+from beam_tfrecord._errors import DataError, OptionError, RowError
+from beam_tfrecord._options import suggest
 
-from .coders import Block
-from .counters import count
-from .tagged import SeveralOutputs
+from .blocks import Block
+from .metrics import count
+from .outputs import SeveralOutputs
 
 BAD = "bad"
 
@@ -179,3 +179,46 @@ def set_bad_rows_aside(
         row, reason = describe(index, found)
         count("bad_rows")
         yield TaggedOutput(BAD, (row, (DataError, reason, [])))
+
+
+def sift(count: int, attempt: Callable[[Indices], _T]) -> tuple[_T | None, dict[int, str]]:
+    """Calls `attempt` on the row numbers below `count`, leaving out those that raise RowError.
+
+    Returns its result for the good rows (None if there are none), and the reason for each bad row.
+    """
+    rows = np.arange(count, dtype=np.int64)
+    bad: dict[int, str] = {}
+    while len(rows):
+        try:
+            return attempt(rows), dict(sorted(bad.items()))
+        except RowError as error:
+            # The loop then tries all remaining rows together, because rows that pass apart can
+            # still conflict, as when a feature has two kinds.
+            bad[int(rows[error.row])] = error.without_position()
+            _search(rows[error.row + 1 :], attempt, bad, rows[: min(1, error.row)])
+            rows = rows[~np.isin(rows, list(bad))]
+    return None, dict(sorted(bad.items()))
+
+
+def _search(
+    rows: Indices, attempt: Callable[[Indices], object], bad: dict[int, str], lead: Indices
+) -> None:
+    """Adds the failing rows among `rows` to `bad`.
+
+    It tries runs of rows that grow while they pass, so that many bad rows cost only linear time.
+    Each run starts with `lead`, an earlier row, so that where rows conflict the same side always
+    wins.
+    """
+    size = 1
+    while len(rows):
+        run = np.concatenate([lead, rows[:size]])
+        try:
+            attempt(run)
+        except RowError as error:
+            bad[int(run[error.row])] = error.without_position()
+            if error.row < len(lead):
+                lead = lead[:0]
+            else:
+                rows, size = rows[error.row - len(lead) + 1 :], max(1, size // 2)
+        else:
+            lead, rows, size = run[:1], rows[size:], size * 4

@@ -17,9 +17,9 @@ from beam_tfrecord._arrow.records import BATCH_BYTES, framed_bytes, partition
 from beam_tfrecord._conversion.job import Job
 from beam_tfrecord._conversion.shuffle import Scatterer, fingerprint, permute
 
-from .coders import Block, KeyedBlock, NumberedBlock
-from .counters import count
+from .blocks import Block, KeyedBlock, NumberedBlock
 from .gather import ANY_TIME, GatherFn
+from .metrics import count
 
 _LOG = logging.getLogger("beam_tfrecord")
 # With more buckets than this, blocks are joined before scattering, or their pieces would be tiny.

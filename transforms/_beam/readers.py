@@ -1,18 +1,27 @@
-"""What the transforms that start a pipeline share, and how a sink finds those that feed it."""
+"""What the readers share, and how later steps find the files that their input came from."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import apache_beam as beam
+import pyarrow as pa
+from apache_beam.typehints.decorators import no_annotations
 
-from beam_tfrecord._checks import name_list
+from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Patterns, match_files
+from beam_tfrecord._options import name_list
 from beam_tfrecord._output.earlier_runs import Describe, EarlierRuns
+from beam_tfrecord._sources.schemas import with_common_types
 
 from .deferred import Deferred, PathOrProvider, unchanged
 from .rounds import GraphJob
+
+_LOG = logging.getLogger("beam_tfrecord")
+_LINK = "_beam_tfrecord_with_origins"
+_PATHS_LINK = "_beam_tfrecord_with_paths"
 
 
 class FileReader(beam.PTransform):
@@ -82,3 +91,56 @@ def _readers_before(elements: beam.PCollection | None) -> Iterator[FileReader]:
         if isinstance(step.transform, FileReader):
             yield step.transform
         waiting += [step.parent, *(getattr(value, "producer", None) for value in step.inputs)]
+
+
+def drop_origins(batches: beam.PCollection) -> beam.PCollection:
+    """Turns a collection of `Batch` into one of RecordBatches, with one schema if one fits.
+
+    The result remembers its source, so that the next transform can name files and rows in errors.
+    After any other step the link is gone, as it must be: that step may move rows.
+    """
+    plain = batches | "DropOrigins" >> beam.ParDo(_PlainRows()).with_output_types(pa.RecordBatch)
+    setattr(plain, _LINK, batches)
+    return plain
+
+
+def with_origins(elements: beam.PCollection) -> beam.PCollection:
+    """Returns the collection of `Batch` that these elements are made from, or else themselves."""
+    return getattr(elements, _LINK, elements)
+
+
+def link_paths(records: beam.PCollection, blocks: beam.PCollection) -> None:
+    """Notes that these records come straight from blocks that are keyed by their files' paths."""
+    setattr(records, _PATHS_LINK, blocks)
+
+
+def blocks_with_paths(records: beam.PCollection) -> beam.PCollection | None:
+    return getattr(records, _PATHS_LINK, None)
+
+
+class _PlainRows(beam.DoFn):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned_of: set[str] = set()
+
+    @no_annotations
+    def process(self, batch: Batch) -> Iterator[pa.RecordBatch]:
+        rows, common = batch.data, batch.common_schema
+        if common is not None:
+            rows = with_common_types(rows, common)
+            if batch.origin and not rows.schema.equals(common):
+                self._warn(batch.origin.path, rows.schema, common)
+        yield rows
+
+    def _warn(self, path: str, schema: pa.Schema, common: pa.Schema) -> None:
+        for own, shared in zip(schema, common, strict=True):
+            if own.type != shared.type and own.name not in self._warned_of:
+                self._warned_of.add(own.name)
+                _LOG.warning(
+                    '%s: column "%s" is %s, and does not fit the %s of other files, so the batches '
+                    "differ in type. Read such files apart, or leave the column out (columns).",
+                    path,
+                    own.name,
+                    own.type,
+                    shared.type,
+                )

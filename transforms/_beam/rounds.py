@@ -19,11 +19,9 @@ from beam_tfrecord._conversion.running import finish_job
 from beam_tfrecord._conversion.tasks import Task
 from beam_tfrecord._files.shard_names import ShardNames
 
-from . import counters
 from .deferred import Deferred, PathOrProvider, known
-from .lineage import report_written
-from .runners import has_one_worker, is_local, is_template, keeps_buckets_in_files
-from .turns import TURNS
+from .metrics import count, report_written
+from .runners import TURNS, has_one_worker, is_local, is_template, keeps_buckets_in_files
 
 # A task is keyed by its number, so that a GroupByKey spreads the tasks over the workers. Receipts
 # all have the same key, so that a GroupByKey gathers them.
@@ -58,10 +56,10 @@ class GraphJob:
         """Returns the job that `make` gives for the names that `naming` gives for the paths."""
         late = Deferred(naming, *paths).then(partial(make, options=options))
         if late.is_known:
-            return cls(replace(late.get(), counter=counters.count))
+            return cls(replace(late.get(), counter=count))
         stand_in = naming(*["output", ""][: len(paths)])
         draft = make(stand_in, {**options, "compression_level": None})  # The codec is unknown.
-        return cls(replace(draft, counter=counters.count), late)
+        return cls(replace(draft, counter=count), late)
 
     def display_data(self) -> dict[str, object]:
         destination = self.job.destination

@@ -1,9 +1,12 @@
-"""What a job needs to know about the runner that it is on."""
+"""What a job needs to know about the runner that it is on, and how it shares a worker's cores."""
 
 import os
 import re
 import sys
 import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
@@ -16,6 +19,7 @@ from apache_beam.options.pipeline_options import (
 )
 from apache_beam.runners.runner import PipelineRunner
 
+from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._files import storage
 
 _IN_PROCESS_RUNNER = "portability.fn_api_runner.fn_runner.FnApiRunner"
@@ -25,6 +29,8 @@ _LOCAL_RUNNERS = [
     _IN_PROCESS_RUNNER,
     "render.RenderRunner",
 ]
+_PATIENCE_SECONDS = 10.0
+_LITTLE_BYTES = 16 << 20
 
 
 def _is_a(runner: PipelineRunner, path: str) -> bool:
@@ -110,3 +116,48 @@ def keeps_buckets_in_files(pipeline: beam.Pipeline, has_shared_folder: bool = Tr
     Dataflow's shuffle service takes any amount. Other runners hold a GroupByKey in memory.
     """
     return has_shared_folder and not is_dataflow(pipeline.runner)
+
+
+class Turns:
+    """Lets a worker run no more of our large tasks at once than it has cores.
+
+    Prism runs eight bundles at a time however few the cores, and each would hold its own buffers.
+    """
+
+    def __init__(self, at_once: int) -> None:
+        self._free = at_once
+        self._changes = 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def taking_one(self, patience: float | None = None) -> Iterator[None]:
+        """Waits for a turn, or else until no turn has begun or ended for `patience` seconds."""
+        with self._changed:
+            while self._free <= 0:
+                seen = self._changes
+                self._changed.wait(patience)
+                if self._changes == seen:  # If several time out at once, only one proceeds.
+                    break
+            self._add(-1)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._add(1)
+
+    def _add(self, turns: int) -> None:
+        self._free += turns
+        self._changes += 1
+        self._changed.notify_all()
+
+
+# At least two, or a single core would idle while its task waits for a file.
+TURNS = Turns(max(2, usable_cores()))
+
+
+def turn_for(size: int) -> AbstractContextManager[None]:
+    """Returns a turn for reading so many bytes and handing them to a user's steps.
+
+    Those may wait for a service or for another bundle, so the wait for a turn has an end.
+    """
+    return TURNS.taking_one(_PATIENCE_SECONDS) if size > _LITTLE_BYTES else nullcontext()

@@ -21,11 +21,11 @@ from beam_tfrecord._conversion.tasks import RoutedWriter
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files.staging import abandoning
 
-from .coders import Block, KeyedBlock
+from .blocks import Block, KeyedBlock
 from .deferred import Deferred
 from .grouped_shuffle import measured, scatter_and_permute, warn_of_unused_folder
+from .outputs import apply_tagged
 from .rounds import ALL, GraphJob, JobArgument, KeyedReceipt, gather_and_publish, shuffles_in_runner
-from .tagged import apply_tagged
 
 
 def in_global_window(elements: beam.PCollection) -> beam.PCollection:

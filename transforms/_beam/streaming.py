@@ -18,12 +18,10 @@ from beam_tfrecord._output.destination import Destination
 from beam_tfrecord._output.shards import ShardWriter
 from beam_tfrecord._output.windows import publish_window
 
-from .blocks import to_keyed_blocks
-from .coders import Block, KeyedBlock, NumberedBlock
-from .counters import count
+from .blocks import Block, KeyedBlock, NumberedBlock, to_keyed_blocks
 from .deferred import Deferred
 from .gather import ANY_TIME
-from .lineage import report_written
+from .metrics import count, report_written
 from .rounds import GraphJob
 from .sink import refuse_late_count
 

@@ -16,11 +16,11 @@ from beam_tfrecord._arrow.sizing import batches_of, bounded_batches
 from beam_tfrecord._counting import tallied
 from beam_tfrecord._errors import DataError, RowError
 from beam_tfrecord._example.encode import as_arrow
-from beam_tfrecord._example.expansion import within_bounds
 from beam_tfrecord._example.mapping import ColumnMapping
+from beam_tfrecord._example.vectors import within_bounds
 
-from .counters import count_tally
 from .dead_letters import set_bad_rows_aside
+from .metrics import count_tally
 
 _T = TypeVar("_T")
 

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 import beam_tfrecord as bt
 import oracle
 from beam_tfrecord._arrow.arrays import allocate
-from beam_tfrecord._codecs import deflating
+from beam_tfrecord._codecs.deflate import DEFAULT_LEVEL, deflate
 from beam_tfrecord._kernels import deflater
 from helpers import ROOT, by_tensorflow, frame
 
@@ -31,7 +31,7 @@ def by_zlib_ng(data, level):
 
 
 def by_default(data):
-    return deflating.deflate(data, deflating.DEFAULT_LEVEL)
+    return deflate(data, DEFAULT_LEVEL)
 
 
 def table(rows, seed=0):
@@ -135,7 +135,7 @@ def test_zlib_ng_takes_other_records_and_examples_that_it_makes_smaller():
 @pytest.mark.parametrize("level", range(2, 10))
 def test_an_explicit_level_is_the_librarys_own(level):
     data = framed(table(2000))
-    assert deflating.deflate(data, level) == by_zlib_ng(data, level)
+    assert deflate(data, level) == by_zlib_ng(data, level)
 
 
 @pytest.mark.parametrize(("name", "codec"), [("x.gz", "GZIP"), ("x.zlib", "ZLIB")])

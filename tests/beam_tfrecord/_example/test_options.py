@@ -8,8 +8,8 @@ import tensorflow as tf
 import beam_tfrecord as bt
 import oracle
 from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._example.expansion import within_bounds
 from beam_tfrecord._example.mapping import ColumnMapping
+from beam_tfrecord._example.vectors import within_bounds
 from beam_tfrecord.tfdata import feature_spec
 from conversions import on_threads
 from helpers import needs_arrow, parquet

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._loading import record_files
+from beam_tfrecord._loading import ordering
 from beam_tfrecord._tfrecord.reader import Reader
 from conversions import on_threads
 from helpers import examples, flip, parquet, save, zstd_frames
@@ -67,7 +67,7 @@ def sorted_files(suffix, sizes):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(record_files, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(ordering, "PIECE_BYTES", 2000)
 
 
 @pytest.mark.parametrize("manifest", [True, False])
@@ -136,7 +136,7 @@ def test_a_look_at_the_first_batch_leaves_the_count_of_a_running_pass():
 
 COLLECTED_ON_A_HELPER = """
 import gc, threading, beam_tfrecord as bt
-from beam_tfrecord._loading.record_files import Cursor
+from beam_tfrecord._loading.ordering import Cursor
 
 gc.disable()
 abandoned, collected, take = threading.Event(), threading.Event(), Cursor.take

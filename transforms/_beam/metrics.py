@@ -1,18 +1,34 @@
-"""Reports the files that a job reads and writes as Beam's lineage metrics."""
+"""Reports Beam's metrics: counters, which docs/transforms.md lists, and the lineage of files."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from apache_beam.io.filesystems import FileSystems
+from apache_beam.metrics import Metrics
 
-from beam_tfrecord._checks import name_list
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Patterns
+from beam_tfrecord._options import name_list
 from beam_tfrecord._output.destination import Destination
 
+NAMESPACE = "beam_tfrecord"
+
+_T = TypeVar("_T")
 # Beam's own sink reports more files than this as one glob.
 _MOST_NAMED_FILES = 10
 # The oldest Beam that we support has no lineage for files.
 _HAS_LINEAGE = hasattr(FileSystems, "report_source_lineage")
+
+
+def count(name: str, amount: int = 1) -> None:
+    Metrics.counter(NAMESPACE, name).inc(amount)
+
+
+def count_tally(result: _T, amounts: dict[str, int]) -> _T:
+    """Takes what `tallied` returns, counts the amounts, and returns the result."""
+    for name, amount in amounts.items():
+        count(name, amount)
+    return result
 
 
 def report_read(patterns: Patterns) -> None:

@@ -1,13 +1,27 @@
-"""Applies a step that has several outputs."""
+"""Prepares the collections that a transform's `expand` returns."""
 
 from typing import Any, TypeAlias
 
 import apache_beam as beam
+import pyarrow as pa
 from apache_beam.typehints import typehints
+
+from beam_tfrecord import _beam_workarounds as workarounds
+
+from .blocks import RecordBatchCoder
 
 # What `expand` returns if that may be a `GoodAndBad` or a dict. Beam reads its annotation, and
 # logs a warning for any real type but one PCollection.
 SeveralOutputs: TypeAlias = Any
+
+
+def with_workarounds(transform: beam.PTransform, output: beam.PCollection) -> beam.PCollection:
+    """Returns `output` as it is. Every public transform's `expand` ends by calling this."""
+    workarounds.stop_timed_flushes()
+    workarounds.replace_pickling(pa.RecordBatch, RecordBatchCoder)
+    workarounds.keep_display_data(output, transform.display_data())
+    workarounds.give_workers_the_options(output.pipeline.runner)
+    return output
 
 
 def apply_tagged(
