@@ -8,7 +8,7 @@ import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
 
 from beam_tfrecord._arrow.arrays import Indices
-from beam_tfrecord._arrow.schemas import as_arrow_schema, suggested_schema
+from beam_tfrecord._arrow.schemas import as_arrow_schema, schema_to_try
 from beam_tfrecord._counting import tallied
 from beam_tfrecord._errors import RowError
 from beam_tfrecord._example.notices import warn_once
@@ -145,14 +145,15 @@ class ToBatchesFn(GatherFn):
         try:
             return rows_to_batch(rows, schema, self._infers)
         except RowError as error:
-            if not self._infers:
+            # No schema can mend a row that does not even fit the types that it shows itself.
+            if not self._infers or _problem([rows[error.row]], pa.schema([])):
                 raise
             problem = error.reason.split("\n")[0]
             advice = "Types come from type hints, or the rows before it. "
             advice += f"Pass a schema to {self._owner}."
             if not self._sets_aside:
                 own = infer_schema([rows[error.row]], pa.schema([]))
-                advice += f" Try schema={suggested_schema(schema, own, {*schema.names})}"
+                advice += schema_to_try(schema, own, {*schema.names})
             raise RowError(f"{problem}\n{advice}", error.row, error.subject) from None
 
 

@@ -1,6 +1,7 @@
 """Writes a collection of batches, frames or rows as a data set."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._arrow.records import is_data_frame
 from beam_tfrecord._arrow.schemas import as_arrow_schema
 from beam_tfrecord._conversion.inputs import BatchRouter, TableInput
 from beam_tfrecord._conversion.job import new_job
@@ -19,11 +21,13 @@ from beam_tfrecord._conversion.options import ConversionOptions, JobOptions, Sin
 from beam_tfrecord._conversion.receipts import describer
 from beam_tfrecord._conversion.routes import Routing, Splits
 from beam_tfrecord._conversion.summary import Summary
-from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.encode import is_tabular
-from beam_tfrecord._example.frames import is_selected
+from beam_tfrecord._errors import DataError, OptionError
+from beam_tfrecord._example.encode import as_arrow, is_tabular
+from beam_tfrecord._example.frames import frame_rows, is_selected
+from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._output.destination import data_set_names
+from beam_tfrecord._rows.shapes import dict_maker
 from beam_tfrecord._rows.tables import cast_to_schema
 
 from ._beam.dead_letters import SettingAside
@@ -79,6 +83,9 @@ class WriteDataset(SettingAside):
         self._job = GraphJob.of(data_set_names, [output], checked, make)
         self._table = TableInput(checked, None if split is None else Splits(only=split))
         self._schema = None if schema is None else as_arrow_schema(schema).remove_metadata()
+        self._reading = reading = BatchRouter(self._table).reading
+        if self._schema is not None and reading.columns:  # Its columns are checked, written or not.
+            self._reading = replace(reading, columns=(*reading.columns, *self._schema.names))
 
     def display_data(self) -> dict[str, object]:
         return {**self._job.display_data(), "mapping": self._table.route.mapping.describe()}
@@ -94,7 +101,7 @@ class WriteDataset(SettingAside):
         job = self._with_known_types(self._job.applied_to(elements.pipeline))
         check_output(job, elements, describer(job.job.known, job.job))
         batches, bad_rows = self._as_batches(in_global_window(with_origins(elements)))
-        encoding = beam.ParDo(_RouteFn(self._table, self._schema, self._sets_aside))
+        encoding = beam.ParDo(_RouteFn(self._table, self._reading, self._schema, self._sets_aside))
         routings, bad = apply_tagged(batches, "Encode", encoding, good=Routing, bad=Any)
         if bad_rows is not None and self._sets_aside:
             bad = (bad_rows, bad) | "MergeBad" >> beam.Flatten()
@@ -121,6 +128,7 @@ class WriteDataset(SettingAside):
             return elements, None
         resolution = ANY_TIME if self._threshold_windowing is None else EXACT_TIMES
         collect = _CollectFn(elements, self._schema, self._sets_aside, resolution, "WriteDataset")
+        collect.reading = self._reading
         batches, bad, _ = apply_tagged(
             elements, "CollectRows", beam.ParDo(collect), good=Any, bad=Any, forms=Any
         )
@@ -130,6 +138,8 @@ class WriteDataset(SettingAside):
 class _CollectFn(ToBatchesFn):
     """Collects rows into batches, and passes on what is a batch already."""
 
+    reading: ColumnMapping  # selects the columns that the job needs
+
     @no_annotations
     def process(
         self,
@@ -137,21 +147,49 @@ class _CollectFn(ToBatchesFn):
         window: Any = beam.DoFn.WindowParam,
         time: Any = beam.DoFn.TimestampParam,
     ) -> Iterable[Any]:
+        rows = [element]
         if type(element) is not dict and is_tabular(element):
-            return [element]
-        batches: Iterable[Any] = super().process(element, window, time)
-        return batches
+            if self._infers or not is_data_frame(element):
+                return [element]
+            with suppress(DataError):
+                return [as_arrow(element, self.reading)]
+            # A column mixes types. As rows, each value is parsed or set aside by itself.
+            rows = frame_rows(element)
+        return [batch for row in rows for batch in ToBatchesFn.process(self, row, window, time)]
+
+    def convert(self, elements: list[Any]) -> Iterator[Any]:
+        if self.reading.columns or self.reading.exclude:
+            elements = self._without_unneeded(elements)
+        return super().convert(elements)
+
+    def _without_unneeded(self, elements: list[Any]) -> list[Any]:
+        """Makes nulls of the values that are not needed, so that those need not be convertible."""
+        makers = {kind: dict_maker(kind) for kind in set(map(type, elements))}
+        if not all(makers.values()):  # The conversion refuses what is no row.
+            return elements
+        rows = [makers[type(row)](row) for row in elements]  # type: ignore[misc]
+        names = {name for name in set[object]().union(*rows) if isinstance(name, str)}
+        unneeded = {name for name in names if not is_selected(name, self.reading)}
+        if not self._infers:
+            unneeded -= {field.name for field in self._schema if not pa.types.is_null(field.type)}
+            added = sorted(unneeded.difference(self._schema.names))
+            self._schema = pa.schema([*self._schema, *((name, pa.null()) for name in added)])
+        return (
+            [{**row, **dict.fromkeys(unneeded & row.keys())} for row in rows]
+            if unneeded
+            else elements
+        )
 
 
 class _RouteFn(beam.DoFn):
-    def __init__(self, table: TableInput, schema: pa.Schema | None, sets_aside: bool) -> None:
-        self._table, self._schema, self._sets_aside = table, schema, sets_aside
+    def __init__(
+        self, table: TableInput, reading: ColumnMapping, schema: pa.Schema | None, sets_aside: bool
+    ) -> None:
+        self._table, self._reading = table, reading
+        self._schema, self._sets_aside = schema, sets_aside
 
     def setup(self) -> None:
         self._router = BatchRouter(self._table)
-        self._reading = self._router.reading
-        if self._schema is not None:  # Each of its columns is checked, written or not.
-            self._reading = replace(self._reading, columns=None)
 
     @no_annotations
     def process(self, element: object) -> Iterator[Routing | TaggedOutput]:

@@ -55,8 +55,8 @@ def as_arrow_schema(schema: Any) -> pa.Schema:
     return pa.schema(_fields(fields))
 
 
-def suggested_schema(first: pa.Schema, second: pa.Schema, real_floats: Collection[str]) -> str:
-    """Returns Python source for the schema that the rows of both are likeliest to fit.
+def schema_to_try(first: pa.Schema, second: pa.Schema, real_floats: Collection[str]) -> str:
+    """Returns a sentence with the schema that the rows of both are likeliest to fit, if any may.
 
     A float column that is not among `real_floats` is taken for what pandas makes of integers.
     """
@@ -71,8 +71,14 @@ def suggested_schema(first: pa.Schema, second: pa.Schema, real_floats: Collectio
     types: dict[str, pa.DataType] = {}
     for field in (*first, *second):
         pair = types.get(field.name, field.type), field.type
-        types[field.name] = common_type(*pair) or max(pair, key=partial(rank, field.name))
-    return _as_python(types)
+        if (common := common_type(*pair)) is None and _depth(pair[0]) != _depth(pair[1]):
+            return ""
+        types[field.name] = common or max(pair, key=partial(rank, field.name))
+    return f" Try schema={_as_python(types)}"
+
+
+def _depth(data_type: pa.DataType) -> int:
+    return 0 if (item := item_type(data_type)) is None else 1 + _depth(item)
 
 
 def _as_python(types: Mapping[str, pa.DataType]) -> str:

@@ -20,6 +20,7 @@ from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import part_of, suggest
 from beam_tfrecord._output.destination import partition_columns
+from beam_tfrecord._sources.conditions import Condition
 from beam_tfrecord._sources.row_filter import as_filter, filtered_columns, passing_rows
 from beam_tfrecord._sources.schemas import FileSchemas, check_encodable
 from beam_tfrecord._sources.source import Source
@@ -172,12 +173,15 @@ class BatchRouter:
     def reading(self) -> ColumnMapping:
         """The mapping, but selecting also the columns that only decide where a row goes."""
         mapping, reader = self._table.route.mapping, self._table.reader
-        if reader.condition is not None:  # An expression does not say which columns it uses.
+        needed = [*reader.needed]
+        if isinstance(reader.condition, Condition):
+            needed += [name.split(mark)[0] for name in reader.condition.names for mark in "./"]
+        elif reader.condition is not None:  # An expression does not say which columns it uses.
             return replace(mapping, columns=None, exclude=())
         return replace(
             mapping,
-            columns=mapping.columns and (*mapping.columns, *reader.needed),
-            exclude=tuple(name for name in mapping.exclude if name not in reader.needed),
+            columns=mapping.columns and (*mapping.columns, *needed),
+            exclude=tuple(name for name in mapping.exclude if name not in needed),
         )
 
     def route_for(
@@ -202,7 +206,15 @@ class BatchRouter:
             batch = batch.keeping(passing_rows(condition, batch.data))
         routing = route(batch)
         summary = replace(routing.summary, description=description, real_floats=_floats(batch.data))
+        if description is not None and route.mapping.empty_lists != "null":
+            summary = replace(summary, kindless=_kindless(batch.data, route.mapping))
         return replace(routing, summary=summary)
+
+
+def _kindless(rows: pa.RecordBatch, mapping: ColumnMapping) -> frozenset[str]:
+    """Returns the features that have lists, but no type for their items."""
+    leaves = (leaf for leaf in leaves_of(rows.schema, mapping) if leaf.depth and not leaf.kind)
+    return frozenset(own.name for own in leaves if rows[own.route[0]].null_count < len(rows))
 
 
 def _floats(rows: pa.RecordBatch) -> frozenset[str]:

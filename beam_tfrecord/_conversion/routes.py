@@ -15,7 +15,7 @@ from beam_tfrecord._arrow.records import Records, partition
 from beam_tfrecord._arrow.sizing import joined, small_runs
 from beam_tfrecord._arrow.types import wrapped_type
 from beam_tfrecord._counting import tallied
-from beam_tfrecord._errors import DataError, OptionError, RowError
+from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.described import Completeness
 from beam_tfrecord._example.encode import encode, encode_batch
 from beam_tfrecord._example.leaves import leaves_of
@@ -116,11 +116,13 @@ class OwnedPartitions:
         return list(passing_rows(self.condition, folders))
 
     def refuse_others(self, rows: pa.RecordBatch) -> None:
+        # No RowError: if such rows could be set aside, a wrong day would empty a partition.
         if not (is_owned := passing_rows(self.condition, rows)).all():
-            raise RowError(
-                f"it lies outside replace_where, {self.condition}.\n"
-                "Widen that condition, or leave such rows out (filters, --filter).",
-                int(is_owned.argmin()),
+            row = int(is_owned.argmin())
+            values = ", ".join(f"{name} = {rows[name][row]}" for name in self.columns)
+            raise DataError(
+                f"A row with {values} lies outside replace_where, {self.condition}.\n"
+                "Widen that condition, or leave such rows out (filters, --filter)."
             )
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from beam_tfrecord._arrow.schemas import suggested_schema
+from beam_tfrecord._arrow.schemas import schema_to_try
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._example.contents import merged_description
+from beam_tfrecord._example.contents import described_leaves, merged_description
 from beam_tfrecord._example.described import Encoding, Lengths, common_lengths
 from beam_tfrecord._loading.describing import schema_of
 from beam_tfrecord._output.destination import Destination
@@ -22,6 +22,8 @@ class Summary:
     description: pa.Schema | None = None  # of the records, with their `Encoding`
     # The float columns that are not just whole numbers with nulls, as pandas makes of integers.
     real_floats: frozenset[str] = frozenset()
+    # The features whose empty lists were written with no kind, as their batch did not show one.
+    kindless: frozenset[str] = frozenset()
 
     @classmethod
     def total(cls, summaries: Iterable["Summary"]) -> "Summary":
@@ -34,7 +36,12 @@ class Summary:
                 common_lengths(total.complete, own.complete),
                 _merged(total.description, own.description, floats),
                 floats,
+                total.kindless | own.kindless,
             )
+        for leaf in described_leaves(total.schema) if total.kindless else ():
+            if leaf.kind and leaf.name in total.kindless:
+                cause = f'"{leaf.name}" has only empty lists in some, which would read as nulls'
+                raise _differing(cause, total.schema, total.schema, total.real_floats)
         return total
 
     @property
@@ -78,8 +85,13 @@ def _merged(
     try:
         return merged_description(first, second)
     except DataError as error:
-        raise DataError(
-            f"The batches differ in their types: from one to another, {error}.\n"
-            f"Nothing was published. Pass a schema, such as "
-            f"schema={suggested_schema(first, second, real_floats)}"
-        ) from None
+        raise _differing(f"from one to another, {error}", first, second, real_floats) from None
+
+
+def _differing(
+    cause: str, first: pa.Schema, second: pa.Schema, floats: frozenset[str]
+) -> DataError:
+    return DataError(
+        f"The batches differ in their types: {cause}.\nNothing was published. "
+        f"Give them one type, or pass a schema.{schema_to_try(first, second, floats)}"
+    )

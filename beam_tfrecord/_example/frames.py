@@ -38,6 +38,13 @@ def from_data_frame(frame: Any, mapping: ColumnMapping) -> pa.RecordBatch | pa.T
     return pa.Table.from_arrays(columns, [name for name, _ in named])
 
 
+def frame_rows(frame: Any) -> list[dict[str, Any]]:
+    """Returns the rows of what `from_data_frame` converts, with None for each missing value."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    whole = (frame.reset_index(levels) if levels else frame).rename(columns=str)
+    return list(whole.astype(object).where(whole.notna(), None).to_dict("records"))
+
+
 def not_missing(array: pa.Array) -> Mask | None:
     """Returns a mask of the items that are neither NaN nor NaT, or None if the type has neither."""
     mask: Mask | None = None

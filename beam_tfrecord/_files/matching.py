@@ -197,7 +197,7 @@ def _shard_hint(path: str) -> str:
     People often ask for the name that they gave to `convert`, which then added shard numbers.
     """
     names = ShardNames.around_codec_suffix(path)
-    if any(map(names.any_shard().fullmatch, _shards_beside(names))):
+    if any(map(names.holds, _shards_beside(names))):
         return f'For its shards, use "{names.prefix}-*{names.suffix}".'
     return "Check the path."
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from beam_tfrecord._codecs.choice import split_codec_suffix
@@ -93,16 +94,41 @@ class ShardNames:
         """What the names start with, whatever their number and count."""
         return self._filled(lambda _: "\0").partition("\0")[0]
 
-    def any_shard(self) -> re.Pattern[str]:
-        """Returns a regular expression for these names, with any shard number and count."""
+    @property
+    def first_number(self) -> str:
+        """The first shard's number, as its name has it."""
+        return "0" * min((len(run) for run in self._parts()[1::2] if run[0] == "S"), default=0)
+
+    @cached_property
+    def _any_shard(self) -> re.Pattern[str]:
+        # A number outgrows its run without leading zeros. `x-000001` is no shard of `x-`, then.
+        def pattern(run: str) -> str:
+            digits = f"([0-9]{{{len(run)}}}|[1-9][0-9]{{{len(run)},}})"
+            return digits if run[0] in "SN" else re.escape(self.fields[run[0]])
+
         parts = self._parts()
-        parts[0::2] = map(re.escape, parts[0::2])
-        parts[1::2] = [
-            # A name@N.ext of another count may be narrower, but never under five digits.
-            f"[0-9]{{{min(len(run), 5)},}}" if run[0] in "SN" else re.escape(self.fields[run[0]])
-            for run in parts[1::2]
-        ]
+        parts[0::2], parts[1::2] = map(re.escape, parts[0::2]), map(pattern, parts[1::2])
         return re.compile(re.escape(self.prefix) + "".join(parts) + re.escape(self.suffix))
+
+    def holds(self, path: str) -> bool:
+        """Returns whether a path is that of one of these shards, in a set of any count."""
+        if self.are_usual:  # `x@2.tfrecord.gz` and `x.tfrecord@4.gz` are one name.
+            return _folder_name_and_codec(path) == _folder_name_and_codec(self.name(0, 1))
+        if not (match := self._any_shard.fullmatch(path)):
+            return False
+        letters = (run[0] for run in self._parts()[1::2] if run[0] in "SN")
+        numbers = dict(zip(letters, map(int, match.groups()), strict=True))
+        return "N" not in numbers or numbers["S"] < numbers["N"]
+
+    @cached_property
+    def are_usual(self) -> bool:
+        """Whether they are `NAME-S-of-N` and perhaps extensions, as other tools expect."""
+        match = _SHARD.fullmatch(self.name(2, 3))
+        return match is not None and (int(match[2]), int(match[3])) == (2, 3)
+
+
+def _folder_name_and_codec(path: str) -> tuple[str, str | None, str]:
+    return path.rpartition("/")[0], set_name(path), split_codec_suffix(path)[1]
 
 
 def shard_sets(paths: Iterable[str]) -> dict[tuple[str, str, int, int], set[int]]:

@@ -60,7 +60,11 @@ class Destination:
     def set_name(self) -> str | None:
         """The shards' name without numbers and codec, or None if they have no usual names."""
         first = self.names.name(0, 1)
-        return set_name(first) if storage.split(first)[0] == self.root else None
+        return (
+            set_name(first)
+            if self.names.are_usual and storage.split(first)[0] == self.root
+            else None
+        )
 
     @property
     def manifest_path(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -15,7 +16,7 @@ from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import escape_key, is_pair, values_of
 from beam_tfrecord._files.matching import Patterns, reach_of
-from beam_tfrecord._files.shard_names import set_name, shard_sets
+from beam_tfrecord._files.shard_names import MAX_SHARDS, set_name, shard_sets
 from beam_tfrecord._files.unfinished import MARKER_PREFIX, UnfinishedSet, read_marker
 from beam_tfrecord._tfrecord.index import index_names
 
@@ -66,9 +67,7 @@ class EarlierRuns:
         self.manifest = self._read_manifest() if self.has_manifest_file else None
         old_splits = (self.manifest.splits or [""]) if self.manifest else ()
         self._splits = {*destination.splits, *old_splits}
-        self._own_names = {
-            key: destination.names_of(key).any_shard() for key in destination.expected_keys
-        }
+        self._own_names = list(map(destination.names_of, destination.expected_keys))
         self.place = cache(self._place)
         self.sizes: dict[str, int] = {}
         self._list({*self._splits, ""} if destination.set_name else self._splits)
@@ -76,6 +75,11 @@ class EarlierRuns:
         self._marked = {own for marked in self.unfinished for own in marked.with_others()}
         self._listed = {self._root + file.path for file in (self.manifest or _NONE).files}
         self.shards = sorted(filter(self._is_replaceable, self.sizes))
+        if (names := destination.names).template and "N" not in names.template:
+            # Without a count in it, the template also fits `x-20260101`. So only numbers that
+            # have no gap before them are taken for shards.
+            numbered = (names.name(number, 0) for number in range(MAX_SHARDS))
+            self.shards = list(takewhile(self.sizes.__contains__, numbered))
 
     def _read_manifest(self) -> Manifest | None:
         try:
@@ -136,7 +140,7 @@ class EarlierRuns:
         return [
             own
             for own in found
-            if self.has_own_name(own.path("00000"))
+            if self.has_own_name(own.path(self._destination.names.first_number))
             or (covers_codecs and self._is_namesake(own.path("0")))
         ]
 
@@ -150,7 +154,7 @@ class EarlierRuns:
 
     def has_own_name(self, path: str) -> bool:
         """Returns whether a path has the run's own name, codec and folder, with any count."""
-        return any(names.fullmatch(path) for names in self._own_names.values())
+        return any(names.holds(path) for names in self._own_names)
 
     def _is_namesake(self, path: str) -> bool:
         """Returns whether a path is that of a shard of this name, with any codec and count."""
@@ -235,8 +239,9 @@ class EarlierRuns:
                 columns = [key for key, _ in partition] or "nothing"
                 cause = f"they are partitioned by {columns}"
                 raise misfit(path, cause, "partition_by, --partition-by")
-            if not split and not destination.owns_other_splits:
-                raise misfit(path, "they are in no split", "leave split out")
+            would_stay = path not in replaceable or not destination.owns_other_splits
+            if would_stay and not split and destination.has_manifest:
+                raise misfit(path, "they are in no split", "write no splits")
 
     def _warn_of_losses(self, forgotten: int, staying: set[str], manifest: Manifest) -> None:
         if forgotten:
@@ -246,9 +251,9 @@ class EarlierRuns:
             )
         if unlisted := sorted(staying - self._listed):
             _LOG.warning(
-                "%s and %d more are of no finished run, so %s does not list them, and is stale. "
+                "%s is stale: it lacks %d of the shards, such as %s, which are of no finished run. "
                 "Delete them, or write their partitions again.",
-                *(unlisted[0], len(unlisted) - 1, manifest.path),
+                *(manifest.path, len(unlisted), unlisted[0]),
             )
 
     def refuse_replacing(self, paths: Iterable[str]) -> None:
@@ -271,11 +276,15 @@ class EarlierRuns:
         """
         own = self.among(files, rerun.replaced)
         if files and len(own) == len(files):
-            return
-        if path := next(iter(own), None) or self._matched_by(patterns, files):
+            if unread := sorted({*rerun.replaced} - {*self.among(rerun.replaced, files)}):
+                raise OptionError(
+                    f"{unread[0]} would be deleted unread, as the output replaces the set that the "
+                    "input is a part of.\nRead the whole set, or write under another name."
+                )
+        elif path := next(iter(own), None) or self._matched_by(patterns, files):
             raise OptionError(
-                f"{path} is an output of this job, and its input takes that in too, so records "
-                "would come twice.\nWrite to a folder outside the input."
+                f"{path} is an output of this job, and its input takes that in too, so a rerun "
+                "would read it.\nWrite to a folder outside the input."
             )
 
     def _matched_by(self, patterns: Patterns, files: Sequence[str]) -> str | None:
@@ -290,12 +299,15 @@ class EarlierRuns:
         reaches = reach_of(patterns, resolve=_real)
         count = destination.names.count or 1
         paths = (destination.names_of(key).name(0, count) for key in sorted(keys))
-        return next((path for path in paths if reaches(_real(path))), None)
+        matched = next((path for path in paths if reaches(_real(path))), None)
+        return destination.names.unsharded if matched and folders else matched
 
     def warn_of_namesakes(self) -> None:
         """Warns of shards that have the run's name but another codec or split, and so stay."""
         destination, paths = self._destination, set(self.sizes)
-        if any(destination.splits) and not storage.is_remote(self._root):
+        if (any(destination.splits) or destination.has_manifest) and not storage.is_remote(
+            self._root
+        ):
             name = storage.split(destination.names.prefix)[1]
             paths.update(glob.glob(f"{glob.escape(self._root)}*/{glob.escape(name)}-*"))
         staying = filter(self._is_namesake, paths.difference(self.shards))

@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from itertools import takewhile
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
@@ -26,7 +25,6 @@ from beam_tfrecord._errors import DataError, FileError, advising
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.listing import folders_up_to
 from beam_tfrecord._files.locks import locked
-from beam_tfrecord._files.shard_names import MAX_SHARDS
 from beam_tfrecord._files.staging import check_replaceable, write_whole
 from beam_tfrecord._files.stores import Move
 from beam_tfrecord._files.unfinished import UnfinishedSet
@@ -121,7 +119,9 @@ class _Publication:
         folders = [staging.folder for staging in destination.stagings]
         staged = dict(file for folder in folders for file in storage.list_files(folder))
         self._moves = self._moves_left(staged, sets)
-        self._stale = self._stale_shards(paths)
+        # The last goes first, so that a kill leaves no gap in the numbers.
+        written = set(paths)
+        self._stale = [path for path in reversed(self._rerun.replaced) if path not in written]
         self._has_begun = self._staging.folder + RENAMING in staged
         if not self._has_begun:
             overwritten = (move.target for move in self._moves if move.target in earlier.sizes)
@@ -153,16 +153,6 @@ class _Publication:
             return move
 
         return list(filter(None, storage.map_files(move_for, self._files, self._destination.root)))
-
-    def _stale_shards(self, paths: list[str]) -> list[str]:
-        """Returns an earlier run's shards whose names none of the new ones takes."""
-        names = self._destination.names
-        if names.template and "N" not in names.template:
-            # Without a count in it, the template also fits `x-20260101`. So only numbers that
-            # follow ours without a gap are taken for shards.
-            following = (names.name(number, 0) for number in range(len(paths), MAX_SHARDS))
-            return list(takewhile(self._earlier.sizes.__contains__, following))
-        return sorted(set(self._rerun.replaced).difference(paths))
 
     def _outdated_manifests(self) -> list[str]:
         """Returns the manifests of other jobs that list shards which this one replaces."""
@@ -233,7 +223,10 @@ class _Publication:
 
     def _rename(self) -> None:
         # Indexes go first, so that one is never seen with another shard's bytes.
-        names = (name for path in self._rerun.replaced for name in index_names(path))
+        changing = {*self._rerun.replaced, *(move.target for move in self._moves)}
+        names = (
+            name for path in changing & self._earlier.sizes.keys() for name in index_names(path)
+        )
         delete_indexes([name for name in names if name in self._earlier.sizes])
         if self._moves and storage.is_remote(self._staging.folder):
             storage.rename_remote(self._moves, self._log_moves)
@@ -252,6 +245,10 @@ class _Publication:
 
     def _finish_manifest(self) -> None:
         destination, manifest = self._destination, self._rerun.manifest
+        # Once the manifest has forgotten a folder, no rerun would look for a marker there.
+        kept = {destination.root, *(storage.split(file.path)[0] for file in self._files)}
+        sets = [*self.markers, *self._rerun.mended]
+        storage.delete(sorted({own.marker for own in sets if own.folder not in kept}))
         if manifest is None:
             _remove_manifests([destination.manifest_path] * self._earlier.has_manifest_file)
             return

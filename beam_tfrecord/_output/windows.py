@@ -11,6 +11,7 @@ from itertools import count
 import numpy as np
 
 from beam_tfrecord._arrow.arrays import Indices, allocate, byte_strings
+from beam_tfrecord._codecs.choice import split_codec_suffix
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.locks import locked
@@ -35,8 +36,9 @@ def publish_window(destination: Destination, shards: Iterable[Shard]) -> list[st
     reader = Reader(destination.compression.codec)
     with locked(destination.lock_path):
         for collisions in count():
-            names = _with_suffix(destination.names, collisions)
+            names = _with_suffix(destination.names, collisions) if collisions else destination.names
             existing = _existing(names)
+            paths = [names.name(number, len(staged)) for number in range(len(staged))]
             if not existing:
                 break
             try:
@@ -45,10 +47,9 @@ def publish_window(destination: Destination, shards: Iterable[Shard]) -> list[st
                 continue
             if np.array_equal(theirs, ours):
                 return existing
-            if len(existing) < len(staged) and np.isin(theirs, ours).all():
-                storage.delete(existing)  # An earlier try died while it renamed.
+            # Only a set that lacks some shards can be that of a try which died while it renamed.
+            if "N" in names.template and {*existing} < {*paths} and np.isin(theirs, ours).all():
                 break
-        paths = [names.name(number, len(staged)) for number in range(len(staged))]
         for folder in {storage.split(path)[0] for path in paths}:
             with storage.reporting(folder, "write it"):
                 storage.make_folder(folder)
@@ -57,7 +58,11 @@ def publish_window(destination: Destination, shards: Iterable[Shard]) -> list[st
 
 
 def _with_suffix(names: ShardNames, number: int) -> ShardNames:
-    return replace(names, suffix=f"-{number}{names.suffix}") if number else names
+    if names.suffix:
+        return replace(names, suffix=f"-{number}{names.suffix}")
+    start, codec = split_codec_suffix(names.template or names.prefix)
+    shorter = replace(names, template=start) if names.template else replace(names, prefix=start)
+    return replace(shorter, suffix=f"-{number}{codec}")
 
 
 def _existing(names: ShardNames) -> list[str]:
@@ -65,7 +70,7 @@ def _existing(names: ShardNames) -> list[str]:
         return [names.unsharded] if storage.find_file(names.unsharded) else []
     start = names.common_start
     files = storage.list_files(start, recursive="/" in names.name(0, 0)[len(start) :])
-    return sorted(filter(names.any_shard().fullmatch, (file.path for file in files)))
+    return sorted(filter(names.holds, (file.path for file in files)))
 
 
 def _hashes(paths: Sequence[str], reader: Reader) -> Indices:

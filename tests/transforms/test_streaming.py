@@ -168,3 +168,9 @@ def test_a_retry_finishes_a_window_whose_renaming_was_cut_short():
     whole = one_job(range(6), max_records_per_shard=2)
     os.remove(f"o/{max(whole)}")
     assert one_job(range(6), max_records_per_shard=2) == whole
+
+
+def test_a_restart_that_repeats_some_records_keeps_the_first_ones_file():
+    one_job([1, 2], max_records_per_shard=2)
+    files = one_job([1, 3, 2], max_records_per_shard=2)
+    assert sorted(number for own in files.values() for number in own) == [1, 1, 2, 2, 3]

@@ -164,7 +164,7 @@ def test_an_earlier_output_among_other_inputs_is_refused(pattern, is_refused):
     os.symlink("d", "link")
     records = pipeline() | bt.ReadFromTFRecord(pattern) | beam.Map(bytes)
     with (
-        pytest.raises(bt.OptionError, match=r"link/all-00000.* twice")
+        pytest.raises(bt.OptionError, match=r"link/all-00000.* would read it")
         if is_refused
         else nullcontext()
     ):

@@ -387,7 +387,7 @@ def test_a_reader_does_not_ignore_a_collection(reader):
 def test_an_output_inside_the_input_is_refused_while_the_graph_is_built():
     parquet("in/a.parquet", {"id": [1]})
     frames = pipeline() | bt.ReadTableBatches("in") | beam.Map(lambda batch: batch.to_pandas())
-    with pytest.raises(bt.OptionError, match="records would come twice"):
+    with pytest.raises(bt.OptionError, match="a rerun would read it"):
         frames | bt.WriteDataset("in/out/x.gz")
     frames | "Hidden" >> bt.WriteDataset("in/_out/x.gz")
 
@@ -407,3 +407,48 @@ def test_an_output_inside_the_input_is_refused_while_the_graph_is_built():
 def test_wrong_options(options, message):
     with pytest.raises(bt.OptionError, match=message):
         create(pipeline(), [{"id": 1}]) | bt.WriteDataset("o/x", **options)
+
+
+def test_empty_lists_of_no_type_do_not_pass_for_nulls():
+    frames = [pd.DataFrame({"tags": [[]]}), pd.DataFrame({"tags": [[1]]})]
+    with pytest.raises(bt.DataError, match=r"only empty lists(?s:.*)pa.list_\(pa.int64"):
+        write(frames)
+    write(frames, "o/x", {"tags": pa.list_(pa.int64())})
+    assert stored_rows() == [{"tags": []}, {"tags": [1]}]
+
+
+def stored_rows():
+    data = bt.describe("o")
+    return bt.decode_examples(list(bt.read_records(data.files)), data.schema).to_pylist()
+
+
+@pytest.mark.parametrize("as_element", [dict, lambda row: pd.DataFrame([row])])
+@pytest.mark.parametrize("schema", [None, {"id": "int64"}])
+@pytest.mark.parametrize("options", [{"exclude": ["thing"]}, {"columns": ["id"]}])
+def test_a_column_that_is_left_out_may_hold_anything(as_element, schema, options):
+    elements = [as_element({"id": number, "thing": object()}) for number in (1, 2)]
+    write(elements, "o/x", schema, filters="id > 1", **options)
+    assert stored_rows() == [{"id": 2}]
+
+
+def test_a_frames_mixed_column_is_parsed_or_set_aside_value_by_value():
+    frame = pd.DataFrame({"id": [1, "2", "x", None], "fare": [0.5, np.nan, 1.0, 2.0]})
+    sink = bt.WriteDataset("o/x", {"id": "int64", "fare": "float32"}).with_exception_handling()
+    (_, bad), _ = run(lambda root: create(root, [0]) | beam.Map(lambda _: frame) | sink)
+    assert [row for row, _ in bad] == [{"id": "x", "fare": 1.0}]
+    assert [tuple(row.values()) for row in stored_rows()] == [(1, 0.5), (2, None), (None, 2.0)]
+
+
+def test_a_row_outside_replace_where_is_never_set_aside():
+    write([{"id": 1, "day": "a"}], partition_by="day")
+    sink = bt.WriteDataset("o/x.gz", partition_by="day", replace_where="day == 'a'")
+    with pytest.raises(bt.DataError, match="day = b lies outside replace_where"):
+        run(lambda root: create(root, [{"id": 2, "day": "b"}]) | sink.with_exception_handling())
+    assert ids("o") == [1]
+
+
+@pytest.mark.parametrize("rows", [[b"record"], [{"a": object()}], [{"a": [1]}, {"a": [[1]]}]])
+def test_no_schema_is_suggested_where_none_would_help(rows):
+    with pytest.raises(bt.DataError) as caught:
+        write(rows)
+    assert "schema=" not in str(caught.value)

@@ -52,5 +52,5 @@ def _shortened(paths: Sequence[str], destination: Destination) -> Iterable[str]:
     if destination.partition_by:
         yield f"{destination.root}*"
     for names in map(destination.names_of, destination.expected_keys):
-        own = list(filter(names.any_shard().fullmatch, paths))
+        own = list(filter(names.holds, paths))
         yield from own if len(own) <= _MOST_NAMED_FILES else [names.glob(len(own))]

@@ -157,6 +157,7 @@ def test_a_rerun_leaves_no_old_shard_and_one_without_a_manifest_removes_it(caplo
     assert os.path.exists(MANIFEST)
     collect(lambda root: create(root, [b""]) | bt.WriteToTFRecord("o/x.tfrecord@1.zst"))
     assert not os.path.exists(MANIFEST) and f"{MANIFEST} is removed" in caplog.text
+    os.remove("o/x.tfrecord-00000-of-00001.zst")
     write(splits={"a": 1})
     on_threads("in.parquet", "o/a/x.tfrecord@2.gz")
     assert not os.path.exists(MANIFEST)

@@ -27,6 +27,7 @@ RERUNS = {
     "new splits": ({"num_shards": 2, "manifest": True}, {"splits": AB, "manifest": True}, []),
     "no more manifest": ({"splits": AB, "manifest": True}, {"num_shards": 2}, []),
     "partitions": (DAYS, {**DAYS, "num_shards": 2, "splits": AB}, [0, 1]),
+    "partitions in no split": ({**DAYS, "splits": AB, "filters": "day > 1"}, DAYS, []),
     "an emptied day": (DAYS, {**DAYS, "replace_where": "day > 0"}, [0]),
 }
 
@@ -88,7 +89,7 @@ def test_after_a_kill_at_any_step_the_output_is_whole_or_fails_verify(first, sec
     for step in itertools.count():
         shutil.rmtree("o", ignore_errors=True)
         on_threads("old.parquet", "o/x", **first)
-        attempt = staged("new.parquet", **second)
+        before, attempt = whole_rows(), staged("new.parquet", **second)
         if not killed_at(step, lambda attempt=attempt: publish_job(*attempt)):
             break
         outcomes.add(str(whole_rows()))
@@ -98,7 +99,7 @@ def test_after_a_kill_at_any_step_the_output_is_whole_or_fails_verify(first, sec
             on_threads("new.parquet", "o/x", **second)
         assert whole_rows() == kept + NEW, step
         assert_tidy()
-    assert outcomes == set(map(str, [OLD, None, kept + NEW]))
+    assert outcomes == set(map(str, [before, None, kept + NEW]))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -10,7 +10,7 @@ import pytest
 import beam_tfrecord as bt
 from beam_tfrecord.pipelines._cli import main
 from conversions import ids, on_threads
-from helpers import examples, parquet, tree
+from helpers import examples, parquet, pipeline, tree
 
 SPLITS = {"a": "id < 2", "b": "True"}
 
@@ -97,7 +97,7 @@ def test_an_output_that_its_input_would_match_is_refused_on_the_first_run(
 ):
     parquet("d/day=1/a.parquet", {"id": [1]})
     if is_refused:
-        with pytest.raises(bt.OptionError, match="records would come twice"):
+        with pytest.raises(bt.OptionError, match="a rerun would read it"):
             on_threads(pattern, output, **options)
         assert tree() == ["d/day=1/a.parquet"]
     else:
@@ -131,7 +131,7 @@ def test_replace_where_replaces_partitions_that_get_no_rows(days, condition):
     write([4], days=days[1:2], replace_where=condition, if_exists="error", **options)
     assert_whole([1, 4])
     assert len(os.listdir("o/b")) == 1 and bt.describe("o").num_records == 2
-    with pytest.raises(bt.DataError, match=r"in\.parquet: row 1: it lies outside replace_where"):
+    with pytest.raises(bt.DataError, match=r"in\.parquet: A row with day = .* lies outside"):
         write([5, 6], days=days[1::-1], replace_where=condition, **options)
     write([5], days=days[:1], replace_where=condition, filters="id < 0", **options)
     assert_whole([1])
@@ -162,3 +162,40 @@ def test_new_shards_reach_the_disk_before_old_ones_go(output, monkeypatch):
         assert ("fsync", path.stat().st_ino) in events[:first_rename]
     folder_synced = events.index(("fsync", os.stat("o").st_ino), first_rename)
     assert not old & {inode for name, inode in events[:folder_synced] if name == "remove"}
+
+
+def test_the_count_may_move_within_the_name():
+    write([1, 2], "o/x.tfrecord.gz"), write([3], "o/x@2.tfrecord.gz")
+    assert_whole([3])
+
+
+def test_splits_with_a_manifest_never_lie_beside_shards_in_no_split():
+    write([1])
+    with pytest.raises(bt.DataError, match="they are in no split"):
+        write([2], splits=SPLITS, manifest=True)
+    assert_whole([1])
+
+
+def test_a_set_is_not_replaced_by_a_part_of_itself():
+    write([1, 2], "o/x@2.gz")
+    with pytest.raises(bt.OptionError, match=r"x-00001-of-00002\.gz would be deleted unread"):
+        bt.convert("o/x-00000-of-00002.gz", "o/x.gz", if_exists="replace")
+    assert_whole([1, 2])
+
+
+@pytest.mark.parametrize(
+    ("template", "prefix", "other"),
+    [
+        ("SSSSS-of-NNNNN", "day1", "day1000000-of-00001"),
+        ("SSSSS-of-NNNNN", "day1", "day1100000-of-00001"),
+        ("SSSSS-of-NNNNN", "day-1", "day-200000-of-00001"),
+        ("-SSSSS", "x", "x-20260101"),
+    ],
+)
+def test_a_name_that_only_runs_into_the_numbers_is_another_name(template, prefix, other):
+    examples(f"o/{other}", id=[1])
+    assert main(["index", f"o/{other}"]) == 0
+    with pipeline() as root:
+        records = root | bt.ReadFromTFRecord(f"o/{other}")
+        records | bt.WriteToTFRecord(f"o/{prefix}", shard_name_template=template)
+    assert {other, f"{other}.idx"} < set(tree("o")) and ids("o") == [1, 1]

@@ -220,9 +220,9 @@ def test_shards_that_another_run_left_get_a_warning(cli, first, second, warning)
 
 def test_a_rerun_does_not_read_its_own_output_but_may_reshard_in_place(cli):
     examples("d/a", x=[1, 2])
-    assert "records would come twice" in cli("convert d d/all.gz")[2] and tree("d") == ["a"]
+    assert "a rerun would read it" in cli("convert d d/all.gz")[2] and tree("d") == ["a"]
     assert cli("convert --job_name d -- d/a d/all.gz")[0] == 0
-    assert "records would come twice" in cli("convert d d/all.gz --overwrite")[2]
+    assert "a rerun would read it" in cli("convert d d/all.gz --overwrite")[2]
     assert cli("convert d/all-* d/all@2.gz --overwrite")[1].startswith("Wrote 2 rows to 2 files")
 
 
@@ -242,7 +242,7 @@ def test_an_output_among_the_inputs_is_refused_under_any_spelling(cli, paths):
     os.symlink("d/all-00000-of-00001.gz", "last")
     assert cli(f"convert d/a {paths.split(maxsplit=1)[1]}")[0] == 0
     code, _, errors = cli(f"convert {paths} --overwrite")
-    assert (code, cli("count d")[1]) == (2, "4\n") and "records would come twice" in errors
+    assert (code, cli("count d")[1]) == (2, "4\n") and "a rerun would read it" in errors
 
 
 def test_a_copy_of_the_output_may_be_among_the_inputs(cli):
