@@ -17,7 +17,7 @@ from beam_tfrecord.pipelines._cli import main
 from conversions import on_threads
 from helpers import LOCAL_RUNNER, ROOT, parquet
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
