@@ -130,7 +130,7 @@ class RunWriter:
         # Holding more makes the runs longer, which only many keys or buckets need.
         few = PIECE_BYTES * len(destination.splits)
         self._limit = sizes.bucket if scatter else min(few, sizes.largest_bucket)
-        if destination.partition_by:
+        if destination.partition_by and not (scatter and scatter.buckets > 1):
             self._limit = sizes.largest_bucket
         self._threads = destination.compression.threads_here
         self._pool = ThreadPoolExecutor(self._threads, "compress")
