@@ -33,23 +33,7 @@ from ._tfrecord.reader import read_record_batches, read_records
 from ._tfrecord.writer import TFRecordWriter
 
 if TYPE_CHECKING:
-    from .transforms import (
-        ExamplesToRecordBatches,
-        ExamplesToRows,
-        GoodAndBad,
-        ParquetToTFRecord,
-        ReadAllFromTFRecord,
-        ReadFromTFRecord,
-        ReadParquetBatches,
-        ReadTableBatches,
-        RecordBatchToExamples,
-        RowsToRecordBatches,
-        ShuffleRecords,
-        SplitExamples,
-        TableToTFRecord,
-        WriteDataset,
-        WriteToTFRecord,
-    )
+    from .transforms import *
 
 __version__ = "0.3.0"
 

@@ -11,12 +11,12 @@ from typing_extensions import Unpack
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._conversion.spans import spans_by_size
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
+from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._read_ahead import read_ahead
-from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES, Finder, TableFinder, table_in
-from beam_tfrecord._sources.options import FolderOptions, FormatOptions
+from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES, TableFinder
+from beam_tfrecord._sources.options import FormatOptions
 from beam_tfrecord._sources.row_filter import Filters, as_filter
 from beam_tfrecord._sources.schemas import check_alike
 from beam_tfrecord._sources.table import TableSource
@@ -33,27 +33,47 @@ _TASK_BYTES = 64 << 20
 _TASKS_FOR_SMALL_INPUTS = 32
 
 
-class _ReadBatches(FileReader):
+class ReadTableBatches(FileReader):
+    """Does as `ReadParquetBatches`, for Parquet, Arrow IPC, Delta Lake, CSV, TSV and JSON Lines.
+
+    Example:
+      ```python
+      batches = pipeline | ReadTableBatches("rides/*.csv", filters="fare > 0", delimiter=";")
+      ```
+
+    Args:
+      pattern: A file, glob or folder, or a list of them; or a Delta table's folder.
+      columns: The columns to read. By default all are read.
+      filters: Which rows to keep, as for `ReadParquetBatches`.
+      exclude: The columns to leave out.
+      partitions: Whether `key=value` folder names become columns.
+      partition_types: The type of each such column that should not be inferred.
+      validate: Whether to check that files match while the pipeline is built.
+      **options: Which format the table has, and how to read one that is text.
+    """
+
+    @lists_options(defaults_of(FormatOptions))
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
-        find: Finder,
-        choice: MappingOptions,
-        filters: Filters,
-        folders: FolderOptions,
-        validate: bool,
+        columns: Sequence[str] | None = None,
+        filters: Filters = None,
+        *,
+        exclude: Sequence[str] | None = None,
+        partitions: bool = True,
+        partition_types: Mapping[str, Any] | None = None,
+        validate: bool = True,
+        **options: Unpack[FormatOptions],
     ) -> None:
         super().__init__(pattern)
-        self._find, self._mapping = find, ColumnMapping.of(choice)
+        self._find = TableFinder(with_defaults(FormatOptions, options), PARQUET_WITH_DICTIONARIES)
+        self._mapping = mapping = ColumnMapping.of({"columns": columns, "exclude": exclude})
+        types = given_types({"partitions": partitions, "partition_types": partition_types})
         self._reader = TableReader(
-            self._mapping.columns,
-            as_filter(filters),
-            folders["partitions"],
-            given_types(folders),
-            self._mapping.exclude,
+            mapping.columns, as_filter(filters), partitions, types, mapping.exclude
         )
         if validate and self._pattern.is_known:
-            table = find(self._pattern.get())
+            table = self._find(self._pattern.get())
             self.matched = [file.path for file in table.files]
             self.reads_by_a_log = table.schema is not None
 
@@ -72,7 +92,7 @@ class _ReadBatches(FileReader):
         return with_workarounds(self, drop_origins(batches))
 
 
-class ReadParquetBatches(_ReadBatches):
+class ReadParquetBatches(ReadTableBatches):
     """Reads Parquet files as RecordBatches of bounded size, with row groups in parallel.
 
     A column that only some files have is null in the others, and one whose type differs gets
@@ -107,59 +127,23 @@ class ReadParquetBatches(_ReadBatches):
     ) -> None:
         super().__init__(
             pattern,
-            partial(table_in, PARQUET_WITH_DICTIONARIES),
-            {"columns": columns, "exclude": exclude},
+            columns,
             filters,
-            {"partitions": partitions, "partition_types": partition_types},
-            validate,
-        )
-
-
-class ReadTableBatches(_ReadBatches):
-    """Does as `ReadParquetBatches`, for Parquet, Arrow IPC, Delta Lake, CSV, TSV and JSON Lines.
-
-    Example:
-      ```python
-      batches = pipeline | ReadTableBatches("rides/*.csv", filters="fare > 0", delimiter=";")
-      ```
-
-    Args:
-      pattern: A file, glob or folder, or a list of them; or a Delta table's folder.
-      columns: The columns to read. By default all are read.
-      filters: Which rows to keep, as for `ReadParquetBatches`.
-      exclude: The columns to leave out.
-      partitions: Whether `key=value` folder names become columns.
-      partition_types: The type of each such column that should not be inferred.
-      validate: Whether to check that files match while the pipeline is built.
-      **options: Which format the table has, and how to read one that is text.
-    """
-
-    @lists_options(defaults_of(FormatOptions))
-    def __init__(
-        self,
-        pattern: PathOrProvider | Sequence[PathOrProvider],
-        columns: Sequence[str] | None = None,
-        filters: Filters = None,
-        *,
-        exclude: Sequence[str] | None = None,
-        partitions: bool = True,
-        partition_types: Mapping[str, Any] | None = None,
-        validate: bool = True,
-        **options: Unpack[FormatOptions],
-    ) -> None:
-        super().__init__(
-            pattern,
-            TableFinder(with_defaults(FormatOptions, options), PARQUET_WITH_DICTIONARIES),
-            {"columns": columns, "exclude": exclude},
-            filters,
-            {"partitions": partitions, "partition_types": partition_types},
-            validate,
+            exclude=exclude,
+            partitions=partitions,
+            partition_types=partition_types,
+            validate=validate,
+            format="parquet",
         )
 
 
 @no_annotations
 def _plan(
-    _: bytes, pattern: Deferred[Patterns], find: Finder, reader: TableReader, mapping: ColumnMapping
+    _: bytes,
+    pattern: Deferred[Patterns],
+    find: TableFinder,
+    reader: TableReader,
+    mapping: ColumnMapping,
 ) -> Iterator[TableSource]:
     source = reader.open(find(pattern.get()), partial(check_alike, mapping=mapping))
     for name in set(mapping.exclude).difference(source.schema.names):
@@ -169,7 +153,7 @@ def _plan(
     report_read(pattern.get())
     size = min(_TASK_BYTES, sum(part.size for part in source.parts) // _TASKS_FOR_SMALL_INPUTS)
     for span in spans_by_size(source.parts, size):
-        yield source.select(span.start, span.end)
+        yield source.with_parts(source.parts[span.start : span.end])
 
 
 @no_annotations

@@ -43,10 +43,8 @@ class SplitExamples(beam.PTransform):
         names = self._splitter.names
         # The tags are numbers, because a split's name could be one that Beam keeps for itself.
         tags = {f"split{index}": Block for index in range(len(names))}
-        blocks, assigning = (
-            to_blocks(records, EXACT_TIMES),
-            beam.FlatMap(_split, self._splitter),
-        )
+        blocks = to_blocks(records, EXACT_TIMES)
+        assigning = beam.FlatMap(_split, self._splitter)
         _, *splits = apply_tagged(blocks, "Assign", assigning, unused=Any, **tags)
         return {
             name: with_workarounds(self, from_blocks(blocks, f"Emit[{name}]"))

@@ -12,7 +12,7 @@ from beam_tfrecord._conversion.options import ConversionOptions, JobOptions, Tab
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, part_of, with_defaults
 from beam_tfrecord._output.destination import data_set_names
-from beam_tfrecord._sources.formats import PARQUET, Finder, TableFinder, table_in
+from beam_tfrecord._sources.formats import TableFinder
 from beam_tfrecord._sources.options import FolderOptions, FormatOptions
 
 from ._beam.convert import Convert
@@ -24,19 +24,36 @@ from ._beam.rounds import GraphJob
 _DEFAULTS = defaults_of(JobOptions) | defaults_of(FolderOptions)
 
 
-class _ToTFRecord(FileReader):
+class TableToTFRecord(FileReader):
+    """Does as `ParquetToTFRecord`, for Parquet, Arrow IPC, Delta Lake, CSV, TSV and JSON Lines.
+
+    Example:
+      ```python
+      paths = pipeline | TableToTFRecord("rides/*.csv.gz", "out/rides.tfrecord.gz", manifest=True)
+      ```
+
+    Args:
+      pattern: A file, glob or folder, or a list of them; or a Delta table's folder.
+      output: As for `ParquetToTFRecord`.
+      validate: Whether to check that files match while the pipeline is built.
+      **options: Those of `ParquetToTFRecord`, and those that say how to read the format.
+    """
+
+    @lists_options(_DEFAULTS | defaults_of(FormatOptions), takes_mapping=True)
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
         output: PathOrProvider,
-        validate: bool,
-        find: Finder,
-        options: ConversionOptions,
+        *,
+        validate: bool = True,
+        **options: Unpack[TableOptions],
     ) -> None:
+        checked = with_defaults(TableOptions, options)
+        find = TableFinder(part_of(FormatOptions, checked))
         super().__init__(pattern)
-        self._open_inputs = partial(_open, TableInput(options), find, self._pattern)
-        self._job = GraphJob.of(data_set_names, [output], options, new_job)
-        self._has_filters = options["filters"] is not None
+        self._open_inputs = partial(_open, TableInput(checked), find, self._pattern)
+        self._job = GraphJob.of(data_set_names, [output], checked, new_job)
+        self._has_filters = checked["filters"] is not None
         if validate and self._pattern.is_known:
             find(self._pattern.get())
 
@@ -56,7 +73,7 @@ class _ToTFRecord(FileReader):
         return with_workarounds(self, paths)
 
 
-class ParquetToTFRecord(_ToTFRecord):
+class ParquetToTFRecord(TableToTFRecord):
     """Converts Parquet files to TFRecord files of tf.Examples, and returns their paths.
 
     Example:
@@ -84,37 +101,8 @@ class ParquetToTFRecord(_ToTFRecord):
         **options: Unpack[ConversionOptions],
     ) -> None:
         checked = with_defaults(ConversionOptions, options)
-        super().__init__(pattern, output, validate, partial(table_in, PARQUET), checked)
+        super().__init__(pattern, output, validate=validate, format="parquet", **checked)
 
 
-class TableToTFRecord(_ToTFRecord):
-    """Does as `ParquetToTFRecord`, for Parquet, Arrow IPC, Delta Lake, CSV, TSV and JSON Lines.
-
-    Example:
-      ```python
-      paths = pipeline | TableToTFRecord("rides/*.csv.gz", "out/rides.tfrecord.gz", manifest=True)
-      ```
-
-    Args:
-      pattern: A file, glob or folder, or a list of them; or a Delta table's folder.
-      output: As for `ParquetToTFRecord`.
-      validate: Whether to check that files match while the pipeline is built.
-      **options: Those of `ParquetToTFRecord`, and those that say how to read the format.
-    """
-
-    @lists_options(_DEFAULTS | defaults_of(FormatOptions), takes_mapping=True)
-    def __init__(
-        self,
-        pattern: PathOrProvider | Sequence[PathOrProvider],
-        output: PathOrProvider,
-        *,
-        validate: bool = True,
-        **options: Unpack[TableOptions],
-    ) -> None:
-        checked = with_defaults(TableOptions, options)
-        find = TableFinder(part_of(FormatOptions, checked))
-        super().__init__(pattern, output, validate, find, checked)
-
-
-def _open(table: TableInput, find: Finder, pattern: Deferred[Patterns]) -> list[Input]:
+def _open(table: TableInput, find: TableFinder, pattern: Deferred[Patterns]) -> list[Input]:
     return [table.open(find(pattern.get()), pattern.get())]

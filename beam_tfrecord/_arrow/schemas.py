@@ -1,7 +1,7 @@
 """Converts a schema, in any of the ways that users spell one, to an Arrow schema."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -52,7 +52,7 @@ def as_arrow_schema(schema: Any) -> pa.Schema:
             "schema must be a pyarrow.Schema or a BigQuery schema, such as "
             '"id:INTEGER,name:STRING".'
         )
-    return pa.schema(_fields(fields))
+    return pa.schema(map(_field, fields))
 
 
 def schema_to_try(first: pa.Schema, second: pa.Schema, real_floats: Collection[str]) -> str:
@@ -148,10 +148,6 @@ def _get(item: Any, key: str) -> Any:
     return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
 
 
-def _fields(items: Iterable[Any]) -> list[pa.Field]:
-    return [_field(item) for item in items]
-
-
 def _field(item: Any) -> pa.Field:
     name = _get(item, "name")
     type_name = str(_get(item, "type") or _get(item, "field_type")).strip().upper()
@@ -161,7 +157,7 @@ def _field(item: Any) -> pa.Field:
     if mode not in _MODES:
         raise OptionError(f'The field "{name}" cannot be {mode}. {suggest(mode, _MODES)}')
     data_type = (
-        pa.struct(_fields(_get(item, "fields") or ()))
+        pa.struct(map(_field, _get(item, "fields") or ()))
         if type_name in _RECORDS
         else as_type(name, type_name)
     )

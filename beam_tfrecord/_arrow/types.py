@@ -41,3 +41,16 @@ def wrapped_type(data_type: pa.DataType) -> pa.DataType | None:
     if pa.types.is_dictionary(data_type) or compat.is_run_end_encoded(data_type):
         return data_type.value_type
     return None
+
+
+def cells_of_null(data_type: pa.DataType) -> int:
+    """Returns the cells that a null takes. Arrow keeps room for all of a fixed size under it."""
+    if (inner := wrapped_type(data_type)) is not None:
+        return cells_of_null(inner)
+    if pa.types.is_struct(data_type):
+        return sum(cells_of_null(child.type) for child in data_type)
+    if pa.types.is_fixed_size_list(data_type):
+        return int(data_type.list_size) * cells_of_null(data_type.value_type)
+    if pa.types.is_fixed_size_binary(data_type):
+        return max(1, int(data_type.byte_width) // 8)
+    return 1

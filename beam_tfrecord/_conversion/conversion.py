@@ -111,10 +111,8 @@ class Conversion:
         given: ConvertOptions,
         describes: bool = False,
     ) -> "Conversion":
-        options, path = (
-            with_defaults(ConvertOptions, {**_DEFAULTS, **given}),
-            storage.as_path(output),
-        )
+        options = with_defaults(ConvertOptions, {**_DEFAULTS, **given})
+        path = storage.as_path(output)
         if is_to_parquet := path.lower().endswith(PARQUET.suffixes):
             job = _parquet_job(path, options)
         else:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import islice, zip_longest
+from typing import ClassVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -53,10 +54,7 @@ class ParquetRoute:
     """The base of the `Route`s whose batches of records become rows of this schema."""
 
     schema: pa.Schema
-
-    @property
-    def mapping(self) -> None:
-        return None
+    mapping: ClassVar[None] = None
 
     def __call__(self, batch: Batch) -> Routing:
         assert batch.origin is not None

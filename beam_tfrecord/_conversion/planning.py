@@ -75,9 +75,9 @@ def plan_surveyed(receipts: Iterable[Receipt], job: Job) -> list[Task]:
         shares = [receipt.surveyed for receipt in ordered if receipt.surveyed]
         inputs = []
         for _, of_one_input in groupby(shares, itemgetter(0)):
-            first, *others = (item for _, item in of_one_input)
-            source = first.source.followed_by([item.source for item in others])
-            inputs.append(replace(first, source=source))
+            items = [item for _, item in of_one_input]
+            parts = [part for item in items for part in item.source.parts]
+            inputs.append(replace(items[0], source=items[0].source.with_parts(parts)))
         return _numbered(conversions(inputs, job), ordered)
 
 
@@ -104,7 +104,7 @@ def _numbered(work: Sequence[Work], earlier: Sequence[Receipt], plan: int = 0) -
 
 
 def _only(item: Input, span: Span) -> Input:
-    return Input(item.source.select(span.start, span.end), item.route)
+    return Input(item.source.with_parts(item.source.parts[span.start : span.end]), item.route)
 
 
 def _surveys(inputs: Sequence[Input], job: Job) -> Iterator[Survey]:

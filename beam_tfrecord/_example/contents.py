@@ -17,12 +17,7 @@ from beam_tfrecord._errors import BadValue, DataError
 from .described import Encoding, common_lengths, schema_of_records
 from .features import Kind
 from .leaves import Leaf, leaves_of
-from .mapping import (
-    BY_COLUMN,
-    NULL_ITEM_POLICIES,
-    ColumnMapping,
-    MappingOptions,
-)
+from .mapping import BY_COLUMN, NULL_ITEM_POLICIES, ColumnMapping, MappingOptions
 from .values import from_values
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import record_batch
-from beam_tfrecord._arrow.types import wrapped_type
+from beam_tfrecord._arrow.types import cells_of_null
 from beam_tfrecord._errors import RowError
 
 from .assemble import assemble
@@ -56,7 +56,7 @@ class Layout:
             keys = {item[:2] for item in wanted}
             self._columns.append(_Column(field, parts, keys, str(field.type)))
             self.wanted += wanted
-            self.row_cells += max(len(parts), _cells_of_null(field.type))
+            self.row_cells += max(len(parts), cells_of_null(field.type))
         self._schema = pa.schema([column.field for column in self._columns], schema.metadata)
 
     def batch(self, found: dict[Key, Feature], rows: int) -> pa.RecordBatch:
@@ -92,16 +92,3 @@ class Layout:
 def _first_row(leaf: Leaf, found: dict[Key, Feature]) -> int | None:
     feature = found.get((leaf.features[0][0], leaf.is_sequence))
     return None if feature is None else feature.first_row()
-
-
-def _cells_of_null(data_type: pa.DataType) -> int:
-    """Returns the cells that a null takes. Arrow keeps room for all of a fixed size under it."""
-    if (inner := wrapped_type(data_type)) is not None:
-        return _cells_of_null(inner)
-    if pa.types.is_struct(data_type):
-        return sum(_cells_of_null(child.type) for child in data_type)
-    if pa.types.is_fixed_size_list(data_type):
-        return int(data_type.list_size) * _cells_of_null(data_type.value_type)
-    if pa.types.is_fixed_size_binary(data_type):
-        return max(1, int(data_type.byte_width) // 8)
-    return 1

@@ -15,15 +15,7 @@ from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._options import suggest
 
 from .features import Kind
-from .mapping import (
-    CASTS,
-    DENSE,
-    EVERY_OTHER_COLUMN,
-    NULL_ITEM_POLICIES,
-    RAW,
-    ColumnMapping,
-    Fill,
-)
+from .mapping import CASTS, DENSE, EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES, RAW, ColumnMapping, Fill
 from .raw import holds_raw_numbers
 from .vectors import is_vector
 
@@ -232,10 +224,8 @@ def _leaf(
     cast = _most_specific(mapping.cast, paths, "")
     if cast != RAW:
         kind = CASTS.get(cast, kind)
-    fill, null_fill = (
-        _most_specific(mapping.null_items, (EVERY_OTHER_COLUMN, *paths), "error"),
-        None,
-    )
+    fill = _most_specific(mapping.null_items, (EVERY_OTHER_COLUMN, *paths), "error")
+    null_fill = None
     if depth or tensor is not None:
         if fill not in NULL_ITEM_POLICIES:
             kind, fill = _fill_of_kind(fill, kind, path, "null_items")

@@ -73,7 +73,8 @@ def to_values(
     if pa.types.is_large_binary(array.type):
         array = _parse_numbers(array, valid, pa.int64() if kind is Kind.INT64 else pa.float64())
     elif is_time(array.type):
-        array = from_numbers(_to_ticks(array, valid, mapping.time_unit))
+        ticks = _tick_nanoseconds(array.type, mapping.time_unit)
+        array = from_numbers(_rescale(numbers(array), valid, *ticks))
     elif pa.types.is_boolean(array.type):
         array = array.cast(pa.int8())
     elif pa.types.is_float16(array.type):
@@ -163,10 +164,6 @@ def _tick_nanoseconds(data_type: pa.DataType, unit: str) -> tuple[int, int]:
     if pa.types.is_date(data_type):
         return (1, _MILLISECONDS_PER_DAY if pa.types.is_date64(data_type) else 1)
     return NANOSECONDS[compat.unit_of(data_type)], NANOSECONDS[unit]
-
-
-def _to_ticks(array: pa.Array, valid: Mask | None, unit: str) -> Indices:
-    return _rescale(numbers(array), valid, *_tick_nanoseconds(array.type, unit))
 
 
 def _rescale(ticks: NDArray[Any], valid: Mask | None, old: int, new: int) -> Indices:

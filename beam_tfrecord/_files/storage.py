@@ -261,22 +261,20 @@ def leads_back_up(path: str, walked: list[str]) -> bool:
     return is_above
 
 
-def rename(sources: list[str], targets: list[str]) -> None:
-    """Moves each source to its target, replacing any file that is there."""
-    if sources and is_remote(sources[0]):
-        rename_remote(list(map(Move, sources, targets)), lambda _: None)
-        return
-    for source, target in zip(sources, targets, strict=True):
-        with reporting(target, "move the finished file into place"):
-            os.replace(source, target)
+def rename(
+    sources: list[str], targets: list[str], log: Callable[[list[Move]], None] = lambda _: None
+) -> None:
+    """Moves each source to its target, replacing any file that is there.
 
-
-def rename_remote(moves: list[Move], log: Callable[[list[Move]], None]) -> None:
-    """Moves files on one store in parallel, and calls `log` with those that reached their targets.
-
-    It calls `log` even if some moves fail. Where a move is a copy, no source is deleted until
-    every copy has been made and logged, so that after a crash all can be made again.
+    Remote files move in parallel, and `log` gets those that arrived, even if some fail. Where a
+    move is a copy, no source is deleted until every copy is logged, so that all can be made again.
     """
+    moves = list(map(Move, sources, targets))
+    if not (moves and is_remote(sources[0])):
+        for source, target in moves:
+            with reporting(target, "move the finished file into place"):
+                os.replace(source, target)
+        return
     placed: list[Move] = []
 
     def place(group: Sequence[Move]) -> None:

@@ -152,19 +152,17 @@ def schema_of(manifest: Manifest) -> pa.Schema:
     return encoding.attached_to(manifest.schema)
 
 
-def surveyed_description(
-    files: Sequence[Match], reader: Reader, names: list[str] | None = None
-) -> Dataset:
-    """Reads every record, and describes all features or those of these `names`."""
-    survey = Survey(names)
+def surveyed_description(files: Sequence[Match], reader: Reader) -> Dataset:
+    """Reads every record, and describes all features."""
+    survey = Survey()
     described = [
         DescribedFile(file.path, records, file.size, None, folder_values(file))
-        for file, records, _ in surveyed_files(files, reader, survey, names)
+        for file, records, _ in surveyed_files(files, reader, survey, None)
     ]
     features, total = dict(sorted(survey.features.items())), sum(file.records for file in described)
     schema = pa.schema(inferred_fields(features))
     folders = {
-        name: own for name, own in folder_types(files, names).items() if name not in schema.names
+        name: own for name, own in folder_types(files, None).items() if name not in schema.names
     }
     complete = {
         name: facts.values.least if facts.values.least == facts.values.most else None

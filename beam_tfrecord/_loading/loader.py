@@ -21,7 +21,7 @@ from beam_tfrecord._files.folder_columns import folder_values
 from beam_tfrecord._files.matching import Match, Patterns, match_files
 from beam_tfrecord._options import check_choice, check_count, check_worker, name_list
 from beam_tfrecord._read_ahead import map_ahead, read_ahead
-from beam_tfrecord._tfrecord.ranges import compression_ratio, stated_table
+from beam_tfrecord._tfrecord.ranges import compression_ratio
 from beam_tfrecord._tfrecord.reader import READ_BATCH_BYTES, Reader
 
 from .batching import Arrays, batches_of
@@ -29,7 +29,7 @@ from .describing import listed_description, surveyed_description
 from .folder_rows import FolderColumns
 from .forms import chosen_leaves, forms_of
 from .ordering import Cursor, Order, RecordFile
-from .reading import read_all
+from .reading import counted_files
 
 _MOST_CHUNK_BATCHES = 64
 _SAMPLED_FILES = 4
@@ -215,12 +215,7 @@ def schema_and_counts(
         return known if schema is None else _encoded_as(schema, Encoding.of(known)), counts
     folders = sorted({key for file in files for key in folder_values(file)})
     schema = _encoded_as(schema, Encoding(folder_columns=folders))
-    tables = storage.map_files(
-        lambda file: stated_table(file.path, file.size), files, files[0].path
-    )
-    others = [file for file, table in zip(files, tables, strict=True) if table is None]
-    read = iter([found.facts.records for found in read_all(others, reader)])
-    return schema, [next(read) if table is None else int(table.records[-1]) for table in tables]
+    return schema, [facts.records for facts in counted_files(files, reader)]
 
 
 def _encoded_as(schema: pa.Schema, encoding: Encoding) -> pa.Schema:

@@ -8,16 +8,17 @@ from functools import partial
 from typing import Any
 
 from beam_tfrecord._arrow.records import Records, framed_bytes
-from beam_tfrecord._codecs import CODECS, GZIP, NONE, SNAPPY, ZLIB, snappy
+from beam_tfrecord._codecs import CODECS, GZIP, NONE, SNAPPY, ZLIB, ZSTD, snappy
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._codecs.codec import END_OF_MEMBER, Codec
 from beam_tfrecord._errors import Damage, RowError
 from beam_tfrecord._example.survey import Survey
+from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._supervisor import Launcher
-from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange
+from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange, stated_table
 from beam_tfrecord._tfrecord.reader import Reader, log_damage, without_damage
 from beam_tfrecord._tfrecord.unframe import Unframer
 
@@ -171,3 +172,18 @@ def surveyed_files(
 
 def _ranges(reader: Reader, splits: bool, file: Match) -> list[FileRange]:
     return reader.split(file.path, file.size, SPLIT_BYTES) if splits else [FileRange(file.path)]
+
+
+def counted_files(files: Sequence[Match], reader: Reader) -> list[FileFacts]:
+    """Returns each file's facts, and reads only the files that have no table to state them."""
+    stated = storage.map_files(_stated_facts, files, files[0].path) if files else []
+    others = [file for file, facts in zip(files, stated, strict=True) if facts is None]
+    read = iter(list(read_all(others, reader)))
+    return [facts or next(read).facts for facts in stated]
+
+
+def _stated_facts(file: Match) -> FileFacts | None:
+    if (table := stated_table(file.path, file.size)) is None:
+        return None
+    records, framed_bytes = int(table.records[-1]), int(table.offsets[-1])
+    return FileFacts(file.path, ZSTD, records=records, size=file.size, framed_bytes=framed_bytes)

@@ -228,10 +228,8 @@ class _Publication:
             name for path in changing & self._earlier.sizes.keys() for name in index_names(path)
         )
         delete_indexes([name for name in names if name in self._earlier.sizes])
-        if self._moves and storage.is_remote(self._staging.folder):
-            storage.rename_remote(self._moves, self._log_moves)
-        else:
-            storage.rename([old for old, _ in self._moves], [new for _, new in self._moves])
+        sources, targets = [old for old, _ in self._moves], [new for _, new in self._moves]
+        storage.rename(sources, targets, self._log_moves)
         if self._rerun.replaced:
             storage.sync(self._folders())
 

@@ -3,6 +3,7 @@
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -29,7 +30,8 @@ class ParquetFile(ChecksummedFile):
     def __init__(self, path: str, label: str, schema: pa.Schema) -> None:
         super().__init__(path, label)
         self.records = self.framed_bytes = 0
-        self._writer = pq.ParquetWriter(pa.PythonFile(_Sink(self), "w"), schema)
+        sink = SimpleNamespace(write=self.put, closed=False, close=lambda: None)  # all pyarrow uses
+        self._writer = pq.ParquetWriter(pa.PythonFile(sink, "w"), schema)
         self._thread = ThreadPoolExecutor(1, "parquet")
         self._writing: Future[None] | None = None
         self._group: list[pa.RecordBatch] = []
@@ -64,18 +66,6 @@ class ParquetFile(ChecksummedFile):
         with suppress(Exception):  # Or pyarrow would close it later, and print its error.
             self._writer.close()
         super().abandon()
-
-
-class _Sink:
-    """As much of a Python file as pyarrow writes to."""
-
-    closed = False
-
-    def __init__(self, file: ChecksummedFile) -> None:
-        self.write = file.put
-
-    def close(self) -> None:
-        pass
 
 
 class Shard(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import Indices, offsets_of
-from beam_tfrecord._arrow.types import item_type, wrapped_type
+from beam_tfrecord._arrow.types import cells_of_null, item_type
 
 from .shapes import dict_maker, is_list
 
@@ -47,21 +47,11 @@ def within_cells(
 ) -> list[list[Any]]:
     """Cuts the rows into even runs that take about `limit` cells at most, nulls included."""
     row_type = pa.struct(list(schema))
-    cells = len(rows) * _width(row_type) + _cells_in_lists(rows, row_type)
+    cells = len(rows) * cells_of_null(row_type) + _cells_in_lists(rows, row_type)
     if cells <= limit:
         return [rows]
     step = max(1, len(rows) * limit // cells)
     return [rows[start : start + step] for start in range(0, len(rows), step)]
-
-
-def _width(data_type: pa.DataType) -> int:
-    """Returns the cells that even a null of this type takes."""
-    data_type = wrapped_type(data_type) or data_type
-    if pa.types.is_struct(data_type):
-        return sum(_width(child.type) for child in data_type)
-    if pa.types.is_fixed_size_list(data_type):
-        return int(data_type.list_size) * _width(data_type.value_type)
-    return 1
 
 
 def _has_wide_items(data_type: pa.DataType) -> bool:
@@ -71,7 +61,7 @@ def _has_wide_items(data_type: pa.DataType) -> bool:
     if pa.types.is_struct(data_type):
         return any(_has_wide_items(child.type) for child in data_type)
     items = item_type(data_type)
-    return items is not None and (_width(items) > _SPARSENESS or _has_wide_items(items))
+    return items is not None and (cells_of_null(items) > _SPARSENESS or _has_wide_items(items))
 
 
 def _cells_in_lists(values: list[Any], data_type: pa.DataType) -> int:
@@ -89,4 +79,4 @@ def _cells_in_lists(values: list[Any], data_type: pa.DataType) -> int:
     # An array of numbers fills its cells, and so is bounded by its bytes.
     lists = (item for item in values if is_list(item) and getattr(item, "dtype", "O") == "O")
     items = list(chain.from_iterable(lists))
-    return len(items) * _width(inner) + _cells_in_lists(items, inner)
+    return len(items) * cells_of_null(inner) + _cells_in_lists(items, inner)

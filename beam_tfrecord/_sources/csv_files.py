@@ -214,10 +214,8 @@ class CsvFile(ScannedFile):
     convention: Convention
 
     def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
-        schema, row = (
-            pa.schema(item for item in self.schema if item.name in columns),
-            stretch.first_row,
-        )
+        schema = pa.schema(item for item in self.schema if item.name in columns)
+        row = stretch.first_row
         with closing(self.cells.file.opened(stretch)) as text:
             for cells in map(self.cells.of, text.chunks(self.cells.rows_end)):
                 arrays = [self._column(cells, field, row) for field in schema]

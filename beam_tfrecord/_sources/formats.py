@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from beam_tfrecord._codecs import plain
 from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format, split_codec_suffix
@@ -101,18 +101,6 @@ def _parquet(options: TextOptions, **settings: Any) -> Scan:
     return each_by_itself(partial(open_parquet, **settings))
 
 
-def _ipc(options: TextOptions) -> Scan:
-    return scan_ipc
-
-
-def _csv(options: TextOptions) -> Scan:
-    return partial(scan_csv, Convention(options))
-
-
-def _json(options: TextOptions) -> Scan:
-    return partial(scan_json, options)
-
-
 PARQUET = TableFormat("Parquet", (".parquet", ".parq", ".pq"), (b"PAR1",), _parquet)
 # As TFX's own executor reads it: without a named index that pandas kept in the metadata alone.
 PARQUET_AS_STORED = replace(PARQUET, scan=partial(_parquet, with_index=False))
@@ -122,12 +110,22 @@ ARROW = TableFormat(
     "Arrow",
     (".arrow", ".arrows", ".feather", ".ipc"),
     (FILE_MAGIC, STREAM_MAGIC, FIRST_FEATHER_MAGIC),
-    _ipc,
+    lambda options: scan_ipc,
     choose_files=without_caches,
 )
-CSV = TableFormat("CSV", (".csv", ".tsv"), (), _csv, tuple(defaults_of(FormatOptions)))
+CSV = TableFormat(
+    "CSV",
+    (".csv", ".tsv"),
+    (),
+    lambda options: partial(scan_csv, Convention(options)),
+    tuple(defaults_of(FormatOptions)),
+)
 JSON_LINES = TableFormat(
-    "JSON Lines", (".jsonl", ".ndjson", ".json"), (), _json, ("schema", "encoding")
+    "JSON Lines",
+    (".jsonl", ".ndjson", ".json"),
+    (),
+    lambda options: partial(scan_json, options),
+    ("schema", "encoding"),
 )
 
 TABLE_FORMATS = {"parquet": PARQUET, "arrow": ARROW, "csv": CSV, "tsv": CSV, "jsonl": JSON_LINES}
@@ -150,9 +148,6 @@ def table_format_of(path: str, head: bytes) -> TableFormat | None:
 
 def _format_named(path: str) -> TableFormat | None:
     return next((item for item in TABLE_FORMATS.values() if item.is_named_so(path)), None)
-
-
-Finder: TypeAlias = Callable[[Patterns], Table]  # It must pickle.
 
 
 class TableFinder:
@@ -220,8 +215,3 @@ class TableFinder:
                     f"{name} (--{name.replace('_', '-')}) has no effect on {table_format.name} "
                     "input. Leave it out."
                 )
-
-
-def table_in(table_format: TableFormat, patterns: Patterns) -> Table:
-    """Finds a table that must have this format."""
-    return table_format.table(match_files(patterns))

@@ -140,10 +140,8 @@ def _merged(known: pa.DataType, schema: pa.Schema, path: str, is_wanted: IsWante
 
 
 def _scan(options: TextOptions, match: Match, threads: int) -> JsonFile:
-    version, file = (
-        Version(match.path, match.size).with_checksum(),
-        TextFile.of(match.path, options.encoding),
-    )
+    version = Version(match.path, match.size).with_checksum()
+    file = TextFile.of(match.path, options.encoding)
     stretches: list[Stretch] = []
     found, size, largest = pa.struct([]), _FIRST_CHUNK_BYTES, CHUNK_BYTES
     with closing(file.opened()) as text:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
-from typing_extensions import Self
 
 from beam_tfrecord._arrow.origin import Batch
 
@@ -37,17 +36,14 @@ class Source(Protocol):
     def parts(self) -> Sequence[Part]:
         """The parts, in input order."""
 
-    def select(self, start: int, end: int) -> "Source":
-        """Returns the source of `parts[start:end]` alone."""
+    def with_parts(self, parts: Sequence[Any]) -> "Source":
+        """Returns the source of these parts alone, which are its own or a like source's."""
 
     def needs_survey(self, exact_rows: bool) -> bool:
         """Returns whether `surveyed` would read the input, so that workers should share it."""
 
     def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "Source":
         """Returns the source in parts as small as they get and, if asked, with exact row counts."""
-
-    def followed_by(self, others: Sequence[Self]) -> "Source":
-        """Puts selections of one source together again, once each has been surveyed."""
 
     def estimate_bytes(self) -> int:
         """Returns the input's size as uncompressed records. It may read a small sample."""

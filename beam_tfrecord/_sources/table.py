@@ -57,8 +57,8 @@ class TableSource:
     tested: Sequence[str] = ()  # the columns that the condition uses
     is_counted: bool = False  # whether its parts count only the rows that pass
 
-    def select(self, start: int, end: int) -> "TableSource":
-        return replace(self, parts=self.parts[start:end])
+    def with_parts(self, parts: Sequence[TablePart]) -> "TableSource":
+        return replace(self, parts=parts)
 
     def needs_survey(self, exact_rows: bool) -> bool:
         return exact_rows and self.condition is not None and not self.is_counted
@@ -71,9 +71,6 @@ class TableSource:
         by_file = storage.map_files(counted, self._by_file(), self.parts[0].path)
         passing = [part for parts in by_file for part in parts if part.rows]
         return replace(self, parts=passing, is_counted=True)
-
-    def followed_by(self, others: Sequence["TableSource"]) -> "TableSource":
-        return replace(self, parts=[part for source in (self, *others) for part in source.parts])
 
     def _counted(
         self, raise_if_stopped: Callable[[], None], parts: list[TablePart]

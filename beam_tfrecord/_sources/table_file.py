@@ -80,15 +80,7 @@ def each_by_itself(
     open_file: Callable[[str, int], AbstractContextManager[TableFile]],
 ) -> Scan:
     """Returns the `Scan` of a format that needs none, given what opens a path of a given size."""
-    return partial(_openers, open_file)
-
-
-def _openers(
-    open_file: Callable[[str, int], AbstractContextManager[TableFile]],
-    files: Sequence[Match],
-    is_wanted: IsWanted,
-) -> list[FileOpener]:
-    return [partial(open_file, file.path, file.size) for file in files]
+    return lambda files, _: [partial(open_file, file.path, file.size) for file in files]
 
 
 class Stretch(NamedTuple):

@@ -48,8 +48,8 @@ class TFRecordSource:
         ]
         return cls(reader, parts)
 
-    def select(self, start: int, end: int) -> "TFRecordSource":
-        return replace(self, parts=self.parts[start:end])
+    def with_parts(self, parts: Sequence[RangePart]) -> "TFRecordSource":
+        return replace(self, parts=parts)
 
     def needs_survey(self, exact_rows: bool) -> bool:
         return not self.is_split or (exact_rows and not self.is_counted)
@@ -61,9 +61,6 @@ class TFRecordSource:
         if exact_rows and not self.is_counted:
             parts = [self._counted(part, raise_if_stopped) for part in parts]
         return TFRecordSource(self.reader, parts, True, exact_rows or self.is_counted)
-
-    def followed_by(self, others: Sequence["TFRecordSource"]) -> "TFRecordSource":
-        return replace(self, parts=[part for source in (self, *others) for part in source.parts])
 
     def _split(self, file: RangePart) -> list[RangePart]:
         ranges = self.reader.split(file.path, file.size, SPLIT_BYTES)

@@ -47,10 +47,8 @@ def file_reader(files: Sequence[Match]) -> Callable[[tf.Tensor], tf.data.Dataset
     if not all(map(_has_lengths, tables)):
         return None
     rows = [_frames(table) for table in tables if table]
-    frames, firsts = (
-        tf.constant(np.concatenate(rows)),
-        tf.constant(offsets_of(np.array(list(map(len, rows))))),
-    )
+    frames = tf.constant(np.concatenate(rows))
+    firsts = tf.constant(offsets_of(np.array(list(map(len, rows)))))
     paths = tf.constant(
         [storage.absolute(file.path).encode(errors="surrogateescape") for file in files]
     )

@@ -38,11 +38,6 @@ def find_index(path: str) -> str | None:
     return next((name for name in index_names(path) if storage.find_file(name)), None)
 
 
-def possible_indexes(path: str) -> list[str]:
-    """Returns the files that are named like an index of this one."""
-    return list(filter(storage.find_file, index_names(path)))
-
-
 def delete_indexes(paths: list[str]) -> None:
     """Deletes those of these files that are indexes.
 

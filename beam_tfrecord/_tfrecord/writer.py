@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
-from types import TracebackType
 from typing import NoReturn
 
 import numpy as np
@@ -30,7 +29,7 @@ from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import ChecksummedFile, StagedFile, Staging
 from beam_tfrecord._options import check_count
 
-from .index import delete_indexes, possible_indexes
+from .index import delete_indexes, index_names
 
 _LOG = logging.getLogger("beam_tfrecord")
 _BUFFER_BYTES = 1 << 20
@@ -177,7 +176,7 @@ class TFRecordWriter:
                 self._failed = True
                 self._file.close()
                 if storage.find_file(self.path):
-                    delete_indexes(possible_indexes(self.path))
+                    delete_indexes(index_names(self.path))
                 self._staged.publish()
                 self._failed = False
             finally:
@@ -210,12 +209,7 @@ class TFRecordWriter:
     def __enter__(self) -> "TFRecordWriter":
         return self
 
-    def __exit__(
-        self,
-        error_type: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
             self.close()
         else:

@@ -7,6 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -141,7 +142,7 @@ def add_arguments(parser: Parser) -> None:
         "cast": {"action": "extend", "type": pairs("price=bytes", str.lower)},
         "splits": {"action": "extend", "type": pairs("train=8,eval=2, with whole numbers", int)},
         "shapes": {"action": "extend", "type": _shapes},
-        "fill_nulls": {"action": "extend", "type": _fills},
+        "fill_nulls": {"action": "extend", "type": partial(_with_commas, example="id=-1")},
         "if_exists": {"action": "store_const", "const": "replace"},
     }
     add_flags(parser, ConvertOptions, special)
@@ -189,10 +190,6 @@ def _with_commas(text: str, example: str) -> list[tuple[str, str]]:
     if not all(key.strip() and sign for key, sign, _ in found):
         raise argparse.ArgumentTypeError(f"{text!r} does not look like {example}")
     return [(key.strip(), value) for key, _, value in found]
-
-
-def _fills(text: str) -> list[tuple[str, str]]:
-    return _with_commas(text, "id=-1")
 
 
 def _shapes(text: str) -> list[tuple[str, list[int]]]:

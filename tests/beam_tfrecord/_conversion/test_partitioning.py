@@ -199,10 +199,10 @@ def test_a_rerun_forgets_deleted_partitions_and_mends_an_interrupted_one(monkeyp
         bt.describe("o")
     rename = storage.rename
 
-    def failing(sources, targets):
+    def failing(sources, targets, *log):
         if any("day=3" in target for target in targets):
             raise bt.FileError("The disk is gone.")
-        rename(sources, targets)
+        rename(sources, targets, *log)
 
     with monkeypatch.context() as patch, pytest.raises(bt.FileError, match="unfinished"):
         patch.setattr(storage, "rename", failing)

@@ -52,7 +52,8 @@ def test_a_filters_columns_are_found_in_few_tries(monkeypatch):
 def test_the_rows_that_pass_are_counted_for_each_row_group_in_one_pass(monkeypatch):
     passes = [random.Random(row).random() < 0.3 for row in range(3000)]
     path = parquet("x.parquet", {"id": range(3000), "passes": passes}, row_group_size=7)
-    planned = source(path, condition=pc.field("passes")).select(3, 400)
+    whole = source(path, condition=pc.field("passes"))
+    planned = whole.with_parts(whole.parts[3:400])
     reads = calls_of(parquet_format.ParquetFile, "batches", monkeypatch)
     counts = {piece: sum(passes[7 * piece : 7 * piece + 7]) for piece in range(3, 400)}
     assert {part.piece: part.rows for part in planned.surveyed(True, lambda: None).parts} == {
