@@ -102,7 +102,7 @@ class Handle:
     keys: Sequence[str]
     runs: Runs  # in the file's order
     sorting: Sorting
-    buckets: int  # how many its records were scattered to, if they were
+    buckets: int  # how many its records were scattered to, or else 1
 
     @property
     def records(self) -> int:
@@ -127,11 +127,8 @@ class RunWriter:
         destination, sizes = job.destination, job.sizes
         self._folder = job.spill_folder if scatter else destination.stagings[0]
         self._label = self._folder.folder if scatter else destination.names.unsharded
-        # Holding more makes the runs longer, which only many keys or buckets need.
-        few = PIECE_BYTES * len(destination.splits)
-        self._limit = sizes.bucket if scatter else min(few, sizes.largest_bucket)
-        if destination.partition_by and not (scatter and scatter.buckets > 1):
-            self._limit = sizes.largest_bucket
+        self._buckets = scatter.buckets if scatter else 1
+        self._most_bytes = sizes.bucket if self._buckets > 1 else sizes.largest_bucket
         self._threads = destination.compression.threads_here
         self._pool = ThreadPoolExecutor(self._threads, "compress")
         self._storing: deque[Future[list[_Stored]]] = deque()
@@ -149,7 +146,10 @@ class RunWriter:
         self._held.append((keys, position // self._shares if self._shares else 0, records))
         self._held_bytes += framed_bytes(records) + _SORTING_BYTES * len(records)
         self._held_bytes += 0 if isinstance(keys, str) else keys.nbytes
-        if self._held_bytes >= self._limit:
+        # Holding more makes the runs longer, which only many keys or buckets need.
+        own = self._job.destination.splits if isinstance(keys, str) else keys.dictionary
+        places = max(len(own), len(self._keys)) * self._buckets
+        if self._held_bytes >= min(PIECE_BYTES * places, self._most_bytes):
             self._flush()
 
     def _flush(self) -> None:
@@ -267,8 +267,8 @@ class RunWriter:
         self._file = None
         sorting = Sorting.BY_SHARD if self._shares else Sorting.IN_ORDER
         sorting = Sorting.SCATTERED if self._scatter else sorting
-        buckets = self._scatter.buckets if self._scatter else 0
-        return [Handle(self._path, list(self._keys), np.concatenate(self._runs), sorting, buckets)]
+        runs = np.concatenate(self._runs)
+        return [Handle(self._path, list(self._keys), runs, sorting, self._buckets)]
 
     def abandon(self) -> None:
         """Removes the file, unless `close` has handed it over."""
@@ -385,9 +385,8 @@ def read_runs(paths: Sequence[str], runs: Runs, job: Job) -> Generator[Run, None
 
     They are fetched a window at a time, and the disk works on the next window meanwhile.
     """
-    is_shuffle = runs["form"][0] == Form.PACKED
-    window_bytes = job.sizes.bucket if is_shuffle else job.sizes.bucket // 4
-    windows = offsets_of(runs["stored_size"])[:-1] // window_bytes
+    # Larger windows read no faster, and Arrow's allocator would keep their memory once freed.
+    windows = offsets_of(runs["stored_size"])[:-1] // (job.sizes.bucket // 4)
     parts = np.split(runs, np.unique(windows, return_index=True)[1][1:])
     with closing(read_ahead(map(partial(_fetched, paths, job), parts))) as fetched:
         for window in fetched:
