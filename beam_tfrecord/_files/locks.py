@@ -82,7 +82,10 @@ class _Claim:
         first_seen: dict[str, float] = {}
         while True:
             self._number, self._written_at = self._number + 1, time.monotonic()
-            storage.write(self._path(self._number), b"")
+            try:
+                storage.write(self._path(self._number), b"")
+            except FileError:  # The last holder may be removing the folder just now.
+                storage.write(self._path(self._number), b"")
             if not (others := self._others()):
                 self._renewer.start()
                 return self

@@ -233,7 +233,8 @@ def _list_local(
     real = os.path.realpath(folder or ".")
     if real in parents or not os.path.isdir(real):
         return
-    with os.scandir(real) as listing:
+    entries = []
+    with suppress(FileNotFoundError), os.scandir(real) as listing:  # Another job may remove it.
         entries = [entry for entry in listing if entry.name.startswith(start)]
     for entry in entries:
         path = folder + entry.name

@@ -59,9 +59,12 @@ def is_local(runner: PipelineRunner, options: PipelineOptions) -> bool:
 
 
 def has_one_worker(pipeline: beam.Pipeline) -> bool:
-    """Returns whether the runner is known to run one bundle at a time, in this process."""
+    """Returns whether the runner is known to run one bundle at a time, on the caller's thread.
+
+    A worker with a thread of its own would go on through a long step after Ctrl-C, and publish.
+    """
     direct = pipeline.options.view_as(DirectOptions)
-    is_alone = direct.direct_num_workers == 1 and direct.direct_running_mode != "multi_processing"
+    is_alone = direct.direct_num_workers == 1 and direct.direct_running_mode == "in_memory"
     return is_alone and _is_a(pipeline.runner, _IN_PROCESS_RUNNER)
 
 
