@@ -83,7 +83,7 @@ class WriteDataset(SettingAside):
         self._job = GraphJob.of(data_set_names, [output], checked, make)
         self._table = TableInput(checked, None if split is None else Splits(only=split))
         self._schema = None if schema is None else as_arrow_schema(schema).remove_metadata()
-        self._reading = reading = BatchRouter(self._table).reading
+        self._reading = reading = self._table.reading
         if self._schema is not None and reading.columns:  # Its columns are checked, written or not.
             self._reading = replace(reading, columns=(*reading.columns, *self._schema.names))
 
@@ -113,7 +113,7 @@ class WriteDataset(SettingAside):
         if self._schema is None:
             return job
         try:
-            _, description = BatchRouter(self._table).route_for(self._schema)
+            description = BatchRouter(self._table).route_for(self._schema).description
         except OptionError:
             if self._table.route.mapping.exclude or self._table.route.mapping.columns:
                 return job  # The options may name columns that are not written, and so not in it.
@@ -174,11 +174,9 @@ class _CollectFn(ToBatchesFn):
             unneeded -= {field.name for field in self._schema if not pa.types.is_null(field.type)}
             added = sorted(unneeded.difference(self._schema.names))
             self._schema = pa.schema([*self._schema, *((name, pa.null()) for name in added)])
-        return (
-            [{**row, **dict.fromkeys(unneeded & row.keys())} for row in rows]
-            if unneeded
-            else elements
-        )
+        if not unneeded:
+            return elements
+        return [{**row, **dict.fromkeys(unneeded & row.keys())} for row in rows]
 
 
 class _RouteFn(beam.DoFn):

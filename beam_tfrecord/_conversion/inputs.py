@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -105,6 +105,21 @@ class TableInput:
         # A table that has a log is read by that, whatever else lies in its folder.
         return Input(source, route, description, () if table.schema is not None else patterns)
 
+    @property
+    def reading(self) -> ColumnMapping:
+        """The mapping, but selecting also the columns that only decide where a row goes."""
+        mapping, reader = self.route.mapping, self.reader
+        needed = [*reader.needed]
+        if isinstance(reader.condition, Condition):
+            needed += [name.split(mark)[0] for name in reader.condition.names for mark in "./"]
+        elif reader.condition is not None:  # An expression does not say which columns it uses.
+            return replace(mapping, columns=None, exclude=())
+        return replace(
+            mapping,
+            columns=mapping.columns and (*mapping.columns, *needed),
+            exclude=tuple(name for name in mapping.exclude if name not in needed),
+        )
+
     def mapping_for(self, *schemas: pa.Schema) -> ColumnMapping:
         """Returns the mapping for rows of these schemas, which must have the partition columns."""
         mapping, partition_by = self.route.mapping, self.route.partition_by
@@ -162,59 +177,51 @@ class TableInput:
         return route
 
 
+class SchemaRoute(NamedTuple):
+    """What is worked out once for all the batches of one schema."""
+
+    route: TableRoute
+    description: pa.Schema | None
+    untyped_lists: list[Leaf]  # Their items have no type, so their empty lists get no kind.
+
+
 class BatchRouter:
     """Sends each batch along the route that a conversion would make for a table of its schema."""
 
     def __init__(self, table: TableInput) -> None:
         self._table = table
-        self._known: list[tuple[pa.Schema, tuple[str, ...], TableRoute, pa.Schema | None]] = []
+        self._known: list[tuple[pa.Schema, tuple[str, ...], SchemaRoute]] = []
 
-    @property
-    def reading(self) -> ColumnMapping:
-        """The mapping, but selecting also the columns that only decide where a row goes."""
-        mapping, reader = self._table.route.mapping, self._table.reader
-        needed = [*reader.needed]
-        if isinstance(reader.condition, Condition):
-            needed += [name.split(mark)[0] for name in reader.condition.names for mark in "./"]
-        elif reader.condition is not None:  # An expression does not say which columns it uses.
-            return replace(mapping, columns=None, exclude=())
-        return replace(
-            mapping,
-            columns=mapping.columns and (*mapping.columns, *needed),
-            exclude=tuple(name for name in mapping.exclude if name not in needed),
-        )
-
-    def route_for(
-        self, schema: pa.Schema, absent_columns: tuple[str, ...] = ()
-    ) -> tuple[TableRoute, pa.Schema | None]:
+    def route_for(self, schema: pa.Schema, absent_columns: tuple[str, ...] = ()) -> SchemaRoute:
         """Returns the route and the records' description, after checking the options."""
-        for known, known_absent, route, description in self._known:
+        for known, known_absent, found in self._known:
             if schema.equals(known, check_metadata=True) and absent_columns == known_absent:
-                return route, description
+                return found
         table = self._table
         if table.reader.condition is not None:
             filtered_columns(table.reader.condition, schema)
         leaves = checked_leaves(schema, table.mapping_for(schema), absent_columns)
-        found = table.route_for(schema, leaves, schema.names)
-        self._known = [(schema, absent_columns, *found), *self._known][:_REMEMBERED_SCHEMAS]
+        route, description = table.route_for(schema, leaves, schema.names)
+        untyped = [leaf for leaf in leaves if leaf.depth and not leaf.kind]
+        found = SchemaRoute(
+            route, description, [] if route.mapping.empty_lists == "null" else untyped
+        )
+        self._known = [(schema, absent_columns, found), *self._known][:_REMEMBERED_SCHEMAS]
         return found
 
     def __call__(self, batch: Batch) -> Routing:
         with batch.locating_errors():
-            route, description = self.route_for(batch.data.schema, batch.absent_columns)
+            route, description, untyped = self.route_for(batch.data.schema, batch.absent_columns)
         if (condition := self._table.reader.condition) is not None and len(batch):
             batch = batch.keeping(passing_rows(condition, batch.data))
-        routing = route(batch)
-        summary = replace(routing.summary, description=description, real_floats=_floats(batch.data))
-        if description is not None and route.mapping.empty_lists != "null":
-            summary = replace(summary, kindless=_kindless(batch.data, route.mapping))
+        routing, rows = route(batch), batch.data
+        kindless = frozenset(
+            own.name for own in untyped if rows[own.route[0]].null_count < len(rows)
+        )
+        summary = replace(
+            routing.summary, description=description, real_floats=_floats(rows), kindless=kindless
+        )
         return replace(routing, summary=summary)
-
-
-def _kindless(rows: pa.RecordBatch, mapping: ColumnMapping) -> frozenset[str]:
-    """Returns the features that have lists, but no type for their items."""
-    leaves = (leaf for leaf in leaves_of(rows.schema, mapping) if leaf.depth and not leaf.kind)
-    return frozenset(own.name for own in leaves if rows[own.route[0]].null_count < len(rows))
 
 
 def _floats(rows: pa.RecordBatch) -> frozenset[str]:
