@@ -23,13 +23,14 @@ from typing import TYPE_CHECKING, Any
 from ._checkout import find_folders_beside
 from ._codecs.choice import codec_for_path, with_codec_suffix
 from ._conversion.conversion import convert
+from ._dataset.dataset import Dataset
+from ._dataset.opening import describe
+from ._dataset.records import read_record_batches, read_records
 from ._errors import Damage, DamageError, DataError, Error, FileError, OptionError
 from ._example.decode import decode_examples, decode_sequence_examples
 from ._example.encode import encode_examples, encode_sequence_examples
-from ._loading.describing import Dataset, describe
 from ._loading.loader import ExampleLoader
 from ._loading.record_source import RecordSource
-from ._tfrecord.reader import read_record_batches, read_records
 from ._tfrecord.writer import TFRecordWriter
 
 if TYPE_CHECKING:

@@ -46,9 +46,13 @@ def flags_of(declaration: type) -> dict[str, Flag]:
     }
 
 
-def defaults_of(declaration: type) -> dict[str, object]:
-    """Returns each declared option's default, by name."""
-    return {name: hint.__metadata__[0].value for name, hint in declaration.__annotations__.items()}
+def defaults_of(declaration: type, without: type | None = None) -> dict[str, object]:
+    """Returns each declared option's default, by name. `without` is a group to leave out."""
+    return {
+        name: hint.__metadata__[0].value
+        for name, hint in declaration.__annotations__.items()
+        if without is None or name not in without.__annotations__
+    }
 
 
 def with_defaults(declaration: type[_Options], given: Mapping[str, object]) -> _Options:

@@ -13,14 +13,14 @@ from tfx_bsl.tfxio import dataset_options, tensor_representation_util, tf_exampl
 
 import beam_tfrecord
 from beam_tfrecord._example.decode import in_slices
-from beam_tfrecord._options import name_list
 
 from ._arrow.arrays import record_batch, unit_offsets
 from ._arrow.nested import list_array
 from ._arrow.records import Records, as_records
+from ._dataset.opening import open_records
 from ._example.decode import Decoder
 from ._example.mapping import ColumnMapping
-from ._files.matching import Patterns, match_files
+from ._files.matching import Patterns, paths_of
 from .tfdata import TFRecordDataset
 
 __all__ = ["TFExampleRecord"]
@@ -37,6 +37,8 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
       schema: The features to decode. Default: all that occur in a batch.
       raw_record_column_name: If given, a last column of this name holds the serialized records.
       telemetry_descriptors: Names the component in tfx-bsl's metrics.
+      split: The split to read, or "all". It is needed if the files have several.
+      allow_incomplete: Whether to read what is there of a data set that is not whole.
     """
 
     def __init__(
@@ -46,8 +48,12 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
         schema: schema_pb2.Schema | None = None,
         raw_record_column_name: str | None = None,
         telemetry_descriptors: list[str] | None = None,
+        *,
+        split: str | None = None,
+        allow_incomplete: bool = False,
     ) -> None:
-        patterns = list(name_list(file_pattern))
+        patterns = paths_of(file_pattern)
+        self._choice: dict[str, Any] = {"split": split, "allow_incomplete": allow_incomplete}
         super().__init__(patterns, validate, schema, raw_record_column_name, telemetry_descriptors)
         self._validate = validate
 
@@ -59,7 +65,9 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
         return self._RawRecordBeamSourceInternal()
 
     def _RawRecordBeamSourceInternal(self) -> beam.PTransform:
-        return beam_tfrecord.ReadFromTFRecord(self._file_pattern, validate=self._validate)
+        return beam_tfrecord.ReadFromTFRecord(
+            self._file_pattern, validate=self._validate, **self._choice
+        )
 
     def _RawRecordToRecordBatchInternal(self, batch_size: int | None = None) -> beam.PTransform:
         decoder = self._decoder()
@@ -83,6 +91,7 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
             schema,
             self.raw_record_column_name,
             self.telemetry_descriptors,
+            **self._choice,
         )
 
     def RecordBatches(
@@ -124,7 +133,7 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
         return dataset.prefetch(tf.data.AUTOTUNE)
 
     def _record_batches(self, options: Any, readers: int | None) -> tf.data.Dataset:
-        paths = [file.path for file in match_files(self._file_pattern)]
+        paths = [file.path for file in open_records(self._file_pattern, **self._choice).matches]
         files = tf.data.Dataset.from_tensor_slices(paths)
         if options.shuffle:
             files = files.shuffle(len(paths), options.shuffle_seed)

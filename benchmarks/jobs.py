@@ -140,11 +140,11 @@ def _our_reader(path: str) -> beam.PTransform:
     return bt.ReadFromTFRecord(path) | bt.ExamplesToRecordBatches()
 
 
-def _peer_reader(path: str) -> beam.PTransform:
+def peer_reader(path: str) -> beam.PTransform:
     return beam.io.ReadFromTFRecord(path) | beam.BatchElements() | beam.ParDo(_PeerDecode())
 
 
-def _read(reader: Callable[[str], beam.PTransform], path: str, rows: int) -> None:
+def read_in_pipeline(reader: Callable[[str], beam.PTransform], path: str, rows: int) -> None:
     with pipeline() as root:
         root | reader(path) | beam.Map(_count_rows)
     [read] = root.result.metrics().query(beam.metrics.MetricsFilter().with_name("rows"))["counters"]
@@ -164,10 +164,10 @@ def read() -> Table:
             write_file(path, records)
             write_file(tiny, records[:1])
             empty, floor, ours, peer = in_turn(
-                partial(_read, _our_reader, tiny, 1),
+                partial(read_in_pipeline, _our_reader, tiny, 1),
                 partial(count_records, path),
-                partial(_read, _our_reader, path, rows),
-                partial(_read, _peer_reader, path, rows),
+                partial(read_in_pipeline, _our_reader, path, rows),
+                partial(read_in_pipeline, peer_reader, path, rows),
                 rounds=3,
             )
             costs = _cpu_costs(ours, peer, records)

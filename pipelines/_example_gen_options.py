@@ -17,14 +17,16 @@ from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._json_values import from_json, to_json
 from beam_tfrecord._options import Default, defaults_of, with_defaults
 from beam_tfrecord._output.options import BeamSinkOptions, ManifestOptions, ShardOptions
-from beam_tfrecord._sources.options import FolderOptions
+from beam_tfrecord._sources.options import FolderOptions, IncompleteOptions
 
 _OPTIONS_KEY = "beam_tfrecord"
 _EXACT_NAMES = {"float": "float32", "date32[day]": "date32"}
 
 
-class CsvExampleGenOptions(ShuffleOptions, BeamSinkOptions, ShardOptions, total=False):
-    """The keywords that say how an ExampleGen writes."""
+class CsvExampleGenOptions(
+    IncompleteOptions, ShuffleOptions, BeamSinkOptions, ShardOptions, total=False
+):
+    """The keywords that every ExampleGen takes."""
 
 
 class ExampleGenOptions(

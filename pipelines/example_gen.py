@@ -58,16 +58,16 @@ def _patterns_of(properties: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _matched(pattern: str) -> tuple[list[Match], bool]:
+def _matched(pattern: str, allow_incomplete: bool) -> tuple[list[Match], bool]:
     """Returns the files, and whether they are a lake's: only `key=value` folders match.
 
     Other folders are not entered, as they are not by TFX's own executors.
     """
     try:
-        return match_files(pattern, descend=False), False
+        return match_files(pattern, allow_incomplete=allow_incomplete, descend=False), False
     except NoMatch:
         depth = pattern.count("/")
-        files = match_files(pattern)
+        files = match_files(pattern, allow_incomplete=allow_incomplete)
         if all(
             map(
                 is_pair,
@@ -93,7 +93,7 @@ class LakeDriver(driver.FileBasedDriver):
     def resolve_exec_properties(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         properties: dict[str, Any] = super().resolve_exec_properties(*arguments, **keywords)
         for pattern in _patterns_of(properties):
-            files, is_lake = _matched(pattern)
+            files, is_lake = _matched(pattern, allow_incomplete=True)  # The executor decides.
             if is_lake:
                 facts = repr(storage.map_files(_facts, files, pattern)).encode(errors="replace")
                 digest = hashlib.sha256(facts).hexdigest()
@@ -189,7 +189,7 @@ class Executor(_Executor):
     ) -> OpenInputs:
         files = []
         for pattern in _patterns_of(properties):
-            own, is_lake = _matched(pattern)
+            own, is_lake = _matched(pattern, bool(given.get("allow_incomplete")))
             if is_lake:
                 _refuse_blind_cache(pattern, properties)
                 given = {**given, "partitions": given.get("partitions") is not False}
@@ -203,7 +203,8 @@ class _CsvExecutor(_Executor):
     def _opening(
         self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
     ) -> OpenInputs:
-        files = [match_files(pattern, descend=False) for pattern in _patterns_of(properties)]
+        matching = partial(match_files, allow_incomplete=bool(given.get("allow_incomplete")))
+        files = [matching(pattern, descend=False) for pattern in _patterns_of(properties)]
         return partial(open_csv, files, splits)
 
 

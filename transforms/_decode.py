@@ -13,9 +13,10 @@ from typing_extensions import Unpack
 from beam_tfrecord._arrow.arrays import Indices, from_numbers
 from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._arrow.schemas import as_arrow_schema
+from beam_tfrecord._dataset.partitions import FolderColumns
+from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.decode import Decoder, in_slices
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
-from beam_tfrecord._loading.folder_rows import FolderColumns
 
 from ._beam.blocks import Block, KeyedBlock, to_blocks
 from ._beam.dead_letters import SettingAside, set_bad_rows_aside
@@ -39,7 +40,7 @@ class ExamplesToRecordBatches(SettingAside):
       schema: The schema of every batch, from `describe` or spelt as for `RowsToRecordBatches`;
         other features are skipped. Without one, each feature that occurs in a batch is a
         `large_list` column, as in tfx-bsl. The columns of a described schema that partitions'
-        folders hold come back only straight after `ReadFromTFRecord`.
+        folders hold need the records straight from `ReadFromTFRecord`, or must be excluded.
       sequence_examples: Whether the records are tf.SequenceExamples.
       **mapping: The options that the records were encoded with. A described schema has them.
     """
@@ -66,6 +67,13 @@ class ExamplesToRecordBatches(SettingAside):
     def expand(self, records: beam.PCollection) -> SeveralOutputs:
         blocks = blocks_with_paths(records) if self._folders.fields else None
         folders = None if blocks is None else self._folders
+        if blocks is None and self._folders.fields:
+            names = [field.name for field in self._folders.fields]
+            raise OptionError(
+                f'column "{names[0]}" is in the names of folders, and only records that come '
+                "straight from ReadFromTFRecord still know theirs.\nRead the rows with "
+                f"ReadTableBatches, or go without it: exclude={names}."
+            )
         if blocks is None:
             blocks = to_blocks(records, batching_resolution(records))
         decoding = beam.ParDo(_DecodeFn(self._new_decoder, folders, self._sets_aside))

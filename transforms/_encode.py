@@ -10,7 +10,7 @@ from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._example.described import with_marked_lists
+from beam_tfrecord._example.described import with_carried
 from beam_tfrecord._example.encode import checked_leaves, encode_batch
 from beam_tfrecord._example.features import Kind
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
@@ -80,7 +80,7 @@ class _EncodeFn(beam.DoFn):
     @no_annotations
     def process(self, element: object) -> Iterator[Block | TaggedOutput]:
         for batch in bounded(element, self._mapping):
-            mapping = with_marked_lists(self._mapping, batch.data.schema)
+            mapping = with_carried(self._mapping, batch.data.schema)
             encode = partial(encode_batch, mapping=mapping)
             outputs = list(work_on_rows(batch, encode, self._sets_aside)) if len(batch) else []
             if self._reports_forms and outputs:

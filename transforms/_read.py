@@ -1,16 +1,19 @@
 """Reads the TFRecord files that a pattern, or a PCollection of patterns, matches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, as_list, framed_bytes
+from beam_tfrecord._dataset.opening import open_records
 from beam_tfrecord._errors import Damage
-from beam_tfrecord._files.matching import Patterns, match_files
+from beam_tfrecord._files.matching import Patterns
+from beam_tfrecord._files.splits import ALL
 from beam_tfrecord._options import check_count
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange
@@ -24,6 +27,8 @@ from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import FileReader, link_paths
 from ._beam.runners import distribute
 
+_Matching: TypeAlias = Callable[[Patterns], list[tuple[str, int]]]
+
 
 class ReadFromTFRecord(FileReader):
     """Reads TFRecord files of any codec, checking every CRC. It can replace Beam's own.
@@ -34,7 +39,8 @@ class ReadFromTFRecord(FileReader):
       ```
 
     Args:
-      file_pattern: A file, glob, folder, comma list or `name@N.ext`, or a list of them.
+      file_pattern: A file, glob, folder, comma list or `name@N.ext`, or a list of them; or a
+        `Dataset`.
       coder: Decodes each record. Records stay in batches only with the default.
       compression_type: A codec's name, to insist on it. By default it is decided for each file.
       validate: Whether it is an error if no file matches. This is checked while the pipeline is
@@ -47,6 +53,8 @@ class ReadFromTFRecord(FileReader):
         gzip file does not pin the next steps to one worker. It costs a shuffle.
       split_bytes: The size, before compression, of the ranges that large uncompressed and zstd
         files are read in.
+      split: The split to read. With None, it is an error if the files have several.
+      allow_incomplete: Whether to read what is there of a data set that is not whole.
     """
 
     def __init__(
@@ -61,15 +69,17 @@ class ReadFromTFRecord(FileReader):
         max_record_bytes: int = MAX_RECORD_BYTES,
         redistribute: bool = False,
         split_bytes: int = SPLIT_BYTES,
+        split: str | None = ALL,
+        allow_incomplete: bool = False,
     ) -> None:
         super().__init__(file_pattern)
         reader = Reader(
             compression_type, max_record_bytes, skip_damaged=skip_damaged, widens_batches=True
         )
         self._reading = _FileReading(reader, coder, with_filename, redistribute, split_bytes)
-        self._validate = validate
+        self._match = partial(_matched_files, reader, split, allow_incomplete, not validate)
         if validate and self._pattern.is_known:
-            self.matched = [file.path for file in match_files(self._pattern.get())]
+            self.matched = [path for path, _ in self._match(self._pattern.get())]
 
     def display_data(self) -> dict[str, object]:
         return {"pattern": str(self._pattern), **self._reading.display_data()}
@@ -79,16 +89,14 @@ class ReadFromTFRecord(FileReader):
             self.pipeline_of(begin)
             | "Start" >> beam.Impulse()
             | "Match"
-            >> beam.FlatMap(_match, self._pattern, not self._validate).with_output_types(
-                tuple[str, int]
-            )
+            >> beam.FlatMap(_match, self._pattern, self._match).with_output_types(tuple[str, int])
         )
         return self._reading.expand(self, files)
 
 
 @no_annotations
-def _match(_: bytes, pattern: Deferred[Patterns], allow_none: bool) -> list[tuple[str, int]]:
-    files = _matched_files(pattern.get(), allow_none)
+def _match(_: bytes, pattern: Deferred[Patterns], match: _Matching) -> list[tuple[str, int]]:
+    files = match(pattern.get())
     report_read(pattern.get())
     return files
 
@@ -96,7 +104,7 @@ def _match(_: bytes, pattern: Deferred[Patterns], allow_none: bool) -> list[tupl
 class ReadAllFromTFRecord(beam.PTransform):
     """Reads the TFRecord files of a PCollection of patterns. It can replace Beam's own.
 
-    A pattern that matches nothing gives a warning, not an error. The arguments are those of
+    A pattern that matches nothing gives a warning, not an error. The arguments are as for
     `ReadFromTFRecord`.
 
     Example:
@@ -115,12 +123,14 @@ class ReadAllFromTFRecord(beam.PTransform):
         max_record_bytes: int = MAX_RECORD_BYTES,
         redistribute: bool = False,
         split_bytes: int = SPLIT_BYTES,
+        allow_incomplete: bool = False,
     ) -> None:
         super().__init__()
         reader = Reader(
             compression_type, max_record_bytes, skip_damaged=skip_damaged, widens_batches=True
         )
         self._reading = _FileReading(reader, coder, with_filename, redistribute, split_bytes)
+        self._match = partial(_matched_files, reader, ALL, allow_incomplete, True)
 
     def display_data(self) -> dict[str, object]:
         return self._reading.display_data()
@@ -128,21 +138,28 @@ class ReadAllFromTFRecord(beam.PTransform):
     def expand(self, patterns: beam.PCollection) -> SeveralOutputs:
         return self._reading.expand(
             self,
-            patterns | "Match" >> beam.FlatMap(_match_element).with_output_types(tuple[str, int]),
+            patterns
+            | "Match"
+            >> beam.FlatMap(_match_element, self._match).with_output_types(tuple[str, int]),
         )
 
 
 @no_annotations
-def _match_element(pattern: Any) -> list[tuple[str, int]]:
+def _match_element(pattern: Any, match: _Matching) -> list[tuple[str, int]]:
     # Beam's own transform also takes the results of fileio.MatchFiles, which have a `path`.
-    files = _matched_files(getattr(pattern, "path", pattern), allow_none=True)
+    files = match(getattr(pattern, "path", pattern))
     report_read([path for path, _ in files])
     return files
 
 
-def _matched_files(pattern: Patterns, allow_none: bool) -> list[tuple[str, int]]:
+def _matched_files(
+    reader: Reader, split: str | None, allow_incomplete: bool, allow_none: bool, pattern: Patterns
+) -> list[tuple[str, int]]:
     """Returns the path and the size of each file."""
-    return [(file.path, file.size) for file in match_files(pattern, allow_none)]
+    data = open_records(
+        pattern, reader, split=split, allow_incomplete=allow_incomplete, allow_none=allow_none
+    )
+    return [(file.path, file.size) for file in data.matches]
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,19 @@ from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._conversion.file_input import described_for, for_records
 from beam_tfrecord._conversion.spans import spans_by_size
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.opening import FoundTable, InputFinder
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._read_ahead import read_ahead
-from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES, TableFinder
-from beam_tfrecord._sources.options import FormatOptions
+from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES, TFRECORD
+from beam_tfrecord._sources.options import ReadOptions
 from beam_tfrecord._sources.row_filter import Filters, as_filter
+from beam_tfrecord._sources.sampling import Sample
 from beam_tfrecord._sources.schemas import check_alike
 from beam_tfrecord._sources.table import TableSource
 from beam_tfrecord._sources.table_reader import TableReader, given_types
@@ -34,7 +38,7 @@ _TASKS_FOR_SMALL_INPUTS = 32
 
 
 class ReadTableBatches(FileReader):
-    """Does as `ReadParquetBatches`, for Parquet, Arrow IPC, Delta Lake, CSV, TSV and JSON Lines.
+    """Does as `ReadParquetBatches`, also for TFRecord, Arrow, Delta, CSV and JSON Lines.
 
     Example:
       ```python
@@ -42,17 +46,21 @@ class ReadTableBatches(FileReader):
       ```
 
     Args:
-      pattern: A file, glob or folder, or a list of them; or a Delta table's folder.
+      pattern: A file, glob or folder, or a list of them; a Delta table's folder; or a `Dataset`.
       columns: The columns to read. By default all are read.
       filters: Which rows to keep, as for `ReadParquetBatches`.
       exclude: The columns to leave out.
       partitions: Whether `key=value` folder names become columns.
       partition_types: The type of each such column that should not be inferred.
       validate: Whether to check that files match while the pipeline is built.
-      **options: Which format the table has, and how to read one that is text.
+      split: The split to read, or "all". It is needed if the input has several.
+      sample: The chance that each row is kept, such as 0.1.
+      seed: Makes the sample repeatable.
+      allow_incomplete: Whether to read what is there of a data set that is not whole.
+      **options: Which format the table has, and how to read text or damaged records.
     """
 
-    @lists_options(defaults_of(FormatOptions))
+    @lists_options(defaults_of(ReadOptions))
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
@@ -63,19 +71,35 @@ class ReadTableBatches(FileReader):
         partitions: bool = True,
         partition_types: Mapping[str, Any] | None = None,
         validate: bool = True,
-        **options: Unpack[FormatOptions],
+        split: str | None = None,
+        sample: float | None = None,
+        seed: int | None = None,
+        allow_incomplete: bool = False,
+        **options: Unpack[ReadOptions],
     ) -> None:
         super().__init__(pattern)
-        self._find = TableFinder(with_defaults(FormatOptions, options), PARQUET_WITH_DICTIONARIES)
+        checked = with_defaults(ReadOptions, options)
         self._mapping = mapping = ColumnMapping.of({"columns": columns, "exclude": exclude})
         types = given_types({"partitions": partitions, "partition_types": partition_types})
+        if seed is not None and sample is None:
+            raise OptionError("A seed has no effect without sample.")
         self._reader = TableReader(
-            mapping.columns, as_filter(filters), partitions, types, mapping.exclude
+            mapping.columns,
+            as_filter(filters),
+            partitions,
+            types,
+            mapping.exclude,
+            sample=Sample.of(sample, seed),
         )
+        self._find = InputFinder(
+            checked, self._reader, split, allow_incomplete, parquet=PARQUET_WITH_DICTIONARIES
+        )
+        self._may_be_tfrecord = checked["format"] in (None, TFRECORD)
         if validate and self._pattern.is_known:
-            table = self._find(self._pattern.get())
-            self.matched = [file.path for file in table.files]
-            self.reads_by_a_log = table.schema is not None
+            found = self._find(self._pattern.get())
+            self.matched = [file.path for file in found.file_set.files]
+            self._may_be_tfrecord = isinstance(found, Dataset)
+            self.reads_by_a_log = isinstance(found, FoundTable) and found.table.has_log
 
     def display_data(self) -> dict[str, str]:
         return {"pattern": str(self._pattern)}
@@ -87,6 +111,9 @@ class ReadTableBatches(FileReader):
             | "Start" >> beam.Impulse()
             | "Plan" >> planning.with_output_types(TableSource)
         )
+        if self._may_be_tfrecord:  # Finding a file's ranges may read it, so the workers do that.
+            cutting = beam.FlatMap(_cut).with_output_types(TableSource)
+            sources = distribute(sources, "DistributeFiles") | "Cut" >> cutting
         reading = beam.FlatMap(_read).with_output_types(Batch)
         batches = distribute(sources, "Distribute") | "Read" >> reading
         return with_workarounds(self, drop_origins(batches))
@@ -112,6 +139,10 @@ class ReadParquetBatches(ReadTableBatches):
       partitions: Whether `key=value` folder names become columns.
       partition_types: The type of each such column that should not be inferred.
       validate: Whether to check that files match while the pipeline is built.
+      split: The split to read, or "all". It is needed if the input has several.
+      sample: The chance that each row is kept, such as 0.1.
+      seed: Makes the sample repeatable.
+      allow_incomplete: Whether to read what is there of a data set that is not whole.
     """
 
     def __init__(
@@ -124,6 +155,10 @@ class ReadParquetBatches(ReadTableBatches):
         partitions: bool = True,
         partition_types: Mapping[str, Any] | None = None,
         validate: bool = True,
+        split: str | None = None,
+        sample: float | None = None,
+        seed: int | None = None,
+        allow_incomplete: bool = False,
     ) -> None:
         super().__init__(
             pattern,
@@ -133,6 +168,10 @@ class ReadParquetBatches(ReadTableBatches):
             partitions=partitions,
             partition_types=partition_types,
             validate=validate,
+            split=split,
+            sample=sample,
+            seed=seed,
+            allow_incomplete=allow_incomplete,
             format="parquet",
         )
 
@@ -141,19 +180,28 @@ class ReadParquetBatches(ReadTableBatches):
 def _plan(
     _: bytes,
     pattern: Deferred[Patterns],
-    find: TableFinder,
+    find: InputFinder,
     reader: TableReader,
     mapping: ColumnMapping,
 ) -> Iterator[TableSource]:
-    source = reader.open(find(pattern.get()), partial(check_alike, mapping=mapping))
-    for name in set(mapping.exclude).difference(source.schema.names):
-        raise OptionError(
-            f'exclude names "{name}", a part of a column. Leave it out when encoding.'
-        )
+    found = find(pattern.get())
+    if isinstance(found, Dataset):
+        table, reader = found.table(described_for(found, reader, mapping)), for_records(reader)
+    else:
+        table = found.table
+    source = reader.open(table, partial(check_alike, mapping=mapping))
     report_read(pattern.get())
     size = min(_TASK_BYTES, sum(part.size for part in source.parts) // _TASKS_FOR_SMALL_INPUTS)
     for span in spans_by_size(source.parts, size):
         yield source.with_parts(source.parts[span.start : span.end])
+
+
+@no_annotations
+def _cut(source: TableSource) -> list[TableSource]:
+    cut = source.surveyed(exact_rows=False, raise_if_stopped=lambda: None)
+    if len(cut.parts) == len(source.parts):
+        return [cut]
+    return [cut.with_parts([part]) for part in cut.parts]
 
 
 @no_annotations

@@ -22,9 +22,9 @@ from beam_tfrecord._arrow.arrays import numbers, validity
 from beam_tfrecord._arrow.nested import offsets_and_items, unwrapped
 from beam_tfrecord._arrow.records import as_records
 from beam_tfrecord._arrow.types import is_bytes, item_type, wrapped_type
+from beam_tfrecord._dataset.partitions import FolderColumns
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.mapping import MappingOptions
-from beam_tfrecord._loading.folder_rows import FolderColumns
 
 from ._beam.outputs import SeveralOutputs
 from ._decode import ExamplesToRecordBatches

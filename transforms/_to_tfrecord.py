@@ -6,14 +6,15 @@ from functools import partial
 import apache_beam as beam
 from typing_extensions import Unpack
 
-from beam_tfrecord._conversion.inputs import Input, TableInput
-from beam_tfrecord._conversion.job import new_job
-from beam_tfrecord._conversion.options import ConversionOptions, JobOptions, TableOptions
+from beam_tfrecord._conversion.file_input import FileInput, Structure, before_matching
+from beam_tfrecord._conversion.inputs import Input
+from beam_tfrecord._conversion.options import ConversionOptions, ConvertOptions
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._files.matching import Patterns
-from beam_tfrecord._options import defaults_of, lists_options, part_of, with_defaults
+from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._output.destination import data_set_names
-from beam_tfrecord._sources.formats import TableFinder
-from beam_tfrecord._sources.options import FolderOptions, FormatOptions
+from beam_tfrecord._sources.formats import TFRECORD
 
 from ._beam.convert import Convert
 from ._beam.deferred import Deferred, PathOrProvider
@@ -21,11 +22,9 @@ from ._beam.outputs import with_workarounds
 from ._beam.readers import FileReader, check_output
 from ._beam.rounds import GraphJob
 
-_DEFAULTS = defaults_of(JobOptions) | defaults_of(FolderOptions)
-
 
 class TableToTFRecord(FileReader):
-    """Does as `ParquetToTFRecord`, for Parquet, Arrow IPC, Delta Lake, CSV, TSV and JSON Lines.
+    """Does as `ParquetToTFRecord`, also for TFRecord, Arrow, Delta, CSV and JSON Lines.
 
     Example:
       ```python
@@ -33,29 +32,38 @@ class TableToTFRecord(FileReader):
       ```
 
     Args:
-      pattern: A file, glob or folder, or a list of them; or a Delta table's folder.
+      pattern: A file, glob or folder, or a list of them; a Delta table's folder; or a `Dataset`.
       output: As for `ParquetToTFRecord`.
-      validate: Whether to check that files match while the pipeline is built.
+      validate: Whether to match the files while the pipeline is built. Only then can the output
+        take over their splits and partitions.
       **options: Those of `ParquetToTFRecord`, and those that say how to read the format.
     """
 
-    @lists_options(_DEFAULTS | defaults_of(FormatOptions), takes_mapping=True)
+    @lists_options(defaults_of(ConvertOptions, without=MappingOptions), takes_mapping=True)
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
         output: PathOrProvider,
         *,
         validate: bool = True,
-        **options: Unpack[TableOptions],
+        **options: Unpack[ConvertOptions],
     ) -> None:
-        checked = with_defaults(TableOptions, options)
-        find = TableFinder(part_of(FormatOptions, checked))
+        checked = with_defaults(ConvertOptions, options)
+        files, structure, folder = FileInput(checked), Structure(), ""
         super().__init__(pattern)
-        self._open_inputs = partial(_open, TableInput(checked), find, self._pattern)
-        self._job = GraphJob.of(data_set_names, [output], checked, new_job)
-        self._has_filters = checked["filters"] is not None
+        draft = GraphJob.of(data_set_names, [output], before_matching(checked), structure.job)
+        if draft.late is None:
+            folder = draft.job.destination.names.prefix
+        self._may_be_tfrecord = checked["format"] in (None, TFRECORD)
         if validate and self._pattern.is_known:
-            find(self._pattern.get())
+            found = files.find(self._pattern.get())
+            structure, self._may_be_tfrecord = (
+                files.structure(found, folder),
+                isinstance(found, Dataset),
+            )
+        self._job = GraphJob.of(data_set_names, [output], checked, structure.job)
+        self._open_inputs = partial(_open, files, structure, folder, self._pattern)
+        self._drops_rows = files.rows.condition is not None or files.rows.sample is not None
 
     def display_data(self) -> dict[str, object]:
         return {"input": str(self._pattern), **self._job.display_data()}
@@ -67,8 +75,8 @@ class TableToTFRecord(FileReader):
         pipeline = self.pipeline_of(begin)
         job = self._job.applied_to(pipeline)
         check_output(job)
-        # Even shards are planned by the rows that pass the filter, which must be counted first.
-        surveys = self._has_filters and job.job.needs_exact_rows
+        # Even shards are planned by the rows that are kept, which must be counted first.
+        surveys = self._may_be_tfrecord or (self._drops_rows and job.job.needs_exact_rows)
         paths = pipeline | Convert(self._open_inputs, self._pattern, job, surveys)
         return with_workarounds(self, paths)
 
@@ -87,11 +95,12 @@ class ParquetToTFRecord(TableToTFRecord):
       pattern: A file, glob or folder, or a list of them.
       output: `o/x.tfrecord.gz` gives `o/x.tfrecord-00000-of-0000N.gz`, in shards of a few
         hundred MB before compression. `o/x.tfrecord@8.gz` gives eight even ones.
-      validate: Whether to check that files match while the pipeline is built.
+      validate: Whether to match the files while the pipeline is built. Only then can the output
+        take over their splits and partitions.
       **options: What to keep, how to encode, split and shuffle it, and how to write it.
     """
 
-    @lists_options(_DEFAULTS, takes_mapping=True)
+    @lists_options(defaults_of(ConversionOptions, without=MappingOptions), takes_mapping=True)
     def __init__(
         self,
         pattern: PathOrProvider | Sequence[PathOrProvider],
@@ -104,5 +113,7 @@ class ParquetToTFRecord(TableToTFRecord):
         super().__init__(pattern, output, validate=validate, format="parquet", **checked)
 
 
-def _open(table: TableInput, find: TableFinder, pattern: Deferred[Patterns]) -> list[Input]:
-    return [table.open(find(pattern.get()), pattern.get())]
+def _open(
+    files: FileInput, planned: Structure, output: str, pattern: Deferred[Patterns]
+) -> list[Input]:
+    return files.open_as_planned(pattern.get(), planned, output)

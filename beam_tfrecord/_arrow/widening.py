@@ -26,6 +26,16 @@ def common_field(first: pa.Field, second: pa.Field) -> pa.Field | None:
     return first.with_type(data_type).with_nullable(first.nullable or second.nullable)
 
 
+def with_common_metadata(first: pa.Field, second: pa.Field, kept: bytes = b"") -> pa.Field:
+    """Returns the first field with only the metadata that both have, and that of the key `kept`.
+
+    Class names that hold for only some of a column's rows would mislead.
+    """
+    ours, theirs = first.metadata or {}, second.metadata or {}
+    common = {key: value for key, value in ours.items() if key == kept or theirs.get(key) == value}
+    return first.with_metadata(common) if common else first.remove_metadata()
+
+
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     """Returns a type in which the values of both keep their meaning, or None if there is none."""
     types, pair = pa.types, (first, second)

@@ -1,6 +1,6 @@
 """An input of a job is a source, and the route that its batches take to the shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple, TypeAlias
@@ -13,15 +13,15 @@ from beam_tfrecord._arrow.nested import flat_parts
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.contents import described_schema, merged_description
-from beam_tfrecord._example.described import check_marks_agree, with_marked_lists
+from beam_tfrecord._example.described import check_carried_agree, with_carried
 from beam_tfrecord._example.encode import checked_leaves
 from beam_tfrecord._example.leaves import Leaf, column_paths, leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
-from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import part_of, suggest
 from beam_tfrecord._output.destination import partition_columns
 from beam_tfrecord._sources.conditions import Condition
 from beam_tfrecord._sources.row_filter import as_filter, filtered_columns, passing_rows
+from beam_tfrecord._sources.sampling import Sample
 from beam_tfrecord._sources.schemas import FileSchemas, check_encodable
 from beam_tfrecord._sources.source import Source
 from beam_tfrecord._sources.table_file import Table
@@ -43,7 +43,10 @@ class Input:
     source: Source
     route: Route
     description: pa.Schema | None = None  # of its records, with their `Encoding`
-    patterns: Patterns = ()  # what a later run would match its files by
+    patterns: Sequence[str] = ()  # what a later run would match its files by
+    keeps_partitions: bool = (
+        False  # whether every row goes to a folder of the name that it came from
+    )
 
     @property
     def paths(self) -> list[str]:
@@ -67,6 +70,12 @@ def summary_of(inputs: Sequence[Input]) -> Summary:
         ) from None
 
 
+def columns_tested_by(conditions: Iterable[Condition]) -> list[str]:
+    """A condition cannot tell a struct's part `a.b` from a column of that name, so both count."""
+    names = [name for condition in conditions for name in condition.names]
+    return [*names, *(name.replace("/", ".") for name in names)]
+
+
 class TableInput:
     """Checks the options for a table now, and makes its route once its schema is known.
 
@@ -81,29 +90,28 @@ class TableInput:
         describes = bool(describes or options["manifest"] or partition_by)
         self.route = TableRoute(mapping, splits, partition_by, describes, owned_partitions(options))
         key = splits.splitter.key if splits.splitter else ()
-        tested = [name for condition in splits.conditions.values() for name in condition.names]
         self.reader = TableReader(
             mapping.columns,
             as_filter(options["filters"]),
             options["partitions"],
             given_types(options),
             mapping.exclude,
-            [*partition_by, *key, *tested, *(name.replace("/", ".") for name in tested)],
+            [*partition_by, *key, *columns_tested_by(splits.conditions.values())],
+            Sample.of(options["sample"], options["seed"]),
         )
 
-    def open(self, table: Table, patterns: Patterns = ()) -> Input:
-        leaves = []
+    def open(self, table: Table, patterns: Sequence[str] = ()) -> Input:
+        leaves: list[Leaf] = []
 
         def check(stored: FileSchemas) -> None:
             schemas = {path: self.as_encoded(schema) for path, schema in stored.items()}
             mapping = self.mapping_for(*schemas.values())
-            check_marks_agree(schemas, replace(self.route.mapping, exclude=mapping.exclude))
+            check_carried_agree(schemas, replace(self.route.mapping, exclude=mapping.exclude))
             leaves.extend(check_encodable(schemas, mapping))
 
         source = self.reader.open(table, check)
         route, description = self.route_for(self.as_encoded(source.schema), leaves, source.selected)
-        # A table that has a log is read by that, whatever else lies in its folder.
-        return Input(source, route, description, () if table.schema is not None else patterns)
+        return Input(source, route, description, () if table.has_log else patterns)
 
     @property
     def reading(self) -> ColumnMapping:
@@ -130,7 +138,7 @@ class TableInput:
                     f'partition_by names "{name}", which is not a column. {suggest(name, known)}'
                 )
         mapping = replace(mapping, exclude=(*mapping.exclude, *partition_by))
-        return with_marked_lists(mapping, *schemas)
+        return with_carried(mapping, *schemas)
 
     def route_for(
         self, schema: pa.Schema, leaves: list[Leaf], selected: Sequence[str]
@@ -202,10 +210,14 @@ class BatchRouter:
             filtered_columns(table.reader.condition, schema)
         leaves = checked_leaves(schema, table.mapping_for(schema), absent_columns)
         route, description = table.route_for(schema, leaves, schema.names)
-        untyped = [leaf for leaf in leaves if leaf.depth and not leaf.kind]
-        found = SchemaRoute(
-            route, description, [] if route.mapping.empty_lists == "null" else untyped
-        )
+        untyped = [
+            leaf
+            for leaf in leaves
+            if leaf.depth
+            and not leaf.kind
+            and route.mapping.of_column(leaf.paths[0]).empty_lists != "null"
+        ]
+        found = SchemaRoute(route, description, untyped)
         self._known = [(schema, absent_columns, found), *self._known][:_REMEMBERED_SCHEMAS]
         return found
 

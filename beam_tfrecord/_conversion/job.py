@@ -182,8 +182,9 @@ def new_job(
     check_count("seed", seed, least=0)
     if not isinstance(folder, str | os.PathLike | None) or folder == "":
         raise OptionError(f"shuffle_folder must be the path of a folder, not {folder!r}.")
-    if not options["shuffle"] and (seed is not None or folder is not None):
-        what = "A shuffle folder" if seed is None else "A seed"
+    is_idle_seed = seed is not None and options.get("sample") is None
+    if not options["shuffle"] and (is_idle_seed or folder is not None):
+        what = "A seed" if is_idle_seed else "A shuffle folder"
         raise OptionError(f"{what} has no effect without shuffle=True (--shuffle).")
     # Even shards cannot be planned if the rows come from a runner, or lie unevenly in the input.
     is_unplanned = destination.names.count and (splits.conditions or not reads_input)

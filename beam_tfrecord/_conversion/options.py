@@ -7,7 +7,7 @@ from typing import Annotated, TypedDict
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._options import Default, Flag
 from beam_tfrecord._output.options import DataSetOptions
-from beam_tfrecord._sources.options import DamageOptions, FolderOptions, FormatOptions
+from beam_tfrecord._sources.options import FolderOptions, IncompleteOptions, ReadOptions
 from beam_tfrecord._sources.row_filter import Filters
 
 
@@ -16,8 +16,8 @@ class ShuffleOptions(TypedDict, total=False):
 
     shuffle: Annotated[bool, Default(False), Flag("mix the rows, by way of temporary files")]
     """Whether to mix the rows of each split uniformly. If not, they stay in input order."""
-    seed: Annotated[int | None, Default(None), Flag("makes the shuffle's order repeatable", "N")]
-    """Makes the shuffle's order repeatable."""
+    seed: Annotated[int | None, Default(None), Flag("makes a shuffle or a sample repeatable", "N")]
+    """Makes the shuffle's order, and a sample, repeatable."""
     shuffle_folder: Annotated[
         str | os.PathLike[str] | None,
         Default(None),
@@ -60,6 +60,20 @@ class RowOptions(TypedDict, total=False):
     """The feature or column to split by, or several. By default the record's bytes decide."""
 
 
+class SelectionOptions(IncompleteOptions, total=False):
+    """The keywords that say how much of its input a conversion takes."""
+
+    input_split: Annotated[
+        str | None, Default(None), Flag("read this split alone, or all as one", "NAME")
+    ]
+    """The one split to read, or "all" to take them as one. By default each split of the input
+    becomes one of the output."""
+    sample: Annotated[
+        float | None, Default(None), Flag("keep this share of the rows, such as 0.1", "SHARE")
+    ]
+    """The chance that each row is kept. With a `seed`, the same files give the same rows."""
+
+
 class JobOptions(RowOptions, ShuffleOptions, DataSetOptions, total=False):
     """The keywords of every job, apart from the mapping's."""
 
@@ -68,13 +82,9 @@ class SinkOptions(JobOptions, MappingOptions, total=False):
     """Every keyword of a job that is handed its rows."""
 
 
-class ConversionOptions(SinkOptions, FolderOptions, total=False):
+class ConversionOptions(SinkOptions, FolderOptions, SelectionOptions, total=False):
     """Every keyword of a conversion from Parquet."""
 
 
-class TableOptions(ConversionOptions, FormatOptions, total=False):
-    """Every keyword of a conversion from any table."""
-
-
-class ConvertOptions(TableOptions, DamageOptions, total=False):
+class ConvertOptions(ConversionOptions, ReadOptions, total=False):
     """Every keyword of a conversion from any input."""

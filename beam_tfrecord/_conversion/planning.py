@@ -48,9 +48,11 @@ def checked_inputs(open_inputs: OpenInputs, job: Job) -> Sequence[Input]:
         earlier, keys = EarlierRuns(job.destination), job.destination.expected_keys
         earlier.refuse_replacing(earlier.rerun(keys, None).replaced)  # Opening may take long.
         inputs = open_inputs()
+        paths = [path for item in inputs for path in item.paths]
+        if job.destination.partition_by and all(item.keeps_partitions for item in inputs):
+            keys = earlier.keys_of(paths)  # They may be written anew where they lie.
         rerun = earlier.rerun(keys, describer(summary_of(inputs), job))
-        for item in inputs:
-            earlier.refuse_own_input(item.patterns, item.paths, rerun)
+        earlier.refuse_own_input([own for item in inputs for own in item.patterns], paths, rerun)
         earlier.warn_of_namesakes()
         return inputs
 

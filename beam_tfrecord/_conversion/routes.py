@@ -16,7 +16,7 @@ from beam_tfrecord._arrow.sizing import joined, small_runs
 from beam_tfrecord._arrow.types import wrapped_type
 from beam_tfrecord._counting import tallied
 from beam_tfrecord._errors import DataError, OptionError
-from beam_tfrecord._example.described import Completeness
+from beam_tfrecord._example.described import Completeness, Lengths
 from beam_tfrecord._example.encode import encode, encode_batch
 from beam_tfrecord._example.leaves import leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping
@@ -26,6 +26,7 @@ from beam_tfrecord._files.folder_columns import folder_value
 from beam_tfrecord._output.destination import ONLY_OUTPUT, partition_columns
 from beam_tfrecord._sources.conditions import Condition
 from beam_tfrecord._sources.row_filter import passing_rows
+from beam_tfrecord._sources.tfrecord import RECORD
 
 from .options import JobOptions, RowOptions
 from .partition_keys import Keys, partition_keys
@@ -46,7 +47,7 @@ class Route(Protocol):
 
     @property
     def mapping(self) -> ColumnMapping | None:
-        """How it encodes rows, or None if it takes records."""
+        """How it encodes rows, or None if it does not."""
 
     def __call__(self, batch: Batch) -> Routing: ...
 
@@ -147,21 +148,6 @@ def owned_partitions(options: JobOptions) -> OwnedPartitions | None:
 
 
 @dataclass(frozen=True)
-class RecordRoute:
-    """Sends serialized records to their splits."""
-
-    splitter: Splitter | None = None
-    mapping: None = None
-
-    def __call__(self, batch: Batch) -> Routing:
-        if self.splitter is None:
-            return Routing([(ONLY_OUTPUT, batch.data)], len(batch))
-        with batch.locating_errors():
-            numbers = self.splitter.assign(batch.data)
-        return Routing(_by_split(self.splitter.names, batch.data, numbers), len(batch))
-
-
-@dataclass(frozen=True)
 class TableRoute:
     """Encodes rows, and sends each to its split and partition."""
 
@@ -181,8 +167,7 @@ class TableRoute:
             batch, numbers = self._meeting_conditions(batch)
         if not len(batch):
             return Routing([], rows, Summary(rows))
-        completeness = Completeness()
-        records = encode_batch(batch, self.mapping, completeness if self.tracks_features else None)
+        records, complete = self.records_of(batch)
         with batch.locating_errors():
             if self.owned:
                 self.owned.refuse_others(batch.data)
@@ -193,7 +178,13 @@ class TableRoute:
                 if self.partition_by
                 else _by_split(names, records, numbers)
             )
-        return Routing(by_key, rows, Summary(rows - len(batch), completeness.lengths))
+        return Routing(by_key, rows, Summary(rows - len(batch), complete))
+
+    def records_of(self, batch: Batch) -> tuple[Records, Lengths | None]:
+        """Returns the records, and the features that all of them have if that is tracked."""
+        completeness = Completeness()
+        records = encode_batch(batch, self.mapping, completeness if self.tracks_features else None)
+        return records, completeness.lengths
 
     def hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
         if self.key_mapping is not None:
@@ -208,6 +199,16 @@ class TableRoute:
         for number, condition in reversed(list(enumerate(self.splits.conditions.values()))):
             numbers[passing_rows(condition, batch.data)] = number
         return batch.keeping(numbers >= 0), numbers[numbers >= 0]
+
+
+@dataclass(frozen=True)
+class CopyRoute(TableRoute):
+    """Sends records on as they were read. Any other columns only decide where each goes."""
+
+    complete: Lengths | None = None  # as the input's description has it
+
+    def records_of(self, batch: Batch) -> tuple[Records, Lengths | None]:
+        return batch.data[RECORD], self.complete
 
 
 class Routed(NamedTuple):

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from beam_tfrecord._arrow.schemas import schema_to_try
+from beam_tfrecord._dataset.evidence import manifest_for, schema_of
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.contents import described_leaves, merged_description
 from beam_tfrecord._example.described import Encoding, Lengths, common_lengths
-from beam_tfrecord._loading.describing import schema_of
+from beam_tfrecord._output.catalog import refreshing
 from beam_tfrecord._output.destination import Destination
 from beam_tfrecord._output.earlier_runs import misfit
 from beam_tfrecord._output.manifest import Manifest
@@ -58,6 +59,12 @@ class Summary:
         if old is not None:
             try:
                 before = schema_of(old)
+                has_columns = {len(own) > len(old.partition_by) for own in (before, schema) if own}
+                if len(has_columns) > 1 and any(file.records for file in old.files):
+                    raise DataError(
+                        "only one side describes its records. For this run's, pass manifest=True "
+                        f"(--manifest), and for the earlier ones run {refreshing(old.root)}"
+                    )
                 schema = merged_description(before, schema) if len(schema) else before
             except DataError as error:
                 raise misfit(old.path, str(error), "cast, --cast; schema, --schema") from None
@@ -65,16 +72,7 @@ class Summary:
                 schema = (
                     Encoding.of(schema).with_complete(old.complete_features).attached_to(schema)
                 )
-        encoding = Encoding.of(schema)
-        return Manifest(
-            destination.manifest_path,
-            schema,
-            encoding.options,
-            encoding.sequence_columns,
-            encoding.complete_features,
-            splits=(),
-            partition_by=destination.partition_by,
-        )
+        return manifest_for(destination.manifest_path, schema, destination.partition_by)
 
 
 def _merged(

@@ -11,13 +11,14 @@ import pyarrow as pa
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.nested import item_field
 from beam_tfrecord._arrow.types import is_bytes, is_time, item_type, wrapped_type
-from beam_tfrecord._arrow.widening import common_field, common_type
+from beam_tfrecord._arrow.widening import common_field, common_type, with_common_metadata
 from beam_tfrecord._errors import BadValue, DataError
 
+from .class_names import with_features_in_fields
 from .described import Encoding, common_lengths, schema_of_records
 from .features import Kind
-from .leaves import Leaf, leaves_of
-from .mapping import BY_COLUMN, NULL_ITEM_POLICIES, ColumnMapping, MappingOptions
+from .leaves import Leaf, leaves_of, natural_kind
+from .mapping import BY_COLUMN, NULL_ITEM_POLICIES, SHARED, ColumnMapping
 from .values import from_values
 
 
@@ -31,18 +32,33 @@ def described_schema(
     types: dict[str, set[pa.DataType]] = {}
     for leaf in of_files:
         types.setdefault(leaf.paths[-1], set()).add(leaf.type)
+    schema = with_features_in_fields(schema)
     leaves = [leaf for leaf in leaves_of(schema, mapping) if leaf.paths[-1] in types]
-    by_column = {index: list(own) for index, own in groupby(leaves, lambda leaf: leaf.route[0])}
+    by_column = {index: list(own) for index, own in groupby(leaves, _index)}
     pruning = _Pruning(mapping, partial(_type_for_all, mapping, types))
     fields = [
         field if field.name in folders else pruning.field(field, by_column[index], 1)
         for index, field in enumerate(schema)
         if index in by_column or field.name in folders
     ]
-    options = {name: getattr(mapping, name) for name in MappingOptions.__annotations__}
-    del options["columns"], options["exclude"]
-    written = pa.schema(fields)
-    return Encoding(options, mapping.sequence_columns, folders).within(written).attached_to(written)
+    options = {name: getattr(mapping, name) for name in (*SHARED, *BY_COLUMN, "column_options")}
+    return Encoding(options, mapping.sequence_columns, folders).attached_to(pa.schema(fields))
+
+
+def with_cast_types(described: pa.Schema) -> pa.Schema:
+    """Returns a described schema in which a column that was cast has its new kind's type."""
+    mapping = Encoding.of(described).mapping({})
+
+    def type_of(leaf: Leaf) -> pa.DataType:
+        is_cast = not leaf.is_raw and leaf.kind is not natural_kind(leaf.type)
+        return _PLAIN_TYPES[leaf.kind] if is_cast else leaf.type
+
+    pruning, by_column = _Pruning(mapping, type_of), groupby(described_leaves(described), _index)
+    return pa.schema(pruning.field(described.field(i), list(own), 1) for i, own in by_column)
+
+
+def _index(leaf: Leaf) -> int:
+    return leaf.route[0]
 
 
 class _Pruning:
@@ -52,7 +68,8 @@ class _Pruning:
         self._mapping, self._type_of = mapping, type_of
 
     def field(self, field: pa.Field, leaves: list[Leaf], structs: int) -> pa.Field:
-        loses_empty = self._mapping.empty_lists == "null" and any(leaf.depth for leaf in leaves)
+        empty_lists = self._mapping.of_column(leaves[0].paths[0]).empty_lists
+        loses_empty = empty_lists == "null" and any(leaf.depth for leaf in leaves)
         data_type = self._type(field.type, leaves, structs)
         return field.with_type(data_type).with_nullable(field.nullable or loses_empty)
 
@@ -95,7 +112,9 @@ def _type_for_all(
     if pa.types.is_null(leaf.type):
         return plain
     try:
-        from_values(pa.array([fill], leaf.kind.arrow_type), leaf.type, mapping)
+        from_values(
+            pa.array([fill], leaf.kind.arrow_type), leaf.type, mapping.of_column(leaf.paths[0])
+        )
     except BadValue:
         return plain
     return leaf.type
@@ -127,25 +146,27 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
 
     Raises DataError, with a clause that says what differs, if a feature would change its meaning.
     """
-    before, after = Encoding.of(old), Encoding.of(new)
     if old.equals(new, check_metadata=True):
         return new
+    before, after = Encoding.of(old), Encoding.of(new)
     old_leaves, new_leaves = described_leaves(old), described_leaves(new)
     _check_features(old_leaves, new_leaves)
-    for name in ("time_unit", "separator", "uint64"):
-        values = [getattr(each.mapping({}), name) for each in (before, after)]
-        if values[0] != values[1]:
-            raise DataError(f'{name} would change from "{values[0]}" to "{values[1]}"')
     fields = {field.name: field.with_nullable(True) for field in (*old, *new)}
     for name in sorted(set(old.names) & set(new.names)):
+        for option in ("time_unit", "separator", "uint64"):
+            values = [each.shared_options(name)[option] for each in (before, after)]
+            if values[0] != values[1]:
+                raise DataError(f'{option} would change from "{values[0]}" to "{values[1]}"')
         common = common_field(old.field(name), new.field(name)) or common_field(
             _as_encoded(old, old_leaves, name), _as_encoded(new, new_leaves, name)
         )
         if common is None:
             types = old.field(name).type, new.field(name).type
             raise DataError(f'column "{name}" would change from {types[0]} to {types[1]}')
-        fields[name] = common
-    options: dict[str, Any] = {**before.options, **after.options}
+        fields[name] = with_common_metadata(common, new.field(name))
+    shared = {name: before.shared_options(name) for name in old.names}
+    shared |= {name: after.shared_options(name) for name in new.names}
+    options: dict[str, Any] = {"column_options": shared}
     for name in BY_COLUMN:
         options[name] = {**before.options.get(name, {}), **after.options.get(name, {})}
     encoding = replace(
@@ -162,9 +183,7 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
 
 def described_leaves(schema: pa.Schema) -> list[Leaf]:
     """Returns the leaves that the records of a described schema hold."""
-    encoding = Encoding.of(schema)
-    mapping = replace(encoding.mapping({}), sequence_columns=tuple(encoding.sequence_columns))
-    return leaves_of(schema_of_records(schema), mapping)
+    return leaves_of(schema_of_records(schema), Encoding.of(schema).mapping({}))
 
 
 def _check_features(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:

@@ -1,7 +1,7 @@
 """Decodes tf.Example and tf.SequenceExample records to Arrow."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,7 +17,7 @@ from beam_tfrecord._errors import RowError
 from beam_tfrecord._kernels import decoder
 from beam_tfrecord._options import lists_options
 
-from .described import Encoding, column_name, schema_of_records
+from .described import Encoding, as_rows, column_name, schema_of_records
 from .encode import checked_leaves
 from .features import Feature, Key, Kind, Level, Wanted, absent_feature
 from .layout import Layout
@@ -93,11 +93,12 @@ class Decoder:
         sliced: bool = False,
     ) -> "Decoder":
         """Takes a user's schema, which may carry options of its own."""
-        schema = None if schema is None else as_arrow_schema(schema)
+        if schema is None:
+            return cls(None, ColumnMapping.of(options), sequences, sliced)
+        schema = as_arrow_schema(schema)
         encoding = Encoding.of(schema)
-        own = None if schema is None else schema_of_records(schema)
-        sequences = sequences or bool(encoding.sequence_columns)
-        return cls(own, encoding.mapping(options), sequences, sliced)
+        own, placed = as_rows(schema_of_records(schema)), encoding.sequence_example_columns
+        return cls(own, encoding.mapping(options), sequences or bool(placed), sliced, placed)
 
     def __init__(
         self,
@@ -105,12 +106,14 @@ class Decoder:
         mapping: ColumnMapping,
         sequences: bool = False,
         sliced: bool = False,
+        placed: Collection[str] = (),  # the columns known to be feature lists, or known not to be
     ) -> None:
         self._mapping, self._sequences, self._sliced = mapping, sequences, sliced
         self._layout, self._wanted = None, None
         self.row_cells = 1  # as far as is known without the records
         if schema is not None:
-            self._layout = Layout(schema, checked_leaves(schema, mapping), mapping, sequences)
+            unplaced = set(schema.names).difference(placed) if sequences else ()
+            self._layout = Layout(schema, checked_leaves(schema, mapping), mapping, unplaced)
             self._wanted, self.row_cells = self._layout.wanted, self._layout.row_cells
         elif mapping.columns is not None:
             names = [mapping.rename.get(name, name) for name in mapping.columns]
@@ -121,13 +124,16 @@ class Decoder:
 
     def __call__(self, records: Records) -> pa.RecordBatch:
         """Returns one row for each record."""
-        found = parse_present(records, self._wanted, self._sequences, self._sliced)
+        found = self._features(records)
         # Only a sample, since it is the whole input that would be of the wrong message.
         if first_other_message(records[:1]) is not None:
             _warn_of_other_message()
         if self._layout is not None:
             return self._layout.batch(found, len(records))
         return self._as_lists(found, len(records))
+
+    def _features(self, records: Records) -> dict[Key, Feature]:
+        return parse_present(records, self._wanted, self._sequences, self._sliced)
 
     def _as_lists(self, found: dict[Key, Feature], rows: int) -> pa.RecordBatch:
         """Returns each feature as a list column, sorted by name."""

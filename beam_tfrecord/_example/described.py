@@ -1,12 +1,23 @@
-"""A schema that carries, in its metadata, all else that decoding its records needs.
+"""Fields that carry, in their metadata, all else that decoding and encoding their records needs.
 
-`describe` gives such a schema, so whatever takes a schema needs no options beside it.
+`describe` gives such fields, so whatever takes a schema, or a part of one, needs no options beside
+it. Each has one JSON object, which leaves out what is as by default:
+
+    column            the field's name, to notice that a user has changed it
+    rename, cast, ... its options. Those by column are keyed by "" for itself, or by "/child"
+    folder            whether the files' folders give it, and no record holds it
+    complete          the `Lengths` of its features
+    in_sequences      whether its records are SequenceExamples
+
+The last three are true only of the files that were described, so rows do not carry them on.
 """
 
 import json
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, TypeAlias, cast
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +26,19 @@ from beam_tfrecord._errors import DataError
 from beam_tfrecord._json_values import from_json, to_json
 
 from .features import Feature, Kind
-from .leaves import Leaf, column_paths
-from .mapping import BY_COLUMN, EVERY_OTHER_COLUMN, ColumnMapping, MappingOptions
+from .leaves import Leaf, column_paths, leaves_of
+from .mapping import BY_COLUMN, EVERY_OTHER_COLUMN, SHARED, ColumnMapping, MappingOptions
 
 # For each feature that every record has: its number of values, or None if that varies.
 Lengths: TypeAlias = Mapping[str, int | None]
-_KEY = b"beam_tfrecord.description"
-_MARK = b"beam_tfrecord.feature_list"  # Its value is the feature list's name.
+_Facts: TypeAlias = Mapping[str, Any]  # one field's JSON object
+
+ENCODING_KEY = b"beam_tfrecord.encoding"
+# How release 0.2.0 marked a feature list in Parquet files. The value is the list's name.
+_LIST_KEY = b"beam_tfrecord.feature_list"
+_OF_FILES = ("folder", "complete", "in_sequences")
+# Decoded rows hold the filled values. A null among them was one in its record too.
+_FILLS = ("fill_nulls", "null_items")
 
 
 def common_lengths(first: Lengths | None, second: Lengths | None) -> Lengths | None:
@@ -57,36 +74,58 @@ class Completeness:
 
 @dataclass(frozen=True)
 class Encoding:
-    """How rows became records."""
+    """How rows became records: what all the fields of a schema carry, taken together."""
 
-    options: Mapping[str, Any] = field(default_factory=dict)  # those of `MappingOptions`
+    # Those of `MappingOptions`, and `column_options` if columns differ in the `SHARED` ones.
+    options: Mapping[str, Any] = field(default_factory=dict)
     sequence_columns: Sequence[str] = ()
-    folder_columns: Sequence[str] = ()  # which the files' folders give, and no record holds
+    folder_columns: Sequence[str] = ()
     complete_features: Lengths = field(default_factory=dict)
-
-    def attached_to(self, schema: pa.Schema) -> pa.Schema:
-        return schema.with_metadata({_KEY: json.dumps(to_json(asdict(self)))})
+    sequence_example_columns: Collection[str] = ()
 
     @classmethod
     def of(cls, schema: pa.Schema | None) -> "Encoding":
-        """Returns what a schema carries. That is nothing, unless it comes from `describe`."""
-        text = ((None if schema is None else schema.metadata) or {}).get(_KEY)
-        return cls() if text is None else cls(**from_json(json.loads(text)))
+        """Returns what a schema carries. A field that was renamed still stands for its feature."""
+        return _gathered({item.name: _facts_of(item) for item in schema or ()})
 
-    def within(self, schema: pa.Schema) -> "Encoding":
-        """Returns what holds for these columns, without the promise that any is complete."""
-        folders = [name for name in self.folder_columns if name in schema.names]
-        paths = {
-            EVERY_OTHER_COLUMN,
-            *column_paths(item for item in schema if item.name not in folders),
+    def attached_to(self, schema: pa.Schema) -> pa.Schema:
+        """Returns the schema with each field's share of this, in place of what it carried."""
+        complete: dict[str, dict[str, int | None]] = {}
+        if self.complete_features:
+            held = pa.schema(item for item in schema if item.name not in self.folder_columns)
+            for leaf in leaves_of(held, self.mapping({})):
+                complete.setdefault(leaf.paths[0], {}).update(
+                    (name, self.complete_features[name])
+                    for name, _ in leaf.features
+                    if name in self.complete_features and not leaf.is_sequence
+                )
+        lists = set(self.sequence_columns)
+        fields = [
+            _with_facts(item, self._facts(item, lists, complete.get(item.name))) for item in schema
+        ]
+        return pa.schema(fields, schema.metadata)
+
+    def _facts(self, column: pa.Field, lists: set[str], complete: Lengths | None) -> _Facts:
+        parts = {path: path[len(column.name) :] for path in column_paths([column])}
+        shared = self.shared_options(column.name)
+        facts = {name: value for name, value in shared.items() if value != SHARED[name]}
+        for name in BY_COLUMN:
+            values = self.options.get(name) or {}
+            facts[name] = {part: values[path] for path, part in parts.items() if path in values}
+            if name == "null_items" and values.get(EVERY_OTHER_COLUMN, "error") != "error":
+                facts[name][EVERY_OTHER_COLUMN] = values[EVERY_OTHER_COLUMN]
+        facts |= {
+            "sequence_columns": [part for path, part in parts.items() if path in lists],
+            "folder": column.name in self.folder_columns,
+            "complete": complete,
+            "in_sequences": bool(lists or self.sequence_example_columns),
         }
-        options = {
-            name: {path: value[path] for path in value if path in paths}
-            if name in BY_COLUMN
-            else value
-            for name, value in self.options.items()
-        }
-        return Encoding(options, [name for name in self.sequence_columns if name in paths], folders)
+        return {"column": column.name, **{name: own for name, own in facts.items() if own}}
+
+    def shared_options(self, column: str) -> dict[str, Any]:
+        """Returns a column's value of each `SHARED` option."""
+        own = self.options.get("column_options", {}).get(column, {})
+        return {name: own.get(name) or self.options.get(name) or SHARED[name] for name in SHARED}
 
     def may_lack(self, leaf: Leaf, name: str, is_nullable: bool) -> bool:
         """Returns whether a record may lack this feature of the leaf."""
@@ -99,21 +138,140 @@ class Encoding:
 
     def mapping(self, given: MappingOptions) -> ColumnMapping:
         """Returns the mapping of these options, with the user's own on top."""
-        options = dict(self.options)
-        for name, value in given.items():
-            if name in BY_COLUMN and isinstance(value, Mapping):
-                options[name] = {**options.get(name, {}), **value}
-            elif value is not None or name not in options:
-                options[name] = value
-        return ColumnMapping.of(cast(MappingOptions, options))
+        return self.beneath(ColumnMapping.of(given))
+
+    def beneath(self, mapping: ColumnMapping) -> ColumnMapping:
+        """Returns a user's mapping, with these options wherever it has none."""
+        changes: dict[str, Any] = {
+            name: self.options[name]
+            for name in SHARED
+            if self.options.get(name) and name not in mapping.stated
+        }
+        carried = set(mapping.carried)
+        for name in BY_COLUMN:
+            given = getattr(mapping, name)
+            own = {
+                path: tuple(value) if name == "shapes" else value
+                for path, value in (self.options.get(name) or {}).items()
+                if name not in mapping.stated or given.keys().isdisjoint(_covering(path))
+            }
+            changes[name] = {**given, **own}
+            carried.update((name, path) for path in own)
+        if not mapping.sequence_columns:
+            changes["sequence_columns"] = tuple(self.sequence_columns)
+            carried.update(("sequence_columns", path) for path in self.sequence_columns)
+        column_options = {
+            column: {name: value for name, value in own.items() if name not in mapping.stated}
+            for column, own in self.options.get("column_options", {}).items()
+        }
+        return replace(
+            mapping, **changes, column_options=column_options, carried=frozenset(carried)
+        )
+
+
+def _covering(path: str) -> list[str]:
+    """Returns the names by which an option would hold for this part of a column."""
+    return [EVERY_OTHER_COLUMN, *accumulate(path.split("/"), "{}/{}".format)]
+
+
+def _gathered(columns: Mapping[str, _Facts]) -> Encoding:
+    """Joins what each column carries, which is empty if it carries nothing."""
+    if not any(columns.values()):
+        return Encoding()
+    options: dict[str, Any] = {name: {} for name in BY_COLUMN}
+    for name, default in SHARED.items():
+        values = {column: facts.get(name, default) for column, facts in columns.items()}
+        options[name] = next(iter(values.values())) if len({*values.values()}) == 1 else default
+        for column in (column for column in values if values[column] != options[name]):
+            options.setdefault("column_options", {}).setdefault(column, {})[name] = values[column]
+    rests = {
+        column: facts.get("null_items", {}).get(EVERY_OTHER_COLUMN, "error")
+        for column, facts in columns.items()
+    }
+    is_one_rest = len({*rests.values()}) == 1
+    options["null_items"] = {EVERY_OTHER_COLUMN: rests.popitem()[1]} if is_one_rest else rests
+    lists, complete = [], {}
+    for column, facts in columns.items():
+        if facts.get("column", column) != column:
+            old_name = facts["column"].replace("/", facts.get("separator", "/"))
+            options["rename"][column] = old_name
+        for name in BY_COLUMN:
+            parts = facts.get(name, {}).items()
+            options[name].update((column + p, own) for p, own in parts if p != EVERY_OTHER_COLUMN)
+        lists += [column + part for part in facts.get("sequence_columns", ())]
+        complete.update(facts.get("complete", {}))
+    folders, in_sequences = (
+        [column for column, facts in columns.items() if facts.get(name)]
+        for name in ("folder", "in_sequences")
+    )
+    return Encoding(options, lists, folders, complete, in_sequences)
+
+
+def _facts_of(column: pa.Field) -> _Facts:
+    metadata = column.metadata or {}
+    if ENCODING_KEY in metadata:
+        return _parsed(metadata[ENCODING_KEY], column.name)
+    if _LIST_KEY not in metadata:
+        return {}
+    name = metadata[_LIST_KEY].decode(errors="replace")
+    is_prefixed = column.name == column_name(name, True, [name])
+    return {"sequence_columns": [""], **({"rename": {"": name}} if is_prefixed else {})}
+
+
+@lru_cache(maxsize=4096)  # Every batch repeats them.
+def _parsed(text: bytes, column: str) -> _Facts:
+    """Parses and checks a field's facts, which may come from a file."""
+    try:
+        facts = dict(from_json(json.loads(text)))
+        ColumnMapping.of({name: facts.get(name) for name in (*SHARED, *BY_COLUMN)})  # type: ignore[arg-type]
+        "".join([facts["column"], *facts.get("sequence_columns", ()), *facts.get("complete", {})])
+    except (KeyError, TypeError, ValueError):
+        raise DataError(
+            f'column "{column}" has broken metadata under "{ENCODING_KEY.decode()}".\n'
+            "Remove that from its field."
+        ) from None
+    return facts
+
+
+def _with_facts(column: pa.Field, facts: _Facts) -> pa.Field:
+    metadata = {
+        key: value
+        for key, value in (column.metadata or {}).items()
+        if key not in (ENCODING_KEY, _LIST_KEY)
+    }
+    if facts:
+        metadata[ENCODING_KEY] = json.dumps(to_json(facts), sort_keys=True)
+    return column.with_metadata(metadata) if metadata else column.remove_metadata()
+
+
+def is_described(column: pa.Field) -> bool:
+    return bool(_facts_of(column))
+
+
+def without_encoding(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([_with_facts(item, {}) for item in schema])
 
 
 def schema_of_records(schema: pa.Schema) -> pa.Schema:
-    """Returns a user's schema without what `Encoding` adds: its metadata and its folder columns."""
-    if _KEY not in (schema.metadata or {}):
+    """Returns a schema without the columns that folders give."""
+    held = [item for item in schema if not _facts_of(item).get("folder")]
+    return schema if len(held) == len(schema) else pa.schema(held, schema.metadata)
+
+
+def as_rows(schema: pa.Schema) -> pa.Schema:
+    """Returns a described schema as decoded rows have it, with only what encodes them again."""
+
+    def carrying(column: pa.Field, facts: _Facts) -> pa.Field:
+        own = {name: facts[name] for name in facts if name not in (*_OF_FILES, *_FILLS, "column")}
+        if facts.get("column", column.name) != column.name:
+            own["rename"] = {**own.get("rename", {}), "": renamed[column.name]}
+        return _with_facts(column, own and {"column": column.name, **own})
+
+    all_facts = list(map(_facts_of, schema))
+    if not any(all_facts):
         return schema
-    folders = Encoding.of(schema).folder_columns
-    return pa.schema([column for column in schema if column.name not in folders])
+    renamed = Encoding.of(schema).options["rename"]
+    return pa.schema(map(carrying, schema, all_facts), schema.metadata)
 
 
 def column_name(name: str, is_list: bool, context_names: Container[str]) -> str:
@@ -124,43 +282,46 @@ def column_name(name: str, is_list: bool, context_names: Container[str]) -> str:
     return f"feature_lists/{name}" if is_list and name in context_names else name
 
 
-def marked(field: pa.Field, feature_name: str) -> pa.Field:
-    """Returns the field with a mark that says which feature list it holds.
-
-    Its type cannot tell, so the mark is in its metadata, which Parquet keeps.
-    """
-    return field.with_metadata({_MARK: feature_name.encode()})
+def with_carried(mapping: ColumnMapping, *schemas: pa.Schema) -> ColumnMapping:
+    """Returns the mapping to encode such rows by: the user's, over what their columns carry."""
+    columns = {item.name: _for_encoding(item) for schema in schemas for item in schema}
+    return _gathered(columns).beneath(mapping) if any(columns.values()) else mapping
 
 
-def with_marked_lists(mapping: ColumnMapping, *schemas: pa.Schema) -> ColumnMapping:
-    """Returns the mapping with the marked columns as its sequence columns, unless it names any."""
-    marks = {column: name for schema in schemas for column, name in _marks(schema, mapping).items()}
-    if mapping.sequence_columns or not marks:
-        return mapping
-    prefixed = {
-        column: name for column, name in marks.items() if column == column_name(name, True, [name])
-    }
-    return replace(mapping, sequence_columns=tuple(marks), rename={**prefixed, **mapping.rename})
+def _for_encoding(column: pa.Field) -> _Facts:
+    """A user who has renamed a column wants a feature of the new name."""
+    if not (facts := _facts_of(column)):
+        return facts
+    dropped = (*_OF_FILES, *_FILLS, "column")
+    is_renamed = facts.get("column", column.name) != column.name
+    return {k: facts[k] for k in facts if k not in dropped and not (is_renamed and k == "rename")}
 
 
-def check_marks_agree(schemas: Mapping[str, pa.Schema], mapping: ColumnMapping) -> None:
-    """Refuses files, given by path, that mark a column in one and not in another."""
-    if mapping.sequence_columns:
-        return
-    marks = {path: _marks(schema, mapping) for path, schema in schemas.items()}
-    for column, where in {column: path for path in marks for column in marks[path]}.items():
-        for path, schema in schemas.items():
-            if column not in marks[path] and schema.get_field_index(column) >= 0:
+def check_carried_agree(schemas: Mapping[str, pa.Schema], mapping: ColumnMapping) -> None:
+    """Refuses files, given by path, in which one column carries different options."""
+    first_seen: dict[str, tuple[pa.Field, str]] = {}
+    for path, schema in schemas.items():
+        for column in schema:
+            other, where = first_seen.setdefault(column.name, (column, path))
+            if _for_encoding(other) == _for_encoding(column) or not _is_kept(column, mapping):
+                continue
+            ours, theirs = (with_carried(mapping, pa.schema([item])) for item in (other, column))
+            if ours.sequence_columns != theirs.sequence_columns:
+                marked, plain = (where, path) if ours.sequence_columns else (path, where)
                 raise DataError(
-                    f'column "{column}" was a feature list in {where}, but not in {path}.\n'
+                    f'column "{column.name}" was a feature list in {marked}, but not in {plain}.\n'
                     "Convert them apart, or name it in sequence_columns (--sequence-columns)."
+                )
+            for name in _differing(ours, theirs):
+                raise DataError(
+                    f'column "{column.name}" was decoded from records with one {name} in {where}, '
+                    f"and has another in {path}.\nConvert them apart, or pass {name} to choose."
                 )
 
 
-def _marks(schema: pa.Schema, mapping: ColumnMapping) -> dict[str, str]:
-    """Returns the feature list's name for each marked column that the mapping keeps."""
-    return {
-        field.name: field.metadata[_MARK].decode(errors="replace")
-        for field in schema
-        if _MARK in (field.metadata or ()) and mapping.selects([field.name])
-    }
+def _is_kept(column: pa.Field, mapping: ColumnMapping) -> bool:
+    return any(mapping.selects([column.name, path]) for path in column_paths([column]))
+
+
+def _differing(first: ColumnMapping, second: ColumnMapping) -> Iterable[str]:
+    return (name for name in (*SHARED, *BY_COLUMN) if getattr(first, name) != getattr(second, name))

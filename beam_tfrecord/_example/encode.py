@@ -17,6 +17,7 @@ from beam_tfrecord._errors import DataError, OptionError, RowError, first_line
 from beam_tfrecord._kernels import encoder
 from beam_tfrecord._options import lists_options
 
+from .described import with_carried
 from .features import Feature, Kind
 from .flatten import features_of
 from .frames import from_data_frame
@@ -40,6 +41,7 @@ def encode_examples(batch: Tabular, **mapping: Unpack[MappingOptions]) -> Record
       batch: The rows: a RecordBatch, Table, RecordBatchReader or pandas DataFrame, or anything
         with Arrow's PyCapsule interface, such as a Polars frame or a DuckDB relation.
       **mapping: `columns`, `rename`, `cast` and the other options that docs/mapping.md describes.
+        Columns that were decoded need none to become the same records again.
 
     Returns:
       An Arrow large_binary array, with one record for each row.
@@ -65,8 +67,9 @@ def encode_sequence_examples(
 
 
 def _encode_alone(batch: Tabular, mapping: ColumnMapping) -> Records:
+    rows = as_arrow(batch, mapping)
     # All calls share a scope, so that a loop over batches warns only once.
-    return encode(batch, replace(mapping, warning_scope=""))
+    return encode(rows, replace(with_carried(mapping, rows.schema), warning_scope=""))
 
 
 def encode(
@@ -134,11 +137,11 @@ def flatten(batch: pa.RecordBatch, leaves: Iterable[Leaf], mapping: ColumnMappin
     """Returns the features that these leaves of the batch become."""
     features, rows = [], len(batch)
     for leaf in leaves:
-        column = batch.column(leaf.route[0])
+        column, own = batch.column(leaf.route[0]), mapping.of_column(leaf.paths[0])
         # Most columns of a sparse batch are all null, and then add nothing to any record.
         may_be_skipped = not (leaf.is_sequence or leaf.shape) and leaf.null_fill is None
-        if column.null_count < rows or mapping.nulls != "omit" or not may_be_skipped:
-            features += features_of(column, leaf, mapping)
+        if column.null_count < rows or own.nulls != "omit" or not may_be_skipped:
+            features += features_of(column, leaf, own)
     return features
 
 

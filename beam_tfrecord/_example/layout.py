@@ -1,5 +1,6 @@
 """Works out once which features a schema needs, and then fits each batch's features to it."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -25,16 +26,22 @@ class _Column:
 class Layout:
     """Builds batches of a schema, whose selected `leaves` are given, from decoded features.
 
-    With `sequences`, a leaf is read from the context or from the feature lists, wherever the
-    records have it.
+    A leaf of the `unplaced` columns is read from the context or from the feature lists, wherever
+    the records have it.
     """
 
     def __init__(
-        self, schema: pa.Schema, leaves: list[Leaf], mapping: ColumnMapping, sequences: bool
+        self,
+        schema: pa.Schema,
+        leaves: list[Leaf],
+        mapping: ColumnMapping,
+        unplaced: Container[str],
     ) -> None:
         self._mapping = mapping
         self._as_steps = {
-            leaf.route: replace(leaf, is_sequence=True) for leaf in leaves if sequences
+            leaf.route: replace(leaf, is_sequence=True)
+            for leaf in leaves
+            if leaf.paths[0] in unplaced
         }
         by_column: dict[int, list[Leaf]] = {}
         if mapping.columns is None:
@@ -49,7 +56,7 @@ class Layout:
         self._columns = []
         for index, parts in by_column.items():
             field = schema.field(index)
-            forms = parts + [self._as_steps[leaf.route] for leaf in parts if sequences]
+            forms = parts + [self._as_steps[leaf.route] for leaf in parts if field.name in unplaced]
             wanted = [
                 (name, leaf.is_sequence, kind) for leaf in forms for name, kind in leaf.features
             ]
@@ -69,7 +76,8 @@ class Layout:
             array = nulls.get(column.type_name) if is_null else None
             if array is None or array.type != column.field.type:
                 leaves = [self._as_stored(leaf, found) for leaf in column.leaves]
-                array = assemble(column.field, leaves, found, rows, self._mapping)
+                mapping = self._mapping.of_column(column.field.name)
+                array = assemble(column.field, leaves, found, rows, mapping)
                 if is_null:
                     nulls[column.type_name] = array
             arrays.append(array)

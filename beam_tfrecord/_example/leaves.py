@@ -106,7 +106,7 @@ def leaves_of(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
         leaf
         for index, column in enumerate(schema)
         if column.name not in skipped
-        for leaf in _column_leaves(index, column, mapping)
+        for leaf in _column_leaves(index, column, mapping.of_column(column.name))
     ]
     if _is_from_fastparquet(schema):
         leaves = [replace(leaf, has_pandas_nulls=not leaf.depth) for leaf in leaves]

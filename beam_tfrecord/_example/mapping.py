@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 from beam_tfrecord._errors import OptionError
@@ -39,6 +39,14 @@ CASTS = {
 }
 # The options that are dicts, keyed by column.
 BY_COLUMN = ("rename", "cast", "null_items", "fill_nulls", "shapes")
+# The options that hold for all columns, with the values for a column that carries none of its own.
+SHARED = {
+    "separator": "/",
+    "nulls": "omit",
+    "empty_lists": "typed",
+    "time_unit": "us",
+    "uint64": "error",
+}
 # A value of `nulls` that only TFX's CSV convention uses: an empty feature of the column's kind.
 TYPED_NULLS = "typed"
 EVERY_OTHER_COLUMN = "*"
@@ -47,7 +55,8 @@ EVERY_OTHER_COLUMN = "*"
 class MappingOptions(TypedDict, total=False):
     """The keywords that say how columns map to features, wherever `**mapping` is taken.
 
-    Where an option names a column, it can also name a part of a struct, as `parent/child`.
+    Where an option names a column, it can also name a part of a struct, as `parent/child`. A
+    column that was decoded carries the options of its records, which hold where none is given.
     """
 
     columns: Annotated[Sequence[str] | None, Default(None), Flag("keep only these columns", "A,B")]
@@ -62,7 +71,9 @@ class MappingOptions(TypedDict, total=False):
         Flag("give a column's feature another name", "OLD=NEW"),
     ]
     """The feature's name, for each column whose feature should not have the column's own."""
-    separator: Annotated[str, Default("/"), Flag("in place of / in features' names", "TEXT")]
+    separator: Annotated[
+        str | None, Default(None), Flag("in place of / in features' names", "TEXT")
+    ]
     """What stands in place of `/` in features' names, which Keras refuses."""
     cast: Annotated[
         Mapping[str, str] | None,
@@ -83,36 +94,37 @@ class MappingOptions(TypedDict, total=False):
     ]
     """The value to store for a null, for each column that is not a list."""
     nulls: Annotated[
-        Literal["omit", "empty"],
-        Default("omit"),
+        Literal["omit", "empty"] | None,
+        Default(None),
         Flag("leave a null's key out (default), or write a feature of no kind"),
     ]
-    """Whether a null leaves its key out of the record, or becomes a feature of no kind."""
+    """Whether a null's key is left out (the default), or the null becomes a feature of no kind."""
     empty_lists: Annotated[
-        Literal["typed", "null"],
-        Default("typed"),
+        Literal["typed", "null"] | None,
+        Default(None),
         Flag("write an empty list as a typed feature (default), or as a null"),
     ]
-    """Whether an empty list becomes an empty feature of its kind, or counts as a null."""
+    """Whether an empty list becomes an empty feature of its kind (the default), or a null."""
     null_items: Annotated[
-        str | Mapping[str, Fill],
-        Default("error"),
+        str | Mapping[str, Fill] | None,
+        Default(None),
         Flag("for a null in a list: error (default), drop, zero, or COLUMN=VALUE", "[COLUMN=]HOW"),
     ]
-    """What happens to a null inside a list: "error", "drop" or "zero". A dict gives one of
-    these, or a fill value, for each column, with "*" for the rest."""
+    """What happens to a null inside a list: "error" (the default), "drop" or "zero". A dict
+    gives one of these, or a fill value, for each column, with "*" for the rest."""
     time_unit: Annotated[
-        Literal["s", "ms", "us", "ns"],
-        Default("us"),
+        Literal["s", "ms", "us", "ns"] | None,
+        Default(None),
         Flag("the unit of timestamps, times and durations (default: us)"),
     ]
-    """The unit that timestamps, times and durations are stored in."""
+    """The unit that timestamps, times and durations are stored in. By default it is "us"."""
     uint64: Annotated[
-        Literal["error", "bits"],
-        Default("error"),
+        Literal["error", "bits"] | None,
+        Default(None),
         Flag("a uint64 above 2**63 - 1 is an error (default), or keeps its bits"),
     ]
-    """Whether a uint64 above 2**63 - 1 is an error, or keeps its bits as a negative number."""
+    """Whether a uint64 above 2**63 - 1 is an error (the default), or keeps its bits as a
+    negative number."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +144,11 @@ class ColumnMapping:
     time_unit: str
     uint64: str
     sequence_columns: tuple[str, ...]
+    stated: frozenset[str] = frozenset()  # the options that the user gave
+    # What columns carry: the `SHARED` options of each that has others than the rest, and the
+    # (option, column) pairs above that are not the user's.
+    column_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    carried: frozenset[tuple[str, str]] = frozenset()
     # The copies that a job's tasks get share this, so that a process warns once for each job.
     warning_scope: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False, compare=False)
 
@@ -140,10 +157,9 @@ class ColumnMapping:
         cls, options: MappingOptions, sequence_columns: Iterable[str] | None = None
     ) -> "ColumnMapping":
         """Checks a user's keywords and returns their mapping. One that is None gets its default."""
-        given: dict[str, Any] = defaults_of(MappingOptions)
-        for name, value in with_defaults(MappingOptions, options).items():
-            if value is not None:
-                given[name] = value
+        checked = with_defaults(MappingOptions, options)
+        stated = {name: value for name, value in checked.items() if value is not None}
+        given: dict[str, Any] = {**checked, **SHARED, "null_items": "error", **stated}
         for name, choices in CHOICES.items():
             check_choice(name, given[name], choices)
         if isinstance(given["null_items"], str):
@@ -166,14 +182,19 @@ class ColumnMapping:
             given["columns"] = name_list(given["columns"])
             if not given["columns"]:
                 raise OptionError("columns is empty. Name at least one, or pass None for all.")
-        return cls(**given, sequence_columns=name_list(sequence_columns or ()))
+        lists = name_list(sequence_columns or ())
+        return cls(**given, sequence_columns=lists, stated=frozenset(stated))
+
+    def of_column(self, name: str) -> "ColumnMapping":
+        """Returns the mapping with this column's own `SHARED` options."""
+        own = self.column_options.get(name)
+        return replace(self, **own) if own else self
 
     def describe(self) -> str:
         """Returns the options that differ from their defaults, as text for Beam's display data."""
-        default = vars(ColumnMapping.of({})) | {"warning_scope": self.warning_scope}
-        changed = [
-            f"{name}={value}" for name, value in vars(self).items() if value != default[name]
-        ]
+        default, own = vars(ColumnMapping.of({})), vars(self)
+        names = (*defaults_of(MappingOptions), "sequence_columns")
+        changed = [f"{name}={own[name]}" for name in names if own[name] != default[name]]
         return ", ".join(changed)[:500] or "default"
 
     def selects(self, paths: Sequence[str]) -> bool:
@@ -183,10 +204,11 @@ class ColumnMapping:
         return self.columns is None or any(path in self.columns for path in paths)
 
     def named_columns(self) -> Iterable[tuple[str, str]]:
-        """Yields (option, name) for each column name that an option mentions."""
+        """Yields (option, name) for each column name that an option of the user's mentions."""
         for option in ("columns", "exclude", *BY_COLUMN, "sequence_columns"):
             for name in getattr(self, option) or ():
-                if (option, name) != ("null_items", EVERY_OTHER_COLUMN):
+                is_rest = (option, name) == ("null_items", EVERY_OTHER_COLUMN)
+                if not is_rest and (option, name) not in self.carried:
                     yield option, name
 
 

@@ -38,7 +38,7 @@ def idle_options(
     fills = mapping.null_items.get(EVERY_OTHER_COLUMN, "error") not in ("error", "drop")
     if fills or any(option not in _CHOOSING for option, _ in mapping.named_columns()):
         yield from _idle_column_options(mapping, leaves, absent_columns, fills)
-    if mapping.time_unit != "us":
+    if "time_unit" in mapping.stated and mapping.time_unit != "us":
         times = [leaf.type for leaf in leaves if is_time(leaf.type)]
         if times and all(map(pa.types.is_date, times)):
             yield (

@@ -11,6 +11,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from beam_tfrecord._arrow.casts import cast
+from beam_tfrecord._arrow.nested import wrap
+from beam_tfrecord._arrow.types import wrapped_type
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._options import suggest
 
@@ -60,6 +62,13 @@ def folder_value(key: str, text: str | None, data_type: pa.DataType, path: str) 
             f'{path}: its folder gives "{key}" the value "{text}", which is not {data_type}.\n'
             "Rename the folder, or change the type (partition_types, --partition-type)."
         ) from None
+
+
+def folder_column(column: pa.Field, text: str | None, rows: int, path: str) -> pa.Array:
+    """Returns a folder's value, for so many rows of the file at this path."""
+    inner = wrapped_type(column.type)
+    repeated = pa.repeat(folder_value(column.name, text, inner or column.type, path), rows)
+    return repeated if inner is None else wrap(repeated, column.type)
 
 
 @lru_cache(maxsize=1024)

@@ -43,6 +43,11 @@ class Listing:
             if recursive or "/" not in file.path[len(prefix) :]:
                 yield file
 
+    @property
+    def whole_folder(self) -> str | None:
+        """The folder that it has all the files of, if there is one."""
+        return self._prefix if (self._prefix or "").endswith("/") else None
+
     def _covers(self, prefix: str) -> bool:
         own = self._prefix
         # The working folder's prefix is empty, and so starts absolute paths too.

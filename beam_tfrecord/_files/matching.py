@@ -5,27 +5,40 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
-from itertools import filterfalse
-from typing import NamedTuple, TypeAlias
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import chain, filterfalse, islice
+from typing import NamedTuple, Protocol, TypeAlias
 
 from beam_tfrecord._errors import FileError
 from beam_tfrecord._options import name_list
 
 from . import storage
+from .flaws import READ_ANYWAY, Cause, Flaw, Incomplete, refuse_flaws
 from .listing import Listing, folders_up_to
 from .listing import Match as Match
 from .logged_tables import LoggedTables
-from .shard_names import Gap, ShardNames, missing_shards, mixed_sets
+from .shard_names import ShardNames, doubled_sets, gaps_of, is_of_window
 from .side_files import documents_among, is_manifest, is_named_as_data, warn_of_hidden_data
 from .unfinished import UnfinishedSet, unfinished_by_name, unfinished_in
 
 Path: TypeAlias = str | os.PathLike[str]
-Patterns: TypeAlias = Path | Iterable[Path]
+
+
+class HasFiles(Protocol):
+    @property
+    def files(self) -> Sequence[Path]: ...
+
+
+Patterns: TypeAlias = Path | Iterable[Path] | HasFiles
 
 _LOG = logging.getLogger("beam_tfrecord")
 _WILDCARD = re.compile(r"[*?[]")
+_MOST_TRIED_SHARDS = (
+    100_000  # of those that a part of a set lacks, to see if a glob would match one
+)
 
 
 class NoMatch(FileError, FileNotFoundError):
@@ -37,58 +50,128 @@ class _Found(NamedTuple):
 
     matches: list[Match]
     listing: Listing | None = None  # None for files that were asked for by name
+    manifests: Sequence[str] = ()
 
 
-def _warn(unfinished: UnfinishedSet) -> None:
-    _LOG.warning("%s", unfinished)
+@dataclass(frozen=True)
+class Matched:
+    """The data files of some patterns, and what else was seen while they were looked for."""
+
+    patterns: Sequence[str]
+    files: Sequence[Match]  # each once, in the patterns' order and sorted within each
+    flaws: Sequence[Flaw]  # those that the files' names and markers show
+    manifests: Sequence[str]  # those that the patterns match, whether or not their shards are there
+    listings: Mapping[str, Listing]  # by the folder of which each has every file
+
+    @property
+    def is_one_named_file(self) -> bool:
+        return len(self.files) == 1 and list(self.patterns) == [self.files[0].path]
+
+    @cached_property
+    def reaches(self) -> Callable[..., bool]:
+        return reach_of(self.patterns)
+
+    def has(self, path: str) -> bool:
+        """Returns whether a file exists. That costs no request if its folder has been listed."""
+        for slash in re.finditer("/", path):
+            if listing := self.listings.get(path[: slash.end()]):
+                return any(file.path == path for file in listing.look_up(path))
+        return storage.is_file(path)
 
 
 def match_files(
-    patterns: Patterns,
-    allow_none: bool = False,
-    allow_gaps: bool = False,
-    descend: bool = True,
-    on_unfinished: Callable[[UnfinishedSet], object] = _warn,
+    patterns: Patterns, *, allow_incomplete: bool = False, descend: bool = True
 ) -> list[Match]:
-    """Returns each matching data file once, in the patterns' order and sorted within each.
+    """Returns the data files of some patterns, if their names show nothing to be missing."""
+    matched = match(patterns, allow_gaps=allow_incomplete, descend=descend)
+    refuse_flaws(matched.flaws, allow_incomplete)
+    if not matched.files:
+        raise no_data_files(matched.patterns[0])
+    return list(matched.files)
 
-    `allow_none` lets a pattern match nothing, and `allow_gaps` leaves shard sets unchecked.
+
+def paths_of(patterns: Patterns) -> list[str]:
+    """Returns the patterns as a list of text. A `Dataset` stands for its files."""
+    return list(map(storage.as_path, name_list(getattr(patterns, "files", patterns))))
+
+
+def match(
+    patterns: Patterns, *, allow_none: bool = False, allow_gaps: bool = False, descend: bool = True
+) -> Matched:
+    """Finds the files of some patterns. A folder that has only a manifest is a match with no files.
+
+    `allow_none` lets a pattern match nothing, and `allow_gaps` lets `name@N.ext` lack shards.
     Without `descend`, a folder that a pattern matches does not stand for its files.
-    `on_unfinished` gets each set among the files whose job died while it renamed them.
     """
-    listed = [storage.as_path(pattern) for pattern in name_list(patterns)]
+    listed = paths_of(patterns)
     if not listed and not allow_none:
         raise NoMatch("The list of files is empty.")
     files: list[Match] = []
     named: list[str] = []
     unfinished: list[UnfinishedSet] = []
-    tables = LoggedTables()
-    if listed and all(map(is_manifest, listed)):
+    tables, listings = LoggedTables(), {}
+    manifests = list(filter(is_manifest, listed))  # A shell's `*` takes one in.
+    if listed and manifests == listed:
         raise NoMatch(f"{listed[0]} is a manifest, and holds no data. Name its folder.")
-    for pattern in filterfalse(is_manifest, listed):  # A shell's `*` takes one in.
+    for pattern in filterfalse(is_manifest, listed):
         found = _match(pattern, allow_none, allow_gaps)
         if not descend and "**" not in pattern:
             found = _without_descending(pattern, found)
-        for matches, listing in found:
-            if listing is None:
+        for matches, listing, own_manifests in found:
+            manifests += own_manifests
+            if listing is None or not matches:
                 files += matches
-                named += [match.path for match in matches]
+                named += [file.path for file in matches]
                 continue
-            root, paths = matches[0].root, [match.path for match in matches]
+            root, paths = matches[0].root, [file.path for file in matches]
             tables.refuse(pattern, root, paths, listing)
             documents = documents_among(paths)
-            files += [match for match in matches if match.path not in documents]
+            files += [file for file in matches if file.path not in documents]
+            if listing.whole_folder:
+                listings[listing.whole_folder] = listing
             for folder in folders_up_to(root, paths):
-                unfinished += [
-                    own for own in unfinished_in(folder, listing) if own.holds_any(paths)
-                ]
+                if markers := list(unfinished_in(folder, listing)):
+                    below = paths[
+                        bisect_left(paths, folder) : bisect_left(paths, f"{folder}\U0010ffff")
+                    ]
+                    unfinished += [own for own in markers if own.holds_any(below)]
     tables.warn_of_expanded_glob(named)
-    for shards in dict.fromkeys([*unfinished, *unfinished_by_name(named)]):
-        on_unfinished(shards)
-    files = distinct_files(files)
-    if not allow_gaps:
-        _warn_of_sets([match.path for match in files], listed)
-    return files
+    flaws = [own.flaw for own in dict.fromkeys([*unfinished, *unfinished_by_name(named)])]
+    matched = Matched(listed, distinct_files(files), flaws, manifests, listings)
+    if not matched.is_one_named_file:
+        flaws += _flaws_of_sets(matched)
+    return matched
+
+
+def _flaws_of_sets(matched: Matched) -> Iterator[Flaw]:
+    """Finds the sets of shards that lack one, and those that share a name."""
+    paths = [file.path for file in matched.files if not is_of_window(file.path)]
+    roots = {storage.split(file.path)[0]: file.root for file in matched.files}
+
+    def place(path: str) -> Match:
+        return Match(path, 0, roots[storage.split(path)[0]])
+
+    for absent, missing in gaps_of(paths):
+        first = next(missing)
+        candidates = islice(chain([first], missing), _MOST_TRIED_SHARDS)
+        if path := next(
+            (own for own in candidates if matched.reaches(storage.absolute(own))), None
+        ):
+            others = f", and {absent - 1:,} more of its set" * (absent > 1)
+            yield Flaw(Cause.GAP, place(path), f"{path} is missing{others}.", "Restore it.")
+        elif not matched.has(first):  # A shell's `*` gives a list that looks like a part.
+            yield Flaw(Cause.GAP_OUTSIDE, place(first), f"{first} is missing.")
+    for firsts in doubled_sets(paths):
+        yield twice(place(firsts[0]), firsts[1])
+
+
+def twice(file: Match, other: str) -> Flaw:
+    text = f"{file.path} and {other} are of two sets of one name, so records may come twice."
+    return Flaw(Cause.TWICE, file, text, "Remove the older set, or narrow the pattern.")
+
+
+def no_data_files(pattern: str) -> NoMatch:
+    return NoMatch(f"{pattern}: no data files match. Hidden, marker and index files do not count.")
 
 
 def reach_of(
@@ -99,7 +182,7 @@ def reach_of(
     With `by_name`, the test passes only if one of them is that very path. `resolve` makes the
     patterns' own paths absolute.
     """
-    whole = [storage.as_path(pattern) for pattern in name_list(patterns)]
+    whole = paths_of(patterns)
     listed = {*whole, *(part.strip() for pattern in whole for part in pattern.split(","))} - {""}
     names = {resolve(pattern).rstrip("/") for pattern in listed}
     wild = [_root_and_parts(pattern) for pattern in listed if _WILDCARD.search(pattern)]
@@ -123,29 +206,12 @@ def reach_of(
 def _without_descending(pattern: str, found: list[_Found]) -> list[_Found]:
     kept = [
         _Found(own, listing)
-        for matches, listing in found
+        for matches, listing, _ in found
         if (own := [match for match in matches if match.path.count("/") == pattern.count("/")])
     ]
     if not kept:
         raise NoMatch(f'{pattern}: only folders match. For their files, add "/*".')
     return kept
-
-
-def _warn_of_sets(paths: list[str], patterns: list[str]) -> None:
-    """Warns about shards that are missing, and about two sets of shards with one name."""
-    for warning in mixed_sets(paths):
-        _LOG.warning("%s", warning)
-    for gap in gaps_in(paths, patterns):
-        if not storage.find_file(gap.path):  # Otherwise the pattern leaves it out on purpose.
-            _LOG.warning("%s", gap)
-
-
-def gaps_in(paths: list[str], patterns: list[str]) -> list[Gap]:
-    """Returns the gaps in the sets of shards among `paths`, which `patterns` matched.
-
-    A single shard that was asked for by name does not count as a set.
-    """
-    return [] if len(paths) == 1 and paths == patterns else missing_shards(paths)
 
 
 def _match(pattern: str, allow_none: bool, allow_gaps: bool) -> list[_Found]:
@@ -170,8 +236,14 @@ def _match(pattern: str, allow_none: bool, allow_gaps: bool) -> list[_Found]:
         if is_named_as_data(file.path[len(root) :].split("/"), parts)
     )
     warn_of_hidden_data({file.path for file in candidates} - {match.path for match in matches})
-    if matches:
-        return [_Found(matches, listing)]
+    manifests = [
+        file.path
+        for file in candidates
+        if is_manifest(file.path)
+        and is_named_as_data([*file.path[len(root) :].split("/")[:-1], "shard"], parts)
+    ]
+    if matches or (manifests and is_folder):
+        return [_Found(matches, listing, manifests)]
     if not is_folder and not candidates and "," in pattern:
         listed = [storage.as_path(part.strip()) for part in pattern.split(",") if part.strip()]
         if listed:
@@ -180,8 +252,7 @@ def _match(pattern: str, allow_none: bool, allow_gaps: bool) -> list[_Found]:
         _LOG.warning("%s: no data files match.", pattern)
         return []
     if candidates or is_folder:
-        skipped = " Hidden, marker and index files do not count." if candidates else ""
-        raise NoMatch(f"{pattern}: no data files match.{skipped}")
+        raise no_data_files(pattern) if candidates else NoMatch(f"{pattern}: no data files match.")
     if _WILDCARD.search(pattern):
         raise NoMatch(f"{pattern}: no data files match. Check the path.")
     raise NoMatch(f"{pattern}: no such file or folder. {_shard_hint(pattern)}")
@@ -220,7 +291,8 @@ def _match_shards(pattern: str, allow_gaps: bool) -> list[Match]:
             return []
         others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
         advice = next(unfinished_by_name(missing), "Check the count.")
-        raise FileError(f"{pattern}: the shard {missing[0]} is missing{others}. {advice}")
+        way_out = f"\n{READ_ANYWAY}" * (len(missing) < len(wanted))
+        raise Incomplete(f"{pattern}: the shard {missing[0]} is missing{others}. {advice}{way_out}")
     return [Match(*present[path], storage.split(path)[0]) for path in wanted if path in present]
 
 

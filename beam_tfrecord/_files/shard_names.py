@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import filterfalse
 from typing import NamedTuple
 
 from beam_tfrecord._codecs.choice import split_codec_suffix
@@ -15,6 +16,7 @@ MAX_SHARDS = 1_000_000
 
 _SPEC = re.compile(r"(?P<prefix>.*)@(?P<count>0*[1-9][0-9]{0,17})(?P<suffix>\.[^/]*)?", re.DOTALL)
 _SHARD = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\.[^/]*)?", re.DOTALL)
+_WINDOW = re.compile(r"\[-?[0-9][^/,]*, [^/]*\)|GlobalWindow")
 
 
 @dataclass(frozen=True)
@@ -151,38 +153,37 @@ def without_codec(suffix: str) -> str:
     return split_codec_suffix(suffix)[0]
 
 
-def mixed_sets(paths: Iterable[str]) -> list[str]:
-    """Returns a warning for each name with several shard counts or codecs, as after two runs."""
-    sets = defaultdict(list)
-    for prefix, suffix, count, _ in shard_sets(paths):
-        sets[prefix, without_codec(suffix)].append(f"{prefix}@{count}{suffix}")
-    return [
-        f"{' and '.join(sorted(found))} are sets of shards of one name, "
-        "so records may come twice. Remove the older set."
-        for found in sets.values()
-        if len(found) > 1
-    ]
+def doubled_sets(paths: Iterable[str]) -> Iterator[list[str]]:
+    """Yields a shard of each set, for each name that has several counts or codecs."""
+    found = defaultdict(list)
+    for (prefix, suffix, count, width), numbers in shard_sets(paths).items():
+        first = f"{prefix}-{min(numbers):0{width}d}-of-{count:0{width}d}{suffix}"
+        found[prefix, without_codec(suffix)].append(first)
+    return (sorted(firsts) for firsts in found.values() if len(firsts) > 1)
 
 
 class Gap(NamedTuple):
-    """The first shard that a set lacks, and how many it lacks."""
+    """The shards that a set lacks."""
 
-    path: str
     absent: int
-
-    def __str__(self) -> str:
-        others = f", and {self.absent - 1} more of its set" if self.absent > 1 else ""
-        return f"{self.path} is missing{others}."
+    paths: Iterator[str]
 
 
-def missing_shards(paths: Iterable[str]) -> list[Gap]:
-    """Returns a Gap for each set of shards among `paths` that is not complete."""
-    gaps = []
+def gaps_of(paths: Iterable[str]) -> Iterator[Gap]:
+    """Yields a Gap for each set of shards among `paths` that is not complete."""
+
+    def names(prefix: str, suffix: str, count: int, width: int, ns: Iterable[int]) -> Iterator[str]:
+        return (f"{prefix}-{n:0{width}d}-of-{count:0{width}d}{suffix}" for n in ns)
+
     for (prefix, suffix, count, width), numbers in shard_sets(paths).items():
         # Some tools number their shards from 1.
         first = int(count in numbers and 0 not in numbers)
         wanted = range(first, first + count)
-        if absent := count - sum(number in wanted for number in numbers):
-            number = next(number for number in wanted if number not in numbers)
-            gaps.append(Gap(f"{prefix}-{number:0{width}d}-of-{count:0{width}d}{suffix}", absent))
-    return gaps
+        if 0 < (absent := count - sum(number in wanted for number in numbers)) < count:
+            missing = filterfalse(numbers.__contains__, wanted[:MAX_SHARDS])
+            yield Gap(absent, names(prefix, suffix, count, width, missing))
+
+
+def is_of_window(path: str) -> bool:
+    """Returns whether a stream wrote this shard. A window's shards appear one at a time."""
+    return _WINDOW.search(path) is not None

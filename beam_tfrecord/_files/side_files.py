@@ -1,8 +1,11 @@
 """Tells data from the files that other tools leave beside it."""
 
 import fnmatch
+import json
 import logging
 import re
+from contextlib import suppress
+from typing import Any
 
 from beam_tfrecord._errors import FileError
 
@@ -10,6 +13,8 @@ from . import storage
 from .shard_names import shard_sets
 
 MANIFEST_SUFFIX = ".manifest.json"
+TFDS_INFO, TFDS_FEATURES = "dataset_info.json", "features.json"
+OUR_TFDS_MODULE = "beam_tfrecord"
 
 _LOG = logging.getLogger("beam_tfrecord")
 # What Hadoop, Beam, DALI, TensorFlow Datasets, DeepVariant and desktops leave beside data.
@@ -23,11 +28,29 @@ _LOOKS_LIKE_DATA = re.compile(r"(^|/)_[^/]*\.(parquet|tfrecord)[^/]*$")
 
 _DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".md")
 _DOCUMENT_BYTES = 1 << 20
+_JSON_BYTES = 16 << 20
 # Parquet, TFRecord and every codec have such a byte in their headers, and text has none.
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 # One JSON document never has these without a comma between them.
 _JSON_LINES = re.compile(rb"[}\]][ \t\r]*\n\s*[{\[]")
 _LIST_OF_OBJECTS = re.compile(rb"\s*\[\s*\{")
+
+
+def read_json(path: str) -> Any:
+    """Returns what another tool's JSON file holds. Raises ValueError if it is none, or huge."""
+    try:
+        return json.loads(storage.read_start(path, _JSON_BYTES))
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
+
+
+def is_our_tfds_info(path: str) -> bool:
+    """Returns whether `beam-tfrecord manifest --tfds` wrote this file."""
+    with suppress(AttributeError, FileError, ValueError):
+        return bool(
+            storage.find_file(path) and read_json(path).get("moduleName") == OUR_TFDS_MODULE
+        )
+    return False
 
 
 def is_manifest(path: str) -> bool:

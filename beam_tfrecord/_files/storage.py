@@ -218,6 +218,13 @@ def find_file(path: str) -> File | None:
         return None if path.endswith("/") else store_of(path).find(path)
 
 
+def is_file(path: str) -> bool:
+    """Returns whether a file is known to exist. Without the right to list, S3 will not say no."""
+    with suppress(FileError):
+        return find_file(path) is not None
+    return False
+
+
 def list_files(prefix: str, recursive: bool = True) -> Iterator[File]:
     """Yields the files whose paths start with `prefix`, which is taken literally."""
     with reporting(prefix, "list it"):

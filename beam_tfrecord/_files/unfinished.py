@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from beam_tfrecord._errors import FileError
 
 from . import storage
-from .listing import Listing
+from .flaws import Cause, Flaw
+from .listing import Listing, Match
 from .shard_names import shard_sets
 
 # Folders and globs skip it here and in Hadoop. A tool that takes it for a shard rightly fails.
@@ -63,11 +64,17 @@ class UnfinishedSet:
     def holds_any(self, paths: Iterable[str]) -> bool:
         return any(map(re.compile("[0-9]+".join(map(re.escape, self.texts))).fullmatch, paths))
 
-    def __str__(self) -> str:
-        return (
+    @property
+    def flaw(self) -> Flaw:
+        text = (
             f"{self.path('*')} is unfinished: its job has not renamed all its shards, so some "
-            'may be missing or old. Run that job again, with if_exists="replace" (--overwrite).'
+            "may be missing or old."
         )
+        advice = 'Wait for that job, or run it again with if_exists="replace" (--overwrite).'
+        return Flaw(Cause.UNFINISHED, Match(self.path("0"), 0, self.folder), text, advice)
+
+    def __str__(self) -> str:
+        return f"{self.flaw.text} {self.flaw.advice}"
 
 
 def read_marker(path: str) -> UnfinishedSet | None:

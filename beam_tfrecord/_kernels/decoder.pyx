@@ -1,8 +1,8 @@
 """Parses tf.Example and tf.SequenceExample records into columns. wire.pxd draws the layout.
 
 A record takes two steps. The first finds the last entry of each key, since that one wins. The
-second parses those that are wanted and appends their values. The values that are passed over are
-still checked, so that a record is refused whenever protobuf would refuse it.
+second parses those that are wanted and appends their values. With all keys wanted, a record is
+refused whenever protobuf would refuse it. The values of other keys are neither parsed nor checked.
 
 Most files keep their keys in one order. A few records show that order, and the rest then take both
 steps a tile at a time and a column at a time, as tiles.pxd draws. Any that do not fit go one by one.
@@ -228,8 +228,6 @@ cdef class Decoder:
                     self.malformed()
                 column.merged = values > 1
                 column.value = entry if values > 1 else value
-            elif not is_valid_value(value, is_list):
-                self.malformed()
         self.previous = previous
         return 0
 
@@ -418,11 +416,6 @@ cdef class Decoder:
     cdef int append_found(self, Column* column, const Found* found, int64_t first, int64_t rows) except -1 nogil:
         cdef uint64_t present = found.rows << (64 - rows) >> (64 - rows)
         cdef int64_t i, size = 0, count = count_ones(present)
-        if not column.wanted:
-            for i in range(count):
-                if not is_valid_value(found.values[i], False):
-                    self.malformed()
-            return 0
         if count:
             column.last_row = first
         if count and column.count and found.values[0].end - found.values[0].at < 0x80:
@@ -447,7 +440,8 @@ cdef class Decoder:
         if rows:
             self.row, self.in_tile = first + rows - 1, True  # `grow` goes by the row.
             while number := self.columns[number].after:
-                self.append_found(&self.columns[number], &self.found[number], first, rows)
+                if self.columns[number].wanted:
+                    self.append_found(&self.columns[number], &self.found[number], first, rows)
             self.row, self.in_tile = first + rows, False
         return rows
 

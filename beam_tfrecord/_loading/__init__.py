@@ -1,1 +1,1 @@
-"""Reads TFRecord files without a pipeline: to describe them, and as batches for training."""
+"""Reads TFRecord files for training, without a pipeline."""

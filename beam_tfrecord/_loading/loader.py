@@ -11,25 +11,25 @@ from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.records import Records, join
 from beam_tfrecord._arrow.schemas import as_arrow_schema
 from beam_tfrecord._codecs.choice import usable_cores
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.opening import open_dataset
+from beam_tfrecord._dataset.partitions import FolderColumns
 from beam_tfrecord._errors import DataError, OptionError, RowError
-from beam_tfrecord._example.described import Encoding
+from beam_tfrecord._example.described import Encoding, is_described, with_carried
 from beam_tfrecord._example.encode import checked_leaves, encode
+from beam_tfrecord._example.inferred import Description
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.folder_columns import folder_values
-from beam_tfrecord._files.matching import Match, Patterns, match_files
+from beam_tfrecord._files.matching import Match, Patterns
 from beam_tfrecord._options import check_choice, check_count, check_worker, name_list
 from beam_tfrecord._read_ahead import map_ahead, read_ahead
 from beam_tfrecord._tfrecord.ranges import compression_ratio
-from beam_tfrecord._tfrecord.reader import READ_BATCH_BYTES, Reader
+from beam_tfrecord._tfrecord.reader import READ_BATCH_BYTES
 
 from .batching import Arrays, batches_of
-from .describing import listed_description, surveyed_description
-from .folder_rows import FolderColumns
 from .forms import chosen_leaves, forms_of
 from .ordering import Cursor, Order, RecordFile
-from .reading import counted_files
 
 _MOST_CHUNK_BATCHES = 64
 _SAMPLED_FILES = 4
@@ -52,7 +52,7 @@ class ExampleLoader:
       ```
 
     Args:
-      pattern: A file, glob, folder, comma list or `name@N.ext`, or a list of them.
+      pattern: A file, glob, folder, comma list or `name@N.ext`, a list of them, or a `Dataset`.
       batch_size: The records in a batch. The last may have fewer.
       columns: The features, or the columns that they came from. By default all are loaded.
       schema: The rows' schema. By default it is the manifest's or, without one, inferred from one
@@ -67,6 +67,8 @@ class ExampleLoader:
       ragged: "padded", or "offsets" for flat values with `NAME_offsets` beside them.
       shuffle_bytes: About how many bytes of records are mixed at a time.
       threads: How many threads decode. By default there is one for each core, up to 8.
+      split: The split to load, or "all". It is needed if the input has several.
+      allow_incomplete: Whether to load what is there of a data set that is not whole.
     """
 
     def __init__(
@@ -86,6 +88,8 @@ class ExampleLoader:
         ragged: Literal["padded", "offsets"] = "padded",
         shuffle_bytes: int = 64 << 20,
         threads: int | None = None,
+        split: str | None = None,
+        allow_incomplete: bool = False,
     ) -> None:
         for name, count in (("batch_size", batch_size), ("shuffle_bytes", shuffle_bytes)):
             check_count(name, count, required=True)
@@ -97,14 +101,16 @@ class ExampleLoader:
         self._ragged, self._threads = ragged, threads
         columns = None if columns is None else name_list(columns)
 
-        matches = match_files(pattern)
-        schema, counts = schema_and_counts(matches, pattern, schema)
+        data = open_dataset(pattern, split=split, allow_incomplete=allow_incomplete)
+        description = _description(data, schema, columns, name_list(exclude or ()))
+        schema, matches, counts = description.schema, data.matches, data.counts()
         encoding = Encoding.of(schema)
         mapping = encoding.mapping({"exclude": exclude})
         leaves = chosen_leaves(checked_leaves(schema, mapping), columns)
-        folders, encoding = folder_features(schema, leaves, mapping, matches)
+        description.refuse_mixed({leaf.paths[0] for leaf in leaves})
+        folders, encoding = folder_features(schema, leaves, matches)
         self._forms = forms_of(schema, leaves, encoding, defaults or {}, ragged)
-        self._sequences = bool(encoding.sequence_columns)
+        self._sequences = bool(encoding.sequence_example_columns)
 
         files = [
             RecordFile(file.path, file.size, count, features)
@@ -115,6 +121,10 @@ class ExampleLoader:
         seed = int(seed or 0) if shuffle else None
         self._order = Order(files, int(worker_index), int(worker_count), seed, window_rows)
         self._epoch = self._delivered = self._resume_at = 0
+
+    def __repr__(self) -> str:
+        names = ", ".join(form.name for form in self._forms)
+        return f"<ExampleLoader: {len(self):,} batches of {self._batch_size:,}; {names:.300}>"
 
     def __len__(self) -> int:
         """Returns the number of batches that this worker gets in an epoch."""
@@ -202,43 +212,35 @@ def _located(error: RowError, record: bytes, files: Sequence[RecordFile]) -> Dat
     return DataError(error.without_position())
 
 
-def schema_and_counts(
-    files: Sequence[Match], pattern: Patterns, given: Any
-) -> tuple[pa.Schema, list[int]]:
-    """Reads records only for what neither the user, a manifest nor a zstd table tells."""
-    schema, reader = None if given is None else as_arrow_schema(given), Reader(widens_batches=True)
-    described = listed_description(files, pattern)
-    if described is None and schema is None:
-        described = surveyed_description(files, reader)
-    if described is not None:
-        known, counts = described.schema, [file.records for file in described.files]
-        return known if schema is None else _encoded_as(schema, Encoding.of(known)), counts
-    folders = sorted({key for file in files for key in folder_values(file)})
-    schema = _encoded_as(schema, Encoding(folder_columns=folders))
-    return schema, [facts.records for facts in counted_files(files, reader)]
-
-
-def _encoded_as(schema: pa.Schema, encoding: Encoding) -> pa.Schema:
-    """A schema of the user's own knows of no renamed column, and of none that folders hold."""
-    is_described = Encoding.of(schema) != Encoding()
-    return schema if is_described else encoding.within(schema).attached_to(schema)
+def _description(
+    data: Dataset, given: Any, columns: Sequence[str] | None, exclude: Sequence[str]
+) -> Description:
+    """Reads records only for what neither the user nor a manifest tells."""
+    if given is None:
+        return data.description(None if columns is None else [*columns, *exclude])
+    # A field of the user's own knows of no renamed column, and of none that folders hold.
+    known = data.description() if data.is_described else data.folders_alone()
+    schema = as_arrow_schema(given)
+    as_known = Encoding.of(known.schema).with_complete(None).attached_to(schema)
+    pairs = zip(schema, as_known, strict=True)
+    return Description(pa.schema(own if is_described(own) else other for own, other in pairs))
 
 
 def folder_features(
-    schema: pa.Schema, leaves: Sequence[Leaf], mapping: ColumnMapping, files: Sequence[Match]
+    schema: pa.Schema, leaves: Sequence[Leaf], files: Sequence[Match]
 ) -> tuple[list[bytes], Encoding]:
     """Returns each file's folder columns as an Example, and the encoding with those counted in."""
     encoding = Encoding.of(schema)
     names = [leaf.paths[0] for leaf in leaves if leaf.paths[0] in encoding.folder_columns]
-    if not names:
+    if not names or not files:
         return [b""] * len(files), encoding
     folders, one_row = FolderColumns(schema, {"columns": names}), record_batch([], pa.schema([]), 1)
     rows = pa.Table.from_batches([folders.added_to(one_row, file.path) for file in files])
-    own = ColumnMapping.of({"time_unit": mapping.time_unit, "separator": mapping.separator})  # type: ignore[typeddict-item]
-    complete = {name.replace("/", own.separator): 1 for name in names if not rows[name].null_count}
-    return encode(rows, own).to_pylist(), encoding.with_complete(
-        {**encoding.complete_features, **complete}
-    )
+    own = with_carried(ColumnMapping.of({}), rows.schema)
+    whole = {name for name in names if not rows[name].null_count}
+    complete = {leaf.name: 1 for leaf in leaves if leaf.paths[0] in whole}
+    records = encode(rows, own).to_pylist()
+    return records, encoding.with_complete({**encoding.complete_features, **complete})
 
 
 def record_bytes(files: Sequence[RecordFile]) -> int:

@@ -14,9 +14,10 @@ from beam_tfrecord._arrow.records import FRAMING_BYTES, Records, join
 from beam_tfrecord._codecs import NONE, ZSTD, plain
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading
 from beam_tfrecord._codecs.seek_table import SeekTable
+from beam_tfrecord._dataset.opening import open_records
 from beam_tfrecord._errors import Damage, DamageError, DataError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match, Patterns, match_files
+from beam_tfrecord._files.matching import Match, Patterns
 from beam_tfrecord._kernels import framing
 from beam_tfrecord._tfrecord.index import find_index, index_entries
 from beam_tfrecord._tfrecord.ranges import FileRange, frame_range, stated_table
@@ -47,14 +48,18 @@ class RecordSource:
       ```
 
     Args:
-      pattern: A file, glob, folder, comma list or `name@N.ext`, or a list of them. An uncompressed
-        file is read once to find its records, unless it has an index.
+      pattern: A file, glob, folder, comma list or `name@N.ext`, a list of them, or a `Dataset`. An
+        uncompressed file is read once to find its records, unless it has an index.
+      split: The split to read, or "all". It is needed if the input has several.
+      allow_incomplete: Whether to read what is there of a data set that is not whole.
     """
 
-    def __init__(self, pattern: Patterns) -> None:
-        matches = match_files(pattern)
-        self._files = storage.map_files(_opened, matches, matches[0].path)
-        self._firsts = offsets_of(np.array([file.records for file in self._files]))
+    def __init__(
+        self, pattern: Patterns, *, split: str | None = None, allow_incomplete: bool = False
+    ) -> None:
+        matches = open_records(pattern, split=split, allow_incomplete=allow_incomplete).matches
+        self._files = storage.map_files(_opened, matches, matches[0].path) if matches else []
+        self._firsts = offsets_of(np.array([file.records for file in self._files], np.int64))
         self._frame = lru_cache(_CACHED_FRAMES)(_read_frame)
 
     def __len__(self) -> int:

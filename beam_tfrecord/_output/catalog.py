@@ -1,43 +1,44 @@
 """Finds the manifests of some shards, and compares what they list with what is there."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from beam_tfrecord._errors import DataError, FileError
+from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.folder_columns import is_pair
-from beam_tfrecord._files.matching import Match, Patterns, reach_of
+from beam_tfrecord._files.flaws import Cause, Flaw
+from beam_tfrecord._files.folder_columns import folder_values, is_pair
+from beam_tfrecord._files.matching import Match, Matched
 from beam_tfrecord._files.shard_names import set_name
 
-from .manifest import STALE_ADVICE, ListedFile, Manifest, manifest_path, read_manifest
+from .manifest import ANY_NAME, ListedFile, Manifest, manifest_path, read_manifest
 
 
-def manifests_of(paths: Sequence[str]) -> list[Manifest]:
+def _read_if_there(path: str) -> Manifest | None:
+    return read_manifest(path) if storage.is_file(path) else None
+
+
+def manifests_of(
+    paths: Sequence[str], read: Callable[[str], Manifest | None] = _read_if_there
+) -> list[Manifest]:
     """Returns the manifests that have a place for any of these shards, and their name."""
     found: dict[str, Manifest] = {}
-
-    @cache
-    def read(path: str) -> Manifest | None:
-        exists = None
-        with suppress(FileError):  # Without the right to list, S3 refuses to say "no such file".
-            exists = storage.find_file(path)
-        return read_manifest(path) if exists else None
+    read = cache(read)
 
     def look_up(place: tuple[str, str]) -> None:
-        folder, name = place
-        for root in _possible_roots(folder):
-            if (manifest := read(manifest_path(root, name))) and manifest.has_place_for(
-                folder[len(root) :]
-            ):
-                found[manifest.path] = manifest
-                return
+        folder, own_name = place
+        for name in dict.fromkeys([own_name, ANY_NAME]):
+            for root in _possible_roots(folder):
+                manifest = read(manifest_path(root, name))
+                if manifest and manifest.has_place_for(folder[len(root) :]):
+                    found[manifest.path] = manifest
+                    return
 
-    places = {(storage.split(path)[0], set_name(path)) for path in paths}
-    named = sorted((storage.absolute(folder), name) for folder, name in places if name is not None)
-    if named:
+    places = {(storage.split(path)[0], set_name(path) or ANY_NAME) for path in paths}
+    if named := sorted((storage.absolute(folder), name) for folder, name in places):
         look_up(named[0])  # Alone at first, or each thread would read the same manifest.
         storage.map_files(look_up, named[1:], named[0][0])
     return [found[path] for path in sorted(found)]
@@ -57,70 +58,97 @@ def _possible_roots(folder: str) -> list[str]:
 
 @dataclass
 class Catalog:
-    """What manifests say of the files that some patterns matched."""
+    """What manifests say of the files that some patterns matched. Paths are as they matched."""
 
-    manifests: list[Manifest]
-    listed: dict[str, tuple[Manifest, ListedFile]] = field(default_factory=dict)  # by matched path
-    problems: list[str] = field(default_factory=list)  # which show a manifest to be stale
-    strangers: list[str] = field(default_factory=list)  # a sentence for each file of another set
+    manifests: list[Manifest] = field(default_factory=list)
+    listed: dict[str, tuple[Manifest, ListedFile]] = field(default_factory=dict)
+    flaws: list[Flaw] = field(default_factory=list)
+    splits: dict[str, str] = field(default_factory=dict)  # of the files, and of the flaws' files
+    # The files that no manifest lists, each with a manifest that has a place for it.
+    beside: dict[str, Manifest] = field(default_factory=dict)
+    # Those of them, or of a manifest's name, that may well be another job's output.
+    strangers: dict[str, Manifest] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, files: Sequence[Match], patterns: Patterns) -> "Catalog":
-        catalog = cls(manifests_of([file.path for file in files]))
+    def of(cls, matched: Matched) -> "Catalog":
+        catalog = cls()
+
+        @cache
+        def read(path: str) -> Manifest | None:
+            try:
+                return read_manifest(path) if matched.has(path) else None
+            except DataError as error:
+                text, _, advice = str(error).partition("\n")
+                place = Match(path, 0, storage.split(path)[0])
+                catalog.flaws.append(Flaw(Cause.UNREADABLE_MANIFEST, place, text, advice))
+                return None
+
+        found = manifests_of([file.path for file in matched.files], read)
+        # A manifest whose shards are all gone is known only by having been matched itself.
+        found += filter(None, map(read, map(storage.absolute, matched.manifests)))
+        catalog.manifests = sorted({own.path: own for own in found}.values(), key=lambda m: m.path)
         if catalog.manifests:
-            catalog._compare({storage.absolute(file.path): file for file in files}, patterns)
+            catalog._compare(matched)
         return catalog
 
-    def _compare(self, files: dict[str, Match], patterns: Patterns) -> None:
-        reaches = reach_of(patterns)
+    def _compare(self, matched: Matched) -> None:
+        files = {storage.absolute(file.path): file for file in matched.files}
+        by_root = defaultdict(list)
         for manifest in self.manifests:
-            is_named = reaches(manifest.path, by_name=True)
+            by_root[manifest.root].append(manifest)
+            is_named = matched.reaches(manifest.path, by_name=True)
             for entry in manifest.files:
                 path = manifest.root + entry.path
                 if file := files.get(path):
                     self.listed[file.path] = manifest, entry
+                    self._note_split(manifest, file)
                     if file.size != entry.size:
-                        self.problems.append(
-                            f"{file.path} has {file.size:,} bytes, but {shown(manifest.path)} "
-                            f"lists {entry.size:,}."
-                        )
-                elif (is_named or reaches(path)) and not storage.find_file(path):
-                    self.problems.append(
-                        f"{shown(path)} is missing, though {shown(manifest.path)} lists it."
-                    )
+                        fact = f"has {file.size:,} bytes, but {{}} lists {entry.size:,}"
+                        self._note(Cause.CHANGED, manifest, file, fact)
+                elif (is_named or matched.reaches(path)) and not storage.is_file(path):
+                    missing = Match(path, 0, manifest.root)
+                    self._note(Cause.STALE, manifest, missing, "is missing, though {} lists it")
         for path, file in files.items():
             if file.path not in self.listed:
-                self._note_unlisted(path, file)
+                roots = _possible_roots(storage.split(path)[0])
+                self._note_unlisted(path, file, [own for root in roots for own in by_root[root]])
 
-    def _note_unlisted(self, path: str, file: Match) -> None:
-        around = list(self._with_place_for(path))
-        own = [item for item in around if _is_named_after(item, path)]
-        if around:
-            sentence = f"{file.path} is extra: {shown((own or around)[0].path)} does not list it."
-            (self.problems if own else self.strangers).append(sentence)
-            return
-        for item in self.manifests:
-            # A run with other splits or partitions left it, and a wide pattern reads both.
-            if path.startswith(item.root) and _is_named_after(item, path):
-                sentence = f"{file.path} is extra: {shown(item.path)} has other folders."
-                self.strangers.append(sentence)
-                return
+    def _note_unlisted(self, path: str, file: Match, around: list[Manifest]) -> None:
+        for manifest in around:
+            has_place = manifest.has_place_for(path[len(manifest.root) :])
+            is_own = manifest.name == set_name(path)
+            if has_place and (is_own or file.path not in self.beside):
+                self.beside[file.path] = manifest
+                self._note_split(manifest, file)
+            if is_own and has_place:
+                self._note(Cause.STALE, manifest, file, "is extra: {} does not list it")
+            elif is_own and (manifest.partition_by or folder_values(Match(path, 0, manifest.root))):
+                # A run with other partitions left it.
+                text = f"{file.path} is extra: {shown(manifest.path)} has other folders."
+                self.flaws.append(
+                    Flaw(Cause.TWICE, file, text, "Remove it, or narrow the pattern.")
+                )
 
-    def _with_place_for(self, path: str) -> Iterator[Manifest]:
-        for manifest in self.manifests:
-            if path.startswith(manifest.root) and manifest.has_place_for(
-                path[len(manifest.root) :]
-            ):
-                yield manifest
+            elif is_own or has_place:
+                self.strangers[file.path] = manifest
 
-    def refuse_stale(self) -> None:
-        if self.problems:
-            more = f" ({len(self.problems) - 1:,} more files differ.)" * (len(self.problems) > 1)
-            raise DataError(f"The manifest is stale: {self.problems[0]}{more}\n{STALE_ADVICE}")
+    def _note_split(self, manifest: Manifest, file: Match) -> None:
+        if manifest.splits:
+            relative = storage.absolute(file.path)[len(manifest.root) :]
+            if split := manifest.split_of(relative):
+                self.splits[file.path] = split
+
+    def _note(self, cause: Cause, manifest: Manifest, file: Match, fact: str) -> None:
+        """`fact` has braces in the place of the manifest."""
+        self._note_split(manifest, file)
+        text = f"The manifest is stale: {shown(file.path)} {fact.format(shown(manifest.path))}."
+        advice = f"Restore the files or, if the change was meant, run {refreshing(manifest.root)}."
+        self.flaws.append(Flaw(cause, file, text, advice))
 
 
-def _is_named_after(manifest: Manifest, shard: str) -> bool:
-    return manifest.path == manifest_path(manifest.root, set_name(shard) or "/")
+def refreshing(folder: str) -> str:
+    """Returns the command that writes a folder's manifest anew."""
+    return f"`beam-tfrecord manifest {shlex.quote(shown(folder) or './')}`"
 
 
 def shown(path: str) -> str:

@@ -1,6 +1,5 @@
 """Where a job's records go: a set of shards for each key, such as a split's name."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -14,7 +13,7 @@ from beam_tfrecord._files.shard_names import DEFAULT_TEMPLATE, ShardNames, set_n
 from beam_tfrecord._files.staging import Staging, check_length, new_token
 from beam_tfrecord._options import check_choice, check_count, name_list
 
-from .manifest import manifest_path
+from .manifest import lock_path, manifest_path
 from .options import DataSetOptions
 
 # The key of a job that has one set of shards, which gets no folder of its own.
@@ -73,9 +72,7 @@ class Destination:
     @property
     def lock_path(self) -> str:
         """The lock that every job takes to publish shards of this name, whatever their codec."""
-        name = self.set_name or self.names.name(0, 0)[len(self.root) :]
-        digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:16]
-        return Staging.beside(self.root, f"lock-{digest}").folder[:-1]
+        return lock_path(self.root, self.set_name or self.names.name(0, 0)[len(self.root) :])
 
     @property
     def expected_keys(self) -> tuple[str, ...]:

@@ -269,6 +269,11 @@ class EarlierRuns:
         real = set(map(_real, shards))
         return [path for path in inputs if real and _real(path) in real]
 
+    def keys_of(self, inputs: Sequence[str]) -> tuple[str, ...]:
+        """Returns the keys of the earlier shards that are among these files."""
+        folders = {storage.split(path)[0] for path in self.among(self.shards, inputs)}
+        return tuple(sorted(folder[len(self._root) : -1] for folder in folders))
+
     def refuse_own_input(self, patterns: Patterns, files: Sequence[str], rerun: Rerun) -> None:
         """Refuses an output that a later run of this job would read, unless it replaces the input.
 

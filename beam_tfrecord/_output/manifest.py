@@ -4,6 +4,7 @@ docs/manifest.md describes the format.
 """
 
 import base64
+import hashlib
 import json
 import zlib
 from collections.abc import Mapping, Sequence
@@ -16,14 +17,13 @@ from beam_tfrecord._errors import DataError, first_line
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import is_pair, unescape, values_of
 from beam_tfrecord._files.side_files import MANIFEST_SUFFIX
-from beam_tfrecord._files.staging import write_whole
+from beam_tfrecord._files.staging import Staging, write_whole
 from beam_tfrecord._json_values import from_json, to_json
 
 FORMAT, VERSION = "beam-tfrecord manifest", 1
 MAX_MANIFEST_BYTES = 1 << 30
-STALE_ADVICE = (
-    "Restore the files, write them again, or delete the manifest to read them as they are."
-)
+# The name of a manifest that lists files of several names, or whose names have no numbers.
+ANY_NAME = ""
 
 
 class ListedFile(NamedTuple):
@@ -47,6 +47,11 @@ class Manifest:
     @property
     def root(self) -> str:
         return storage.split(self.path)[0]
+
+    @property
+    def name(self) -> str:
+        """That of its shards, without their numbers and codec."""
+        return storage.split(self.path)[1][1 : -len(MANIFEST_SUFFIX)]
 
     def has_place_for(self, path: str) -> bool:
         """Returns whether a path, from the root on, is in a folder where its shards may lie."""
@@ -99,6 +104,16 @@ def _checksum(facts: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(facts, sort_keys=True, separators=(",", ":")).encode())
 
 
+def _is_count(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
+def lock_path(root: str, name: str) -> str:
+    """Returns the lock that is held to change the shards of this name, or their manifest."""
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:16]
+    return Staging.beside(root, f"lock-{digest}").folder[:-1]
+
+
 def read_manifest(path: str) -> Manifest:
     try:
         facts = json.loads(storage.read_start(path, MAX_MANIFEST_BYTES))
@@ -124,7 +139,15 @@ def read_manifest(path: str) -> Manifest:
         # A rerun deletes files by these names, so none may lead out of the folder.
         if any(split in (".", "..") or "/" in split for split in manifest.splits):
             raise ValueError("a split's name is a path")
+        if len({file.path for file in manifest.files}) < len(manifest.files):
+            raise ValueError("it lists a file twice")
+        if not all(map(_is_count, filter(None, manifest.complete_features.values()))):
+            raise ValueError("a feature's length is no whole number")
+        if not set(manifest.schema.names).issuperset(manifest.partition_by) and manifest.files:
+            raise ValueError("its schema lacks a partition column")
         for file in manifest.files:
+            if not all(map(_is_count, file[1:])):
+                raise ValueError(f"a number of {file.path!r} is no whole number")
             if not manifest.has_place_for(file.path):
                 raise ValueError(f"{file.path!r} is not in its folders")
     except DataError:
@@ -140,6 +163,6 @@ def read_manifest(path: str) -> Manifest:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise DataError(
             f"{path}: the manifest is broken: {cause}.\n"
-            "Restore it, write the output again, or delete it to read the shards as they are."
+            "Restore it, write the output again, or delete it."
         ) from None
     return manifest

@@ -25,6 +25,7 @@ from beam_tfrecord._errors import DataError, FileError, advising
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.listing import folders_up_to
 from beam_tfrecord._files.locks import locked
+from beam_tfrecord._files.side_files import TFDS_INFO, is_our_tfds_info
 from beam_tfrecord._files.staging import check_replaceable, write_whole
 from beam_tfrecord._files.stores import Move
 from beam_tfrecord._files.unfinished import UnfinishedSet
@@ -160,7 +161,13 @@ class _Publication:
         one_of_each = {storage.split(path)[0]: path for path in self._rerun.replaced}
         with suppress(DataError, FileError):  # A broken one stays, and its readers will report it.
             found = [] if self._earlier.manifest else manifests_of(list(one_of_each.values()))
-        return [manifest.path for manifest in found if manifest.path != own]
+        outdated = [manifest.path for manifest in found if manifest.path != own]
+        # TensorFlow Datasets trusts the counts in it, and would drop any further records.
+        roots = (
+            {self._destination.root, *(manifest.root for manifest in found)} if one_of_each else ()
+        )
+        infos = {storage.absolute(root + TFDS_INFO) for root in roots}
+        return outdated + sorted(filter(is_our_tfds_info, infos))
 
     def _markers(self, new: list[UnfinishedSet]) -> list[UnfinishedSet]:
         """Returns the sets to mark as unfinished."""

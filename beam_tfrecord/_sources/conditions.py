@@ -81,6 +81,10 @@ class Condition:
         """Returns what is true for the rows that meet it, given one file's types."""
         return _Builder(self.text, schema, is_of_one_file=True).whole()
 
+    def as_far_as(self, schema: pa.Schema) -> pc.Expression:
+        """Returns what is true for the rows that may meet it, going by these columns alone."""
+        return _Builder(self.text, schema, ignores_others=True).whole()
+
 
 @lru_cache(maxsize=32)
 def _parsed(text: str) -> tuple[ast.expr, dict[str, str]]:
@@ -106,7 +110,14 @@ class _Builder:
     Each `not` is pushed down to the comparisons, which then leave out nulls either way.
     """
 
-    def __init__(self, text: str, schema: pa.Schema | None, is_of_one_file: bool = False) -> None:
+    def __init__(
+        self,
+        text: str,
+        schema: pa.Schema | None,
+        is_of_one_file: bool = False,
+        ignores_others: bool = False,
+    ) -> None:
+        self._ignores_others = ignores_others
         self._text, self._schema, self._is_of_one_file = text, schema, is_of_one_file
         self.used: dict[str, None] = {}
         self._types = dict(_parts(schema or (), ()))
@@ -174,6 +185,8 @@ class _Builder:
         if self._schema is None:
             self.used.update(dict.fromkeys(filter(None, [path, other])))
             return None
+        if self._ignores_others and not self._by_path.keys() >= {path, other or path}:
+            return pc.scalar(True)
         column = self._column(path)
         if is_bare and not column.may_be_boolean:
             raise Misfit(f'"{path}" is {column.type}, and not true or false.\nCompare it.')

@@ -71,14 +71,14 @@ def delta_table(path: str, scan: Scan) -> Table:
                 "If other tools read it, upgrade deltalake, or export it to plain Parquet."
             ) from None
     if actions is None:
-        return Table("Delta", [], scan, schema, [], path)
+        return Table("Delta", [], scan, schema, [], path, has_log=True)
     actions = actions.sort_by("path")
     listed = zip(actions["path"].to_pylist(), actions["size_bytes"].to_pylist(), strict=True)
     files = [Match(_file_path(root, name), size, root) for name, size in listed]
     values: list[dict[str, pa.Scalar]] = [{} for _ in files]
     if partition_columns:
         values = [{name: row[name] for name in partition_columns} for row in actions["partition"]]
-    return Table("Delta", files, scan, schema, values, path)
+    return Table("Delta", files, scan, schema, values, path, has_log=True)
 
 
 def _file_path(root: str, listed: str) -> str:

@@ -1,7 +1,6 @@
 """Lists the table formats, and finds which one an input has."""
 
-import json
-import logging
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -10,11 +9,18 @@ from functools import partial
 from typing import Any
 
 from beam_tfrecord._codecs import plain
-from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format, split_codec_suffix
+from beam_tfrecord._codecs.choice import (
+    HEAD_BYTES,
+    codec_for_path,
+    codec_of_bytes,
+    foreign_format,
+    split_codec_suffix,
+)
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match, Patterns, match_files
-from beam_tfrecord._options import check_choice, defaults_of, name_list, with_defaults
+from beam_tfrecord._files.matching import Match, Patterns, paths_of
+from beam_tfrecord._files.side_files import read_json
+from beam_tfrecord._options import check_choice, defaults_of, with_defaults
 
 from .csv_files import Convention, scan_csv
 from .delta import delta_table, is_delta_table
@@ -25,9 +31,7 @@ from .parquet import open_parquet
 from .table_file import Scan, Table, each_by_itself
 from .text import TextFile, TextOptions
 
-_LOG = logging.getLogger("beam_tfrecord")
 _SAVED_DATA = re.compile(r"data-\d+-of-\d+\.arrow|dataset\.arrow")
-_STATE_BYTES = 64 << 20
 
 
 def without_caches(files: Sequence[Match]) -> list[Match]:
@@ -35,14 +39,6 @@ def without_caches(files: Sequence[Match]) -> list[Match]:
     places = [storage.split(file.path) for file in files]
     folders = {folder for folder, name in places if _SAVED_DATA.fullmatch(name)}
     saved = {folder: names for folder in sorted(folders) if (names := _listed(folder))}
-    parents = [storage.split(folder[:-1])[0] for folder in saved]
-    for parent in {parent for parent in parents if parents.count(parent) > 1}:
-        if storage.find_file(f"{parent}dataset_dict.json"):
-            _LOG.warning(
-                "%s holds several splits, which are read as one table. "
-                "To keep them apart, convert each folder by itself.",
-                parent or "./",
-            )
     for folder, names in saved.items():
         for name in names.difference(name for own, name in places if own == folder):
             if not storage.find_file(folder + name):
@@ -70,7 +66,7 @@ def _listed(folder: str) -> set[str] | None:
     if not storage.find_file(path := f"{folder}state.json"):
         return None
     try:
-        state = json.loads(storage.read_start(path, _STATE_BYTES))
+        state = read_json(path)
         return {item["filename"] for item in state["_data_files"]}
     except (KeyError, TypeError, ValueError):  # Another tool's file of that name.
         return None
@@ -129,7 +125,7 @@ JSON_LINES = TableFormat(
 )
 
 TABLE_FORMATS = {"parquet": PARQUET, "arrow": ARROW, "csv": CSV, "tsv": CSV, "jsonl": JSON_LINES}
-DELTA = "delta"
+DELTA, TFRECORD = "delta", "tfrecord"
 _OTHER_NAMES = {"feather": "arrow", "ipc": "arrow", "json": "jsonl", "ndjson": "jsonl"}
 
 
@@ -158,7 +154,7 @@ class TableFinder:
         if options["format"] is not None:
             name = str(options["format"]).strip().lstrip(".").lower()
             self._name = _OTHER_NAMES.get(name, name)
-            check_choice("format", self._name, [*TABLE_FORMATS, DELTA])
+            check_choice("format", self._name, [*TABLE_FORMATS, DELTA, TFRECORD])
         if self._name == "tsv" and options["delimiter"] is None:
             options = {**options, "delimiter": "\t"}
         self._text = TextOptions.of(options)
@@ -166,19 +162,36 @@ class TableFinder:
             name for name, value in options.items() if value is not None and name != "format"
         ]
 
-    def __call__(self, patterns: Patterns) -> Table:
-        return self.logged_table(patterns) or self.table_of(match_files(patterns))
+    def is_tfrecord(self, files: Sequence[Match]) -> bool:
+        """Returns whether the input is TFRecord files, going by the first.
+
+        A file of no known format goes to the reader whose error will explain it best.
+        """
+        if self._name is None and files:
+            path = files[0].path
+            if not storage.is_remote(path) and not os.path.isfile(path) and os.path.exists(path):
+                raise FileError(
+                    f"{path}: an input is read twice, so it cannot be a pipe. Save it first."
+                )
+            head, name = storage.read_start(path, HEAD_BYTES), storage.split(path)[1].lower()
+            is_named_so = TFRECORD in name or codec_for_path(path) != "none"
+            if table_format_of(path, head) or (head and not (codec_of_bytes(head) or is_named_so)):
+                return False
+        elif self._name not in (None, TFRECORD):
+            return False
+        self._refuse_options("TFRecord")
+        return True
 
     def logged_table(self, patterns: Patterns) -> Table | None:
         """Returns the Delta table, if the patterns are one's folder."""
-        paths = [storage.as_path(pattern) for pattern in name_list(patterns)]
+        paths = paths_of(patterns)
         if (
             self._name in (None, DELTA)
             and len(paths) == 1
             and paths[0]
             and is_delta_table(paths[0])
         ):
-            self._refuse_options(replace(PARQUET, name="Delta"))
+            self._refuse_options("Delta")
             return delta_table(paths[0], self._parquet.scan(self._text))
         if self._name == DELTA:
             raise FileError(f"{', '.join(paths)}: name the one folder that holds _delta_log.")
@@ -186,7 +199,7 @@ class TableFinder:
 
     def table_of(self, files: Sequence[Match]) -> Table:
         found = TABLE_FORMATS[self._name] if self._name else self._detected(files)
-        self._refuse_options(found)
+        self._refuse_options(found.name, found.options)
         return (self._parquet if found is PARQUET else found).table(files, self._text)
 
     def _detected(self, files: Sequence[Match]) -> TableFormat:
@@ -208,10 +221,10 @@ class TableFinder:
                 )
         return found or PARQUET  # Its reader's error explains any other file best.
 
-    def _refuse_options(self, table_format: TableFormat) -> None:
+    def _refuse_options(self, format_name: str, taken: Sequence[str] = ()) -> None:
         for name in self._given:
-            if name not in table_format.options:
+            if name not in taken:
                 raise OptionError(
-                    f"{name} (--{name.replace('_', '-')}) has no effect on {table_format.name} "
+                    f"{name} (--{name.replace('_', '-')}) has no effect on {format_name} "
                     "input. Leave it out."
                 )

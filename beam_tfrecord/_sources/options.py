@@ -24,13 +24,23 @@ class FolderOptions(TypedDict, total=False):
     """The type of each such column that should not be inferred, as an Arrow type or its name."""
 
 
+class IncompleteOptions(TypedDict, total=False):
+    """The keyword that lets a reader take a data set that is not whole."""
+
+    allow_incomplete: Annotated[
+        bool, Default(False), Flag("read what is there, though shards are missing or doubled")
+    ]
+    """Whether to read what is there, in place of refusing a set with a missing shard, two sets of
+    one name, a stale manifest or an unfinished publish."""
+
+
 class FormatOptions(TypedDict, total=False):
     """The keywords that say which format a table has, and how to read one that is text."""
 
     format: Annotated[
-        Literal["parquet", "arrow", "delta", "csv", "tsv", "jsonl"] | None,
+        Literal["parquet", "arrow", "delta", "csv", "tsv", "jsonl", "tfrecord"] | None,
         Default(None),
-        Flag("parquet, arrow, delta, csv, tsv or jsonl, if no name tells", "FORMAT"),
+        Flag("parquet, arrow, delta, csv, tsv, jsonl or tfrecord, if no name tells", "FORMAT"),
     ]
     """The input's format. By default the first file's bytes and name decide."""
     schema: Annotated[
@@ -67,3 +77,7 @@ class DamageOptions(TypedDict, total=False):
         Flag("a longer record counts as damage (default: 2GiB)", "SIZE"),
     ]
     """A longer record counts as damage."""
+
+
+class ReadOptions(FormatOptions, DamageOptions, total=False):
+    """The keywords that say how to read an input of any format."""

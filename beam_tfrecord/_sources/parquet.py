@@ -25,6 +25,7 @@ from .changes import changed_error, current_size
 from .parquet_batches import RowGroup, SkewWatch, adaptive_batches, stretches
 from .parquet_types import CalendarWatch
 from .prefetch import PrefetchingFile
+from .row_filter import known_values
 from .table_file import Piece
 
 
@@ -98,10 +99,7 @@ class ParquetFile:
 
         if self._is_encrypted or not all(map(self._has_exact_statistics, schema)):
             return range(self.metadata.num_row_groups)
-        known = pc.scalar(True)
-        for name, value in constants.items():
-            if name in schema.names:
-                known &= pc.field(name) == value if value.is_valid else pc.field(name).is_null()
+        known = known_values({name: constants[name] for name in schema.names if name in constants})
         tail = pa.BufferReader(self._tail)
         file = dataset.ParquetFileFormat().make_fragment(tail, partition_expression=known)
         possible = {group.id for group in file.subset(condition, schema).row_groups}

@@ -3,7 +3,7 @@
 `pyarrow.dataset` is imported only when a filter is used, because it loads pandas, which is slow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -100,3 +100,37 @@ def passing_rows(row_filter: RowFilter, batch: pa.RecordBatch) -> Mask:
     if not pa.types.is_boolean(table["passes"].type):
         raise _misfit(row_filter, "it gives neither true nor false")
     return np.asarray(table["passes"].fill_null(False).to_numpy(), np.bool_)
+
+
+def may_pass(
+    row_filter: RowFilter, schema: pa.Schema, constants: Sequence[Mapping[str, pa.Scalar]]
+) -> list[bool]:
+    """Returns for each set of constants, such as a partition's, whether rows with them may pass.
+
+    It is always right to say yes. `schema` has the columns whose types are known.
+    """
+    from pyarrow import dataset, fs
+
+    is_text = isinstance(row_filter, Condition)
+    expression = row_filter.as_far_as(schema) if is_text else row_filter
+    names = [str(number) for number in range(len(constants))]  # No file is opened.
+    try:
+        files = dataset.FileSystemDataset.from_paths(
+            names,
+            schema,
+            dataset.IpcFileFormat(),
+            fs.LocalFileSystem(),
+            list(map(known_values, constants)),
+        )
+        possible = {file.path for file in files.get_fragments(expression)}
+    except pa.ArrowException:  # It needs other columns, or does not fit, as reading will report.
+        return [True] * len(constants)
+    return [name in possible for name in names]
+
+
+def known_values(constants: Mapping[str, pa.Scalar]) -> pc.Expression:
+    """Returns what is true for all the rows that have these values."""
+    known = pc.scalar(True)
+    for name, value in constants.items():
+        known &= pc.field(name) == value if value.is_valid else pc.field(name).is_null()
+    return known

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import record_batch
-from beam_tfrecord._arrow.widening import common_field, common_type, widened
-from beam_tfrecord._errors import DataError
-from beam_tfrecord._example.described import check_marks_agree
+from beam_tfrecord._arrow.widening import common_field, common_type, widened, with_common_metadata
+from beam_tfrecord._errors import DataError, OptionError
+from beam_tfrecord._example.described import ENCODING_KEY, check_carried_agree
 from beam_tfrecord._example.features import Kind
 from beam_tfrecord._example.leaves import Leaf, check_named_columns, column_paths, leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping
@@ -26,7 +26,9 @@ def merge_schemas(schemas: Collection[pa.Schema], last: Sequence[str]) -> pa.Sch
         for column in schema:
             known = fields.setdefault(column.name, column)
             if known != column:
-                fields[column.name] = _wider(known, column)
+                known = _wider(known, column)
+            # `check_carried_agree` compares what the columns carry.
+            fields[column.name] = with_common_metadata(known, column, kept=ENCODING_KEY)
     for name, count in Counter(name for schema in schemas for name in set(schema.names)).items():
         if count < len(schemas):
             fields[name] = fields[name].with_nullable(True)
@@ -112,14 +114,23 @@ def check_alike(schemas: FileSchemas, mapping: ColumnMapping) -> None:
 
     A column that cannot be encoded at all may pass, because a later step may convert it.
     """
-    _check_names(schemas, mapping)
-    check_marks_agree(schemas, mapping)
+    check_whole_columns(schemas, mapping)
+    check_carried_agree(schemas, mapping)
     leaves: dict[str, list[Leaf]] = {path: [] for path in schemas}
     for path, schema in schemas.items():
         for column in schema:
             with suppress(DataError):
                 leaves[path] += leaves_of(pa.schema([column]), mapping)
     _check_kinds(leaves)
+
+
+def check_whole_columns(schemas: FileSchemas, mapping: ColumnMapping) -> None:
+    """Refuses a choice of columns that names an unknown one, or leaves out only a part of one."""
+    _check_names(schemas, mapping)
+    for name in set(mapping.exclude).difference(*(schema.names for schema in schemas.values())):
+        raise OptionError(
+            f'exclude names "{name}", a part of a column. Leave it out when encoding.'
+        )
 
 
 def _check_names(schemas: FileSchemas, mapping: ColumnMapping) -> None:

@@ -9,13 +9,14 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from beam_tfrecord._arrow.arrays import Mask, offsets_of, take_rows
-from beam_tfrecord._arrow.origin import Batch, Origin
+from beam_tfrecord._arrow.arrays import Mask, both, offsets_of, take_rows
+from beam_tfrecord._arrow.origin import UNKNOWN_ROW, Batch, Origin
 from beam_tfrecord._arrow.sizing import bounded_batches, estimated_bytes
 from beam_tfrecord._files import storage
 
 from .changes import changed_error
 from .row_filter import RowFilter, passing_rows
+from .sampling import Sample
 from .schemas import conform
 from .source import Part, sample_runs
 from .table_file import FileOpener, TableFile
@@ -30,6 +31,7 @@ class DataFile:
     fingerprint: int
     constants: dict[str, pa.Scalar]  # the columns that its folder names give
     absent_columns: tuple[str, ...]
+    name: str  # sets it apart from the other files, wherever the data set lies
 
     @contextmanager
     def open(self) -> Iterator[TableFile]:
@@ -55,16 +57,21 @@ class TableSource:
     selected: Sequence[str]  # the columns that its batches have
     condition: RowFilter | None = None
     tested: Sequence[str] = ()  # the columns that the condition uses
+    sample: Sample | None = None
     is_counted: bool = False  # whether its parts count only the rows that pass
 
     def with_parts(self, parts: Sequence[TablePart]) -> "TableSource":
         return replace(self, parts=parts)
 
+    @property
+    def drops_rows(self) -> bool:
+        return self.condition is not None or self.sample is not None
+
     def needs_survey(self, exact_rows: bool) -> bool:
-        return exact_rows and self.condition is not None and not self.is_counted
+        return exact_rows and self.drops_rows and not self.is_counted
 
     def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "TableSource":
-        """Counts the rows that pass the filter, if there is one, by reading only its columns."""
+        """Counts the rows that are kept, by reading only the filter's columns."""
         if not (self.parts and self.needs_survey(exact_rows)):
             return self
         counted = partial(self._counted, raise_if_stopped)
@@ -79,9 +86,11 @@ class TableSource:
         with file.open() as table:
             starts = offsets_of(np.array([piece.rows for piece in table.pieces(())]))
             counts = np.zeros(len(starts), np.int64)
-            for row, batch in table.batches([part.piece for part in parts], set(self.tested)):
+            for origin, batch in self._stored(table, parts, ()):
                 raise_if_stopped()
-                passing = row + np.flatnonzero(self._passing(batch, file))
+                assert origin.kept is not None
+                row = origin.first_row
+                passing = row + np.flatnonzero(origin.kept)
                 first, last = np.searchsorted(starts, [row, row + len(batch)], side="right")
                 counts[first - 1 : last] += np.diff(
                     np.searchsorted(passing, starts[first - 1 : last]), append=len(passing)
@@ -93,23 +102,42 @@ class TableSource:
         size = 0
         for run in sample_runs(len(self.parts)):
             parts = self.parts[run]
-            batch = next(replace(self, parts=parts[:1], condition=None).read(), None)
+            batch = next(replace(self, parts=parts[:1], condition=None, sample=None).read(), None)
             row_bytes = 0 if batch is None else estimated_bytes(batch.data) // len(batch)
             size += sum(max(part.size, part.rows * row_bytes) for part in parts)
         return size
 
     def read(self) -> Iterator[Batch]:
-        schema, columns = self._schema_of(self.selected), {*self.selected, *self.tested}
+        schema = self.batch_schema
         for parts in self._by_file():
-            file, pieces = parts[0].file, [part.piece for part in parts]
+            file = parts[0].file
             with file.open() as table:
-                for first_row, stored in table.batches(pieces, columns):
+                for origin, stored in self._stored(table, parts, self.selected):
                     rows = conform(stored, schema, file.constants, table.schema.metadata)
-                    kept = None if self.condition is None else self._passing(stored, file)
-                    if kept is not None:
-                        rows = take_rows(rows, np.flatnonzero(kept))
-                    origin = Origin(file.path, first_row, kept)
-                    yield from bounded_batches(Batch(rows, origin, file.absent_columns, schema))
+                    if origin.kept is not None:
+                        rows = take_rows(rows, np.flatnonzero(origin.kept))
+                    yield from self._bounded(Batch(rows, origin, file.absent_columns, schema))
+
+    @property
+    def batch_schema(self) -> pa.Schema:
+        return self._schema_of(self.selected)
+
+    def _bounded(self, batch: Batch) -> Iterator[Batch]:
+        return bounded_batches(batch)
+
+    def _stored(
+        self, table: TableFile, parts: Sequence[TablePart], columns: Sequence[str]
+    ) -> Iterator[tuple[Origin, pa.RecordBatch]]:
+        """Yields the batches of one file's parts as they are stored, with the rows to keep."""
+        file, row = parts[0].file, 0
+        pieces = [part.piece for part in parts]
+        for first_row, stored in table.batches(pieces, {*columns, *self.tested}):
+            row = row if first_row == UNKNOWN_ROW else first_row
+            kept = None if self.condition is None else self._passing(stored, file)
+            if self.sample is not None:
+                kept = both(kept, self.sample.kept(file.name, row, len(stored)))
+            row += len(stored)
+            yield Origin(file.path, first_row, kept), stored
 
     def _by_file(self) -> Iterator[list[TablePart]]:
         return (list(parts) for _, parts in groupby(self.parts, key=lambda part: part.path))

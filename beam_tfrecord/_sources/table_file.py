@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +13,9 @@ from beam_tfrecord._files.matching import Match
 
 from .changes import Version, changed_error
 
+if TYPE_CHECKING:
+    from .table import TableSource
+
 # Files are cut into pieces of about this many bytes, where they can be.
 PIECE_BYTES = 16 << 20
 
@@ -20,7 +23,7 @@ PIECE_BYTES = 16 << 20
 class Piece(NamedTuple):
     """A run of rows that can be read without the rest of its file."""
 
-    rows: int
+    rows: int | None  # None if only reading tells, which its source's survey then does
     size: int  # roughly, the bytes of the chosen columns before compression
 
 
@@ -70,10 +73,12 @@ class Table:
     format_name: str
     files: Sequence[Match]
     scan: Scan
-    # From a table's log: its columns, and what each file has in place of `key=value` folders.
+    # From a table's log or manifest: its columns, and each file's values in place of its folders'.
     schema: pa.Schema | None = None
     partition_values: Sequence[dict[str, pa.Scalar]] | None = None
-    path: str = ""  # of the log's table, which may have no files
+    path: str = ""  # of such a table, which may have no files
+    has_log: bool = False  # and so ignores any other file in its folder
+    finish: "Callable[[TableSource], TableSource] | None" = None  # may check or adapt its source
 
 
 def each_by_itself(

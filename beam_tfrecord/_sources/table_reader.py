@@ -1,5 +1,6 @@
 """Opens the files of a table format as one source: reads their metadata, and compares it."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from beam_tfrecord._arrow.records import FRAMING_BYTES
 from beam_tfrecord._arrow.schemas import as_type
 from beam_tfrecord._arrow.sizing import key_bytes
 from beam_tfrecord._errors import DataError, OptionError
+from beam_tfrecord._example.class_names import with_features_in_fields
 from beam_tfrecord._example.leaves import column_paths
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import folder_types, folder_value, folder_values
@@ -20,6 +22,7 @@ from beam_tfrecord._files.folder_columns import folder_types, folder_value, fold
 from .conditions import Condition
 from .options import FolderOptions
 from .row_filter import RowFilter, as_expression, filtered_columns
+from .sampling import Sample
 from .schemas import FileSchemas, merge_schemas
 from .table import DataFile, TablePart, TableSource
 from .table_file import FileOpener, Piece, Table
@@ -53,6 +56,7 @@ class TableReader:
     partition_types: Mapping[str, pa.DataType] = field(default_factory=dict)
     excluded: Sequence[str] = ()
     needed: Sequence[str] = ()  # what is read whatever `columns` and `excluded` say, if it exists
+    sample: Sample | None = None
 
     def open(self, table: Table, check: Callable[[FileSchemas], object]) -> TableSource:
         """Reads each file's metadata once. `check` may refuse the files by raising an error."""
@@ -70,7 +74,8 @@ class TableReader:
         schemas = {path: layout.schema for layout, path in first_paths.items()}
         if table.schema is not None:  # No file need have a column that was added to the table.
             known = {name for schema in schemas.values() for name in schema.names}
-            if unwritten := [column for column in table.schema if column.name not in known]:
+            unwritten = [column for column in table.schema if column.name not in known]
+            if unwritten or not schemas:
                 schemas[table.path] = pa.schema(unwritten)
         self._refuse_repeated_names(schemas)
         check(schemas)
@@ -79,14 +84,17 @@ class TableReader:
         selected = list(dict.fromkeys(self._selected(merged, *schemas.values())))
         absent = _absent_columns(schemas, set(selected))
         by_file = []
+        names: Counter[str] = Counter()
         for match, opener, metadata in zip(files, openers, found, strict=True):
             layout, fingerprint, pieces, constants = metadata
             lacking = (*absent[first_paths[layout]], *constants)
-            file = DataFile(match.path, opener, fingerprint, constants, lacking)
+            names[name := match.path[len(match.root) :]] += 1
+            name = f"{names[name]}/{name}"
+            file = DataFile(match.path, opener, fingerprint, constants, lacking, name)
             parts = [
-                TablePart(match.path, rows, size, file, number)
+                TablePart(match.path, rows or 0, size, file, number)
                 for number, (rows, size) in enumerate(pieces)
-                if rows
+                if rows != 0
             ]
             by_file += [parts] if parts else []
 
@@ -97,7 +105,15 @@ class TableReader:
             prune = partial(self._possible_parts, as_expression(self.condition, schema), schema)
             by_file = storage.map_files(prune, by_file, where)
         parts = [part for parts in by_file for part in parts]
-        return TableSource(merged, parts, selected, self.condition, tested)
+        source = TableSource(merged, parts, selected, self.condition, tested, self.sample)
+        return table.finish(source) if table.finish else source
+
+    @property
+    def named_columns(self) -> list[str] | None:
+        """The columns and parts of structs that it reads, or None if that may be any."""
+        if self.columns is None or isinstance(self.condition, pc.Expression):
+            return None
+        return [*self.columns, *self.needed, *(self.condition.names if self.condition else ())]
 
     def _is_wanted(self, name: str) -> bool:
         """Errs towards yes, since it knows only names."""
@@ -119,7 +135,9 @@ class TableReader:
         opener, folders = file
         with opener() as table:
             own, fingerprint = table.schema, table.fingerprint
-            if logged is not None:  # Its files may have columns for the table's own bookkeeping.
+            if own is not logged:
+                own = with_features_in_fields(own)
+            if logged is not None and own is not logged:  # Files may have columns for bookkeeping.
                 own = pa.schema(item for item in own if logged.get_field_index(item.name) >= 0)
             constants = {
                 name: value
@@ -132,7 +150,7 @@ class TableReader:
             key = (own.remove_metadata().serialize().to_pybytes(), is_from_pandas, *added)
             layout = layouts.get(key) or layouts.setdefault(key, self._layout(own, added))
             pieces = table.pieces(layout.selected)
-        pieces = [Piece(rows, size + layout.row_overhead * rows) for rows, size in pieces]
+        pieces = [Piece(rows, size + layout.row_overhead * (rows or 0)) for rows, size in pieces]
         return _Metadata(layout, fingerprint, pieces, constants)
 
     def _layout(self, schema: pa.Schema, added: dict[str, pa.DataType]) -> _Layout:

@@ -1,8 +1,9 @@
 """A data set of serialized records, in any codec."""
 
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -10,8 +11,10 @@ import tensorflow as tf
 from beam_tfrecord._arrow.arrays import byte_strings
 from beam_tfrecord._codecs import ZSTD
 from beam_tfrecord._codecs.choice import codec_named
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.opening import open_records
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._files.matching import Match, match_files
+from beam_tfrecord._files.matching import Match, Patterns, match
 from beam_tfrecord._options import check_count
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._tfrecord.ranges import FileRange
@@ -21,6 +24,7 @@ from . import zstd_ops
 from .generators import cut, from_generator
 
 _BATCH_BYTES = 2 << 20
+_Opening: TypeAlias = Callable[[Patterns], Dataset]
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -30,11 +34,14 @@ def TFRecordDataset(
     buffer_size: Any = None,
     num_parallel_reads: Any = None,
     name: str | None = None,
+    *,
+    split: str | None = None,
+    allow_incomplete: bool = False,
 ) -> tf.data.Dataset:
     """Returns a data set of serialized records, like `tf.data.TFRecordDataset` for any codec.
 
     Our zstd files are read by TensorFlow's own ops, where it has them and the files' names are
-    known now. Any others are read in Python. Each argument but `name` may be a tensor.
+    known now. Any others are read in Python. Each of the first four arguments may be a tensor.
 
     Args:
       filenames: A path or pattern, a list or string tensor of them, or a data set of them.
@@ -44,6 +51,9 @@ def TFRecordDataset(
       num_parallel_reads: How many files to read at once, taking a record from each in turn; or
         `tf.data.AUTOTUNE`. By default they are read one after another.
       name: The name of the tf.data operation.
+      split: The split to read, or "all". It is needed if the files have several. Names that come
+        as a data set, or as tensors with no value yet, are each opened by themselves.
+      allow_incomplete: Whether to read what is there of a data set that is not whole.
     """
     codec, buffer_size, parallel = map(_known, (compression_type, buffer_size, num_parallel_reads))
     if tf.is_tensor(buffer_size) or buffer_size == tf.data.AUTOTUNE:
@@ -53,13 +63,15 @@ def TFRecordDataset(
         check_count("num_parallel_reads", parallel)
     may_be_zstd = not tf.is_tensor(codec) and codec_named(codec) in (None, ZSTD)
 
-    files = _matched(filenames)
+    opening = partial(open_records, split=split, allow_incomplete=allow_incomplete)
+    files = _matched(filenames, opening)
     read = zstd_ops.file_reader(files) if files and may_be_zstd else None
     if files and read:
         sources = tf.data.Dataset.from_tensor_slices(tf.range(len(files), dtype=tf.int64))
     else:
         sources = _names(filenames if files is None else [os.fsencode(file.path) for file in files])
-        read = _python_reader("auto" if codec is None else codec, buffer_size or _BATCH_BYTES)
+        codec, size = "auto" if codec is None else codec, buffer_size or _BATCH_BYTES
+        read = _python_reader(codec, size, opening if files is None else None)
     as_it_is = tf.autograph.experimental.do_not_convert
     if parallel is None:
         return sources.flat_map(as_it_is(read)).unbatch(name=name)
@@ -77,14 +89,23 @@ def _known(value: Any) -> Any:
     return os.fsdecode(value) if isinstance(value, bytes) else value
 
 
-def _matched(filenames: Any) -> list[Match] | None:
+def _matched(filenames: Any, opening: _Opening) -> Sequence[Match] | None:
     """Matches the files now if their names are known, so that a wrong path fails here."""
     if isinstance(filenames, tf.data.Dataset):
         return None
+    if isinstance(filenames, Dataset):
+        return opening(filenames).matches
     patterns = list(map(_known, tf.nest.flatten(_known(filenames))))
     if any(map(tf.is_tensor, patterns)):
         return None
-    return [file for item in tf.nest.flatten(patterns) for file in match_files(os.fsdecode(item))]
+    paths = list(map(os.fsdecode, tf.nest.flatten(patterns)))
+    files = opening(paths).matches if paths else []
+    if len(paths) < 2:
+        return files
+    # As in TensorFlow, a file that is named twice is read twice.
+    chosen = {os.path.realpath(file.path) for file in files}
+    named = (file for path in paths for file in match(path, allow_gaps=True).files)
+    return [file for file in named if os.path.realpath(file.path) in chosen]
 
 
 def _names(filenames: Any) -> tf.data.Dataset:
@@ -99,11 +120,16 @@ def _names(filenames: Any) -> tf.data.Dataset:
     return filenames
 
 
-def _python_reader(codec: Any, batch_bytes: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
+def _python_reader(
+    codec: Any, batch_bytes: int, opening: _Opening | None
+) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    """Without `opening`, each name is a file's path, and has been checked."""
+
     def chunks(pattern: bytes, codec: bytes) -> Iterator[tuple[Any, Any, Any]]:
         reader = Reader(codec.decode(), batch_bytes=batch_bytes)
-        for file in match_files(os.fsdecode(pattern)):
-            for records in read_ahead(without_damage(reader.read(FileRange(file.path)))):
+        name = os.fsdecode(pattern)
+        for path in [file.path for file in opening(name).matches] if opening else [name]:
+            for records in read_ahead(without_damage(reader.read(FileRange(path)))):
                 offsets, data = byte_strings(records)
                 used = np.frombuffer(data, np.uint8)[: offsets[-1]]
                 yield used, offsets[:-1] - offsets[-1], np.diff(offsets)

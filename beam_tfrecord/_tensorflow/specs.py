@@ -10,6 +10,7 @@ import tensorflow as tf
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.schemas import as_arrow_schema
+from beam_tfrecord._dataset.opening import describe
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.described import Encoding, schema_of_records
 from beam_tfrecord._example.encode import checked_leaves
@@ -17,7 +18,6 @@ from beam_tfrecord._example.features import Kind
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._example.shapes import fixed_shape, tensor_shape
-from beam_tfrecord._loading.describing import describe
 from beam_tfrecord._options import name_list, suggest
 
 _LOG = logging.getLogger("beam_tfrecord")

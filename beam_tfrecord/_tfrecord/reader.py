@@ -1,4 +1,4 @@
-"""Reads TFRecord files, without a pipeline."""
+"""Reads one TFRecord file, or a range of one."""
 
 import logging
 import os
@@ -8,8 +8,7 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from beam_tfrecord._arrow.arrays import from_numbers
-from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records, as_list
+from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records
 from beam_tfrecord._arrow.sizing import decoding_bytes
 from beam_tfrecord._codecs import CODECS
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable, file_chunks
@@ -17,10 +16,9 @@ from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_na
 from beam_tfrecord._codecs.codec import Codec
 from beam_tfrecord._errors import Damage, DamageError, OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match, Patterns, match_files
-from beam_tfrecord._options import check_count, check_worker
+from beam_tfrecord._options import check_count
 
-from .ranges import SPLIT_BYTES, FileRange, frame_range, split_file
+from .ranges import FileRange, frame_range, split_file
 from .repeats import WithoutRepeats
 from .unframe import Unframer
 
@@ -102,7 +100,7 @@ class Reader:
                 unframer.batch_bytes = decoding_bytes(item, self.batch_bytes)
             yield item
         if not damaged and part.records not in (None, unframer.record - part.first_record):
-            item = unframer.damage("the file has changed since it was split into ranges")
+            item = unframer.damage("the file has changed since its records were counted")
             self._raise_unless_skipping(item, part, unframer)
             yield item
 
@@ -153,82 +151,6 @@ def _chunks(file: BinaryIO, part: FileRange) -> Iterator[bytes]:
         yield from file_chunks(file, limit, storage.read_size(part.path))
 
 
-def read_record_batches(
-    pattern: Patterns | BinaryIO,
-    compression_type: str = "auto",
-    *,
-    max_record_bytes: int = MAX_RECORD_BYTES,
-    batch_bytes: int = READ_BATCH_BYTES,
-    on_damage: Callable[[Damage], object] | None = None,
-    worker_index: int = 0,
-    worker_count: int = 1,
-) -> Iterator[Records]:
-    """Reads TFRecord files as batches, in order, checking every CRC.
-
-    Args:
-      pattern: A file, glob, folder, comma list or `name@N.ext`; a list of those; or a file that
-        is open for reading bytes.
-      compression_type: The codec that every file must have. By default it is detected for each.
-      max_record_bytes: A longer record counts as damage. Default: 2 GiB.
-      batch_bytes: About the most that a batch holds, unless one record is larger.
-      on_damage: If given, damage is skipped, and this is called with each `Damage`. Otherwise
-        damage raises `DamageError`.
-      worker_index: Which worker's share of the records to read, from 0.
-      worker_count: The number of workers. Together their shares hold each record exactly once.
-
-    Returns:
-      An iterator of Arrow large_binary arrays, none of them empty.
-    """
-    reader = Reader(compression_type, max_record_bytes, batch_bytes, on_damage is not None)
-    check_worker(worker_index, worker_count)
-    if hasattr(pattern, "read"):
-        items = _every_nth(reader.read_stream(cast(BinaryIO, pattern)), worker_index, worker_count)
-    else:
-        items = _share(reader, match_files(pattern), worker_index, worker_count)
-    return without_damage(items, on_damage)
-
-
-def read_records(
-    pattern: Patterns | BinaryIO,
-    compression_type: str = "auto",
-    *,
-    max_record_bytes: int = MAX_RECORD_BYTES,
-    on_damage: Callable[[Damage], object] | None = None,
-    worker_index: int = 0,
-    worker_count: int = 1,
-) -> Iterator[bytes]:
-    """Reads TFRecord files record by record, in order, checking every CRC.
-
-    Args:
-      pattern: A file, glob, folder, comma list or `name@N.ext`; a list of those; or a file that
-        is open for reading bytes.
-      compression_type: The codec that every file must have. By default it is detected for each.
-      max_record_bytes: A longer record counts as damage. Default: 2 GiB.
-      on_damage: If given, damage is skipped, and this is called with each `Damage`. Otherwise
-        damage raises `DamageError`.
-      worker_index: Which worker's share of the records to read, from 0.
-      worker_count: The number of workers. Together their shares hold each record exactly once.
-
-    Returns:
-      An iterator of the records, as bytes.
-    """
-    batches = read_record_batches(
-        pattern,
-        compression_type,
-        max_record_bytes=max_record_bytes,
-        on_damage=on_damage,
-        worker_index=worker_index,
-        worker_count=worker_count,
-    )
-    return _one_by_one(batches)
-
-
-def _one_by_one(batches: Iterable[Records]) -> Iterator[bytes]:
-    # A generator refuses a second thread. `itertools.chain` would end early for both.
-    for batch in batches:
-        yield from as_list(batch)
-
-
 def log_damage(damage: Damage) -> None:
     _LOG.warning("skipped: %s", damage)
 
@@ -242,38 +164,3 @@ def without_damage(
             yield item
         elif on_damage is not None:
             on_damage(item)
-
-
-def _share(
-    reader: Reader, files: list[Match], index: int, count: int
-) -> Iterator[Records | Damage]:
-    """Yields the share of worker `index` out of `count`.
-
-    Whole files are dealt out while there are enough to go round. All workers share each remaining
-    file: by ranges if it splits into enough, or else record by record.
-    """
-    dealt = len(files) - len(files) % count
-    for file in files[index:dealt:count]:
-        yield from reader.read(FileRange(file.path))
-    for file in files[dealt:]:
-        ranges = reader.split(file.path, file.size, min(SPLIT_BYTES, file.size // (8 * count) + 1))
-        if len(ranges) < 4 * count:
-            yield from _every_nth(reader.read(FileRange(file.path)), index, count)
-        else:
-            for part in ranges[index * len(ranges) // count : (index + 1) * len(ranges) // count]:
-                yield from reader.read(part)
-
-
-def _every_nth(
-    items: Iterator[Records | Damage], index: int, count: int
-) -> Iterator[Records | Damage]:
-    """Yields every `count`th record, from record `index` on. Only worker 0 gets the damage."""
-    seen = 0
-    for item in items:
-        if count == 1 or isinstance(item, Damage):
-            yield from [item] if index == 0 else []
-            continue
-        picks = np.arange((index - seen) % count, len(item), count)
-        seen += len(item)
-        if len(picks):
-            yield item.take(from_numbers(picks))

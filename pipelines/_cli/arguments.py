@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from types import UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.opening import open_records
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._options import Flag, defaults_of, flags_of, part_of, suggest
-from beam_tfrecord._sources.options import DamageOptions
+from beam_tfrecord._sources.options import DamageOptions, IncompleteOptions
 from beam_tfrecord._sources.tfrecord import damage_reader
 from beam_tfrecord._tfrecord.reader import Reader
 
@@ -103,6 +105,8 @@ def _parsing(hint: Any, flag: Flag) -> dict[str, Any]:
         return {"action": "store_const", "const": not default.value}
     if int in kinds:
         return {"type": size if flag.metavar == "SIZE" else int}
+    if float in kinds:
+        return {"type": float}
     if Mapping in generic:
         return {"type": pairs(str(flag.metavar)), "action": "extend"}
     if Sequence in generic:
@@ -113,9 +117,20 @@ def _parsing(hint: Any, flag: Flag) -> dict[str, Any]:
 def add_inputs(parser: Parser, can_skip: bool = True) -> None:
     """Adds the arguments of a subcommand that only reads TFRecord files."""
     parser.add_argument("paths", nargs="+", metavar="INPUT", help=PATTERNS)
+    add_reading_flags(parser, can_skip)
+
+
+def add_reading_flags(parser: Parser, can_skip: bool) -> None:
     add_flags(parser, DamageOptions, {} if can_skip else {"skip_damaged": None})
-    parser.set_defaults(**defaults_of(DamageOptions))
+    add_flags(parser, IncompleteOptions, {})
+    parser.set_defaults(**defaults_of(DamageOptions), **defaults_of(IncompleteOptions))
 
 
 def reader_for(arguments: argparse.Namespace) -> Reader:
     return damage_reader(part_of(DamageOptions, vars(arguments)))
+
+
+def opened(arguments: argparse.Namespace) -> Dataset:
+    """Opens a subcommand's INPUT, with all its splits."""
+    reader, allow_incomplete = reader_for(arguments), arguments.allow_incomplete
+    return open_records(arguments.paths, reader, allow_incomplete=allow_incomplete)

@@ -6,36 +6,26 @@ import re
 import time
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from beam_tfrecord._conversion.conversion import Conversion
-from beam_tfrecord._conversion.inputs import Input
-from beam_tfrecord._conversion.job import Job
+from beam_tfrecord._conversion.conversion import Conversion, is_to_parquet
 from beam_tfrecord._conversion.options import ConvertOptions
-from beam_tfrecord._conversion.planning import checked_inputs, conversions
 from beam_tfrecord._errors import Error, OptionError, first_line
-from beam_tfrecord._example.contents import described_leaves
-from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.folder_columns import escape_key
 from beam_tfrecord._files.shard_names import shard_sets
 from beam_tfrecord._options import flags_of
-from beam_tfrecord._output.earlier_runs import EarlierRuns
 from beam_tfrecord._sources.conditions import Condition
 
 from .arguments import PATTERNS, Parser, add_flags, is_flag, pairs
+from .preview import print_preview
 from .terminal import (
     Written,
-    counted,
     importing_quietly,
     print_summary,
-    print_table,
-    printable,
     progress_bar,
 )
 
@@ -45,7 +35,6 @@ if TYPE_CHECKING:
 __all__ = ["SUMMARY", "add_arguments", "run"]
 
 SUMMARY = "a table to TFRecord, TFRecord to TFRecord, or TFRecord to Parquet"
-_MOST_NAMED_FILES = 8
 
 
 def run(arguments: Namespace) -> None:
@@ -55,8 +44,8 @@ def run(arguments: Namespace) -> None:
         raise OptionError(
             "-: convert writes TFRecord files, or Parquet as x.parquet or x@4.parquet."
         )
-    conversion = Conversion.of(patterns, output, given_options(arguments))
-    if conversion.is_to_parquet:
+    options = given_options(arguments)
+    if is_to_parquet(output):
         if arguments.preview:
             raise OptionError("--preview has no effect on Parquet output. Leave it out.")
         if on_beam and not on_beam.is_local:
@@ -65,8 +54,9 @@ def run(arguments: Namespace) -> None:
     else:
         _refuse_forgotten_output(patterns, storage.as_path(output), arguments.if_exists is not None)
     if arguments.preview:
-        print_preview(conversion)
+        print_preview(patterns, output, options)
         return
+    conversion = Conversion.of(patterns, output, options)
     try:
         written = on_beam.run(conversion, arguments.verbose) if on_beam else _on_threads(conversion)
     except Exception as error:
@@ -222,65 +212,3 @@ def _null_items(word: str) -> list[tuple[str, str]]:
             )
         rules.append((column.strip(), fill) if is_pair else (EVERY_OTHER_COLUMN, rule.lower()))
     return rules
-
-
-def print_preview(conversion: Conversion) -> None:
-    job, destination = conversion.job, conversion.job.destination
-    # Only a manifest needs TFRecord input to be described. An earlier run is only reported.
-    describing = replace(conversion, options={**conversion.options, "manifest": True})
-    lenient = replace(job, destination=replace(destination, may_replace=True))
-    [input] = checked_inputs(describing.open_inputs, lenient)
-    assert input.description is not None
-    print_table(
-        ["feature", "kind", "values", "from"],
-        [
-            [name, kind.label, _values(leaf), f"{leaf.paths[-1]} ({leaf.type})"]
-            for leaf in described_leaves(input.description)
-            for name, kind in leaf.features
-        ],
-    )
-    parts = input.source.parts
-    files = counted(len({part.path for part in parts}), "file")
-    rows = sum(part.rows for part in parts)
-    is_filtered = input.source.schema is not None and input.source.needs_survey(exact_rows=True)
-    amount = f"{'Up to ' * is_filtered}{counted(rows, 'row')} of " if rows else "The records of "
-    print(f"\n{amount}{files} would go to:" if parts else "\nNo rows would go to:")
-    for line in _planned_files(input, job):
-        print(" ", printable(line))
-    if destination.has_manifest:
-        print(" ", printable(destination.manifest_path))
-    if earlier := EarlierRuns(destination).rerun(destination.expected_keys, None).replaced:
-        verdict = "would be replaced" if destination.may_replace else "is in the way"
-        print(f"An earlier run's output {verdict}: {printable(earlier[0])}")
-    print("Nothing was written.")
-
-
-def _values(leaf: Leaf) -> str:
-    if leaf.is_sequence:
-        return "feature list"
-    if leaf.is_scalar or leaf.is_raw:
-        return "1"
-    return "x".join(map(str, leaf.shape)) if leaf.shape else "list"
-
-
-def _planned_files(input: Input, job: Job) -> list[str]:
-    destination = job.destination
-    count, is_sure = destination.names.count, True
-    if not count:
-        count = max(1, len(conversions([input], replace(job, sorting=None))))
-        is_sure = count == 1 and not (
-            destination.max_records or destination.max_bytes or destination.partition_by
-        )
-        if destination.max_records:
-            count = max(
-                count, -(-sum(part.rows for part in input.source.parts) // destination.max_records)
-            )
-    folders = [f"{escape_key(name)}=*" for name in destination.partition_by]
-    keys = ["/".join(filter(None, [split, *folders])) for split in destination.splits]
-    all_names = list(map(destination.names_of, keys))
-    if not is_sure:
-        note = "" if folders or len(keys) > 1 else f" (about {counted(count, 'file')})"
-        return [f"{names.prefix}-*{names.suffix}{note}" for names in all_names]
-    if count > _MOST_NAMED_FILES:
-        return [names.glob(count) for names in all_names]
-    return [names.name(number, count) for names in all_names for number in range(count)]

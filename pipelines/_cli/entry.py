@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from beam_tfrecord import __version__
 from beam_tfrecord._errors import Error, OptionError, first_line
 
-from . import convert, count, head, index, inspect, verify
+from . import convert, count, head, index, inspect, manifest, verify
 from .arguments import Parser, refuse_unknown
 from .terminal import ReportedFailure, open_closed_streams, print_error, printable
 
@@ -24,6 +24,7 @@ _COMMANDS = {
     "inspect": inspect,
     "verify": verify,
     "index": index,
+    "manifest": manifest,
 }
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 

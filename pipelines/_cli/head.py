@@ -8,13 +8,12 @@ from itertools import islice
 from typing import Any
 
 from beam_tfrecord._arrow.records import Records
+from beam_tfrecord._dataset.scanning import FileFacts, read_range
 from beam_tfrecord._example.decode import first_other_message
-from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._loading.reading import FileFacts, read_range
 from beam_tfrecord._options import check_count, suggest
 from beam_tfrecord._tfrecord.ranges import FileRange
 
-from .arguments import Parser, add_inputs, items, reader_for
+from .arguments import Parser, add_inputs, items, opened, reader_for
 from .record_json import bytes_to_json, example_to_json
 from .terminal import print_json
 
@@ -66,7 +65,7 @@ def _is_part(feature: str, column: str) -> bool:
 def _records(arguments: Namespace) -> Iterator[tuple[str, int, Records]]:
     """Yields each record after the skipped ones by itself, with its file and its number there."""
     to_skip, reader = arguments.skip, reader_for(arguments)
-    for path, _, _ in match_files(arguments.paths):
+    for path, _, _ in opened(arguments).matches:
         first = 0
         for batch in read_range(FileRange(path), FileFacts(path), reader):
             for row in range(to_skip, len(batch)):

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 
 from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._codecs import NONE
+from beam_tfrecord._dataset.scanning import FileFacts, read_range
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._loading.reading import FileFacts, read_range
 from beam_tfrecord._tfrecord.index import SUFFIXES, write_index
 from beam_tfrecord._tfrecord.ranges import FileRange
 
-from .arguments import Parser, add_inputs, reader_for
+from .arguments import Parser, add_inputs, opened, reader_for
 from .terminal import counted, printable
 
 SUMMARY = "write the DALI-style index of uncompressed files"
@@ -24,7 +23,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    files = match_files(arguments.paths)
+    files = opened(arguments).matches
     if arguments.output and len(files) > 1:
         raise OptionError(f"--output names one index, but {len(files)} files match. Leave it out.")
     for file in files:

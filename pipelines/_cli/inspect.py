@@ -5,11 +5,10 @@ from argparse import Namespace
 from functools import partial
 from typing import Any
 
+from beam_tfrecord._dataset.scanning import read_all
 from beam_tfrecord._example.survey import FeatureFacts, Span, Statistics, Survey
-from beam_tfrecord._files.matching import match_files
-from beam_tfrecord._loading.reading import read_all
 
-from .arguments import Parser, add_inputs, reader_for
+from .arguments import Parser, add_inputs, opened, reader_for
 from .record_json import value_to_json
 from .terminal import byte_size, counted, print_json, print_table, printable
 
@@ -24,7 +23,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     survey, problem, files = Survey(), None, []
     new_survey = partial(Survey, with_statistics=True)
-    for found in read_all(match_files(arguments.paths), reader_for(arguments), new_survey):
+    for found in read_all(opened(arguments).matches, reader_for(arguments), new_survey):
         files.append(found.facts)
         problem = problem or found.problem
         if found.survey and not problem:

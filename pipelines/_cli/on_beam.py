@@ -115,7 +115,9 @@ class OnBeam:
     def _choose_workers(self, inputs: Sequence[Input], job: Job) -> None:
         workers = usable_cores()
         if not needs_survey(inputs, job):  # Before a survey, one part may be a file of any size.
-            workers = useful_workers(inputs[0].source.parts, job.sizes.shard, workers)
+            workers = useful_workers(
+                [part for own in inputs for part in own.source.parts], job.sizes.shard, workers
+            )
         if workers > 1 and self._may_choose_workers:
             direct = self._options.view_as(DirectOptions)
             direct.direct_running_mode, direct.direct_num_workers = "multi_threading", workers
@@ -127,7 +129,7 @@ class OnBeam:
             # Worker processes report errors through the staging folder, so it is checked here.
             job.destination.check_writable()
         # A template must see the files that exist when it runs.
-        open_inputs = conversion.open_inputs if self._is_template else partial(unchanged, inputs)
+        open_inputs = conversion.open_anew if self._is_template else partial(unchanged, inputs)
         surveys = needs_survey(inputs, job)
         pipeline | "Convert" >> Convert(
             open_inputs, known(conversion.patterns), GraphJob(job), surveys

@@ -2,20 +2,21 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from itertools import chain
 
 from beam_tfrecord._codecs import NONE
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.opening import unchecked
+from beam_tfrecord._dataset.scanning import FileFacts, WatchingReader
 from beam_tfrecord._errors import Damage, Error
-from beam_tfrecord._files.matching import Match, gaps_in, match_files
-from beam_tfrecord._files.shard_names import mixed_sets
-from beam_tfrecord._files.unfinished import UnfinishedSet
-from beam_tfrecord._loading.reading import FileFacts, WatchingReader
-from beam_tfrecord._output.catalog import Catalog, shown
+from beam_tfrecord._files.flaws import Cause
+from beam_tfrecord._files.matching import match
+from beam_tfrecord._files.side_files import TFDS_INFO
+from beam_tfrecord._output.catalog import shown
 from beam_tfrecord._output.publishing import stored_crc
 from beam_tfrecord._tfrecord.index import find_index, index_entries
 from beam_tfrecord._tfrecord.ranges import FileRange
 
-from .arguments import Parser, add_inputs
+from .arguments import Parser, add_inputs, reader_for
 from .terminal import ReportedFailure, counted, printable
 
 SUMMARY = "check every CRC, that no shard is missing, and all that a manifest lists"
@@ -26,11 +27,10 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    unfinished: list[UnfinishedSet] = []
-    matches = match_files(arguments.paths, allow_gaps=True, on_unfinished=unfinished.append)
-    files = [FileFacts(file.path) for file in matches]
+    data = unchecked(match(arguments.paths, allow_gaps=True), reader_for(arguments))
+    files = [FileFacts(file.path) for file in data.matches]
     problems = 0
-    for problem in chain(map(str, unfinished), _problems(matches, files, arguments)):
+    for problem in _problems(data, files, arguments):
         print(printable(problem), flush=True)
         problems += 1
     records = counted(sum(facts.records for facts in files), "good record")
@@ -40,27 +40,33 @@ def run(arguments: Namespace) -> None:
         raise ReportedFailure
 
 
-def _problems(matches: list[Match], files: list[FileFacts], arguments: Namespace) -> Iterator[str]:
-    catalog = Catalog([])
-    try:
-        catalog = Catalog.of(matches, arguments.paths)
-    except Error as error:
-        yield str(error).split("\n")[0]
-    yield from catalog.problems + catalog.strangers
-    paths = [facts.path for facts in files]
-    if not catalog.problems:  # Those say more.
-        yield from map(str, gaps_in(paths, arguments.paths))
-        yield from mixed_sets(paths)
-    for match, facts in zip(matches, files, strict=True):
+def _problems(data: Dataset, files: list[FileFacts], arguments: Namespace) -> Iterator[str]:
+    catalog, stated = data.evidence.catalog, data.evidence.counts(data.matches)
+    if not arguments.allow_incomplete:
+        for flaw in sorted(data.file_set.flaws, key=lambda flaw: flaw.cause.value):
+            yield f"{flaw.text} {flaw.advice}" if flaw.cause is Cause.UNFINISHED else flaw.text
+        flawed = {flaw.file.path for flaw in data.file_set.flaws}
+        for path, around in catalog.strangers.items():
+            if path not in flawed:
+                why = "does not list it" if path in catalog.beside else "has other folders"
+                yield f"{path} is extra: {shown(around.path)} {why}."
+    for file, facts in zip(data.matches, files, strict=True):
         try:
-            yield from _file_problems(facts, arguments.max_record_bytes)
-            if match.path in catalog.listed:
-                manifest, entry = catalog.listed[match.path]
-                if match.size == entry.size and stored_crc(match.path) != entry.crc32:
-                    yield (
-                        f"{match.path} has been changed or exchanged: its checksum is not the one "
-                        f"that {shown(manifest.path)} lists."
-                    )
+            damage = None
+            for damage in _file_problems(facts, arguments.max_record_bytes):
+                yield damage
+            manifest, entry = catalog.listed.get(file.path, (None, None))
+            lister = TFDS_INFO if manifest is None else shown(manifest.path)
+            if entry and file.size == entry.size and stored_crc(file.path) != entry.crc32:
+                yield (
+                    f"{file.path} has been changed or exchanged: its checksum is not the one "
+                    f"that {lister} lists."
+                )
+            elif not damage and stated.get(file.path, facts.records) != facts.records:
+                yield (
+                    f"{file.path} has {counted(facts.records, 'record')}, but {lister} lists "
+                    f"{stated[file.path]:,}."
+                )
         except Error as error:
             yield str(error).split("\n")[0]
 

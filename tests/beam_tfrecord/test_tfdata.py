@@ -180,7 +180,7 @@ def test_keras_fits_on_it():
 
 @pytest.mark.parametrize("name", ["x.gz", "x.zst"])
 def test_every_argument_of_tensorflows_class_in_every_form(name):
-    assert list(inspect.signature(TFRecordDataset).parameters) == list(
+    assert list(inspect.signature(TFRecordDataset).parameters)[:5] == list(
         inspect.signature(tf.data.TFRecordDataset).parameters
     )
     path, codec = write(name, [b"a", b"b"]), "GZIP" if name == "x.gz" else "ZSTD"

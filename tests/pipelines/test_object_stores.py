@@ -32,7 +32,7 @@ from beam_tfrecord._conversion.job import Sizes
 from beam_tfrecord._conversion.planning import plan_first, plan_gathering
 from beam_tfrecord._conversion.receipts import publish_job
 from beam_tfrecord._files import locks, storage
-from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._files.matching import match, match_files
 from beam_tfrecord._files.stores import Store
 from beam_tfrecord._output.publishing import _Publication, publish
 from beam_tfrecord._output.shards import ShardWriter
@@ -448,7 +448,7 @@ def test_a_folder_that_may_not_be_read_is_not_taken_for_a_missing_one(bucket, fl
     put(f"{bucket}/d/x")
     FileSystems.set_options(PipelineOptions([*flags, "--hdfs_user=stranger"]))
     with pytest.raises(bt.FileError, match="cannot read it: Permission denied"):
-        match_files(f"{bucket}/d", allow_none=True)
+        match(f"{bucket}/d", allow_none=True)
     with pytest.raises(bt.FileError, match="cannot list it: Permission denied"):
         list(storage.list_files(f"{bucket}/d/"))
 
@@ -596,10 +596,8 @@ def failing_to_place(monkeypatch, name, error=OSError, after=2):
 @each_store
 def test_an_unfinished_set_is_known_until_a_rerun_which_also_removes_indexes(bucket, monkeypatch):
     def unfinished(*patterns):
-        found = []
-        for pattern in patterns:
-            match_files(f"{bucket}/{pattern}", on_unfinished=found.append)
-        return len(found)
+        flaws = [flaw for pattern in patterns for flaw in match(f"{bucket}/{pattern}").flaws]
+        return sum("is unfinished" in flaw.text for flaw in flaws)
 
     publish(*staged_shards(f"{bucket}/x@2", b"old"))
     failing = failing_to_place(monkeypatch, "1-of-00002", after=1)

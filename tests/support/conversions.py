@@ -37,6 +37,6 @@ def inputs_and_job(pattern, output, sizes=None, **options):
     return conversion.open_inputs(), conversion.job
 
 
-def ids(paths):
+def ids(paths, **options):
     schema = pa.schema([("id", pa.int64())])
-    return bt.decode_examples(list(bt.read_records(paths)), schema)["id"].to_pylist()
+    return bt.decode_examples(list(bt.read_records(paths, **options)), schema)["id"].to_pylist()

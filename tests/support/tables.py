@@ -4,10 +4,11 @@ import pyarrow as pa
 
 import beam_tfrecord as bt
 import oracle
+from beam_tfrecord._dataset.opening import InputFinder
 from beam_tfrecord._files.matching import match_files
 from beam_tfrecord._options import with_defaults
-from beam_tfrecord._sources.formats import PARQUET, TableFinder
-from beam_tfrecord._sources.options import FormatOptions
+from beam_tfrecord._sources.formats import PARQUET
+from beam_tfrecord._sources.options import ReadOptions
 from beam_tfrecord._sources.row_filter import as_filter
 from beam_tfrecord._sources.table_reader import TableReader
 from conversions import on_threads
@@ -32,8 +33,9 @@ def features(pattern, **options):
 
 def table_of(pattern, columns=None, filters=None, **options):
     """Reads any format into one table."""
-    find = TableFinder(with_defaults(FormatOptions, options))
-    opened = TableReader(columns, as_filter(filters)).open(find(pattern), len)
+    rows = TableReader(columns, as_filter(filters))
+    find = InputFinder(with_defaults(ReadOptions, options), rows, "all", allow_incomplete=False)
+    opened = rows.open(find(pattern).table, len)
     batches = [batch.data.replace_schema_metadata() for batch in opened.read()]
     return pa.Table.from_batches(batches, None if batches else opened.schema)
 

@@ -59,6 +59,7 @@ def _call_on(deferred: Deferred[_T], function: Callable[[_T], _U], *paths: objec
 
 
 def _listed(path: _Paths) -> _Paths:
+    path = getattr(path, "files", path)  # of a `Dataset`
     if isinstance(path, str | os.PathLike | ValueProvider):
         return path
     if isinstance(path, bytes) or not hasattr(path, "__iter__"):

@@ -11,8 +11,7 @@ from apache_beam.typehints.decorators import no_annotations
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Patterns, match_files
-from beam_tfrecord._options import name_list
+from beam_tfrecord._files.matching import Patterns, match, paths_of
 from beam_tfrecord._output.earlier_runs import Describe, EarlierRuns
 from beam_tfrecord._sources.schemas import with_common_types
 
@@ -45,7 +44,7 @@ class FileReader(beam.PTransform):
 
     def known_patterns(self) -> list[str]:
         is_usable = self._pattern.is_known and not self.reads_by_a_log
-        return list(map(storage.as_path, name_list(self._pattern.get()))) if is_usable else []
+        return paths_of(self._pattern.get()) if is_usable else []
 
 
 def check_output(
@@ -77,7 +76,7 @@ def _store(path: str) -> list[str]:
 def _files_of(reader: FileReader) -> list[str]:
     if reader.matched is None:
         with suppress(Error):  # The reader reports it when the job runs.
-            return [file.path for file in match_files(reader.known_patterns())]
+            return [file.path for file in match(reader.known_patterns(), allow_gaps=True).files]
     return reader.matched or []
 
 

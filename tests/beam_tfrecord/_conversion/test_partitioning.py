@@ -207,7 +207,7 @@ def test_a_rerun_forgets_deleted_partitions_and_mends_an_interrupted_one(monkeyp
     with monkeypatch.context() as patch, pytest.raises(bt.FileError, match="unfinished"):
         patch.setattr(storage, "rename", failing)
         write({"id": [4, 5], "day": [2, 3]})
-    with pytest.raises(bt.DataError, match=r"stale: .* is extra"):
+    with pytest.raises(bt.DataError, match="is unfinished"):
         bt.describe("o")
     write({"id": [4, 5], "day": [2, 3]})
     assert restored("o")["id"].to_pylist() == [4, 5] and "have been deleted" in caplog.text

@@ -124,33 +124,6 @@ def test_the_name_that_was_given_to_convert_leads_to_its_shards():
         matched("x.tfrecord.gz")
 
 
-def test_two_shard_counts_of_one_name_get_a_warning(caplog):
-    make("x-00000-of-00001", "x-00000-of-00002", "x-00001-of-00002")
-    assert len(matched("x-*")) == 3
-    assert "x@1 and x@2 are sets of shards" in caplog.text
-
-
 def test_an_unknown_scheme_is_named():
     with pytest.raises(bt.FileError, match="no file system for ftp://"):
         matched("ftp://localhost/x")
-
-
-@pytest.mark.parametrize(
-    ("pattern", "warning"),
-    [
-        ("gap", "gap/x-00001-of-00003 is missing."),
-        ("gap/*", "gap/x-00001-of-00003 is missing."),
-        ("gap/x-00000-of-00003,gap/x-00002-of-00003", "gap/x-00001-of-00003 is missing."),
-        ("gap/x-00000-of-00003", ""),
-        ("two/x-00000*.gz", ""),
-        ("two/*.gz", ""),
-        ("two", "two/x@1.zst and two/x@2.gz are sets of shards of one name"),
-    ],
-)
-def test_an_incomplete_or_doubled_set_gets_a_warning(pattern, warning, caplog):
-    for name in ("gap/x@3", "two/x@2.gz", "two/x@1.zst"):
-        for shard in range(int(name.split("@")[1][0])):
-            bt.TFRecordWriter(name, shard=shard).close()
-    os.remove("gap/x-00001-of-00003")
-    matched(pattern)
-    assert warning in caplog.text and bool(caplog.text) == bool(warning)

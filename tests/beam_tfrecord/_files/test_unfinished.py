@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,6 @@ import tensorflow as tf
 
 import beam_tfrecord as bt
 from beam_tfrecord.pipelines._cli import main
-from beam_tfrecord.tfdata import TFRecordDataset
 from conversions import ids, on_threads
 from helpers import by_tensorflow, collect, create, parquet, tree
 
@@ -67,7 +67,7 @@ def test_a_signal_while_renaming(stop, capsys):
     convert = ["convert", "new.parquet", "o/x@3", "--overwrite"]
     words = [sys.executable, "-c", DYING, str(int(stop)), *convert]
     result = subprocess.run(words, capture_output=True, text=True, timeout=60)
-    assert ids("o") == [3, 1, 2]
+    assert ids("o", allow_incomplete=True) == [3, 1, 2]
     if stop == signal.SIGTERM:
         assert result.returncode == 130 and UNFINISHED in result.stderr
         assert not glob.glob("o/.*")
@@ -81,30 +81,15 @@ def test_a_signal_while_renaming(stop, capsys):
 )
 def test_every_form_of_pattern_finds_the_marker(pattern, mixed, caplog):
     os.remove("old.parquet"), os.remove("new.parquet")
-    assert list(bt.read_records(pattern)) and caplog.text.count(UNFINISHED) == 1
+    with pytest.raises(bt.FileError, match=re.escape(UNFINISHED)):
+        bt.describe(pattern)
+    assert ids(pattern, allow_incomplete=True) and caplog.text.count(UNFINISHED) == 1
     assert main(["verify", pattern]) == 1
 
 
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda: collect(lambda root: root | bt.ReadFromTFRecord("o", validate=False)),
-        lambda: collect(lambda root: create(root, glob.glob("o/x*")) | bt.ReadAllFromTFRecord()),
-        lambda: list(TFRecordDataset("o/x@3")),
-    ],
-)
-def test_every_reader_warns(read, mixed, caplog):
-    assert len(read()) == 3 and UNFINISHED in caplog.text
-
-
-def test_the_commands_warn_and_convert_refuses(mixed, capsys):
-    for name in ("head", "count", "inspect", "index"):
-        assert main([name, "o"]) == 0 and UNFINISHED in capsys.readouterr().err
-    assert main(["convert", "o", "copy/x"]) == 1
-    message = capsys.readouterr().err
-    assert UNFINISHED in message
-    os.remove(message.split()[-1].removesuffix("."))
-    assert main(["convert", "o", "copy/x"]) == 0
+def test_records_of_a_file_that_is_named_by_itself_come_with_a_warning(mixed, caplog):
+    records = collect(lambda root: create(root, glob.glob("o/x*")) | bt.ReadAllFromTFRecord())
+    assert len(records) == 3 and UNFINISHED in caplog.text
 
 
 def test_a_marker_as_release_0_2_0_wrote_it_still_counts(mixed):
@@ -124,7 +109,8 @@ def test_the_marker_moves_with_its_folder_and_concerns_no_other_set(mixed, caplo
     on_threads("old.parquet", "o/x2@3"), on_threads("old.parquet", "o/x@3.gz")
     assert ids("o/x2-*") == ids("o/x@3.gz") == [0, 1, 2] and "unfinished" not in caplog.text
     os.rename("o", "moved")
-    assert ids("moved/x@3") == [3, 1, 2] and "moved/x-*-of-00003 is unfinished" in caplog.text
+    assert ids("moved/x@3", allow_incomplete=True) == [3, 1, 2]
+    assert "moved/x-*-of-00003 is unfinished" in caplog.text
 
 
 def test_a_first_run_that_died_is_not_blamed_on_the_count():
@@ -148,7 +134,8 @@ def test_a_set_is_unfinished_until_the_old_shards_are_gone(caplog):
     on_threads("old.parquet", "o/x@2")
     with failing(1, "remove"):
         on_threads("new.parquet", "o/x@1", if_exists="replace")
-    assert len(ids("o")) == 6 and "o/x-*-of-00001 is unfinished" in caplog.text
+    assert len(ids("o", allow_incomplete=True)) == 6
+    assert "o/x-*-of-00001 is unfinished" in caplog.text
 
 
 @pytest.mark.parametrize("output", ["o/x@3", "o/x@1", "o/x@2"])
@@ -191,4 +178,4 @@ def test_resharding_in_place_keeps_the_only_copy_of_its_records(monkeypatch, cap
     with open(renames) as file:
         for old, new in json.load(file)[1:]:
             os.rename(old, new)
-    assert sorted(ids("o")) == [0, 1, 2]
+    assert sorted(ids("o", allow_incomplete=True)) == [0, 1, 2]

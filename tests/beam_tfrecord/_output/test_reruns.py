@@ -53,7 +53,9 @@ def test_what_the_earlier_manifest_lists_is_replaced_in_any_folder(output, optio
 
 def test_without_a_manifest_other_codecs_and_splits_stay_with_a_warning(caplog):
     write([1]), write([2], "o/x.zst"), write([3], splits={"a": 1}), write([4], splits={"b": 1})
-    assert sorted(ids("o")) == [1, 2, 3, 4]
+    assert sorted(ids("o", allow_incomplete=True)) == [1, 2, 3, 4]
+    with pytest.raises(bt.DataError, match="two sets of one name"):
+        ids("o")
     assert "o/x@1.gz is from another run" in caplog.text and "o/a/x@1.gz is from" in caplog.text
 
 
@@ -70,11 +72,16 @@ def test_partitions_and_unpartitioned_shards_never_lie_side_by_side(splits, keep
         assert tree(folder) == before
 
 
-def test_partitions_are_not_resharded_in_place():
-    write([1, 2], days=[1, 2], partition_by="day")
+@pytest.mark.parametrize("splits", [None, SPLITS])
+def test_partitions_are_resharded_in_place_unless_rows_would_go(splits):
+    write([1, 2], days=[1, 2], partition_by="day", splits=splits)
+    with pytest.raises(bt.OptionError, match="a rerun would read it"):
+        on_threads("o", "o/x@2.gz", filters="id == 1")
     with pytest.raises(bt.DataError, match="they are partitioned by"):
-        on_threads("o", "o/x@2.gz")
+        on_threads("o", "o/x@2.gz", partition_by=[])
+    assert len(on_threads("o", "o/x@2.zst")) == 4 and len(on_threads("o", "o/x.gz")) == 2
     assert_whole([1, 2])
+    assert bt.describe("o").to_table().to_pydict() == {"id": [1, 2], "day": [1, 2]}
 
 
 @pytest.mark.parametrize(

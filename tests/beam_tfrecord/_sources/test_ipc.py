@@ -102,7 +102,7 @@ def test_polars_files():
 
 
 @pytest.mark.system
-def test_hugging_face_folders_give_their_rows_and_not_their_caches(caplog):
+def test_hugging_face_folders_give_their_rows_and_not_their_caches():
     import datasets
 
     data = datasets.Dataset.from_dict({"id": range(9)})
@@ -112,7 +112,7 @@ def test_hugging_face_folders_give_their_rows_and_not_their_caches(caplog):
     datasets.load_from_disk("hf/train").map(lambda row: {"id": -row["id"]})
     assert any(name.startswith("cache-") for name in os.listdir("hf/train"))
     assert table_of("hf/train")["id"].to_pylist() == list(range(9))
-    assert len(table_of("hf")) == 10 and "holds several splits" in caplog.text
+    assert len(table_of("hf")) == 10
     os.remove("hf/train/data-00001-of-00003.arrow")
     with pytest.raises(bt.FileError, match=r"is missing, though state.json lists it"):
         table_of("hf/train")

@@ -153,7 +153,7 @@ def test_an_earlier_run_is_kept_until_overwrite_has_a_whole_new_one(cli):
         ("x.parquet o/x --split a=0.8", "with whole numbers"),
         ("records text.tfrecord", "text.tfrecord exists, and would be taken for OUTPUT"),
         ("x.parquet", "needs an INPUT and an OUTPUT"),
-        ("records o/x --cast a=bytes", "--cast\\) has no effect on TFRecord input"),
+        ("records o/x --cast a=bytes", "records: record 0: the bytes are not a tf.Example"),
         ("records o/x.parquet --shuffle", "--shuffle\\) has no effect on Parquet output"),
         ("records o/x.parquet", "records: record 0: the bytes are not a tf.Example"),
     ],

@@ -158,7 +158,7 @@ def test_records_named_as_text_are_still_records(cli):
         ("in.parquet o/x --shape v=two", "does not look like"),
         ("in.parquet o/x --delimiter ;", "has no effect on Parquet input"),
         ("in.parquet o/x --partition-type day=int64", "which no folder gives"),
-        ("records o/x --filter id>1", "(--filter) has no effect on TFRecord input"),
+        ("records o/x --delimiter ;", "(--delimiter) has no effect on TFRecord input"),
         ("records o.parquet --manifest", "(--manifest) has no effect on Parquet output"),
     ],
 )

@@ -7,7 +7,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._conversion.parquet_routes import ParquetRoutes
 from beam_tfrecord._sources import tfrecord
 from helpers import collect, examples, flip, frame, parquet, save, tree
 
@@ -132,7 +131,7 @@ def test_a_late_record_of_another_kind_or_message_is_an_error_and_leaves_no_file
 def test_records_that_are_alike_are_read_once(cli, monkeypatch):
     examples("a", x=[1, 2])
     examples("b", x=[None, 3])
-    monkeypatch.delattr(ParquetRoutes, "surveyed")
+    monkeypatch.delattr("beam_tfrecord._dataset.dataset.surveyed_description")
     assert converted(cli, "a b").to_pydict() == {"x": [1, 2, None, 3]}
 
 

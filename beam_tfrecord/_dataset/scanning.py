@@ -2,19 +2,25 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any
+
+import pyarrow as pa
 
 from beam_tfrecord._arrow.records import Records, framed_bytes
 from beam_tfrecord._codecs import CODECS, GZIP, NONE, SNAPPY, ZLIB, ZSTD, snappy
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._codecs.codec import END_OF_MEMBER, Codec
-from beam_tfrecord._errors import Damage, RowError
+from beam_tfrecord._errors import Damage, DataError, RowError
+from beam_tfrecord._example.described import Encoding
+from beam_tfrecord._example.inferred import Description, Guess, inferred
 from beam_tfrecord._example.survey import Survey
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.folder_columns import folder_values
 from beam_tfrecord._files.matching import Match
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._supervisor import Launcher
@@ -157,17 +163,50 @@ def read_all(
             yield found
 
 
-def surveyed_files(
-    files: Sequence[Match], reader: Reader, total: Survey, names: list[str] | None
-) -> Iterator[tuple[Match, int, Survey]]:
-    """Adds each file's features to `total`, and yields it with its own record count and survey."""
+def surveyed_description(
+    files: Sequence[Match], reader: Reader, folders: Sequence[pa.Field], names: list[str] | None
+) -> tuple[Description, dict[str, int]]:
+    """Reads every record. Returns the features of these names, or all, and each file's count."""
+    total, counts, lacking = Survey(names), {}, {}
+    keys = {item.name for item in folders}
     with closing(read_all(files, reader, partial(Survey, names))) as findings:
         for file, found in zip(files, findings, strict=True):
-            assert found.survey is not None
-            total.merge(found.survey)
+            own = found.survey
+            assert own is not None
+            total.merge(own)
             if problem := found.problem or total.excess(file.path):
                 raise problem
-            yield file, found.facts.records, found.survey
+            counts[file.path] = found.facts.records
+            lacking[file.path] = [
+                key for key in folder_values(file) if key in keys and not own.records_with(key)
+            ]
+    description = inferred(total.features, sum(counts.values()), folders)
+    if len(Encoding.of(description.schema).folder_columns) < len(folders):
+        description = replace(description, from_folders=lacking)
+    return description, counts
+
+
+def first_features(files: Sequence[Match], reader: Reader, names: list[str] | None) -> Survey:
+    """Surveys the first batch of records. Any error is left for reading to report."""
+    survey = Survey(names)
+    for file in files[:1]:
+        with suppress(DataError):
+            for records in islice(without_damage(reader.read(FileRange(file.path))), 1):
+                survey.add(records, file.path)
+    return survey
+
+
+def guessed_description(
+    files: Sequence[Match], reader: Reader, folders: Sequence[pa.Field], names: list[str] | None
+) -> Description | None:
+    """Returns what the first records show, if that may hold for all."""
+    survey = first_features(files, reader, names)
+    description = inferred(survey.features, 0, folders)
+    # Which of a feature and a folder gives a column is known only at a file's end.
+    is_shadowed = any(survey.records_with(item.name) for item in folders)
+    if description.mixed or is_shadowed or not survey.features:
+        return None
+    return replace(description, guess=Guess(survey.wanted))
 
 
 def _ranges(reader: Reader, splits: bool, file: Match) -> list[FileRange]:

@@ -1,0 +1,263 @@
+"""Joins files of any format to a job: keeps their splits and partitions, and copies what it can."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+import pyarrow as pa
+
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.opening import FoundTable, InputFinder
+from beam_tfrecord._errors import DataError, OptionError, RowError
+from beam_tfrecord._example.contents import described_leaves
+from beam_tfrecord._example.described import Encoding, schema_of_records
+from beam_tfrecord._example.inferred import Description, WrongGuess
+from beam_tfrecord._example.mapping import ColumnMapping
+from beam_tfrecord._example.split import check_split_names
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.folder_columns import folder_values, is_pair, values_of
+from beam_tfrecord._files.matching import Patterns, paths_of
+from beam_tfrecord._files.shard_names import ShardNames
+from beam_tfrecord._files.splits import ALL, FileSet
+from beam_tfrecord._options import part_of
+from beam_tfrecord._sources.options import ReadOptions
+from beam_tfrecord._sources.row_filter import filtered_columns
+from beam_tfrecord._sources.table_reader import TableReader
+from beam_tfrecord._sources.tfrecord import RECORD
+
+from .inputs import Input, TableInput, columns_tested_by
+from .job import Job, new_job
+from .options import ConvertOptions, JobOptions
+from .partition_keys import check_partition_type
+from .routes import CopyRoute, Splits, TableRoute
+
+_INPUT_SPLIT = "input_split (--input-split)"
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What an output takes over from its input. A job must know it before its first step."""
+
+    splits: tuple[str, ...] = ()
+    partition_by: tuple[str, ...] = ()
+    in_output_path: tuple[str, ...] = ()  # the partition columns whose folder the output lies in
+
+    def job(self, names: ShardNames, options: JobOptions) -> Job:
+        partitions: JobOptions = {"partition_by": self.partition_by} if self.partition_by else {}
+        return new_job(names, {**options, **partitions}, folders=self.splits)
+
+    def check_holds(self, found: "Structure") -> None:
+        """Refuses an input that turns out otherwise when a pipeline runs than when it was built."""
+        if not set(found.splits) <= set(self.splits) or (self.splits and not found.splits):
+            raise OptionError(
+                f"The input has the splits {list(found.splits)}, which were not known when the "
+                f"pipeline was built.\nBuild it with validate=True, or pass {_INPUT_SPLIT}."
+            )
+        if found.partition_by != self.partition_by:
+            raise OptionError(
+                f"The input is partitioned by {list(found.partition_by)}, which was not known when "
+                "the pipeline was built.\nPass those columns as partition_by or, for features, []."
+            )
+
+
+class FileInput:
+    """Checks a conversion's options now, and finds and opens its files later.
+
+    With `describes`, it also works out the records' schema where that costs no more reading.
+    """
+
+    def __init__(self, options: ConvertOptions, describes: bool = False) -> None:
+        self._options, self._describes = options, describes
+        table = TableInput(before_matching(options))
+        self.mapping, self.rows = table.route.mapping, table.reader
+        self._find = InputFinder(
+            part_of(ReadOptions, options),
+            self.rows,
+            options["input_split"],
+            options["allow_incomplete"],
+            _INPUT_SPLIT,
+        )
+
+    def find(self, patterns: Patterns) -> FoundTable | Dataset:
+        # New splits would deal an input's own among each other, so the user must choose.
+        return self._find(patterns, ALL if self._options["splits"] is None else None)
+
+    def kept_splits(self, found: FileSet) -> tuple[str, ...]:
+        is_chosen = self._options["input_split"] is not None or self._options["splits"] is not None
+        if is_chosen or not (found.has_several_splits or found.has_split_folders):
+            return ()
+        for file in found.in_no_split:
+            raise OptionError(
+                f"{file.path} is in no split, unlike the input's other files.\nNarrow the pattern, "
+                f'or pass {_INPUT_SPLIT}: one of {", ".join(found.split_names)}, or "all".'
+            )
+        return tuple(found.split_names)
+
+    def structure(self, found: FoundTable | Dataset, output: str) -> Structure:
+        splits = self.kept_splits(found.file_set)
+        if splits:
+            check_split_names(dict.fromkeys(splits))
+        if isinstance(found, FoundTable):
+            return Structure(splits)
+        keys = [item.name for item in found.folder_fields() if self.mapping.selects([item.name])]
+        folders = storage.absolute(output).split("/")[:-1] if output else []
+        around = values_of(takewhile(is_pair, reversed(folders)))
+        in_path = [
+            key
+            for key in keys
+            if key in around
+            and all(folder_values(f).get(key) == around[key] for f in found.matches)
+        ]
+        is_given = self._options["partition_by"] is not None
+        kept = () if is_given else tuple(key for key in keys if key not in in_path)
+        return Structure(splits, kept, () if is_given else tuple(in_path))
+
+    def open(
+        self,
+        found: FoundTable | Dataset,
+        structure: Structure,
+        patterns: Patterns,
+        guesses: bool = False,
+    ) -> list[Input]:
+        """Returns an input for each split that is kept, or else one.
+
+        With `guesses`, records that nothing describes are taken to be like the first, and any that
+        is not raises WrongGuess.
+        """
+        options = self._options.copy()
+        options["partition_by"] = structure.partition_by or options["partition_by"]
+        options["exclude"] = (*self.mapping.exclude, *structure.in_output_path)
+        table = TableInput(options, describes=self._describes)
+        table.reader = replace(table.reader, sample=self.rows.sample)  # Its seed has been drawn.
+        if isinstance(found, FoundTable):
+            whole = table.open(found.table, paths_of(patterns))
+        else:
+            table.reader = for_records(table.reader)
+            whole = self._open_records(found, table, structure, guesses)
+            whole = replace(whole, patterns=paths_of(patterns))
+        split_of, parts = found.file_set.split_of, whole.source.parts
+        route = whole.route
+        assert isinstance(route, TableRoute)
+        return [
+            replace(
+                whole,
+                source=whole.source.with_parts([p for p in parts if split_of.get(p.path) == name]),
+                route=replace(route, splits=Splits(only=name)),
+            )
+            for name in structure.splits
+        ] or [whole]
+
+    def open_as_planned(self, patterns: Patterns, planned: Structure, output: str) -> list[Input]:
+        """Finds and opens the files for a job that was put together earlier."""
+        found = self.find(patterns)
+        structure = self.structure(found, output)
+        planned.check_holds(structure)
+        return self.open(found, structure, patterns)
+
+    def _open_records(
+        self, data: Dataset, table: TableInput, structure: Structure, guesses: bool
+    ) -> Input:
+        if _can_copy(data, table.route):
+            opened = self._copying(data, table, guesses)
+        else:
+            description = described_for(data, table.reader, table.route.mapping, guesses)
+            with suspecting(description):
+                opened = table.open(data.table(description, table.route.mapping.cast))
+        rows = table.reader
+        is_changed = rows.condition is not None or rows.sample or self._options["partition_types"]
+        is_kept = bool(structure.partition_by) and not (is_changed or self._options["splits"])
+        return replace(opened, keeps_partitions=is_kept)
+
+    def _copying(self, data: Dataset, table: TableInput, guesses: bool) -> Input:
+        """Opens the records as they are, with only the columns that decide where each goes."""
+        route, has_manifest = (
+            table.route,
+            bool(self._options["manifest"] or table.route.partition_by),
+        )
+        tests = list(route.splits.conditions.values())
+        tested = columns_tested_by(tests)
+        rows = replace(table.reader, columns=(), excluded=(), needed=tested)
+        whole = self._whole_description(data, has_manifest)
+        description = whole or data.description(rows.named_columns, guesses)
+        rows = replace(rows, columns=[RECORD], needed=[*route.partition_by, *tested])
+        with suspecting(description):
+            source = rows.open(data.table(description, with_records=True), lambda schemas: None)
+            for condition in filter(None, (*tests, route.owned and route.owned.condition)):
+                filtered_columns(condition, source.schema)
+        for name in route.partition_by:
+            check_partition_type(source.schema.field(name))
+        schema = None
+        if whole or has_manifest:
+            schema = _as_copied((whole or data.folders_alone()).schema, route.partition_by)
+        copying = CopyRoute(
+            ColumnMapping.of({}),
+            route.splits,
+            route.partition_by,
+            owned=route.owned,
+            complete=Encoding.of(schema).complete_features,
+        )
+        return Input(source, copying, schema)
+
+    def _whole_description(self, data: Dataset, has_manifest: bool) -> Description | None:
+        """Describes records that are copied, if that costs no reading or the user has asked."""
+        if self._options["manifest"]:
+            with suppress(RowError):  # They are no Examples, and the manifest only lists them.
+                description = data.description()
+                description.refuse_mixed(description.mixed)
+                return description
+        elif has_manifest or self._describes:
+            with suppress(DataError):  # Files that no one schema fits can be copied all the same.
+                return data.description() if data.is_described else None
+        return None
+
+
+def before_matching(options: ConvertOptions) -> ConvertOptions:
+    """Returns what can be checked without the input, whose partitions `replace_where` may name."""
+    return options if options["partition_by"] else {**options, "replace_where": None}
+
+
+def for_records(rows: TableReader) -> TableReader:
+    """A `Dataset` has applied the options for folders already."""
+    return replace(rows, partitions=True, partition_types={})
+
+
+def described_for(
+    data: Dataset, rows: TableReader, mapping: ColumnMapping, guesses: bool = False
+) -> Description:
+    """Describes at least the columns that are read, and those that options name."""
+    names = rows.named_columns
+    named = (name for _, name in mapping.named_columns())
+    return data.description(None if names is None else [*names, *named], guesses)
+
+
+@contextmanager
+def suspecting(description: Description) -> Iterator[None]:
+    """Blames any error in the block on the description, if that is only a guess."""
+    try:
+        yield
+    except (DataError, OptionError):
+        if description.guess:
+            raise WrongGuess from None
+        raise
+
+
+def _can_copy(data: Dataset, route: TableRoute) -> bool:
+    """Returns whether the options leave every record's features as they are."""
+    mapping, folders = route.mapping, {item.name for item in data.folder_fields()}
+    if mapping.stated - {"exclude"} or mapping.sequence_columns:
+        return False
+    # Each folder's column must name a folder again or be left out, and so be no feature.
+    if {*mapping.exclude, *route.partition_by} != folders:
+        return False
+    key = set(route.splits.splitter.key if route.splits.splitter else ())
+    if key and data.is_described:
+        return key <= {leaf.name for leaf in described_leaves(data.description().schema)}
+    return key.isdisjoint(folders)
+
+
+def _as_copied(described: pa.Schema, partition_by: Sequence[str]) -> pa.Schema:
+    """Returns the schema of copied records, whose only folder columns are the output's."""
+    held = {*schema_of_records(described).names, *partition_by}
+    schema = pa.schema(item for item in described if item.name in held)
+    return replace(Encoding.of(described), folder_columns=partition_by).attached_to(schema)

@@ -1,0 +1,87 @@
+"""Keeps Hugging Face's description of each column, such as its class names, with that column.
+
+Hugging Face has it in the schema's metadata, which is lost with any choice of columns. So it moves
+into each field's metadata on the way in, and is gathered again on the way out.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow.types import item_type
+
+_KEY = b"huggingface"
+
+
+def with_features_in_fields(schema: pa.Schema) -> pa.Schema:
+    try:
+        features = dict(json.loads((schema.metadata or {})[_KEY])["info"]["features"])
+    except (KeyError, TypeError, ValueError):
+        return schema
+    fields = [
+        _with_feature(item, features[item.name]) if _adds_to_type(features.get(item.name)) else item
+        for item in schema
+    ]
+    return pa.schema(fields, schema.metadata)
+
+
+def with_features_in_schema(schema: pa.Schema) -> pa.Schema:
+    features = {item.name: own for item in schema if (own := _feature_of(item)) is not None}
+    if not features:
+        return schema
+    text = json.dumps({"info": {"features": features}})
+    return schema.with_metadata({**(schema.metadata or {}), _KEY: text})
+
+
+def _adds_to_type(feature: Any) -> bool:
+    return feature is not None and not (
+        isinstance(feature, dict) and feature.get("_type") == "Value"
+    )
+
+
+def _with_feature(column: pa.Field, feature: Any) -> pa.Field:
+    return column.with_metadata({**(column.metadata or {}), _KEY: json.dumps(feature)})
+
+
+def _feature_of(column: pa.Field) -> Any:
+    try:
+        return json.loads((column.metadata or {})[_KEY])
+    except (KeyError, ValueError):
+        return None
+
+
+def class_names(column: pa.Field) -> dict[str, list[str]]:
+    """Returns the names of the classes of each label in a column, by the label's path."""
+
+    def found(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+        if isinstance(feature, list) and feature:
+            yield from found(feature[0], path)
+        elif isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            yield path, list(map(str, feature.get("names") or ()))
+        elif isinstance(feature, dict) and isinstance(feature.get("_type"), str):
+            yield from found(feature.get("feature"), path)
+        elif isinstance(feature, dict):
+            for name, child in feature.items():
+                yield from found(child, f"{path}/{name}")
+
+    return {path: names for path, names in found(_feature_of(column), column.name) if names}
+
+
+def with_class_names(column: pa.Field, names: Mapping[str, Sequence[str]]) -> pa.Field:
+    """Returns a column that says, as Hugging Face would, what the labels at these paths mean."""
+
+    def feature(data_type: pa.DataType, path: str) -> Any:
+        if (item := item_type(getattr(data_type, "storage_type", data_type))) is not None:
+            length = getattr(data_type, "list_size", -1)
+            return {"feature": feature(item, path), "length": length, "_type": "List"}
+        if pa.types.is_struct(data_type):
+            return {own.name: feature(own.type, f"{path}/{own.name}") for own in data_type}
+        if path in names:
+            return {"names": list(names[path]), "_type": "ClassLabel"}
+        is_float = pa.types.is_floating(data_type)
+        dtype = f"float{data_type.bit_width}" if is_float else str(data_type)
+        return {"dtype": dtype, "_type": "Value"}
+
+    return _with_feature(column, feature(column.type, column.name)) if names else column

@@ -1,0 +1,58 @@
+"""The ways in which a set of files can fail to be whole, and the error that refuses it."""
+
+import logging
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from beam_tfrecord._errors import DataError, FileError
+
+from .listing import Match
+
+_LOG = logging.getLogger("beam_tfrecord")
+READ_ANYWAY = "To read what is there, pass allow_incomplete=True (--allow-incomplete)."
+
+
+class Incomplete(FileError, DataError):
+    """Files of a data set are missing, doubled or changed."""
+
+
+class Cause(Enum):
+    """In the order in which they are reported: an earlier one often explains the later ones."""
+
+    UNFINISHED = auto()
+    UNREADABLE_MANIFEST = auto()
+    CHANGED = auto()  # A listed file has another size.
+    STALE = auto()  # A listed file is missing, or one of the set is not listed.
+    GAP = auto()
+    TWICE = auto()
+    GAP_OUTSIDE = auto()  # The set lacks a shard that the read does not ask for.
+
+
+class Flaw(NamedTuple):
+    """One sign that a set is not whole."""
+
+    cause: Cause
+    file: Match  # It may not exist. Its path tells which split and partition are concerned.
+    text: str
+    advice: str = ""
+
+
+def refuse_flaws(
+    flaws: Sequence[Flaw], allow_incomplete: bool = False, skip_damaged: bool = False
+) -> None:
+    """Raises an error for the first flaw that the user has not accepted, and warns of the rest."""
+    accepted = {Cause.GAP_OUTSIDE}
+    if skip_damaged:
+        accepted |= {Cause.CHANGED, Cause.UNREADABLE_MANIFEST}
+    ordered = sorted(flaws, key=lambda flaw: flaw.cause.value)
+    refused = [flaw for flaw in ordered if flaw.cause not in accepted and not allow_incomplete]
+    if refused:
+        raise Incomplete(f"{_summary(refused)}\n{refused[0].advice} {READ_ANYWAY}")
+    if ordered:
+        _LOG.warning("%s", _summary(ordered))
+
+
+def _summary(flaws: Sequence[Flaw]) -> str:
+    others = sum(flaw.cause is flaws[0].cause for flaw in flaws) - 1
+    return flaws[0].text + f" (There are {others:,} more like it.)" * bool(others)

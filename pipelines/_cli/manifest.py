@@ -1,0 +1,37 @@
+"""`manifest`: describes shards that another tool wrote, or brings our own manifest up to date."""
+
+from argparse import Namespace
+
+from beam_tfrecord._dataset.cataloguing import write_manifests
+from beam_tfrecord._dataset.opening import describe
+from beam_tfrecord._dataset.tfds_export import refuse_unreadable, write_tfds_metadata
+from beam_tfrecord._errors import OptionError
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.matching import match
+from beam_tfrecord._output.catalog import shown
+
+from .arguments import Parser, add_reading_flags, reader_for
+from .terminal import counted, printable
+
+SUMMARY = "read a folder's shards, and write or refresh their manifest"
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("paths", nargs=1, metavar="FOLDER", help="the data set's folder")
+    parser.flag("--tfds", action="store_true", help="also make it load in TensorFlow Datasets")
+    add_reading_flags(parser, can_skip=False)
+
+
+def run(arguments: Namespace) -> None:
+    if len(arguments.paths) > 1:
+        raise OptionError("manifest takes one FOLDER. Run it for each.")
+    path = storage.as_path(arguments.paths[0])
+    folder = path.rstrip("/") + "/"
+    if arguments.tfds and not storage.find_file(path):
+        refuse_unreadable(folder, match(path).files)
+    for manifest in write_manifests(path, reader_for(arguments), arguments.allow_incomplete):
+        records = counted(sum(file.records for file in manifest.files), "record")
+        files = counted(len(manifest.files), "file")
+        print(f"{printable(shown(manifest.path))}: {records} in {files}")
+    for written in write_tfds_metadata(folder, describe(path)) if arguments.tfds else ():
+        print(printable(written))
