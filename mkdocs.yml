@@ -8,6 +8,7 @@ nav:
   - Recipes: recipes.md
   - Transforms: transforms.md
   - Inputs: inputs.md
+  - Reading a data set: reading.md
   - Type mapping: mapping.md
   - Files: files.md
   - Partitions and the manifest: manifest.md

@@ -17,6 +17,7 @@ from beam_tfrecord._example.described import check_carried_agree, with_carried
 from beam_tfrecord._example.encode import checked_leaves
 from beam_tfrecord._example.leaves import Leaf, column_paths, leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
+from beam_tfrecord._example.notices import idle_options, warn_once
 from beam_tfrecord._options import part_of, suggest
 from beam_tfrecord._output.destination import partition_columns
 from beam_tfrecord._sources.conditions import Condition
@@ -111,6 +112,8 @@ class TableInput:
 
         source = self.reader.open(table, check)
         route, description = self.route_for(self.as_encoded(source.schema), leaves, source.selected)
+        for message in idle_options(route.mapping, leaves, ()) if route.unread else ():
+            warn_once(message, route.mapping.warning_scope)  # No batch will have those columns.
         return Input(source, route, description, () if table.has_log else patterns)
 
     @property
@@ -153,7 +156,7 @@ class TableInput:
             if condition:
                 filtered_columns(condition, schema)
         read = set(selected)
-        unread = {*mapping.exclude} - read
+        unread = {name for _, name in mapping.named_columns()} - read
         owners = [column for column in schema if column.name not in read]
         paths = [
             path for path in column_paths(owners) if path in unread or path.split("/")[0] in unread

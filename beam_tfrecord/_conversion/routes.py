@@ -157,7 +157,7 @@ class TableRoute:
     tracks_features: bool = False
     owned: OwnedPartitions | None = None
     key_mapping: ColumnMapping | None = None  # encodes the split key, if the records lack it
-    unread: tuple[str, ...] = ()  # the excluded columns and their parts, which options may name
+    unread: tuple[str, ...] = ()  # the columns, and their parts, that options name in vain
 
     def __call__(self, batch: Batch) -> Routing:
         rows, names = len(batch), self.splits.names

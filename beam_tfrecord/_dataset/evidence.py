@@ -48,7 +48,11 @@ class Evidence:
             if matched.reaches(manifest.root[:-1], by_name=True)
             for name in manifest.splits
         ]
-        return FileSet.of(matched, flaws, {**tfds.splits, **catalog.splits}, names)
+        splits = {**tfds.splits, **catalog.splits}
+        by_set = {_set_of(path): split for path, split in splits.items()} if flaws else {}
+        paths = (flaw.file.path for flaw in flaws)
+        splits |= {path: by_set[_set_of(path)] for path in paths if _set_of(path) in by_set}
+        return FileSet.of(matched, flaws, splits, names)
 
     def counts(self, files: Sequence[Match]) -> dict[str, int]:
         """Returns the number of records of each file for which that is stated."""

@@ -1,6 +1,7 @@
 """Decodes tf.Example and tf.SequenceExample records to Arrow."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
@@ -35,6 +36,8 @@ _NO_EXAMPLE = "the bytes are not a tf.Example or tf.SequenceExample.\nRead them 
 MAX_CELLS = BATCH_BYTES
 
 _T = TypeVar("_T")
+# `decode_examples` is called for batch after batch, and a decoder takes as long to make as to use.
+_recent_decoders: "deque[tuple[pa.Schema, object, Decoder]]" = deque(maxlen=4)
 
 
 class KindConflict(RowError):
@@ -95,10 +98,15 @@ class Decoder:
         """Takes a user's schema, which may carry options of its own."""
         if schema is None:
             return cls(None, ColumnMapping.of(options), sequences, sliced)
-        schema = as_arrow_schema(schema)
+        schema, choices = as_arrow_schema(schema), (repr(options), sequences, sliced)
+        for known, known_choices, found in _recent_decoders.copy():
+            if choices == known_choices and schema.equals(known, check_metadata=True):
+                return found
         encoding = Encoding.of(schema)
         own, placed = as_rows(schema_of_records(schema)), encoding.sequence_example_columns
-        return cls(own, encoding.mapping(options), sequences or bool(placed), sliced, placed)
+        found = cls(own, encoding.mapping(options), sequences or bool(placed), sliced, placed)
+        _recent_decoders.appendleft((schema, choices, found))
+        return found
 
     def __init__(
         self,

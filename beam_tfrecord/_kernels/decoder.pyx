@@ -397,7 +397,10 @@ cdef class Decoder:
                 raise MemoryError
         cdef int32_t number = 0
         while number := self.columns[number].after:
-            take_key(&tile, &self.columns[number].key, &self.found[number])
+            if self.columns[number].wanted:
+                take_key(&tile, &self.columns[number].key, &self.found[number])
+            else:
+                skip_key(&tile, &self.columns[number].key, &self.found[number])
         return finished_rows(&tile)
 
     cdef int add_scalar_items(self, Level* level, int64_t first, int64_t count, uint64_t present) except -1 nogil:

@@ -13,7 +13,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from .buffers cimport prefetch
+from .buffers cimport load64, prefetch
 from .key_table cimport Key, same_key
 from .wire cimport *
 
@@ -27,6 +27,7 @@ cdef enum:
     # The bytes that must be readable after a tile's last record, for loads that are not checked.
     TILE_MARGIN = 192
     MAX_SHORT_KEY = 123  # A longer one leaves no room in an entry whose length takes one byte.
+    MAX_SKIPPED_KEY = 11  # With the bytes around it, it fits in two words.
 
 
 cdef struct Tile:
@@ -98,6 +99,39 @@ cdef inline void take_key(Tile* tile, const Key* key, Found* found) noexcept nog
         rows |= has << row
         value += has
     found.rows, tile.ahead = rows, ahead
+
+
+cdef inline void skip_key(Tile* tile, const Key* key, Found* spare) noexcept nogil:
+    """Does as `take_key` for a key that is not wanted, and notes nothing if it is short."""
+    cdef int64_t size = key.size, row, length
+    if size > MAX_SKIPPED_KEY:
+        take_key(tile, key, spare)
+        return
+    # An entry's first 16 bytes: 0A, its length, 0A, the key's size, the key, 12, and any others.
+    cdef uint8_t[16] expected, known
+    memset(expected, 0, 16)
+    memset(known, 0, 16)
+    memset(known, 0xFF, size + 5)
+    expected[0], expected[2], expected[3], expected[size + 4] = ENTRY_TAG, KEY_TAG, size, VALUE_TAG
+    memcpy(expected + 4, key.name, size)
+    known[1] = 0x80  # The length must take one byte.
+    cdef uint64_t first = load64(expected), second = load64(expected + 8)
+    cdef uint64_t first_known = load64(known), second_known = load64(known + 8), differs
+    cdef const uint8_t* at
+    cdef uintptr_t ahead = tile.ahead, stride = tile.stride
+    for row in range(tile.count):
+        prefetch(<const void*>ahead)
+        ahead += stride
+        at = tile.rest[row].at
+        length = at[1]
+        if length >= 0x80:
+            take_long_entry(&tile.rest[row], key, spare.values)
+            continue
+        differs = (load64(at) ^ first) & first_known | (load64(at + 8) ^ second) & second_known
+        differs |= at[size + 5] ^ (length - size - 4)
+        differs |= <uint64_t>(tile.rest[row].end - at - length - 2) >> 63
+        tile.rest[row].at = at + ((2 + length) & -<int64_t>(differs == 0))
+    tile.ahead = ahead
 
 
 cdef inline int64_t finished_rows(const Tile* tile) noexcept nogil:

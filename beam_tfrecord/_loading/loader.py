@@ -103,6 +103,7 @@ class ExampleLoader:
 
         data = open_dataset(pattern, split=split, allow_incomplete=allow_incomplete)
         description = _description(data, schema, columns, name_list(exclude or ()))
+        is_users = schema is not None
         schema, matches, counts = description.schema, data.matches, data.counts()
         encoding = Encoding.of(schema)
         mapping = encoding.mapping({"exclude": exclude})
@@ -110,7 +111,8 @@ class ExampleLoader:
         description.refuse_mixed({leaf.paths[0] for leaf in leaves})
         folders, encoding = folder_features(schema, leaves, matches)
         self._forms = forms_of(schema, leaves, encoding, defaults or {}, ragged)
-        self._sequences = bool(encoding.sequence_example_columns)
+        # A list in a user's schema may be a feature list, which must not pass for a missing one.
+        self._sequences = not is_users or bool(encoding.sequence_example_columns)
 
         files = [
             RecordFile(file.path, file.size, count, features)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.origin import UNKNOWN_ROW, Batch
-from beam_tfrecord._arrow.records import Records, framed_bytes
+from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes
 from beam_tfrecord._errors import Damage, DataError, RowError
 from beam_tfrecord._example.class_names import with_features_in_schema
 from beam_tfrecord._example.decode import in_slices
@@ -233,6 +233,8 @@ def tfrecord_table(
     description, converted = description.settled_by(casts)
     schema = with_features_in_schema(as_rows(description.schema))
     schema = schema.append(_RECORD_FIELD) if with_records else schema
+    if not with_records:  # Each column of a batch has a fixed cost.
+        reader = replace(reader, batch_bytes=BATCH_BYTES)
     decoding = _Decoding(reader, replace(description, from_folders={}), converted, schema)
     folders = Encoding.of(description.schema).folder_columns
     openers = [

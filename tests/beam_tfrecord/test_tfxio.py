@@ -9,7 +9,7 @@ from tfx_bsl.tfxio import dataset_options, tf_example_record
 import beam_tfrecord as bt
 from beam_tfrecord._example import decode
 from beam_tfrecord.tfxio import TFExampleRecord
-from helpers import collect
+from helpers import collect, examples
 
 TABLE = pa.table(
     {
@@ -49,6 +49,23 @@ def test_the_batches_are_tfx_bsls(schema, raw):
         assert collect(lambda root, size=size: root | ours.BeamSource(size)) == expected
     options = dataset_options.RecordBatchesOptions(3, num_epochs=2, shuffle=False)
     assert list(ours.RecordBatches(options)) == list(theirs.RecordBatches(options))
+
+
+def test_it_needs_a_choice_among_splits_and_refuses_a_gap():
+    examples("d/Split-train/x-00000-of-00001", id=[1, 2])
+    examples("d/Split-eval/x-00000-of-00002", id=[3])
+    options = dataset_options.RecordBatchesOptions(9, num_epochs=1)
+
+    def in_pipeline(source):
+        return collect(lambda root: root | source.BeamSource())
+
+    for read in (in_pipeline, lambda source: list(source.RecordBatches(options))):
+        with pytest.raises(bt.OptionError, match="splits eval, train"):
+            read(TFExampleRecord("d"))
+        with pytest.raises(bt.FileError, match="x-00001-of-00002 is missing"):
+            read(TFExampleRecord("d", split="eval"))
+        assert sum(map(len, read(TFExampleRecord("d", split="train")))) == 2
+        assert sum(map(len, read(TFExampleRecord("d", split="all", allow_incomplete=True)))) == 3
 
 
 def test_without_a_batch_size_batches_are_bounded_in_cells(monkeypatch):

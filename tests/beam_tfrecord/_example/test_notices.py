@@ -152,3 +152,8 @@ def test_an_idle_option_gives_one_warning_in_a_job_too(warned):
     assert [message.split(",")[0] for message in warned()] == [
         'null_items has no effect on "id"'
     ] * 2
+
+
+def test_an_option_for_a_column_that_a_conversion_does_not_read_gets_a_warning(caplog):
+    bt.convert(parquet("in.parquet", {"a": [1], "b": [2]}), "o/x", columns=["a"], rename={"b": "c"})
+    assert 'rename has no effect on "b", which is not written' in caplog.text

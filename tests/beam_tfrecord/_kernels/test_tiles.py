@@ -26,7 +26,7 @@ VALUES = [
 def random_records(rng, rows):
     columns = {}
     for number in range(rng.randint(1, 12)):
-        name = "k" * rng.choice([0, 0, 5, 27, 28, 29, 60, 110, 122, 123, 200]) + str(number)
+        name = "k" * rng.choice([0, 0, 5, 10, 11, 27, 28, 29, 60, 110, 122, 123, 200]) + str(number)
         make, nulls = rng.choice(VALUES), rng.choice([0, 0, 0.2, 0.95])
         columns[name] = [None if rng.random() < nulls else make(rng) for _ in range(rows)]
     nulls = rng.choice(["omit", "omit", "empty"])
