@@ -64,8 +64,8 @@ def _speed(size: int, time: Time) -> str:
     return two_digits(speed)
 
 
-def _sample(batch: pa.RecordBatch | pa.Table) -> pa.Array:
-    records = bt.encode_examples(batch)
+def _sample(batch: pa.RecordBatch | pa.Table, **options: object) -> pa.Array:
+    records = bt.encode_examples(batch, **options)
     return records[: len(records) * CODEC_SAMPLE_BYTES // records.nbytes]
 
 
@@ -78,7 +78,8 @@ def gzip() -> Table:
     if folder := os.environ.get("BEAM_TFRECORD_TESTDATA"):
         # Repeated, to be as large as the others. deflate looks back only 32 KiB, so it cannot tell.
         samples["taxi"] = _sample(
-            pa.concat_tables([pq.read_table(f"{folder}/taxi/taxi.parquet")] * 4)
+            pa.concat_tables([pq.read_table(f"{folder}/taxi/taxi.parquet")] * 4),
+            cast={"dropoff_census_tract": "float"},
         )
     for name, records in samples.items():
         write_file("plain", records)

@@ -31,6 +31,7 @@ MODULES = {
     "ray_data": "commands",
     "formats": "formats",
     "format_memory": "formats",
+    "avro": "avro_files",
     "startup": "scale",
     "memory": "scale",
     "shuffle": "scale",

@@ -6,6 +6,7 @@ Each takes any bytes, and raises only for a bug.
 import csv
 import io
 import json
+import re
 import struct
 import zlib
 from contextlib import suppress
@@ -23,7 +24,7 @@ from beam_tfrecord._codecs.byte_stream import ByteStream
 from beam_tfrecord._example.decode import KindConflict, as_list_array, parse
 from beam_tfrecord._example.messages import sequence_example_class
 from beam_tfrecord._example.split import key_bytes
-from beam_tfrecord._kernels import decoder, deflater, framing, text_rows
+from beam_tfrecord._kernels import csv_rows, decoder, deflater, framing, json_rows
 from beam_tfrecord._tfrecord.index import parse_index
 
 SEPARATOR = b"\xfe\xfd"
@@ -219,19 +220,36 @@ def _csv_rows(data):
 
 def csv_text(data):
     tight = np.frombuffer(data, np.uint8).copy()
-    (first, _), (last, stray) = (text_rows.csv_rows(tight, ord(","), one) for one in (True, False))
-    assert 0 <= first <= last <= len(data) and stray < len(data)
+    dialect = (ord(","), ord('"'), -1, False, False)
+    first, last = (csv_rows.rows_end(tight, dialect, one)[0] for one in (True, False))
+    assert 0 <= first <= last <= len(data)
+    strict = (ord(","), ord('"'), ord("\\"), True, True)
+    assert csv_rows.rows_end(tight, strict)[0] <= len(data)
+    _assert_in_order(csv_rows.rows(tight, strict), len(data))
     assert len(_csv_rows(data[:first])) <= 1
     for end in first, last:
         assert _csv_rows(data[:end]) + _csv_rows(data[end:]) == _csv_rows(data)
 
 
+def _assert_in_order(described, size):
+    rows = np.frombuffer(described, np.int64).reshape(-1, 4)
+    assert (np.diff(rows[:, :2].ravel(), prepend=0, append=size) >= 0).all()
+    return rows
+
+
 def json_text(data):
-    end, stray = text_rows.json_rows(np.frombuffer(data, np.uint8).copy(), len(data))
-    assert 0 <= end <= len(data) and stray < len(data)
-    with suppress(ValueError, RecursionError):
-        if all(isinstance(json.loads(line), dict) for line in data.decode().split("\n")):
-            assert (end, stray) == (len(data), -1)
+    tight, room = np.frombuffer(data, np.uint8).copy(), allocate(3 * len(data))
+    assert 0 <= json_rows.rows_end(tight, 64, 1000, 1000) <= len(data)
+    described, _, size = json_rows.survey(
+        tight, 64, 1000, len(data) + 1, lambda parent, _: json_rows.QUOTED * (parent > 0), room
+    )
+    assert size <= len(room)
+    for start, end, fault, _ in _assert_in_order(described, len(data)):
+        if not fault:  # Python's parser lacks only these spellings.
+            text = data[start:end].decode("latin-1").replace("-NaN", "NaN")
+            assert isinstance(
+                json.loads(re.sub("Inf(inity)?", "Infinity", text), parse_int=str), dict
+            )
 
 
 def index(data):

@@ -32,9 +32,9 @@ _LENIENT = ColumnMapping.of({"uint64": "bits"})
 
 
 class _StockInput(TableInput):
-    def __init__(self, options: ConversionOptions, splits: Splits) -> None:
+    def __init__(self, options: ConversionOptions, splits: Splits, is_drop_in: bool) -> None:
         super().__init__(options, splits)
-        self.route = StockRoute(**vars(self.route))
+        self.route = replace(StockRoute(**vars(self.route)), refuses_rounded_ids=not is_drop_in)
         if splits.splitter is not None:  # The stock executor's hash covers every column.
             self.reader = replace(self.reader, columns=None, excluded=())
 
@@ -49,11 +49,14 @@ class _StockInput(TableInput):
 
 
 def open_parquet(
-    files: Sequence[Sequence[Match]], splits: Sequence[Splits], options: ConversionOptions
+    files: Sequence[Sequence[Match]],
+    splits: Sequence[Splits],
+    options: ConversionOptions,
+    is_drop_in: bool,
 ) -> list[Input]:
     """Opens each input split's files, to be divided as its `splits` say."""
     return [
-        _StockInput(options, division).open(PARQUET_AS_STORED.table(own))
+        _StockInput(options, division, is_drop_in).open(PARQUET_AS_STORED.table(own))
         for own, division in zip(files, splits, strict=True)
     ]
 

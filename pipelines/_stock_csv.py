@@ -21,12 +21,14 @@ from beam_tfrecord._example.encode import flatten, leaves_to_encode, serialize
 from beam_tfrecord._example.mapping import TYPED_NULLS, ColumnMapping
 from beam_tfrecord._example.split import key_bytes
 from beam_tfrecord._files.matching import Match
-from beam_tfrecord._sources.csv_files import Convention, Header, scan_csv, take_line
+from beam_tfrecord._sources.csv_files import Convention, scan_csv
+from beam_tfrecord._sources.csv_header import Header, take_line
 from beam_tfrecord._sources.csv_types import Form, Forms, Seen
 from beam_tfrecord._sources.schemas import FileSchemas
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
-from beam_tfrecord._sources.text import Text, TextFile, TextOptions
+from beam_tfrecord._sources.text import Text, TextFile
+from beam_tfrecord._sources.text_options import TextOptions
 
 from ._example_gen_workers import protobuf_order
 
@@ -53,10 +55,11 @@ class _StockConvention(Convention):
         form = form if form is Form.TEXT else _form_of(cells)
         return {} if form is None else {form: Seen(len(cells), "", path)}
 
-    def type_of(self, name: str, forms: Forms) -> pa.DataType:
+    def type_of(self, name: str, forms: Forms, cast: str | None) -> pa.DataType:
         return next((data_type for form, data_type in _TYPES.items() if form in forms), pa.null())
 
-    def converted(self, cells: pa.BinaryArray, data_type: pa.DataType) -> pa.Array:
+    def converted(self, field: pa.Field, cells: pa.BinaryArray) -> pa.Array:
+        data_type = field.type
         if data_type in (pa.null(), pa.binary()):
             return cells if data_type == pa.binary() else pa.nulls(len(cells))
         wide = _parsed(

@@ -187,14 +187,14 @@ class Executor(_Executor):
     def _opening(
         self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
     ) -> OpenInputs:
-        files = []
+        files, is_drop_in = [], not given  # Only our own component passes options.
         for pattern in _patterns_of(properties):
             own, is_lake = _matched(pattern, bool(given.get("allow_incomplete")))
             if is_lake:
                 _refuse_blind_cache(pattern, properties)
                 given = {**given, "partitions": given.get("partitions") is not False}
             files.append(own)
-        return partial(open_parquet, files, splits, conversion_options(given))
+        return partial(open_parquet, files, splits, conversion_options(given), is_drop_in)
 
 
 class _CsvExecutor(_Executor):

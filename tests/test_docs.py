@@ -5,7 +5,6 @@ import re
 import runpy
 import shlex
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from apache_beam.options.pipeline_options import StandardOptions
@@ -65,8 +64,8 @@ def test_the_example_format_gets_merging_filters_and_folder_columns(monkeypatch)
     exec(code, names)
     for day, columns in enumerate([{"id": [1, 2, 3]}, {"id": [4], "new": ["x"]}]):
         os.makedirs(f"in/day={day}")
-        names["orc"].write_table(pa.table(columns), f"in/day={day}/x.orc")
-    monkeypatch.setitem(TABLE_FORMATS, "orc", names["ORC"])
+        names["np"].savez(f"in/day={day}/x.npz", **columns)
+    monkeypatch.setitem(TABLE_FORMATS, "npz", names["NPZ"])
     paths = on_threads("in", "o/x@2", filters=[("id", ">", 2)])
     assert list(map(oracle.values, bt.read_records(paths))) == [
         {"id": [3], "day": [0]},

@@ -1,25 +1,29 @@
 """Encodes Arrow batches as serialized Examples."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
+from apache_beam.transforms.trigger import DefaultTrigger
 from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._example.described import with_carried
+from beam_tfrecord._arrow.records import Records
+from beam_tfrecord._example.described import FeatureWatch, with_carried
 from beam_tfrecord._example.encode import checked_leaves, encode_batch
 from beam_tfrecord._example.features import Kind
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
+from beam_tfrecord._example.rounding import Rounding
 
 from ._beam.blocks import Block, from_blocks
 from ._beam.dead_letters import SettingAside
 from ._beam.metrics import count
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
-from ._beam.readers import with_origins
+from ._beam.readers import link_check, with_origins
 from ._beam.user_batches import bounded, check_agreement, compare_workers, work_on_rows
 
 _ONE_TYPE = (
@@ -33,7 +37,8 @@ class RecordBatchToExamples(SettingAside):
 
     Straight after `ReadParquetBatches`, an error names the file and the row in it. After any
     other step, it gives the row's number within its batch. `with_exception_handling()` sets each
-    bad row aside, as a dict. The job fails if a feature gets two kinds, such as int64 and float.
+    bad row aside, as a dict. The job fails if a feature gets two kinds, such as int64 and float,
+    or if a float64 column of whole numbers would lose digits.
 
     Example:
       ```python
@@ -58,38 +63,80 @@ class RecordBatchToExamples(SettingAside):
     def expand(self, batches: beam.PCollection) -> SeveralOutputs:
         elements = with_origins(batches)
         is_checked = elements is not batches  # A reader has compared its files' types.
-        encoding = beam.ParDo(_EncodeFn(self._mapping, self._sets_aside, not is_checked))
-        blocks, bad, forms = apply_tagged(
-            elements, "Encode", encoding, good=Block, bad=Any, forms=Any
+        encoding = _EncodeFn(self._mapping, self._sets_aside, not is_checked, batches.is_bounded)
+        blocks, bad, forms, roundings = apply_tagged(
+            elements,
+            "Encode",
+            beam.ParDo(encoding),
+            good=Block,
+            bad=Any,
+            forms=Any,
+            roundings=tuple[int, Rounding],
         )
         if not is_checked:
             compare_workers(forms, batches.is_bounded, _ONE_TYPE)
         records = with_workarounds(self, from_blocks(blocks))
+        if batches.is_bounded:
+            check = (
+                roundings
+                | "AllRoundings"
+                >> beam.WindowInto(beam.window.GlobalWindows(), trigger=DefaultTrigger())
+                | "CollectRoundings" >> beam.GroupByKey()
+                | "RefuseRoundedIds" >> beam.FlatMap(_refuse_rounded_ids)
+            )
+            link_check(records, check)
         self._check_threshold(blocks, bad)
         return self._outputs(records, bad)
 
 
+def _encoded(mapping: ColumnMapping, batch: Batch) -> tuple[Records, Rounding]:
+    watch = FeatureWatch()
+    return encode_batch(batch, mapping, watch), watch.rounding
+
+
+@no_annotations
+def _refuse_rounded_ids(group: tuple[int, Iterable[Rounding]]) -> list[Any]:
+    reduce(or_, group[1], Rounding()).refuse()
+    return []
+
+
 class _EncodeFn(beam.DoFn):
-    def __init__(self, mapping: ColumnMapping, sets_aside: bool, reports_forms: bool) -> None:
+    def __init__(
+        self, mapping: ColumnMapping, sets_aside: bool, reports_forms: bool, is_bounded: bool
+    ) -> None:
         self._mapping, self._sets_aside, self._reports_forms = mapping, sets_aside, reports_forms
+        self._is_bounded, self._rounding = is_bounded, Rounding()
 
     def start_bundle(self) -> None:
         # Each bundle reports anew, because the output of an earlier one may have been lost.
         self._forms: dict[str, str] = {}
+        if self._is_bounded:
+            self._rounding = Rounding()
 
     @no_annotations
     def process(self, element: object) -> Iterator[Block | TaggedOutput]:
         for batch in bounded(element, self._mapping):
             mapping = with_carried(self._mapping, batch.data.schema)
-            encode = partial(encode_batch, mapping=mapping)
+            encode = partial(_encoded, mapping)
             outputs = list(work_on_rows(batch, encode, self._sets_aside)) if len(batch) else []
             if self._reports_forms and outputs:
                 yield from self._new_forms(batch, mapping)
             for output in outputs:
-                if not isinstance(output, TaggedOutput):
-                    count("rows_encoded", len(output))
-                    output = Block(output)
-                yield output
+                if isinstance(output, TaggedOutput):
+                    yield output
+                    continue
+                records, rounding = output
+                yield from self._new_rounding(rounding)
+                count("rows_encoded", len(records))
+                yield Block(records)
+
+    def _new_rounding(self, rounding: Rounding) -> Iterator[TaggedOutput]:
+        """A stream has no end at which to judge, so it goes by what this worker has seen."""
+        known, self._rounding = self._rounding, self._rounding | rounding
+        if not self._is_bounded:
+            self._rounding.refuse()
+        elif self._rounding != known:
+            yield TaggedOutput("roundings", (0, self._rounding))
 
     def _new_forms(self, batch: Batch, mapping: ColumnMapping) -> Iterator[TaggedOutput]:
         """Reports the kind of each feature that has its first values. A second is an error."""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
@@ -13,7 +14,7 @@ from beam_tfrecord._conversion.file_input import described_for, for_records
 from beam_tfrecord._conversion.spans import spans_by_size
 from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._dataset.opening import FoundTable, InputFinder
-from beam_tfrecord._errors import OptionError
+from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
@@ -24,11 +25,13 @@ from beam_tfrecord._sources.row_filter import Filters, as_filter
 from beam_tfrecord._sources.sampling import Sample
 from beam_tfrecord._sources.schemas import check_alike
 from beam_tfrecord._sources.table import TableSource
+from beam_tfrecord._sources.table_file import BadLine, log_bad_lines
 from beam_tfrecord._sources.table_reader import TableReader, given_types
 
+from ._beam.dead_letters import BAD, SettingAside
 from ._beam.deferred import Deferred, PathOrProvider
 from ._beam.metrics import count, report_read
-from ._beam.outputs import with_workarounds
+from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import FileReader, drop_origins
 from ._beam.runners import distribute, turn_for
 
@@ -37,8 +40,11 @@ _TASK_BYTES = 64 << 20
 _TASKS_FOR_SMALL_INPUTS = 32
 
 
-class ReadTableBatches(FileReader):
-    """Does as `ReadParquetBatches`, also for TFRecord, Arrow, Delta, CSV and JSON Lines.
+class ReadTableBatches(FileReader, SettingAside):
+    """Does as `ReadParquetBatches`, also for TFRecord, Arrow, Avro, ORC, Delta and text.
+
+    After `with_exception_handling()`, its output `bad` gets each bad line of CSV or JSON Lines, as
+    bytes, with its file and number in the reason.
 
     Example:
       ```python
@@ -104,19 +110,22 @@ class ReadTableBatches(FileReader):
     def display_data(self) -> dict[str, str]:
         return {"pattern": str(self._pattern)}
 
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        planning = beam.FlatMap(_plan, self._pattern, self._find, self._reader, self._mapping)
-        sources = (
-            self.pipeline_of(begin)
-            | "Start" >> beam.Impulse()
-            | "Plan" >> planning.with_output_types(TableSource)
+    def expand(self, begin: beam.pvalue.PBegin) -> SeveralOutputs:
+        find = self._find.skipping_bad_lines() if self._sets_aside else self._find
+        sources, bad = apply_tagged(
+            self.pipeline_of(begin) | "Start" >> beam.Impulse(),
+            "Plan",
+            beam.FlatMap(_plan, self._pattern, find, self._reader, self._mapping, self._sets_aside),
+            sources=TableSource,
+            bad=Any,
         )
         if self._may_be_tfrecord:  # Finding a file's ranges may read it, so the workers do that.
             cutting = beam.FlatMap(_cut).with_output_types(TableSource)
             sources = distribute(sources, "DistributeFiles") | "Cut" >> cutting
         reading = beam.FlatMap(_read).with_output_types(Batch)
         batches = distribute(sources, "Distribute") | "Read" >> reading
-        return with_workarounds(self, drop_origins(batches))
+        self._check_threshold(batches, bad)
+        return self._outputs(with_workarounds(self, drop_origins(batches)), bad)
 
 
 class ReadParquetBatches(ReadTableBatches):
@@ -183,13 +192,21 @@ def _plan(
     find: InputFinder,
     reader: TableReader,
     mapping: ColumnMapping,
-) -> Iterator[TableSource]:
+    sets_aside: bool,
+) -> Iterator[TableSource | TaggedOutput]:
     found = find(pattern.get())
     if isinstance(found, Dataset):
         table, reader = found.table(described_for(found, reader, mapping)), for_records(reader)
     else:
         table = found.table
-    source = reader.open(table, partial(check_alike, mapping=mapping))
+    bad: list[BadLine] = []
+    source = reader.open(table, partial(check_alike, mapping=mapping), bad.extend)
+    if bad:
+        count("bad_rows" if sets_aside else "damage_skipped", len(bad))
+    if sets_aside:
+        yield from (TaggedOutput(BAD, (line.text, (DataError, str(line), []))) for line in bad)
+    else:
+        log_bad_lines(bad)
     report_read(pattern.get())
     size = min(_TASK_BYTES, sum(part.size for part in source.parts) // _TASKS_FOR_SMALL_INPUTS)
     for span in spans_by_size(source.parts, size):

@@ -24,7 +24,7 @@ from ._beam.rounds import GraphJob
 
 
 class TableToTFRecord(FileReader):
-    """Does as `ParquetToTFRecord`, also for TFRecord, Arrow, Delta, CSV and JSON Lines.
+    """Does as `ParquetToTFRecord`, also for TFRecord, Arrow, Avro, ORC, Delta and text.
 
     Example:
       ```python

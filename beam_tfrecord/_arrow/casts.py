@@ -1,6 +1,8 @@
 """Casts that Arrow lacks, or that it would make with a silent loss."""
 
+import string
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from . import compat
-from .arrays import byte_strings, from_byte_strings, numbers, validity, view, widen
+from .arrays import (
+    byte_strings,
+    convert_or_locate,
+    from_byte_strings,
+    numbers,
+    offsets_of,
+    validity,
+    view,
+    widen,
+)
 from .compat import text_to_decimal
 from .nested import (
     check_list_sizes,
@@ -24,9 +35,15 @@ from .nested import (
     unwrapped,
     wrap,
 )
+from .schemas import BASE64_TEXT
 from .types import is_bytes, is_time, item_type, wrapped_type
 
 _MAX_DIGITS = 76  # of a decimal256
+_BASE64 = r"^[A-Za-z0-9+/]*={0,2}$"
+_BASE64_BITS = np.zeros(256, np.uint8)
+_BASE64_BITS[
+    list(f"{string.ascii_uppercase}{string.ascii_lowercase}{string.digits}+/".encode())
+] = range(64)
 _DECIMAL = (
     r"^[+-]?0*(?P<whole>[0-9]*)\.?(?P<fraction>[0-9]*)(?:[eE]\+?(?P<exponent>-?[0-9]{1,3}))?$"
 )
@@ -124,6 +141,12 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
     return result
 
 
+def cast_exported(array: pa.Array, field: pa.Field) -> pa.Array:
+    """Does as `cast`, but takes the text in a BigQuery BYTES field for base64."""
+    is_base64 = field.metadata == BASE64_TEXT and compat.is_text(array.type)
+    return from_base64(array) if is_base64 else cast(array, field.type)
+
+
 def cast_nested(
     array: pa.Array,
     field: pa.Field,
@@ -162,7 +185,9 @@ def cast_nested(
     elif (is_plain_list(source) or types.is_map(source)) and item_type(target) is not None:
         offsets, items = offsets_and_items(array)
         check_list_sizes(target, offsets, validity(array))
-        items = cast_nested(items, item_field(target), cast_flat)
+        items = cast_nested(
+            items, item_field(target).with_metadata(field.metadata or {}), cast_flat
+        )
         result = list_array(target, offsets, items, validity(array))
     elif source.num_fields or target.num_fields:
         raise TypeError(f"it is {source}")
@@ -203,6 +228,11 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         return _cast_time(ticks.view(pa.int64()), target)
     if pa.types.is_floating(target):
         return narrow_floats(parse_floats(text), target)
+    if pa.types.is_integer(target):
+        with suppress(pa.ArrowInvalid):
+            return text.cast(target)
+        # A float would round the long ones among such numbers as 5.0 and 1e3.
+        return parse_decimals(text, pa.decimal128(20)).cast(pa.string()).cast(target)
     return parse_decimals(text, target) if pa.types.is_decimal(target) else text.cast(target)
 
 
@@ -237,3 +267,36 @@ def parse_decimals(text: pa.Array, target: pa.DataType) -> pa.Array:
         if max(digits.max() for digits in needed) > _MAX_DIGITS:
             raise ValueError("too many digits")
     return text_to_decimal(text, pa.decimal256(_MAX_DIGITS, target.scale)).cast(target)
+
+
+def from_base64(text: pa.Array) -> pa.Array:
+    """Returns the bytes that each string stands for. Raises ValueError if one is not base64."""
+    valid, present = validity(text), text.drop_null().cast(pa.large_string())
+    offsets, data = byte_strings(as_large_binary(present))
+    lengths = np.diff(offsets)
+    if (lengths % 4).any() or not pc.all(
+        pc.match_substring_regex(present, _BASE64), min_count=0
+    ).as_py():
+        raise ValueError("text in a BYTES field must be base64")
+    # Every string is whole groups of four letters, so all can be decoded as one.
+    letters = np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]].reshape(-1, 4)
+    bits = _BASE64_BITS[letters]
+    decoded = bits[:, :3] << np.array([2, 4, 6], np.uint8) | bits[:, 1:] >> np.array(
+        [4, 2, 0], np.uint8
+    )
+    is_data = letters[:, 1:] != ord("=")
+    ends = offsets_of(is_data.sum(axis=1))[(offsets - offsets[0]) // 4]
+    values = from_byte_strings(ends, decoded[is_data])
+    return (values if valid is None else spread(values, valid)).cast(pa.binary())
+
+
+def decoded_base64(text: pa.Array) -> pa.Array:
+    """Does as `from_base64`, but raises BadValue."""
+    return convert_or_locate(
+        text,
+        from_base64,
+        lambda index, cause: (
+            f"{text[index].as_buffer()[:60].to_pybytes().decode(errors='replace')!r}: {cause}.\n"
+            "For plain text, make the field a STRING."
+        ),
+    )

@@ -1,5 +1,7 @@
 """Takes Arrow's nested and encoded arrays apart, and builds them from their parts."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +21,7 @@ from .arrays import (
     view,
     widen,
 )
+from .types import wrapped_type
 
 _PLAIN_NUMBERS = (pa.int64(), pa.float32())
 
@@ -173,3 +176,17 @@ def unwrapped(array: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         return array.dictionary_decode()
     return pc.run_end_decode(array)
+
+
+def with_flat_parts(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Returns the array with `change` applied to the values inside its structs, lists and maps."""
+    data_type = array.type
+    if pa.types.is_struct(data_type):
+        parts = [with_flat_parts(array.field(n), change) for n in range(data_type.num_fields)]
+        return struct_array(data_type, len(array), parts, validity(array))
+    if is_plain_list(data_type) or pa.types.is_map(data_type):
+        offsets, items = offsets_and_items(array)
+        return list_array(data_type, offsets, with_flat_parts(items, change), validity(array))
+    if wrapped_type(data_type) is not None:
+        return wrap(with_flat_parts(unwrapped(array), change), data_type)
+    return change(array)

@@ -77,7 +77,7 @@ def convert(
 class Conversion:
     """A job, and the files that it converts. Making it matches them, and reads no rows."""
 
-    patterns: list[str]
+    patterns: list[str] | Dataset
     files: FileInput
     found: FoundTable | Dataset
     structure: Structure
@@ -94,7 +94,8 @@ class Conversion:
     ) -> "Conversion":
         """With `describes`, the records' schema is wanted even without a manifest."""
         options = with_defaults(ConvertOptions, {**_DEFAULTS, **given})
-        path, patterns = storage.as_path(output), paths_of(pattern)
+        path = storage.as_path(output)
+        patterns = pattern if isinstance(pattern, Dataset) else paths_of(pattern)
         if is_to_parquet(path):
             job, files = parquet_job(path, options), FileInput(options)
             return cls(patterns, files, files.find(patterns), Structure(), job, True)
@@ -129,7 +130,7 @@ class Conversion:
         elif isinstance(self.found, Dataset):
             rows, schema = open_for_parquet(self.files, self.found, guesses)
             job = replace(job, destination=replace(job.destination, parquet_schema=schema))
-            inputs = checked_inputs(lambda: [replace(rows, patterns=self.patterns)], job)
+            inputs = checked_inputs(lambda: [replace(rows, patterns=paths_of(self.patterns))], job)
         else:
             raise OptionError(
                 f"{job.destination.names.unsharded}: the input is {self.found.table.format_name}, "

@@ -11,7 +11,7 @@ from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._dataset.opening import FoundTable, InputFinder
 from beam_tfrecord._errors import DataError, OptionError, RowError
 from beam_tfrecord._example.contents import described_leaves
-from beam_tfrecord._example.described import Encoding, schema_of_records
+from beam_tfrecord._example.described import Encoding, as_rows, schema_of_records
 from beam_tfrecord._example.inferred import Description, WrongGuess
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._example.split import check_split_names
@@ -127,7 +127,12 @@ class FileInput:
         """
         options = self._options.copy()
         options["partition_by"] = structure.partition_by or options["partition_by"]
-        options["exclude"] = (*self.mapping.exclude, *structure.in_output_path)
+        in_path = [
+            key
+            for key in structure.in_output_path
+            if isinstance(found, Dataset) and not found.has_any_feature([key])
+        ]
+        options["exclude"] = (*self.mapping.exclude, *in_path)
         table = TableInput(options, describes=self._describes)
         table.reader = replace(table.reader, sample=self.rows.sample)  # Its seed has been drawn.
         if isinstance(found, FoundTable):
@@ -182,9 +187,10 @@ class FileInput:
         description = whole or data.description(rows.named_columns, guesses)
         rows = replace(rows, columns=[RECORD], needed=[*route.partition_by, *tested])
         with suspecting(description):
+            for condition in (rows.condition, *route.conditions):
+                if condition is not None:
+                    filtered_columns(condition, as_rows(description.schema))
             source = rows.open(data.table(description, with_records=True), lambda schemas: None)
-            for condition in filter(None, (*tests, route.owned and route.owned.condition)):
-                filtered_columns(condition, source.schema)
         for name in route.partition_by:
             check_partition_type(source.schema.field(name))
         schema = None
@@ -249,6 +255,8 @@ def _can_copy(data: Dataset, route: TableRoute) -> bool:
         return False
     # Each folder's column must name a folder again or be left out, and so be no feature.
     if {*mapping.exclude, *route.partition_by} != folders:
+        return False
+    if mapping.exclude and data.has_any_feature(mapping.exclude):
         return False
     key = set(route.splits.splitter.key if route.splits.splitter else ())
     if key and data.is_described:

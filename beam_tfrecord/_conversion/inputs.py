@@ -99,6 +99,7 @@ class TableInput:
             mapping.exclude,
             [*partition_by, *key, *columns_tested_by(splits.conditions.values())],
             Sample.of(options["sample"], options["seed"]),
+            mapping.cast,
         )
 
     def open(self, table: Table, patterns: Sequence[str] = ()) -> Input:
@@ -109,6 +110,8 @@ class TableInput:
             mapping = self.mapping_for(*schemas.values())
             check_carried_agree(schemas, replace(self.route.mapping, exclude=mapping.exclude))
             leaves.extend(check_encodable(schemas, mapping))
+            for condition in self.route.conditions:
+                condition.check_one_zone(schemas)
 
         source = self.reader.open(table, check)
         route, description = self.route_for(self.as_encoded(source.schema), leaves, source.selected)
@@ -152,9 +155,8 @@ class TableInput:
             check_partition_type(schema.field(name))
         if mapping.exclude and not leaves:
             raise OptionError("No column is left for the records. Keep at least one.")
-        for condition in (*route.splits.conditions.values(), route.owned and route.owned.condition):
-            if condition:
-                filtered_columns(condition, schema)
+        for condition in route.conditions:
+            filtered_columns(condition, schema)
         read = set(selected)
         unread = {name for _, name in mapping.named_columns()} - read
         owners = [column for column in schema if column.name not in read]
@@ -211,6 +213,11 @@ class BatchRouter:
         table = self._table
         if table.reader.condition is not None:
             filtered_columns(table.reader.condition, schema)
+        if self._known:
+            schemas = {"one batch": self._known[0][0], "another": schema}
+            for condition in (table.reader.condition, *table.route.conditions):
+                if isinstance(condition, Condition):
+                    condition.check_one_zone(schemas)
         leaves = checked_leaves(schema, table.mapping_for(schema), absent_columns)
         route, description = table.route_for(schema, leaves, schema.names)
         untyped = [

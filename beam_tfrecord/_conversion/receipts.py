@@ -88,6 +88,7 @@ def publish_job(receipts: Iterable[Receipt], job: Job) -> Published:
     with job.supervisor.watching():
         ordered = checked_receipts(receipts, job)
         summary = Summary.total([job.known, *(receipt.summary for receipt in ordered)])
+        summary.rounding.refuse()
         shards = [shard for receipt in ordered for shard in receipt.shards]
         files = publish(job.destination, shards, describer(summary, job))
         if job.shuffles:

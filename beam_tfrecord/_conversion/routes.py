@@ -16,10 +16,11 @@ from beam_tfrecord._arrow.sizing import joined, small_runs
 from beam_tfrecord._arrow.types import wrapped_type
 from beam_tfrecord._counting import tallied
 from beam_tfrecord._errors import DataError, OptionError
-from beam_tfrecord._example.described import Completeness, Lengths
+from beam_tfrecord._example.described import FeatureWatch, Lengths
 from beam_tfrecord._example.encode import encode, encode_batch
 from beam_tfrecord._example.leaves import leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping
+from beam_tfrecord._example.rounding import Rounding
 from beam_tfrecord._example.split import Splitter, check_split_names, key_bytes
 from beam_tfrecord._example.vectors import within_bounds
 from beam_tfrecord._files.folder_columns import folder_value
@@ -158,6 +159,11 @@ class TableRoute:
     owned: OwnedPartitions | None = None
     key_mapping: ColumnMapping | None = None  # encodes the split key, if the records lack it
     unread: tuple[str, ...] = ()  # the columns, and their parts, that options name in vain
+    refuses_rounded_ids: bool = True  # TFX's own executors round them
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [*self.splits.conditions.values(), *([self.owned.condition] if self.owned else [])]
 
     def __call__(self, batch: Batch) -> Routing:
         rows, names = len(batch), self.splits.names
@@ -167,7 +173,7 @@ class TableRoute:
             batch, numbers = self._meeting_conditions(batch)
         if not len(batch):
             return Routing([], rows, Summary(rows))
-        records, complete = self.records_of(batch)
+        records, summary = self.records_of(batch)
         with batch.locating_errors():
             if self.owned:
                 self.owned.refuse_others(batch.data)
@@ -178,13 +184,14 @@ class TableRoute:
                 if self.partition_by
                 else _by_split(names, records, numbers)
             )
-        return Routing(by_key, rows, Summary(rows - len(batch), complete))
+        return Routing(by_key, rows, replace(summary, left_out=rows - len(batch)))
 
-    def records_of(self, batch: Batch) -> tuple[Records, Lengths | None]:
-        """Returns the records, and the features that all of them have if that is tracked."""
-        completeness = Completeness()
-        records = encode_batch(batch, self.mapping, completeness if self.tracks_features else None)
-        return records, completeness.lengths
+    def records_of(self, batch: Batch) -> tuple[Records, Summary]:
+        """Returns the records, and what encoding has shown of them."""
+        watch = FeatureWatch(self.tracks_features)
+        records = encode_batch(batch, self.mapping, watch)
+        rounding = watch.rounding if self.refuses_rounded_ids else Rounding()
+        return records, Summary(complete=watch.lengths, rounding=rounding)
 
     def hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
         if self.key_mapping is not None:
@@ -207,8 +214,8 @@ class CopyRoute(TableRoute):
 
     complete: Lengths | None = None  # as the input's description has it
 
-    def records_of(self, batch: Batch) -> tuple[Records, Lengths | None]:
-        return batch.data[RECORD], self.complete
+    def records_of(self, batch: Batch) -> tuple[Records, Summary]:
+        return batch.data[RECORD], Summary(complete=self.complete)
 
 
 class Routed(NamedTuple):

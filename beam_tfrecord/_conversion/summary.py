@@ -1,7 +1,7 @@
 """What tasks learn about the rows, which each round hands on until the job is published."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
@@ -10,6 +10,7 @@ from beam_tfrecord._dataset.evidence import manifest_for, schema_of
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.contents import described_leaves, merged_description
 from beam_tfrecord._example.described import Encoding, Lengths, common_lengths
+from beam_tfrecord._example.rounding import Rounding
 from beam_tfrecord._output.catalog import refreshing
 from beam_tfrecord._output.destination import Destination
 from beam_tfrecord._output.earlier_runs import misfit
@@ -25,6 +26,7 @@ class Summary:
     real_floats: frozenset[str] = frozenset()
     # The features whose empty lists were written with no kind, as their batch did not show one.
     kindless: frozenset[str] = frozenset()
+    rounding: Rounding = field(default_factory=Rounding)
 
     @classmethod
     def total(cls, summaries: Iterable["Summary"]) -> "Summary":
@@ -38,6 +40,7 @@ class Summary:
                 _merged(total.description, own.description, floats),
                 floats,
                 total.kindless | own.kindless,
+                total.rounding | own.rounding,
             )
         for leaf in described_leaves(total.schema) if total.kindless else ():
             if leaf.kind and leaf.name in total.kindless:

@@ -10,7 +10,11 @@ from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._dataset.dataset import SPLIT_COLUMN, Dataset
 from beam_tfrecord._errors import DataError, OptionError
-from beam_tfrecord._example.class_names import with_features_in_schema
+from beam_tfrecord._example.class_names import (
+    class_names,
+    with_class_names,
+    with_features_in_schema,
+)
 from beam_tfrecord._example.contents import described_schema, with_cast_types
 from beam_tfrecord._example.decode import Decoder
 from beam_tfrecord._example.described import as_rows, with_carried
@@ -113,7 +117,10 @@ def _route(schema: pa.Schema, mapping: ColumnMapping) -> ParquetRoute:
     own = pa.schema(filter(is_reshaped, schema))
     reshaping = with_carried(replace(mapping, rename={}, stated=mapping.stated - {"rename"}), own)
     reshaped = with_cast_types(described_schema(own, reshaping, leaves_of(own, reshaping), ()))
-    changed = {item.name: item for item in as_rows(reshaped)}
+    changed = {
+        item.name: with_class_names(item, _kept_class_names(schema.field(item.name), mapping))
+        for item in as_rows(reshaped)
+    }
     fields = [changed.get(item.name, item) for item in schema]
     for name in set(mapping.rename).difference(schema.names):
         raise OptionError(
@@ -128,6 +135,11 @@ def _route(schema: pa.Schema, mapping: ColumnMapping) -> ParquetRoute:
             )
     _check_storable(result)
     return ParquetRoute(with_features_in_schema(result), reshaping, reshaped)
+
+
+def _kept_class_names(column: pa.Field, mapping: ColumnMapping) -> dict[str, list[str]]:
+    named = class_names(column).items()
+    return {path: names for path, names in named if {path, column.name}.isdisjoint(mapping.cast)}
 
 
 def _check_storable(schema: pa.Schema) -> None:

@@ -1,6 +1,6 @@
 """Writes manifests for shards that are there already: another tool's, or ours after a change."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ from beam_tfrecord._files.folder_columns import folder_types, is_pair, values_of
 from beam_tfrecord._files.locks import locked
 from beam_tfrecord._files.matching import Match, Matched, match
 from beam_tfrecord._files.shard_names import set_name
-from beam_tfrecord._files.splits import split_name
-from beam_tfrecord._output.catalog import shown
+from beam_tfrecord._files.splits import FileSet, split_name
+from beam_tfrecord._output.catalog import Catalog, shown
 from beam_tfrecord._output.manifest import (
     ANY_NAME,
     ListedFile,
@@ -33,7 +33,7 @@ from beam_tfrecord._output.publishing import stored_crc
 from beam_tfrecord._tfrecord.reader import Reader
 
 from .dataset import Dataset
-from .evidence import manifest_for, schema_of
+from .evidence import Evidence, manifest_for, schema_of
 from .opening import unchecked
 from .scanning import read_all
 
@@ -80,20 +80,15 @@ def write_manifests(folder: str, reader: Reader, allow_incomplete: bool) -> list
         if flaw.cause in (Cause.UNFINISHED, Cause.UNREADABLE_MANIFEST, Cause.TWICE):
             raise DataError(f"{flaw.text}\n{flaw.advice}")
 
+    # A manifest would make a new set with a gap pass for whole.
+    changed = {storage.split(f.path)[0] for f in matched.files if f.path not in catalog.listed}
+    stale = set(catalog.flaws)
+    gaps = [f for f in flaws if f not in stale and storage.split(f.file.path)[0] in changed]
+    refuse_flaws(gaps, allow_incomplete)
+
     by_manifest: dict[str, list[Match]] = defaultdict(list)
     for file in matched.files:
-        owner = catalog.listed[file.path][0] if file.path in catalog.listed else None
-        beside = catalog.beside.get(file.path)
-        if owner is None and beside and beside.name in (set_name(file.path), ANY_NAME):
-            owner = beside
-        by_manifest[owner.path if owner else ""].append(file)
-    if by_manifest[""]:  # A first manifest would make a set with a gap pass for whole.
-        is_new = {storage.split(file.path)[0] for file in by_manifest[""]}.__contains__
-        gaps = [
-            f for f in flaws if f not in catalog.flaws and is_new(storage.split(f.file.path)[0])
-        ]
-        refuse_flaws(gaps, allow_incomplete)
-
+        by_manifest[_manifest_of(file, catalog)].append(file)
     changes: list[tuple[Manifest | None, Manifest]] = [
         (old, _refreshed(old, by_manifest[old.path], matched, reader)) for old in catalog.manifests
     ]
@@ -115,17 +110,39 @@ def write_manifests(folder: str, reader: Reader, allow_incomplete: bool) -> list
     return [new for _, new in changes]
 
 
+def _manifest_of(file: Match, catalog: Catalog) -> str:
+    """Returns the path of the manifest that should list a file, or "" if there is none yet."""
+    if file.path in catalog.listed:
+        return catalog.listed[file.path][0].path
+    names = (set_name(file.path), ANY_NAME)
+    if (beside := catalog.beside.get(file.path)) and beside.name in names:
+        return beside.path
+    for own in catalog.manifests:  # It may lie in a split that is new, or has been renamed.
+        root, found, path = storage.absolute(file.path).partition(own.root)
+        if found and not root and own.name in names and any(own.splits):
+            split = own.split_of(path)
+            if split and not is_pair(split) and replace(own, splits=[split]).has_place_for(path):
+                return own.path
+    return ""
+
+
 def _refreshed(old: Manifest, files: Sequence[Match], matched: Matched, reader: Reader) -> Manifest:
     """Lists the files as they are now. Those outside the folder stay as they are listed."""
     contents, schema = _Contents.of(files, reader), schema_of(old)
     outside = [entry for entry in old.files if not matched.reaches(old.root + entry.path)]
     if len(schema_of_records(schema)):
         schema = _still_true(schema, contents, shown(old.path))
+        known = {(old.root + entry.path, entry[1:]) for entry in old.files}
+        paths = ((file, storage.absolute(file.path)) for file in files)
+        changed = [file for file, path in paths if (path, contents.entries[path]) not in known]
+        # Only decoding shows that every value fits its type.
+        deque(Dataset(FileSet(changed), Evidence(written=schema), reader).to_batches(), maxlen=0)
     elif not outside:
         schema = _described(contents, list(schema))
     listed = sorted([*outside, *contents.listed(old.root)])
     was, used = ({old.split_of(entry.path) or "" for entry in own} for own in (old.files, listed))
     splits = [name for name in old.splits if name in used or name not in was or not listed]
+    splits += sorted(used - {"", *splits})
     return replace(manifest_for(old.path, schema, old.partition_by), splits=splits, files=listed)
 
 

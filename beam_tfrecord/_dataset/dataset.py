@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,10 +11,11 @@ from beam_tfrecord._arrow import compat
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.class_names import with_features_in_schema
-from beam_tfrecord._example.described import Encoding
+from beam_tfrecord._example.described import Encoding, schema_of_records
 from beam_tfrecord._example.inferred import Description, inferred
 from beam_tfrecord._example.mapping import ColumnMapping
-from beam_tfrecord._files.flaws import refuse_flaws
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.flaws import Incomplete, refuse_flaws
 from beam_tfrecord._files.folder_columns import folder_values
 from beam_tfrecord._files.matching import Match
 from beam_tfrecord._files.splits import ALL, FileSet
@@ -201,6 +201,25 @@ class Dataset:
             self._counts[file.path] = facts.records
         return [self._counts[file.path] for file in self.matches]
 
+    def reopened(self, reader: Reader, folders: FolderChoice | None = None) -> "Dataset":
+        """Returns the data set for another reader, if its files are still as they were."""
+        sizes = {
+            file.path: file.size
+            for folder in {storage.split(file.path)[0] for file in self.matches}
+            for file in storage.list_files(folder, recursive=False)
+        }
+        for file in self.matches:
+            if file.size and sizes.get(file.path) != file.size:
+                raise Incomplete(
+                    f"{file.path} has {'changed' if file.path in sizes else 'gone'} since this "
+                    "Dataset was made.\nCall describe again."
+                )
+        data = copy.copy(self)
+        data._reader = reader
+        if folders is not None and folders != self._folders:
+            data._folders, data._folder_fields, data._known = folders, None, None
+        return data
+
     def select(
         self, split: str | None, row_filter: RowFilter | None = None, option: str = "split"
     ) -> "Dataset":
@@ -211,12 +230,13 @@ class Dataset:
             return data
         pruned, folders = copy.copy(data), pa.schema(data.folder_fields())
         pruned.file_set = with_possible_partitions(data.file_set, row_filter, folders, folders)
-        known = None
-        with suppress(DataError):  # A flaw explains it best, and those are checked next.
+        try:
             known = pruned._stated()
+        except DataError:  # A flaw explains it best, and those are checked next.
+            return pruned
         if known is None:
             is_same = pruned.file_set == data.file_set
-            return data if is_same or pruned._has_any_feature(folders.names) else pruned
+            return data if is_same or pruned.has_any_feature(folders.names) else pruned
         # An expression can be tested only once the types of all its columns are known.
         own = pa.schema(map(known.schema.field, Encoding.of(known.schema).folder_columns))
         files = pruned.file_set if set(own.names) == set(folders.names) else data.file_set
@@ -248,7 +268,7 @@ class Dataset:
             return stated
         folders = self.folder_fields()
         is_of_folders = names is not None and {*names} <= {item.name for item in folders}
-        if is_of_folders and not self._has_any_feature(names or ()):
+        if is_of_folders and not self.has_any_feature(names or ()):
             return self.folders_alone()
         wanted = None
         if names is not None:  # A condition cannot tell `a.b` from `a/b`.
@@ -290,9 +310,12 @@ class Dataset:
         """If a filter has left no file, one of the others must show the columns."""
         return self.matches or self._before_selection[:1]
 
-    def _has_any_feature(self, names: Iterable[str]) -> bool:
-        """Goes by the first records."""
-        return bool(first_features(self._sample_files, self._reader, list(names)).features)
+    def has_any_feature(self, names: Iterable[str]) -> bool:
+        """Goes by the description or, if there is none yet, by the first records."""
+        if known := self._stated():
+            return not set(schema_of_records(known.schema).names).isdisjoint(names)
+        files = [*self.matches, *self._before_selection]
+        return bool(first_features(files, self._reader, list(names)).features)
 
     def table(
         self,

@@ -1,5 +1,6 @@
 """How every reader opens its input: match files, select some, and check that they are whole."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -8,9 +9,8 @@ from beam_tfrecord._files.flaws import refuse_flaws
 from beam_tfrecord._files.folder_columns import folder_types
 from beam_tfrecord._files.matching import Matched, Patterns, match, no_data_files
 from beam_tfrecord._files.splits import ALL, FileSet
-from beam_tfrecord._options import part_of, refuse_idle
 from beam_tfrecord._sources.formats import PARQUET, TableFinder, TableFormat
-from beam_tfrecord._sources.options import DamageOptions, FormatOptions, ReadOptions
+from beam_tfrecord._sources.options import ReadOptions
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
 from beam_tfrecord._sources.tfrecord import damage_reader
@@ -52,7 +52,7 @@ def open_dataset(
 ) -> Dataset:
     """Returns one split or `ALL`, having read no shard. With None, several are an error."""
     if isinstance(patterns, Dataset):
-        return patterns.select(split)
+        return patterns.select(split).reopened(reader)
     return _opened(match(patterns, allow_gaps=allow_incomplete), reader, split, allow_incomplete)
 
 
@@ -70,7 +70,7 @@ def open_records(
     and would read their manifest for each.
     """
     if isinstance(patterns, Dataset):
-        return patterns.select(split)
+        return patterns.select(split).reopened(reader)
     matched = match(patterns, allow_none=allow_none, allow_gaps=allow_incomplete)
     if matched.is_one_named_file and split in (ALL, None):
         refuse_flaws(matched.flaws, allow_incomplete=True)
@@ -116,20 +116,29 @@ class InputFinder:
         split_option: str = "split",
         parquet: TableFormat = PARQUET,
     ) -> None:
-        self._tables = TableFinder(part_of(FormatOptions, options), parquet)
-        self._options, self._reader, self._rows = options, damage_reader(options), rows
+        self._tables = TableFinder(options, allow_incomplete, parquet)
+        self._reader, self._rows = damage_reader(options), rows
         self._split, self._split_option = split, split_option
         self._allow_incomplete = allow_incomplete
+
+    def skipping_bad_lines(self) -> "InputFinder":
+        finder = copy.copy(self)
+        finder._tables = self._tables.skipping_bad_lines()
+        return finder
 
     def __call__(self, patterns: Patterns, split: str | None = None) -> FoundTable | Dataset:
         """Returns what the options select. `split` is the choice if they make none."""
         split = split if self._split is None else self._split
+        rows = self._rows
+        folders = FolderChoice(rows.partitions, rows.partition_types)
+        if isinstance(patterns, Dataset) and self._tables.is_tfrecord([]):
+            data = patterns.reopened(self._reader, folders)
+            return data.select(split, rows.condition, self._split_option)
         if table := self._tables.logged_table(patterns):
             FileSet(table.files).chosen(split, self._split_option)
-            return self._found(table, FileSet(table.files))
-        matched, rows = match(patterns, allow_gaps=self._allow_incomplete), self._rows
+            return FoundTable(table, FileSet(table.files))
+        matched = match(patterns, allow_gaps=self._allow_incomplete)
         if self._tables.is_tfrecord(matched.files):
-            folders = FolderChoice(rows.partitions, rows.partition_types)
             data = unchecked(matched, self._reader, self._allow_incomplete, folders)
             return data.select(split, rows.condition, self._split_option).whole()
         if not matched.files:
@@ -140,8 +149,5 @@ class InputFinder:
             keys = pa.schema(folder_types(matched.files, None, rows.partition_types).items())
             flaws = with_possible_partitions(found, rows.condition, keys, keys).flaws
         refuse_flaws(flaws, self._allow_incomplete)
-        return self._found(self._tables.table_of(found.files), found)
-
-    def _found(self, table: Table, file_set: FileSet) -> FoundTable:
-        refuse_idle(DamageOptions, self._options, f"{table.format_name} input")
-        return FoundTable(table, replace(file_set, files=table.files))
+        table = self._tables.table_of(found.files)
+        return FoundTable(table, replace(found, files=table.files))

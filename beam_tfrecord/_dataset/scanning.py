@@ -189,10 +189,11 @@ def surveyed_description(
 def first_features(files: Sequence[Match], reader: Reader, names: list[str] | None) -> Survey:
     """Surveys the first batch of records. Any error is left for reading to report."""
     survey = Survey(names)
-    for file in files[:1]:
-        with suppress(DataError):
+    with suppress(DataError):
+        for file in files:
             for records in islice(without_damage(reader.read(FileRange(file.path))), 1):
                 survey.add(records, file.path)
+                return survey
     return survey
 
 

@@ -55,7 +55,9 @@ def features_in(folder: str) -> pa.Schema | None:
         }
         schema = pa.schema([column.as_field(folder) for column in columns])
         schema = Encoding(options).attached_to(schema)
-        complete = {name: None for leaf in described_leaves(schema) for name, _ in leaf.features}
+        optional = {path for column in columns for path in column.optional}
+        required = (leaf for leaf in described_leaves(schema) if optional.isdisjoint(leaf.paths))
+        complete = {name: None for leaf in required for name, _ in leaf.features}
         return Encoding(options, complete_features=complete).attached_to(schema)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         return None
@@ -73,6 +75,7 @@ class _Column:
     type: pa.DataType = None
     shapes: dict[str, list[int]] = field(default_factory=dict)
     raw: list[str] = field(default_factory=list)
+    optional: list[str] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)  # each label's file, by its path
 
     @classmethod
@@ -95,6 +98,8 @@ class _Column:
         """`steps` has the length of each sequence around the feature."""
         [(kind, facts)] = (item for item in feature.items() if isinstance(item[1], dict))
         path = "/".join(names)
+        if facts.get("optional"):
+            self.optional.append(path)
         if kind == "featuresDict":
             children = sorted(facts["features"].items())
             return pa.struct((key, self._type(own, [*names, key], steps)) for key, own in children)

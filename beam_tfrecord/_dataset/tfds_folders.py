@@ -82,6 +82,12 @@ class TfdsFolders:
                 )
                 if present[0] not in catalog.listed:  # A manifest of ours has the last word.
                     found._compare(folder, split, files, matched)
+            for path in (
+                files.keys() - found.splits.keys() - catalog.listed.keys() if present else ()
+            ):
+                if storage.split(path)[0] == folder and present[0] not in catalog.listed:
+                    fact = f"is extra: {folder}{TFDS_INFO} does not list it"
+                    found._note(Cause.STALE, files[path], fact)
         return found
 
     def _compare(

@@ -41,6 +41,13 @@ def described_schema(
         for index, field in enumerate(schema)
         if index in by_column or field.name in folders
     ]
+    types_with_nan = (pa.types.is_floating, is_time)
+    with_nulls = {
+        leaf.paths[0]
+        for leaf in of_files
+        if leaf.has_pandas_nulls and any(test(leaf.type) for test in types_with_nan)
+    }
+    fields = [item.with_nullable(True) if item.name in with_nulls else item for item in fields]
     options = {name: getattr(mapping, name) for name in (*SHARED, *BY_COLUMN, "column_options")}
     return Encoding(options, mapping.sequence_columns, folders).attached_to(pa.schema(fields))
 

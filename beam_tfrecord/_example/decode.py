@@ -1,9 +1,7 @@
 """Decodes tf.Example and tf.SequenceExample records to Arrow."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -30,7 +28,6 @@ from .values import zeros
 Serialized: TypeAlias = Any  # an Arrow binary array, or an iterable of bytes
 OptionalSchema: TypeAlias = Any  # None, or whatever `as_arrow_schema` takes
 
-_LOG = logging.getLogger("beam_tfrecord")
 _NO_EXAMPLE = "the bytes are not a tf.Example or tf.SequenceExample.\nRead them as plain records."
 # A value takes at least a byte of its record, so a batch of dense records is never cut.
 MAX_CELLS = BATCH_BYTES
@@ -133,9 +130,8 @@ class Decoder:
     def __call__(self, records: Records) -> pa.RecordBatch:
         """Returns one row for each record."""
         found = self._features(records)
-        # Only a sample, since it is the whole input that would be of the wrong message.
-        if first_other_message(records[:1]) is not None:
-            _warn_of_other_message()
+        if error := first_other_message(records):  # It would pass for a row of nulls.
+            raise error
         if self._layout is not None:
             return self._layout.batch(found, len(records))
         return self._as_lists(found, len(records))
@@ -172,14 +168,6 @@ def first_other_message(records: Records) -> RowError | None:
     """
     row = decoder.first_other_message(*byte_strings(records))
     return None if row is None else RowError(_NO_EXAMPLE, row, unit="record")
-
-
-@cache  # Once in a process.
-def _warn_of_other_message() -> None:
-    _LOG.warning(
-        "A record has only fields that tf.Example lacks, so it is decoded as a row of nulls. "
-        "If the records are of another message, read them as plain records."
-    )
 
 
 def as_list_array(feature: Feature) -> pa.Array:

@@ -28,6 +28,7 @@ from beam_tfrecord._json_values import from_json, to_json
 from .features import Feature, Kind
 from .leaves import Leaf, column_paths, leaves_of
 from .mapping import BY_COLUMN, EVERY_OTHER_COLUMN, SHARED, ColumnMapping, MappingOptions
+from .rounding import Rounding
 
 # For each feature that every record has: its number of values, or None if that varies.
 Lengths: TypeAlias = Mapping[str, int | None]
@@ -52,13 +53,24 @@ def common_lengths(first: Lengths | None, second: Lengths | None) -> Lengths | N
     }
 
 
-class Completeness:
-    """An `OnFeatures` that keeps the `lengths` of all that it has been shown."""
+class FeatureWatch:
+    """An `OnFeatures` that adds up the `rounding` of what it is shown, and perhaps `lengths`."""
 
-    def __init__(self) -> None:
+    def __init__(self, tracks_lengths: bool = False) -> None:
+        self._tracks_lengths = tracks_lengths
         self.lengths: Lengths | None = None
+        self.rounding = Rounding()
 
     def __call__(self, features: list[Feature]) -> None:
+        found = [feature.rounding for feature in features if feature.rounding]
+        self.rounding |= Rounding(
+            frozenset(path for own in found for path in own.fractional),
+            {path: value for own in found for path, value in own.rounded.items()},
+        )
+        if self._tracks_lengths:
+            self._track_lengths(features)
+
+    def _track_lengths(self, features: list[Feature]) -> None:
         lengths: dict[str, int | None] = {}
         for feature in features:
             cells = feature.cells

@@ -17,7 +17,7 @@ from beam_tfrecord._errors import DataError, OptionError, RowError, first_line
 from beam_tfrecord._kernels import encoder
 from beam_tfrecord._options import lists_options
 
-from .described import with_carried
+from .described import FeatureWatch, with_carried
 from .features import Feature, Kind
 from .flatten import features_of
 from .frames import from_data_frame
@@ -69,7 +69,10 @@ def encode_sequence_examples(
 def _encode_alone(batch: Tabular, mapping: ColumnMapping) -> Records:
     rows = as_arrow(batch, mapping)
     # All calls share a scope, so that a loop over batches warns only once.
-    return encode(rows, replace(with_carried(mapping, rows.schema), warning_scope=""))
+    mapping, watch = replace(with_carried(mapping, rows.schema), warning_scope=""), FeatureWatch()
+    records = encode(rows, mapping, on_features=watch)
+    watch.rounding.refuse()
+    return records
 
 
 def encode(

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import Indices, Mask, unit_offsets
 
+from .rounding import Rounding
+
 
 class Kind(enum.IntEnum):
     """The type of a feature's values. The numbers are the field numbers in tf.train.Feature."""
@@ -66,6 +68,7 @@ class Feature:
     cells: Level  # cells -> values
     steps: Level | None = None  # rows -> cells, in a feature list
     keep_nulls: bool = False  # write a null as a feature of no kind, instead of omitting it
+    rounding: Rounding | None = None  # what the values showed before they became float32
 
     @property
     def rows(self) -> Level:

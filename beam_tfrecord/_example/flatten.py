@@ -1,11 +1,13 @@
 """Takes a nested Arrow column apart into flat features."""
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import (
@@ -29,7 +31,7 @@ from .features import Feature, Kind, Level
 from .frames import not_missing
 from .leaves import Leaf
 from .mapping import TYPED_NULLS, ColumnMapping, Fill
-from .notices import warn_once
+from .rounding import rounding_of
 from .shapes import flattened_levels
 from .values import to_values
 
@@ -61,12 +63,19 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
     items, valid, levels, present = leaf_items(column, leaf)
     if leaf.has_pandas_nulls:
         valid = both(valid, not_missing(items))
+    rounding = None
+
+    def judge(wide: NDArray[Any], narrow: NDArray[np.float32]) -> None:
+        nonlocal rounding
+        if wide.dtype == np.float64 and not leaf.is_cast:
+            is_decimal = pa.types.is_decimal(leaf.type)
+            rounding = rounding_of(leaf.paths[-1], wide, narrow, valid, is_decimal)
+
     try:
         if leaf.is_raw:
             values = raw.raw_numbers(items)
         else:
-            warn = partial(_warn_of_rounding, leaf, mapping)
-            values = to_values(items, valid, leaf.kind, mapping, warn)
+            values = to_values(items, valid, leaf.kind, mapping, judge)
         if not levels:
             present = valid
             if valid is not None and leaf.null_fill is not None:
@@ -84,7 +93,7 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         if mapping.nulls == TYPED_NULLS and present is not None:
             values = values.filter(from_numbers(present))
             cells = Level(len(column), offsets_of(present))
-        return [Feature(leaf.name, leaf.kind, values, cells, None, keep_nulls)]
+        return [Feature(leaf.name, leaf.kind, values, cells, None, keep_nulls, rounding)]
     if mapping.empty_lists == "null" and levels:
         present = both(present, levels[0][1:] != levels[0][:-1])
     if leaf.kind is Kind.NONE and not levels:
@@ -103,19 +112,17 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         for depth in range(1, len(leaf.features))
     ]
     return [
-        Feature(name, kind, values, Level(cell_count, spanning(above), present), steps, keep_nulls)
+        Feature(
+            name,
+            kind,
+            values,
+            Level(cell_count, spanning(above), present),
+            steps,
+            keep_nulls,
+            rounding,
+        )
         for (name, kind), (values, above) in zip(leaf.features, contents, strict=True)
     ]
-
-
-def _warn_of_rounding(leaf: Leaf, mapping: ColumnMapping) -> None:
-    path = leaf.paths[-1]
-    warn_once(
-        f"{leaf.subject}: whole numbers above 2^24 lose digits as float32, so different ones may "
-        f'become equal. To keep them, pass cast={{"{path}": "int64"}} (--cast {path}=int64), or '
-        '"bytes" if it has fractions too.',
-        mapping.warning_scope,
-    )
 
 
 def spanning(levels: list[Indices]) -> Indices | None:

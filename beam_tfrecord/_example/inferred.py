@@ -11,7 +11,7 @@ from beam_tfrecord._arrow.types import item_type
 from beam_tfrecord._errors import BadValue, DataError, Error, RowError
 
 from .contents import described_leaves
-from .decode import Decoder, KindConflict, TooManyRecords, first_other_message, parse_present
+from .decode import Decoder, KindConflict, TooManyRecords, parse_present
 from .described import Encoding, column_name, schema_of_records
 from .features import Feature, Key, Kind, Wanted
 from .mapping import CASTS
@@ -129,8 +129,6 @@ class DescribedDecoder(Decoder):
 
     def __call__(self, records: Records) -> pa.RecordBatch:
         try:
-            if error := first_other_message(records if self._guess else records[:1]):
-                raise error
             return super().__call__(records)
         except RowError:
             if self._guess:

@@ -51,6 +51,7 @@ class Leaf:
     shape: tuple[int, ...] | None = None  # of every row, which makes nested lists one feature
     is_raw: bool = False  # each cell's numbers are one bytes value
     is_vector: bool = False  # its innermost list stands for a Spark ML vector
+    is_cast: bool = False
 
     @property
     def subject(self) -> str:
@@ -108,8 +109,16 @@ def leaves_of(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
         if column.name not in skipped
         for leaf in _column_leaves(index, column, mapping.of_column(column.name))
     ]
-    if _is_from_fastparquet(schema):
-        leaves = [replace(leaf, has_pandas_nulls=not leaf.depth) for leaf in leaves]
+    if b"pandas" in (schema.metadata or {}):
+        # A column that may hold no null keeps its NaN, and fastparquet may keep any column's.
+        keeps_all = _is_from_fastparquet(schema)
+        leaves = [
+            replace(leaf, has_pandas_nulls=True)
+            if not leaf.depth
+            and (keeps_all or not (leaf.tensor or schema.field(leaf.route[0]).nullable))
+            else leaf
+            for leaf in leaves
+        ]
     owners: dict[tuple[str, bool], Leaf] = {}
     for leaf in leaves:
         for name, _ in leaf.features:
@@ -239,6 +248,7 @@ def _leaf(
         shape=_most_specific(mapping.shapes, paths, None),
         is_raw=cast == RAW and (bool(depth) or not pa.types.is_null(data_type)),
         is_vector=is_vector,
+        is_cast=bool(cast),
     )
     if (cast or leaf.shape) and (misfit := _misfit(leaf, cast)):
         raise DataError(f"{leaf.subject} {misfit}")

@@ -29,20 +29,15 @@ from beam_tfrecord._arrow.casts import (
     parse_floats,
 )
 from beam_tfrecord._arrow.types import is_bytes, is_time
-from beam_tfrecord._counting import tally
 from beam_tfrecord._errors import DataError
 
 from .features import Kind
 from .mapping import NANOSECONDS, ColumnMapping
+from .rounding import is_small, tally_lost_digits
 
 _MAX_INT64 = 2**63 - 1
 _MILLISECONDS_PER_DAY = 86_400_000
 _KEEP_AS_TEXT = 'Cast the column to "bytes" (cast, --cast) to keep it exactly.'
-_EXACT_BELOW = 2.0**24
-# A larger float is no id: it is whole only because it has no room for a fraction.
-_LARGEST_INTEGER = 2.0**64
-# A whole decimal may be off by this share of its value once it is a float64.
-_TOLERANCE = 2.0**-50
 
 
 def zeros(kind: Kind, count: int) -> pa.Array:
@@ -59,12 +54,13 @@ def to_values(
     valid: Mask | None,
     kind: Kind,
     mapping: ColumnMapping,
-    on_lost_digits: Callable[[], None] | None = None,
+    on_narrowing: Callable[[NDArray[Any], NDArray[np.float32]], None] | None = None,
 ) -> pa.Array:
     """Converts a flat array to the values of a kind. Raises BadValue for one that does not fit.
 
     Items that are not `valid` become arbitrary. Strings must be large_binary already.
-    With `on_lost_digits`, whole numbers that get rounded are tallied, and reported to it.
+    `on_narrowing` is shown numbers before and after they become float32. With it, whole ones that
+    get rounded are tallied.
     """
     if array.type == kind.arrow_type:
         return array
@@ -90,7 +86,10 @@ def to_values(
         values = numbers(array)
     if kind is Kind.INT64:
         return from_numbers(_to_int64(values, valid, keep_bits=mapping.uint64 == "bits"))
-    return from_numbers(_to_float32(values, valid, on_lost_digits))
+    narrow = _to_float32(values, valid, tallies=on_narrowing is not None)
+    if on_narrowing:
+        on_narrowing(values, narrow)
+    return from_numbers(narrow)
 
 
 def _to_int64(values: NDArray[Any], valid: Mask | None, keep_bits: bool) -> Indices:
@@ -110,9 +109,7 @@ def _to_int64(values: NDArray[Any], valid: Mask | None, keep_bits: bool) -> Indi
         return values.astype(np.int64, copy=False)
 
 
-def _to_float32(
-    values: NDArray[Any], valid: Mask | None, on_lost_digits: Callable[[], None] | None
-) -> NDArray[np.float32]:
+def _to_float32(values: NDArray[Any], valid: Mask | None, tallies: bool) -> NDArray[np.float32]:
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = values.astype(np.float32, copy=False)
         if is_small(narrow):
@@ -123,8 +120,8 @@ def _to_float32(
             valid,
             lambda i: f"{values[i]} is too large for float32.\n{_KEEP_AS_TEXT}",
         )
-    if on_lost_digits and tally_lost_digits(values, narrow, valid):
-        on_lost_digits()
+    if tallies:
+        tally_lost_digits(values, narrow, valid)
     return narrow
 
 
@@ -284,25 +281,3 @@ def _restore_time(values: pa.Array, target: pa.DataType, unit: str) -> pa.Array:
     if valid is not None:
         ticks = pc.if_else(from_numbers(valid), ticks, pa.scalar(None, pa.int64()))
     return ticks.cast(pa.int32() if target.bit_width == 32 else pa.int64()).view(target)
-
-
-def is_small(narrow: NDArray[np.float32]) -> bool:
-    """Returns whether all lie where float32 holds every whole number. A NaN does not."""
-    return not len(narrow) or bool(narrow.min() > -_EXACT_BELOW and narrow.max() < _EXACT_BELOW)
-
-
-def tally_lost_digits(wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None) -> bool:
-    """Tallies the valid whole numbers that `narrow` has rounded. Returns whether there are any."""
-    with np.errstate(invalid="ignore"):
-        size = np.abs(narrow)
-        large = (size >= _EXACT_BELOW) & (size <= _LARGEST_INTEGER)
-        picks = np.flatnonzero(large if valid is None else large & valid)
-        wide, narrow = wide[picks], narrow[picks]
-        if wide.dtype.kind == "f":
-            whole = np.rint(wide)
-            lost = (np.abs(wide - whole) <= np.abs(wide) * _TOLERANCE) & (whole != narrow)
-        else:
-            lost = narrow.astype(wide.dtype) != wide
-    if amount := int(np.count_nonzero(lost)):
-        tally("whole_numbers_rounded", amount)
-    return amount > 0

@@ -17,7 +17,7 @@ from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._options import suggest
 
 from . import storage
-from .matching import Match
+from .listing import Match
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 # Spark's list, which holds all that could end a folder's name or make it a pattern.

@@ -3,7 +3,6 @@
 Their folders keep the files of deleted and rewritten rows, so they cannot be read as folders.
 """
 
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -12,9 +11,9 @@ from typing import NamedTuple
 from beam_tfrecord._errors import FileError
 
 from . import storage
-from .listing import Listing, folders_up_to
+from .flaws import Cause, Flaw
+from .listing import Listing, Match, folders_up_to
 
-_LOG = logging.getLogger("beam_tfrecord")
 _DATA_SUFFIX = ".parquet"
 
 
@@ -52,25 +51,25 @@ class LoggedTables:
                 f"cannot be read without its log.\n{way_out}"
             )
 
-    def warn_of_expanded_glob(self, named: list[str]) -> None:
-        """Warns if local files that were named one by one are all those in a table's folders.
+    def flaws_of_list(self, named: list[str]) -> Iterator[Flaw]:
+        """Finds a list of local files that a shell may have made of a table's `*.parquet`.
 
-        That is what a shell makes of `table/*.parquet`.
+        That is any list of a Delta table's files, as we can read its log, and one of another table
+        if it has every file of their folders.
         """
         paths = [path for path in _parquet(named) if not storage.is_remote(path)]
-        if len(paths) < 2:
-            return
         by_folder, nothing = {storage.split(path)[0]: path for path in paths}, Listing()
         tables = (self._table_of(folder, [path], nothing) for folder, path in by_folder.items())
-        if table := next(filter(None, tables), None):
-            present = [file.path for folder in by_folder for file in nothing.look_up(folder)]
-            if set(_parquet(present)) <= set(paths):
-                _LOG.warning(
-                    "%s and all the files beside it were named, and %s. They may hold deleted and "
-                    "rewritten rows. Name only the files that its log lists.",
-                    paths[0],
-                    table,
-                )
+        if len(paths) < 2 or not (table := next(filter(None, tables), None)):
+            return
+        present = [file.path for folder in by_folder for file in nothing.look_up(folder)]
+        is_delta = table.endswith(_DELTA.table)
+        if is_delta or set(_parquet(present)) <= set(paths):
+            text = f"{table}, so the files that were named may hold deleted and rewritten rows."
+            advice = (
+                "Give that folder alone." if is_delta else "Name only those that its log lists."
+            )
+            yield Flaw(Cause.TWICE, Match(paths[0], 0, storage.split(paths[0])[0]), text, advice)
 
     def _table_of(self, root: str, paths: list[str], listing: Listing) -> str | None:
         """Describes the table that any of these files below `root` belongs to, if there is one."""

@@ -16,6 +16,7 @@ from beam_tfrecord._errors import FileError
 from beam_tfrecord._options import name_list
 
 from . import storage
+from .commits import committed
 from .flaws import READ_ANYWAY, Cause, Flaw, Incomplete, refuse_flaws
 from .listing import Listing, folders_up_to
 from .listing import Match as Match
@@ -109,6 +110,7 @@ def match(
     files: list[Match] = []
     named: list[str] = []
     unfinished: list[UnfinishedSet] = []
+    if_reached: list[Flaw] = []
     tables, listings = LoggedTables(), {}
     manifests = list(filter(is_manifest, listed))  # A shell's `*` takes one in.
     if listed and manifests == listed:
@@ -126,7 +128,13 @@ def match(
             root, paths = matches[0].root, [file.path for file in matches]
             tables.refuse(pattern, root, paths, listing)
             documents = documents_among(paths)
-            files += [file for file in matches if file.path not in documents]
+            if len(documents) == len(paths) and not own_manifests and not allow_none:
+                raise no_data_files(pattern)
+            finished, gone = committed(
+                [own for own in matches if own.path not in documents], listing
+            )
+            files += finished
+            if_reached += gone
             if listing.whole_folder:
                 listings[listing.whole_folder] = listing
             for folder in folders_up_to(root, paths):
@@ -135,12 +143,26 @@ def match(
                         bisect_left(paths, folder) : bisect_left(paths, f"{folder}\U0010ffff")
                     ]
                     unfinished += [own for own in markers if own.holds_any(below)]
-    tables.warn_of_expanded_glob(named)
     flaws = [own.flaw for own in dict.fromkeys([*unfinished, *unfinished_by_name(named)])]
     matched = Matched(listed, distinct_files(files), flaws, manifests, listings)
     if not matched.is_one_named_file:
-        flaws += _flaws_of_sets(matched)
+        flaws += [*_flaws_of_sets(matched), *tables.flaws_of_list(named), *_left_out_of(named)]
+        flaws += [
+            flaw
+            for flaw in if_reached
+            if matched.reaches(storage.absolute(flaw.file.path)) and not matched.has(flaw.file.path)
+        ]
     return matched
+
+
+def _left_out_of(named: list[str]) -> Iterator[Flaw]:
+    """Finds the files of failed tasks in a list of local files, such as a shell's `*` gives."""
+    files = [
+        Match(path, 0, storage.split(path)[0]) for path in named if not storage.is_remote(path)
+    ]
+    for file in sorted(set(files).difference(committed(files, Listing())[0])):
+        text = f"{file.path} is of no finished task, going by _spark_metadata or _committed_ files."
+        yield Flaw(Cause.TWICE, file, text, "Give its folder, or put the glob in quotes.")
 
 
 def _flaws_of_sets(matched: Matched) -> Iterator[Flaw]:

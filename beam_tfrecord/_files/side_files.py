@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 from beam_tfrecord._errors import FileError
@@ -21,9 +22,14 @@ _LOG = logging.getLogger("beam_tfrecord")
 _MARKER = re.compile(r"\..*|_[^=]*|beam-temp-.*", re.DOTALL)
 _SIDE_FILE = re.compile(
     r".*(\.crc|\.idx|\.index|\.tfindex|_\$folder\$|\.labels\.txt|example_info\.json)"
-    r"|dataset_info\.json|features\.json|metadata\.json|LICENSE|README(\.\w+)?|Thumbs\.db|desktop\.ini",
+    r"|LICENSE|README(\.\w+)?|Thumbs\.db|desktop\.ini",
     re.DOTALL,
 )
+# People give these names to files of rows too.
+_SIDE_JSON = (TFDS_INFO, TFDS_FEATURES, "metadata.json")
+_JSON_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.[a-z0-9]+)?", re.DOTALL | re.IGNORECASE)
+# What Hugging Face's `map` and `filter` leave beside the rows that they started from.
+_CACHE = re.compile(r"cache-[0-9a-f]{8,}(_[0-9]+_of_[0-9]+)?\.arrow")
 _LOOKS_LIKE_DATA = re.compile(r"(^|/)_[^/]*\.(parquet|tfrecord)[^/]*$")
 
 _DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".md")
@@ -76,15 +82,28 @@ def warn_of_hidden_data(skipped: set[str]) -> None:
 
 
 def documents_among(paths: list[str]) -> set[str]:
-    """Returns the files that describe the others, such as their statistics in JSON.
+    """Returns the files that describe or repeat the others, such as their statistics in JSON.
 
-    Tools name these as they like, so the bytes decide. Without other files there are none.
+    Tools name these as they like, so the bytes decide. Where the data is JSON itself, its reader
+    judges any file of one object.
     """
+    names = {path: storage.split(path)[1] for path in paths}
     named = [path for path in paths if path.lower().endswith(_DOCUMENT_SUFFIXES)]
-    if len(named) in (0, len(paths)):
-        return set()
-    verdicts = storage.map_files(_is_document, named, named[0])
-    return {path for path, is_document in zip(named, verdicts, strict=True) if is_document}
+    others = set(paths).difference(named)
+    if all(map(_JSON_NAME.fullmatch, others)):
+        has_json = any(map(_JSON_NAME.fullmatch, paths))
+        named = [
+            path
+            for path in named
+            if names[path] in _SIDE_JSON or (has_json and not _JSON_NAME.fullmatch(path))
+        ]
+    verdicts = storage.map_files(_is_document, named, paths[0])
+    caches = {path for path in others if _CACHE.fullmatch(names[path])}
+    originals = {storage.split(path)[0] for path in others - caches if path.endswith(".arrow")}
+    return {
+        *compress(named, verdicts),
+        *(own for own in caches if storage.split(own)[0] in originals),
+    }
 
 
 def _is_document(path: str) -> bool:
@@ -98,6 +117,7 @@ def _is_document(path: str) -> bool:
         return True
     if _JSON_LINES.search(text):  # These are rows, and the job must not succeed without them.
         return False
-    if len(text) == _DOCUMENT_BYTES or _LIST_OF_OBJECTS.match(text):
+    is_known = storage.split(path)[1] in _SIDE_JSON
+    if not is_known and (len(text) == _DOCUMENT_BYTES or _LIST_OF_OBJECTS.match(text)):
         _LOG.warning("%s is skipped, as it is JSON. If it holds rows, convert it to Parquet.", path)
     return True

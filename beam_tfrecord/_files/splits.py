@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._options import suggest
@@ -22,6 +22,7 @@ _TFX_PREFIX = "Split-"
 _WORDS = "train|training|validation|valid|val|dev|test|testing|eval|evaluation"
 _USUAL_FOLDER = re.compile(_WORDS, re.IGNORECASE)
 _USUAL_WORD = re.compile(rf"(?:^|(?<=[-._ 0-9]))({_WORDS})(?=[-._ 0-9]|$)", re.IGNORECASE)
+_CACHED = re.compile(r".+?-(?!of-)([a-z]\w*)(?:-[0-9]{5}-of-[0-9]{5})?\.arrow")  # by Hugging Face
 _SHARDED = re.compile(r"([^\W_]\w*)-[0-9]{5}-of-[0-9]{5}")
 
 
@@ -190,10 +191,17 @@ def _of_usual_folders(folders: Collection[str]) -> dict[str, str]:
 def _of_usual_names(paths: Sequence[str], present: Collection[str]) -> dict[str, str]:
     """Takes names such as `train-00000-of-00004` or `coco_val.record` for those of splits."""
     found, words, is_hub = {}, set(), True
+    # Words that all the names start with, as in `dev-clean-train`, tell none from another.
+    shared = len(_shared_start([_USUAL_WORD.findall(storage.split(own)[1]) for own in present]))
     for path in paths:
         folder, name = storage.split(path)
-        word, sharded = _USUAL_WORD.search(name), _SHARDED.match(name)
-        if sharded and not (word and word.start()):
+        word, sharded = (
+            next(islice(_USUAL_WORD.finditer(name), shared, None), None),
+            _SHARDED.match(name),
+        )
+        if cached := _CACHED.fullmatch(name):
+            found[path] = cached[1]
+        elif sharded and not (word and word.start()):
             found[path] = sharded[1]
         elif word:
             found[path] = word[1]

@@ -88,7 +88,7 @@ def open_for_reading(path: str) -> BinaryIO:
 def read_range(file: BinaryIO, position: int, size: int) -> bytes:
     """Returns `size` bytes from `position` on, or fewer if the file ends first."""
     file.seek(position)
-    return b"".join(file_chunks(file, size, size))
+    return b"".join(file_chunks(file, size, min(size, 16 << 20)))
 
 
 def read_start(path: str, size: int) -> bytes:

@@ -2,10 +2,9 @@
 
 from importlib.util import find_spec
 
-if not all(
-    find_spec(f"{__name__}.{name}")
-    for name in ("decoder", "deflater", "encoder", "framing", "gathering", "hashing", "text_rows")
-):
+_NAMES = "csv_rows decoder deflater encoder framing gathering hashing json_rows"
+
+if not all(find_spec(f"{__name__}.{name}") for name in _NAMES.split()):
     raise ImportError(
         f"beam-tfrecord's kernels are not built for this Python in {__path__[0]}.\n"
         "In a checkout, run `pip install -e .` (or `make demo`). "

@@ -148,6 +148,8 @@ cdef inline int signs_of(Cursor message, int part) noexcept nogil:
         else:
             has_value = True
             signs |= HAS_VALUES if part == FEATURE else signs_of(body, inner)
+            if part == RECORD and signs == HAS_VALUES:  # Whatever follows, it has features.
+                break
     return IS_OTHER_MESSAGE if not has_value and is_nested_entry(name) else signs
 
 

@@ -92,7 +92,7 @@ def batches_of(
     records: Records, forms: Sequence[Form], batch_size: int, ragged: str, sequences: bool
 ) -> list[Arrays]:
     """Raises RowError for a record that does not fit the forms."""
-    if error := first_other_message(records[:1]):
+    if error := first_other_message(records):
         raise error
     features = parse(records, [(form.name, False, form.kind) for form in forms], sequences)
     cuts = [_cut(form, feature, ragged) for form, feature in zip(forms, features, strict=True)]

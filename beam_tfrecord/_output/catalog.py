@@ -108,19 +108,23 @@ class Catalog:
                 elif (is_named or matched.reaches(path)) and not storage.is_file(path):
                     missing = Match(path, 0, manifest.root)
                     self._note(Cause.STALE, manifest, missing, "is missing, though {} lists it")
+        in_use = {manifest.path for manifest, _ in self.listed.values()}
         for path, file in files.items():
             if file.path not in self.listed:
                 roots = _possible_roots(storage.split(path)[0])
-                self._note_unlisted(path, file, [own for root in roots for own in by_root[root]])
+                around = [own for root in roots for own in by_root[root]]
+                self._note_unlisted(path, file, around, in_use)
 
-    def _note_unlisted(self, path: str, file: Match, around: list[Manifest]) -> None:
+    def _note_unlisted(
+        self, path: str, file: Match, around: list[Manifest], in_use: set[str]
+    ) -> None:
         for manifest in around:
             has_place = manifest.has_place_for(path[len(manifest.root) :])
             is_own = manifest.name == set_name(path)
             if has_place and (is_own or file.path not in self.beside):
                 self.beside[file.path] = manifest
                 self._note_split(manifest, file)
-            if is_own and has_place:
+            if has_place and (is_own or (manifest.name == ANY_NAME and manifest.path in in_use)):
                 self._note(Cause.STALE, manifest, file, "is extra: {} does not list it")
             elif is_own and (manifest.partition_by or folder_values(Match(path, 0, manifest.root))):
                 # A run with other partitions left it.
@@ -128,7 +132,6 @@ class Catalog:
                 self.flaws.append(
                     Flaw(Cause.TWICE, file, text, "Remove it, or narrow the pattern.")
                 )
-
             elif is_own or has_place:
                 self.strangers[file.path] = manifest
 

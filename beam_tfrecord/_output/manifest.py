@@ -22,6 +22,7 @@ from beam_tfrecord._json_values import from_json, to_json
 
 FORMAT, VERSION = "beam-tfrecord manifest", 1
 MAX_MANIFEST_BYTES = 1 << 30
+_VALUES_PER_FILE, _VALUES_BESIDE_FILES = 32, 2_000_000
 # The name of a manifest that lists files of several names, or whose names have no numbers.
 ANY_NAME = ""
 
@@ -114,9 +115,17 @@ def lock_path(root: str, name: str) -> str:
     return Staging.beside(root, f"lock-{digest}").folder[:-1]
 
 
+def _parsed(text: bytes) -> Any:
+    """Refuses other JSON before parsing it, which could take thirty times its size."""
+    values = sum(map(text.count, (b",", b"[", b"{")))
+    if values > _VALUES_BESIDE_FILES + _VALUES_PER_FILE * text.count(b'"crc32"'):
+        raise ValueError("it is in another format")
+    return json.loads(text)
+
+
 def read_manifest(path: str) -> Manifest:
     try:
-        facts = json.loads(storage.read_start(path, MAX_MANIFEST_BYTES))
+        facts = _parsed(storage.read_start(path, MAX_MANIFEST_BYTES))
         if facts["format"] != FORMAT:
             raise ValueError("it is in another format")
         if facts["version"] > VERSION:

@@ -26,7 +26,7 @@ from beam_tfrecord._arrow.arrays import (
     refuse_first,
     validity,
 )
-from beam_tfrecord._arrow.casts import cast, time_array
+from beam_tfrecord._arrow.casts import cast, decoded_base64, time_array
 from beam_tfrecord._arrow.nested import (
     cannot_build,
     item_field,
@@ -39,11 +39,10 @@ from beam_tfrecord._arrow.nested import (
 from beam_tfrecord._arrow.schemas import BASE64_TEXT
 from beam_tfrecord._arrow.types import item_type, wrapped_type
 from beam_tfrecord._errors import BadValue, RowError
-from beam_tfrecord._example.notices import warn_once
-from beam_tfrecord._example.values import is_small, tally_lost_digits
+from beam_tfrecord._example.rounding import is_small, tally_lost_digits
 from beam_tfrecord._options import suggest
 
-from .python_scalars import does_not_fit, from_base64, scalar_array
+from .python_scalars import does_not_fit, scalar_array
 from .shapes import dict_maker, is_nan, null_classes
 from .sparse import sparse_columns
 
@@ -142,20 +141,12 @@ def _array(values: list[Any], target: pa.DataType, place: _Place) -> pa.Array:
 
 def _scalars(values: list[Any], python_class: type, target: pa.DataType, place: _Place) -> pa.Array:
     if place.is_base64 and issubclass(python_class, str) and pa.types.is_binary(target):
-        return from_base64(values, place.path)
+        return decoded_base64(pa.array(values, pa.large_string()))
     array = scalar_array(values, python_class, target, place.parses)
     if pa.types.is_float32(target) and not is_small(numbers(array)):
         wide = scalar_array(values, python_class, pa.float64(), place.parses)
-        _warn_if_rounded(numbers(wide), array, place)
+        tally_lost_digits(numbers(wide), numbers(array), validity(array))
     return array
-
-
-def _warn_if_rounded(wide: NDArray[Any], narrow: pa.Array, place: _Place) -> None:
-    if tally_lost_digits(wide, numbers(narrow), validity(narrow)):
-        warn_once(
-            f'feature "{place.path}": whole numbers above 2^24 lose digits as float32, so '
-            "different ones may become equal. To keep them, give it the type int64 in the schema."
-        )
 
 
 def _by_group(
@@ -343,5 +334,5 @@ def _flat(values: NDArray[Any], target: pa.DataType, place: _Place) -> pa.Array:
         lambda i, _: does_not_fit(values[i].item(), target),
     )
     if pa.types.is_float32(target) and values.dtype != np.float32 and not is_small(numbers(array)):
-        _warn_if_rounded(values, array, place)
+        tally_lost_digits(values, numbers(array), validity(array))
     return array

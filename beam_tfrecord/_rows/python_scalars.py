@@ -1,6 +1,5 @@
 """Converts a column of Python scalars of one class to Arrow, refusing any lossy cast."""
 
-import base64
 import datetime
 import decimal
 import uuid
@@ -14,7 +13,6 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import convert_or_locate
 from beam_tfrecord._arrow.casts import cast, parse_decimals, time_array
 from beam_tfrecord._arrow.types import is_bytes, is_time
-from beam_tfrecord._example.notices import warn_once
 
 # Each class gets its widest type, so that later rows fit too. Order matters: a bool is an int.
 _INFERRED: list[tuple[Any, pa.DataType]] = [
@@ -114,19 +112,3 @@ def _numpy_times(values: list[Any], target: pa.DataType) -> pa.Array:
         if dtypes
         else pa.nulls(len(values), target)
     )
-
-
-def from_base64(texts: list[str | None], path: str) -> pa.Array:
-    """Returns the bytes that a BYTES field's texts stand for. Other text stays, with a warning."""
-
-    def decode(text: str | None) -> bytes | str | None:
-        try:
-            return text and base64.b64decode(text, validate=True)
-        except ValueError:
-            warn_once(
-                f'feature "{path}": text in a BYTES field is read as base64, but some is not, '
-                "and is stored as it is. If it is all plain text, pass bytes or declare it STRING."
-            )
-            return text
-
-    return scalar_array(list(map(decode, texts)), bytes, pa.binary(), parses=True)

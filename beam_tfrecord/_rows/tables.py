@@ -8,13 +8,11 @@ import pyarrow.compute as pc
 
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import convert_or_locate, record_batch
-from beam_tfrecord._arrow.casts import cast, cast_nested
+from beam_tfrecord._arrow.casts import cast, cast_nested, from_base64
 from beam_tfrecord._arrow.schemas import BASE64_TEXT
 from beam_tfrecord._errors import BadValue, DataError, RowError
 from beam_tfrecord._example.leaves import unnamed_index
 from beam_tfrecord._options import suggest
-
-from .python_scalars import from_base64
 
 _EXACT_FLOATS = 2**53  # Larger ones may be integers that have lost digits.
 
@@ -55,7 +53,7 @@ def _misfit(source: pa.DataType, target: pa.DataType, row: int, cause: str) -> s
 def _cast_flat(array: pa.Array, field: pa.Field) -> pa.Array:
     types, target = pa.types, field.type
     if field.metadata == BASE64_TEXT and compat.is_text(array.type):
-        return from_base64(array.to_pylist(), field.name)
+        return from_base64(array)
     if compat.is_binary_view(array.type):
         array = array.cast(pa.large_string() if compat.is_text(array.type) else pa.large_binary())
     if types.is_floating(array.type) and not types.is_floating(target):

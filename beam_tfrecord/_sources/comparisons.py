@@ -8,7 +8,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.casts import cast
-from beam_tfrecord._arrow.types import is_bytes, is_time, wrapped_type
+from beam_tfrecord._arrow.types import is_bytes, is_time, item_type, wrapped_type
 
 Operator: TypeAlias = Callable[[Any, Any], Any]
 
@@ -32,6 +32,12 @@ _FAR_OUT = 10**100  # beyond every type's range
 
 class Misfit(Exception):
     """A literal cannot be compared with its column."""
+
+
+class Number(Decimal):
+    """A literal that has a point or an exponent, with all its digits."""
+
+    __repr__ = Decimal.__str__
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,23 @@ class Column:
             plain = pa.binary()
         return self if plain == self.type else Column(self.path, self.values.cast(plain), plain)
 
+    def length(self) -> "Column":
+        """Returns the number of items in each list, or of characters in each string."""
+        column, name = self.plain(), f"len({self.path})"
+        if pa.types.is_null(column.type):
+            return column
+        if is_bytes(column.type):
+            measure = pc.utf8_length if compat.is_text(column.type) else pc.binary_length
+        elif item_type(column.type) is not None:
+            measure = pc.list_value_length
+            if pa.types.is_map(column.type):
+                column = replace(
+                    column, values=column.values.cast(pa.list_(item_type(column.type)))
+                )
+        else:
+            raise Misfit(f'"{self.path}" is {self.type}, which has no length.\nCompare it itself.')
+        return Column(name, measure(column.values).cast(pa.int64()), pa.int64())
+
     @property
     def may_be_boolean(self) -> bool:
         return self.plain().type in (pa.bool_(), pa.null())
@@ -66,6 +89,17 @@ class Column:
             f'"{self.path}" is {self.type}, which cannot be compared with {value!r}.\n'
             + (way_out or "Give a value of its type.")
         )
+
+
+def is_local_time(column: Column, value: Any) -> bool:
+    """Returns whether a literal, or one of a list, takes its zone from the column."""
+    texts = [own for own in (value if isinstance(value, list) else [value]) if isinstance(own, str)]
+    return pa.types.is_timestamp(column.plain().type) and not all(map(_HAS_ZONE.search, texts))
+
+
+def zone_of(data_type: pa.DataType) -> str:
+    """A time that has no zone becomes the same feature as one in UTC."""
+    return "UTC" if data_type.tz in (None, "+00:00", "Etc/UTC", "GMT") else str(data_type.tz)
 
 
 def compared(column: Column, op: Operator, value: Any, negated: bool) -> pc.Expression:

@@ -8,7 +8,8 @@ import ast
 import operator
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -20,17 +21,21 @@ import pyarrow.compute as pc
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._options import suggest
 
-from .comparisons import Column, Misfit, Operator, among, compared
+from .comparisons import Column, Misfit, Number, Operator, among, compared, is_local_time, zone_of
 
 MAX_CONDITION_CHARACTERS = 100_000
 
 _EXAMPLE = "Write it as in Python: day >= '2026-03-05' and `unit price` is not None."
-# A string, a name in backticks, a name that Python would normalize, or one of pandas' operators.
+# A string, a name in backticks, a name that Python would normalize, a comment, or one of pandas'
+# operators. A string need not end, or each quote in a broken one would start a search anew.
 _TOKEN = re.compile(
-    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`(?P<odd>[^`]*)`|(?P<word>\w+)|&&?|\|\|?|~|\s""",
+    r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|`(?P<odd>[^`]*)`|(?P<word>\w+)"""
+    r"|#[^\r\n]*|&&?|\|\|?|~|\s",
     re.DOTALL,
 )
-_WORDS = {"&": " and ", "|": " or ", "~": " not "}
+# Arrow turns a run of `and` or of `or` into a chain, and overflows its stack on a long one.
+_LONGEST_RUN = 64
+_WORDS = {"#": " ", "&": " and ", "|": " or ", "~": " not "}
 _PLACEHOLDER = "_quoted_name_"
 _OPERATORS: dict[type, Operator] = {
     ast.Eq: operator.eq,
@@ -81,14 +86,29 @@ class Condition:
         """Returns what is true for the rows that meet it, given one file's types."""
         return _Builder(self.text, schema, is_of_one_file=True).whole()
 
+    def check_one_zone(self, schemas: Mapping[str, pa.Schema]) -> None:
+        """Refuses a time without a zone if files, given by path, would each supply another."""
+        first_seen: dict[str, tuple[str, str]] = {}
+        for path, schema in schemas.items() if len(schemas) > 1 else ():
+            builder = _Builder(self.text, schema, is_of_one_file=True)
+            builder.whole()
+            for name, zone in builder.zones.items():
+                known, where = first_seen.setdefault(name, (zone, path))
+                if known != zone:
+                    raise OptionError(
+                        f'The condition {self} has a time without a zone, but "{name}" is in '
+                        f"{known} in {where} and in {zone} in {path}.\n"
+                        "Give it one, as in '2026-03-05 00:00Z' or '2026-03-05 00:00-05:00'."
+                    )
+
     def as_far_as(self, schema: pa.Schema) -> pc.Expression:
         """Returns what is true for the rows that may meet it, going by these columns alone."""
         return _Builder(self.text, schema, ignores_others=True).whole()
 
 
 @lru_cache(maxsize=32)
-def _parsed(text: str) -> tuple[ast.expr, dict[str, str]]:
-    """Returns the syntax tree, and the names that its placeholders stand for."""
+def _parsed(text: str) -> tuple[ast.expr, dict[str, str], bytes]:
+    """Returns the syntax tree, the names that its placeholders stand for, and its one line."""
     names: dict[str, str] = {}
 
     def plain(token: re.Match[str]) -> str:
@@ -101,7 +121,8 @@ def _parsed(text: str) -> tuple[ast.expr, dict[str, str]]:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python warns of a backslash before an ordinary letter.
-        return ast.parse(_TOKEN.sub(plain, text).strip(), mode="eval").body, names
+        line = _TOKEN.sub(plain, text).strip()
+        return ast.parse(line, mode="eval").body, names, line.encode()
 
 
 class _Builder:
@@ -120,6 +141,7 @@ class _Builder:
         self._ignores_others = ignores_others
         self._text, self._schema, self._is_of_one_file = text, schema, is_of_one_file
         self.used: dict[str, None] = {}
+        self.zones: dict[str, str] = {}  # of the columns that a time without one is compared with
         self._types = dict(_parts(schema or (), ()))
         # A column whose name has a slash comes before a struct's part of that path.
         self._by_path = {"/".join(names): names for names in sorted(self._types, key=len)[::-1]}
@@ -134,7 +156,7 @@ class _Builder:
             raise OptionError(f"A condition is empty. {_EXAMPLE}")
         subject = f'The condition "{self._text[:200]}"'
         try:
-            tree, self._names = _parsed(self._text)
+            tree, self._names, self._line = _parsed(self._text)
             return self._build(tree, False)
         except Misfit as error:
             raise OptionError(f"{subject} does not fit the columns: {error}") from None
@@ -168,16 +190,19 @@ class _Builder:
             return parts[0]
         join: Callable[[Any, Any], Any] = operator.and_ if needs_all else operator.or_
         halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-        return join(*(self._joined(half, needs_all) for half in halves))
+        first, second = (self._joined(half, needs_all) for half in halves)
+        if len(parts) <= _LONGEST_RUN:
+            return join(first, second)
+        return ~(~first | ~second) if needs_all else ~(~first & ~second)
 
     def _comparison(
         self, left: ast.expr, right: ast.expr, op: type, negated: bool, is_bare: bool = False
     ) -> pc.Expression:
-        if self._path(left) is None and self._path(right) is not None and op in _OPERATORS:
+        if self._operand(left) is None and self._operand(right) is not None and op in _OPERATORS:
             left, right, op = right, left, _MIRRORED.get(op, op)
-        if (path := self._path(left)) is None:
+        if (path := self._operand(left)) is None:
             raise SyntaxError(f"{self._shown(left)} is not a column's name")
-        other = self._path(right) if op in _OPERATORS else None
+        other = self._operand(right) if op in _OPERATORS else None
         value = None if other else self._literal(right)
         is_list = op in (ast.In, ast.NotIn) or isinstance(value, list)
         if isinstance(value, list | None) and not other and op in _MIRRORED:
@@ -187,15 +212,33 @@ class _Builder:
             return None
         if self._ignores_others and not self._by_path.keys() >= {path, other or path}:
             return pc.scalar(True)
-        column = self._column(path)
+        column = self._column(path, left)
+        if isinstance(value, list) and pa.types.is_nested(column.plain().type):
+            raise Misfit(
+                f'"{path}" is {column.type}, which cannot be compared with a list.\n'
+                f"Test its length, as in len({path}) > 0."
+            )
+        if is_local_time(column, value):
+            self.zones[path] = zone_of(column.plain().type)
         if is_bare and not column.may_be_boolean:
             raise Misfit(f'"{path}" is {column.type}, and not true or false.\nCompare it.')
         if other:
-            return compared(column, _OPERATORS[op], self._column(other), negated)
+            return compared(column, _OPERATORS[op], self._column(other, right), negated)
         negated ^= op in (ast.NotEq, ast.NotIn, ast.IsNot)
         if is_list or op not in _MIRRORED:
             return among(column, value if isinstance(value, list) else [value], negated)
         return compared(column, _OPERATORS[op], value, negated)
+
+    def _operand(self, node: ast.expr) -> str | None:
+        """Returns the column that a node names, by itself or as `len(column)`."""
+        if not isinstance(node, ast.Call):
+            return self._path(node)
+        is_length = isinstance(node.func, ast.Name) and node.func.id == "len"
+        return (
+            self._path(node.args[0])
+            if is_length and len(node.args) == 1 and not node.keywords
+            else None
+        )
 
     def _path(self, node: ast.expr) -> str | None:
         """Returns the column, or the part of a struct as `parent/child`, if the node names one."""
@@ -212,6 +255,10 @@ class _Builder:
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd):
             sign, node = -1 if isinstance(node.op, ast.USub) else 1, node.operand
         if isinstance(node, ast.Constant):
+            if isinstance(node.value, float):  # A float would round it.
+                digits = self._line[node.col_offset : node.end_col_offset].decode()
+                with suppress(ArithmeticError, ValueError):
+                    return Number("-" * (sign == -1) + digits)
             if isinstance(node.value, int | float):
                 return node.value if sign is None else sign * node.value
             if sign is None and isinstance(node.value, str | bytes | None):
@@ -223,7 +270,7 @@ class _Builder:
             rf"{_PLACEHOLDER}\d+", lambda name: self._names.get(name[0], ""), ast.unparse(node)
         )[:80]
 
-    def _column(self, path: str) -> Column:
+    def _column(self, path: str, node: ast.expr) -> Column:
         names = self._by_path.get(path) or self._by_path.get(path.replace("/", "."))
         if names is None:
             if self._is_of_one_file:  # Only other files' structs have this part.
@@ -233,7 +280,8 @@ class _Builder:
                 f"there is no column \"{path}\". {hint}\nText needs quotes, as in x == 'US'."
             )
         self.used[names[0]] = None
-        return Column(path, pc.field(*names), self._types[names])
+        column = Column(path, pc.field(*names), self._types[names])
+        return column.length() if isinstance(node, ast.Call) else column
 
 
 def _parts(fields: Any, parent: tuple[str, ...]) -> list[tuple[tuple[str, ...], pa.DataType]]:

@@ -1,110 +1,26 @@
 """CSV and TSV files. A first pass over all of them finds their types and counts their rows."""
 
-import csv
-import logging
-import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from beam_tfrecord._arrow.arrays import convert_or_locate, record_batch, take_rows, validity
-from beam_tfrecord._errors import BadValue, DataError, OptionError, RowError, first_line
+from beam_tfrecord._arrow.arrays import convert_or_locate, record_batch
+from beam_tfrecord._errors import BadValue, DataError, OptionError, RowError
 from beam_tfrecord._files.matching import Match
-from beam_tfrecord._kernels import text_rows
-from beam_tfrecord._read_ahead import map_ahead
 
 from . import csv_types
-from .changes import Version
+from .csv_cells import Cutter
+from .csv_header import NAMES_ADVICE, SKIP_ADVICE, Header, read_header
 from .csv_types import Forms
-from .table_file import FileOpener, IsWanted, ScannedFile, Stretch, grown
-from .text import ENCODING_ADVICE, Chunk, Text, TextFile, TextOptions, scan_all
-
-MAX_COLUMNS = 100_000
-SKIP_ADVICE = "If lines come before the header, pass their number (skip_rows, --skip-rows)."
-DELIMITER_ADVICE = "If another character separates the columns, pass it (delimiter, --delimiter)."
-# As pandas calls the index that it saved.
-UNNAMED_INDEX = "Unnamed: 0"
-NAMELESS = "\0"  # stands for a column that has no name, and so must be empty
-
-_LOG = logging.getLogger("beam_tfrecord")
-_DELIMITERS = "\t;,|"  # A name may well hold a comma, and hardly a tab.
-_LINE = re.compile(rb"[^\r\n]*(\r\n|\r(?=.)|\n)", re.DOTALL)
-_EMPTY_ROW = re.compile(rb'[\s,;|"]*')
-_NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?")
-_LINE_BYTES = 1 << 12
-_SAMPLE_BYTES = 1 << 16
-
-
-class Header(NamedTuple):
-    names: list[str]
-    delimiter: str
-
-    @property
-    def columns(self) -> list[str]:
-        return [name for name in self.names if name != NAMELESS]
-
-
-def take_line(text: Text) -> Chunk | None:
-    return text.take(
-        lambda chunk: ((line := _LINE.match(chunk.text)) and line.end()) or 0, _LINE_BYTES
-    )
-
-
-def read_header(file: TextFile, text: Text, options: TextOptions) -> Header | None:
-    """Consumes the text up to the first row. Returns None if the file is empty."""
-    text.skip_mark()
-    for _ in range(options.skip_rows):
-        if not take_line(text) and text.position:
-            raise file.error(text.position, "skip_rows (--skip-rows) leaves no header. Lower it.")
-    while (line := _LINE.match(text.peek(_SAMPLE_BYTES))) and _EMPTY_ROW.fullmatch(line[0]):
-        text.skip(line.end())
-    sample, start = bytes(text.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]), text.position
-    if _EMPTY_ROW.fullmatch(sample):
-        return None
-    delimiter = options.delimiter or _delimiter(sample)
-    row = text.take(
-        lambda chunk: text_rows.csv_rows(chunk.text, ord(delimiter), True)[0], _LINE_BYTES
-    )
-    assert row is not None
-    try:
-        [cells] = csv.reader([str(row.text, "utf-8")], delimiter=delimiter, skipinitialspace=True)
-    except UnicodeError:
-        raise file.error(start, f"the header is not UTF-8. {ENCODING_ADVICE}") from None
-    except csv.Error as error:
-        raise file.error(start, f"this is no header: {error}. {SKIP_ADVICE}") from None
-    names = [cell.strip() for cell in cells]
-    if len(names) > MAX_COLUMNS:
-        raise file.error(start, f"the header has over {MAX_COLUMNS:,} columns. {DELIMITER_ADVICE}")
-    if len(names) == 1 and options.delimiter is None:
-        if found := re.search(rb"[;\t|]", sample):
-            reason = f"the header has one column, but {found[0].decode()!r} comes after it."
-            raise file.error(start, f"{reason}\n{SKIP_ADVICE} {DELIMITER_ADVICE}")
-        if not names[0].isidentifier():
-            _LOG.warning(
-                '%s has only the column "%s". %s', file.path, names[0][:60], DELIMITER_ADVICE
-            )
-    if delimiter != " " and 0 < len(names) - 1 == bytes(row.text).count(f"{delimiter} ".encode()):
-        _LOG.warning("%s has a space after each delimiter, which stays part of text.", file.path)
-    numbers = [name for name in names if _NUMBER.fullmatch(name)]
-    if numbers and numbers != list(map(str, range(len(numbers)))):  # pandas counts so.
-        _LOG.warning(
-            '%s has a column named "%s". If its first line is a row of data, add a header.',
-            *(file.path, numbers[0]),
-        )
-    if len(names) > 1 and not names[0]:
-        names[0] = UNNAMED_INDEX
-    return Header([name or NAMELESS for name in names], delimiter)
-
-
-def _delimiter(sample: bytes) -> str:
-    """Returns the first of `_DELIMITERS` that the header has outside quotes."""
-    header = re.sub(rb'"[^"]*"', b"x", sample).splitlines()[0]
-    return next((sign for sign in _DELIMITERS if sign.encode() in header), ",")
+from .first_pass import FirstPass, check_values, scan_all
+from .table_file import FileOpener, Request, ScannedFile, Stretch
+from .text import Chunk, Text, TextFile
+from .text_options import ENCODING_ADVICE, TextOptions
 
 
 @dataclass(frozen=True)
@@ -112,7 +28,7 @@ class Convention:
     """What the text of a CSV file means. TFX has a convention of its own."""
 
     options: TextOptions
-    is_tidy: bool = True  # whether rows of empty cells are dropped, and stray quotes refused
+    is_tidy: bool = True
 
     def header(self, file: TextFile, text: Text) -> Header | None:
         return read_header(file, text, self.options)
@@ -120,185 +36,129 @@ class Convention:
     def forms(self, cells: pa.StringArray, path: str) -> Forms:
         return csv_types.forms_of(cells, self.options.decimal_point, path)
 
-    def type_of(self, name: str, forms: Forms) -> pa.DataType:
-        return csv_types.type_of(name, forms, self.options.decimal_point)
+    def type_of(self, name: str, forms: Forms, cast: str | None) -> pa.DataType:
+        return csv_types.type_of(name, forms, self.options.decimal_point, cast)
 
-    def converted(self, cells: pa.BinaryArray, data_type: pa.DataType) -> pa.Array:
-        return csv_types.converted(cells, data_type, self.options.decimal_point)
-
-
-@dataclass(frozen=True)
-class _Cells:
-    """Cuts one file's text into cells."""
-
-    file: TextFile
-    header: Header
-    is_tidy: bool
-
-    def rows_end(self, chunk: Chunk) -> int:
-        end, stray = text_rows.csv_rows(chunk.text, ord(self.header.delimiter))
-        if stray >= 0 and self.is_tidy:
-            raise self.file.error(
-                chunk.start + stray,
-                "a value starts with a quote, and goes on after the next one.\n"
-                'Close the quote, or quote the whole value and double those inside: "a ""b""".',
-            )
-        return end
-
-    def of(self, chunk: Chunk) -> pa.RecordBatch:
-        """Returns a column of bytes for each of the header's. An empty cell is a null."""
-        misfits: list[Any] = []
-
-        def on_misfit(row: Any) -> str:
-            if self.is_tidy and not row.text.strip(f' \t"{self.header.delimiter}'):
-                return "skip"
-            misfits.append(row)
-            return "error"
-
-        try:
-            table = self._parsed(chunk, None)
-        except pa.ArrowInvalid:
-            self.file.check_utf8(chunk)  # pyarrow decodes a row for the handler.
-            try:
-                table = self._parsed(chunk, on_misfit)
-            except pa.ArrowInvalid as error:
-                raise self._misfit(chunk, misfits, error) from None
-        columns = [
-            own.chunk(0) if own.num_chunks == 1 else own.combine_chunks() for own in table.columns
-        ]
-        rows = pa.RecordBatch.from_arrays(columns, self.header.names)
-        return _without_empty_rows(rows) if self.is_tidy and len(columns) > 1 else rows
-
-    def _parsed(self, chunk: Chunk, on_misfit: Callable[[Any], str] | None) -> pa.Table:
-        from pyarrow import csv
-
-        names = list(map(str, range(len(self.header.names))))
-        return csv.read_csv(
-            pa.BufferReader(chunk.text),
-            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(chunk.text) + 1),
-            csv.ParseOptions(
-                delimiter=self.header.delimiter,
-                newlines_in_values=True,
-                invalid_row_handler=on_misfit,
-            ),
-            csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.binary()),
-                null_values=[""],
-                strings_can_be_null=True,
-            ),
-        )
-
-    def _misfit(self, chunk: Chunk, misfits: list[Any], error: Exception) -> DataError:
-        if not misfits:
-            return self.file.error(chunk.start, f"from here on, {first_line(error)}. {SKIP_ADVICE}")
-        [row], text = misfits, b"\n" + bytes(chunk.text).replace(b"\r", b"\n")
-        place = text.find(b"\n" + row.text.encode().replace(b"\r", b"\n") + b"\n")
-        return self.file.error(
-            chunk.start + max(0, place),
-            f"it has {row.actual_columns:,} values, but the header has {row.expected_columns:,}: "
-            f"{row.text[:80]!r}.\nCorrect or remove it. {SKIP_ADVICE} {DELIMITER_ADVICE}",
-        )
-
-
-def _without_empty_rows(rows: pa.RecordBatch) -> pa.RecordBatch:
-    has_value = np.zeros(len(rows), np.bool_)
-    for column in rows.columns:
-        if (valid := validity(column)) is None or (has_value := has_value | valid).all():
-            return rows
-    return take_rows(rows, np.flatnonzero(has_value))
+    def converted(self, field: pa.Field, cells: pa.BinaryArray) -> pa.Array:
+        """Raises BadValue for a cell that does not fit."""
+        return csv_types.converted(cells, field, self.options.decimal_point)
 
 
 @dataclass(frozen=True)
 class CsvFile(ScannedFile):
-    cells: _Cells
+    file: TextFile  # without its bad lines
+    cutter: Cutter
     convention: Convention
 
     def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
         schema = pa.schema(item for item in self.schema if item.name in columns)
         row = stretch.first_row
-        with closing(self.cells.file.opened(stretch)) as text:
-            for cells in map(self.cells.of, text.chunks(self.cells.rows_end)):
+        with closing(self.file.opened(stretch)) as text:
+            for cells, _, _ in map(self.cutter.cells, text.chunks(self.cutter.rows_end)):
                 arrays = [self._column(cells, field, row) for field in schema]
                 yield record_batch(arrays, schema, len(cells))
                 row += len(cells)
 
     def _column(self, cells: pa.RecordBatch, field: pa.Field, row: int) -> pa.Array:
         try:
-            column = self.convention.converted(cells[field.name], field.type)
-            if column.null_count and not field.nullable:
-                first = column.is_null().index(True).as_py()
-                raise BadValue(first, "it is empty, but the schema requires it.\nCorrect one.")
+            return self.convention.converted(field, cells[field.name])
         except BadValue as bad:
             subject, path = f'column "{field.name}"', self.version.path
             raise RowError(bad.reason, row + bad.index, subject, path=path) from None
-        return column
 
 
 class _Scanned(NamedTuple):
-    file: CsvFile  # with no columns yet
-    forms: dict[str, Forms]
+    first_pass: FirstPass
+    cutter: Cutter
+    forms: dict[str, Forms]  # An unnamed column is among them only if it has values.
+
+    @property
+    def columns(self) -> list[str]:
+        header = self.cutter.header
+        return [name for name in header.names if name in self.forms or name not in header.unnamed]
 
 
-def scan_csv(
-    convention: Convention, files: Sequence[Match], is_wanted: IsWanted
-) -> list[FileOpener]:
+def scan_csv(convention: Convention, files: Sequence[Match], request: Request) -> list[FileOpener]:
     options = convention.options
     for field in options.schema:
         if pa.types.is_nested(field.type):
             raise OptionError(f'schema makes "{field.name}" {field.type}, which CSV cannot hold.')
-    scanned = scan_all(partial(_scan, convention, is_wanted), files)
-    names = dict.fromkeys(name for item in scanned for name in item.file.cells.header.columns)
+    scanned = scan_all(partial(_scan, convention, request), files)
+    names = dict.fromkeys(name for item in scanned for name in item.columns)
     if not names:
         raise DataError(f"{files[0].path}: it is empty, and has not even a header. Check the path.")
+    if convention.is_tidy:
+        _refuse_false_headers([item for item in scanned if item.columns])
     options.check_schema(names, files[0].path)
+    request.on_bad_lines([line for item in scanned for line in item.first_pass.bad_lines])
     fields = {field.name: field for field in options.schema}
     for name in (name for name in names if name not in fields):
         forms = csv_types.merged(item.forms.get(name, {}) for item in scanned)
-        fields[name] = pa.field(name, convention.type_of(name, forms))
-    return [
-        replace(file, schema=pa.schema(map(fields.get, file.cells.header.columns))).open
-        for file, _ in scanned
-    ]
+        fields[name] = pa.field(name, convention.type_of(name, forms, request.casts.get(name)))
+    openers: list[FileOpener] = []
+    for item in scanned:
+        own, schema = item.first_pass, pa.schema(map(fields.get, item.columns))
+        file = CsvFile(own.version, schema, own.stretches, own.file, item.cutter, convention)
+        openers.append(file.open)
+    return openers
 
 
-def _scan(convention: Convention, is_wanted: IsWanted, match: Match, threads: int) -> _Scanned:
-    version = Version(match.path, match.size).with_checksum()
-    file = TextFile.of(match.path, convention.options.encoding)
-    stretches: list[Stretch] = []
+def _refuse_false_headers(scanned: Sequence[_Scanned]) -> None:
+    first = set(scanned[0].columns)
+    for item in scanned:
+        header, path = item.cutter.header, item.first_pass.file.path
+        if first.isdisjoint(item.columns):
+            raise DataError(
+                f"{path}: its first line shares no name with the header of "
+                f"{scanned[0].first_pass.file.path}.\n{NAMES_ADVICE} Read unlike tables apart."
+            )
+        if len(item.columns) > 1 == len(header.names) - len(header.unnamed):  # as in a title
+            raise DataError(
+                f"{path}: only the first of its columns has a name in the header.\n"
+                f"Name the others. {SKIP_ADVICE}"
+            )
+
+
+def _scan(convention: Convention, request: Request, match: Match, threads: int) -> _Scanned:
+    options = convention.options
+    first_pass = FirstPass(match, options.encoding, options.skips_bad_lines)
     forms: dict[str, Forms] = {}
-    with closing(file.opened()) as text:
-        header = convention.header(file, text)
-        cells = _Cells(file, header or Header([], ","), convention.is_tidy)
-        chunks = text.chunks(cells.rows_end) if header else ()
-        look = partial(_look_at, cells, convention, is_wanted)
-        for start, size, rows, found in map_ahead(look, chunks, threads):
-            grown(stretches, start, start + size, rows, size, file.piece_bytes)
-            forms = {name: csv_types.merged([forms.get(name, {}), found[name]]) for name in found}
-    return _Scanned(CsvFile(version, pa.schema([]), stretches, cells, convention), forms)
+    with closing(first_pass.file.opened()) as text:
+        header = convention.header(first_pass.file, text)
+        cutter = Cutter(first_pass.file, header or Header([], ","), options, convention.is_tidy)
+        look = partial(_look_at, cutter, convention, request)
+        for found in first_pass.over(text, cutter.rows_end, look, threads) if header else ():
+            forms |= {name: csv_types.merged([forms.get(name, {}), found[name]]) for name in found}
+    return _Scanned(first_pass, cutter, forms)
 
 
 def _look_at(
-    cells: _Cells, convention: Convention, is_wanted: IsWanted, chunk: Chunk
-) -> tuple[int, int, int, dict[str, Forms]]:
-    """Returns the chunk's start and size, its number of rows, and its columns' forms."""
-    rows, path, found = cells.of(chunk), cells.file.path, {}
-    for number, (name, column) in enumerate(zip(cells.header.names, rows.columns, strict=True)):
-        if name == NAMELESS and column.null_count < len(column):
-            raise DataError(
-                f"{path}: column {number + 1} has values, but no name in the header.\n"
-                f"Name it. {SKIP_ADVICE}"
-            )
-        given = convention.options.given_type(name)
-        if name != NAMELESS and is_wanted(name) and given not in (pa.binary(), pa.large_binary()):
-            text = _as_text(column, chunk, cells.file, name)
-            found[name] = convention.forms(text, path) if given is None else {}
-    return chunk.start, len(chunk.text), len(rows), found
+    cutter: Cutter, convention: Convention, request: Request, chunk: Chunk
+) -> tuple[int, dict[str, Forms]]:
+    """Returns the chunk's number of rows, and its columns' forms."""
+    cutter.check_quotes(chunk)
+    cells, options = cutter.cells(chunk), convention.options
+    found: dict[str, Forms] = {}
+    places = partial(cutter.places, cells)
+    for name, column in zip(cutter.header.names, cells.rows.columns, strict=True):
+        if name in cutter.header.unnamed and not pc.sum(pc.binary_length(column)).as_py():
+            continue
+        found[name], given = {}, options.given_type(name)
+        if not request.is_wanted(name):
+            continue
+        if given not in (pa.binary(), pa.large_binary()):
+            text = check_values(column, _as_text, places, name)
+        if given is None:
+            found[name] = convention.forms(text, cutter.file.path)
+        elif options.skips_bad_lines:  # Later it is too late to skip a misfit.
+            converted = partial(convention.converted, options.schema.field(name))
+            check_values(column, converted, places, name)
+    return len(cells.rows), found
 
 
-def _as_text(column: pa.BinaryArray, chunk: Chunk, file: TextFile, name: str) -> pa.StringArray:
-    try:
-        return convert_or_locate(column, lambda cells: cells.cast(pa.string()), lambda *_: "")
-    except BadValue as bad:
-        place = bytes(chunk.text).find(column[bad.index].as_py().split(b'"')[0])
-        reason = f'column "{name}" is not UTF-8.\n{ENCODING_ADVICE}'
-        raise file.error(chunk.start + max(0, place), reason) from None
+def _as_text(cells: pa.BinaryArray) -> pa.StringArray:
+    return convert_or_locate(
+        cells,
+        lambda some: some.cast(pa.string()),
+        lambda *_: f"it is not UTF-8.\n{ENCODING_ADVICE}",
+    )

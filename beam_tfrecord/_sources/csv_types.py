@@ -6,27 +6,36 @@ so it does not depend on how the cells are divided among chunks and files.
 
 import enum
 import logging
+import shlex
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.arrays import convert_or_locate
-from beam_tfrecord._arrow.casts import cast
+from beam_tfrecord._arrow.casts import cast, decoded_base64
+from beam_tfrecord._arrow.schemas import BASE64_TEXT
 from beam_tfrecord._arrow.types import is_bytes, wrapped_type
-from beam_tfrecord._errors import DataError
+from beam_tfrecord._errors import BadValue, DataError
+
+from .first_pass import type_of_long_numbers
 
 _LOG = logging.getLogger("beam_tfrecord")
 # What R, spreadsheets and databases write for a missing number. Among text it stays text.
 _MISSING = r"NA|N/A|n/a|#N/A|NULL|null|None|<NA>|\\N"
 _WHOLE = r"(0|[1-9][0-9]*)"
-_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = _DATE + r"[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?"
 _FINE_TIME = _DATE + r"[T ][0-9:]{8}\.[0-9]{7,9}"
 _ZONE = r"(Z| ?UTC|[+-][0-9]{2}(:?[0-9]{2})?)"
+_THOUSANDS = r"^\s*[-+]?[1-9][0-9]{0,2}[.,]000\s*$"
 _SAMPLE_CELLS = 64
+_LONG_DIGITS = 16  # 2**53 has as many.
+# Among numbers or dates, so few other cells are mistakes. More make a column of text.
+_ODD_SHARE, _ODD_CELLS = 0.1, 2
 
 
 class Form(enum.Enum):
@@ -72,6 +81,17 @@ class Seen(NamedTuple):
     cells: int
     example: str
     path: str
+    varies: bool = True
+    has_long: bool = False  # a whole number that a float may round
+    has_fraction: bool = False
+
+    def plus(self, later: "Seen") -> "Seen":
+        return self._replace(
+            cells=self.cells + later.cells,
+            varies=self.varies or later.varies or self.example != later.example,
+            has_long=self.has_long or later.has_long,
+            has_fraction=self.has_fraction or later.has_fraction,
+        )
 
 
 Forms: TypeAlias = dict[Form, Seen]
@@ -81,8 +101,7 @@ def merged(all_forms: Iterable[Forms]) -> Forms:
     total: Forms = {}
     for forms in all_forms:
         for form, seen in forms.items():
-            first = total.get(form, seen._replace(cells=0))
-            total[form] = first._replace(cells=first.cells + seen.cells)
+            total[form] = total[form].plus(seen) if form in total else seen
     return total
 
 
@@ -98,8 +117,8 @@ def forms_of(cells: pa.StringArray, decimal_point: str | None, path: str) -> For
     sample = _forms_of(cells[:_SAMPLE_CELLS], decimal_point, path)
     if len(cells) <= _SAMPLE_CELLS:
         return sample
-    if Form.TEXT in sample and sample[Form.TEXT].cells > _SAMPLE_CELLS // 2:
-        return {Form.TEXT: sample[Form.TEXT]._replace(cells=len(cells))}
+    if (text := sample.get(Form.TEXT)) and text.varies and text.cells > _SAMPLE_CELLS // 2:
+        return {Form.TEXT: text._replace(cells=len(cells))}
     return _forms_of(cells, decimal_point, path)
 
 
@@ -115,34 +134,63 @@ def _forms_of(cells: pa.StringArray, decimal_point: str | None, path: str) -> Fo
         if not pc.any(fits).as_py():
             continue
         own, others = values.filter(fits), pc.invert(fits)
-        seen = Seen(pc.sum(counts.filter(fits)).as_py(), own[0].as_py()[:60], path)
-        found.append({_confirmed(form, own, decimal_point): seen})
+        found.append(_confirmed(form, own, counts.filter(fits), decimal_point, path))
         values, counts = values.filter(others), counts.filter(others)
     return merged(found)
 
 
-def _confirmed(form: Form, values: pa.Array, decimal_point: str | None) -> Form:
-    """A value may have its form's looks and yet not fit, as 2026-13-45 or the id 12e3456."""
-    for data_type, forms in _TYPES:
-        if form in forms:
-            try:
-                _parsed(values, data_type, decimal_point)
-                break
-            except (TypeError, ValueError):
-                return Form.DIGITS if form in _NUMBERS else Form.TEXT
-    return form
+def _confirmed(
+    form: Form, values: pa.Array, counts: pa.Array, decimal_point: str | None, path: str
+) -> Forms:
+    """A value may have its form's looks and yet not fit, as 2026-02-30 or the id 12e3456."""
+    seen = Seen(pc.sum(counts).as_py(), values[0].as_py()[:60], path, len(values) > 1)
+    data_type = next((data_type for data_type, forms in _TYPES if form in forms), None)
+    if data_type is None:
+        return {form: seen}
+    try:
+        parse = partial(_parsed, data_type=data_type, decimal_point=decimal_point)
+        convert_or_locate(values, parse, lambda *_: "")
+    except BadValue as bad:
+        if form in _NUMBERS:
+            return {Form.DIGITS: seen}
+        odd = Seen(counts[bad.index].as_py(), values[bad.index].as_py(), path, varies=False)
+        return {Form.TEXT: odd} | (
+            {form: seen._replace(cells=seen.cells - odd.cells)} if seen.varies else {}
+        )
+    if form not in _NUMBERS:
+        return {form: seen}
+    is_whole = partial(pc.match_substring_regex, pattern=r"^[-+]?[0-9]+([.,]0*)?$")
+    has_fraction = form is Form.FLOAT and not all(
+        pc.all(is_whole(own)).as_py() for own in (values[:_SAMPLE_CELLS], values)
+    )
+    has_long = not has_fraction and pc.max(pc.binary_length(values)).as_py() >= _LONG_DIGITS
+    if has_long:
+        has_long = pc.any(
+            pc.match_substring_regex(values, f"^[-+]?[0-9]{{{_LONG_DIGITS}}}")
+        ).as_py()
+        # One that int64 cannot hold is no id.
+        has_fraction = (
+            form is Form.FLOAT and pc.any(pc.match_substring_regex(values, "[0-9]{19}[.,]")).as_py()
+        )
+    return {form: seen._replace(has_long=has_long, has_fraction=has_fraction)}
 
 
-def type_of(name: str, forms: Forms, decimal_point: str | None) -> pa.DataType:
+def type_of(name: str, forms: Forms, decimal_point: str | None, cast: str | None) -> pa.DataType:
     """Returns the narrowest type that holds all of a column's cells, without changing any."""
-    if forms.keys() <= {Form.BLANK}:
+    if not forms:
         return pa.null()
     present = forms.keys() - {Form.BLANK, Form.MISSING}
+    if (
+        Form.FLOAT in present
+        and present <= _NUMBERS
+        and any(own.has_long for own in forms.values())
+    ):
+        return type_of_long_numbers(forms[Form.FLOAT].has_fraction, cast)
     for data_type, held in _TYPES:
         if present and present <= held:
             return data_type
     if present - _NUMBERS == {Form.OTHER_NUMBER}:
-        _, example, path = forms[Form.OTHER_NUMBER]
+        _, example, path, *_ = forms[Form.OTHER_NUMBER]
         other = "." if decimal_point == "," else ","
         if "," in example and "." in example:
             raise DataError(
@@ -155,8 +203,30 @@ def type_of(name: str, forms: Forms, decimal_point: str | None) -> pa.DataType:
             f'Pass decimal_point="{other}" (--decimal-point {other}), save the file without '
             f"separators, or keep it as text (--schema '{name}:STRING')."
         )
-    _warn_of_text(name, forms)
+    if cast != "bytes":
+        _refuse_odd_cells(name, {form: seen for form, seen in forms.items() if form in present})
+        _warn_of_text(name, forms)
     return pa.string()
+
+
+def _refuse_odd_cells(name: str, forms: Forms) -> None:
+    """A few odd cells must not make text of a column, which the next file would not."""
+    total = sum(seen.cells for seen in forms.values())
+    for data_type, held in () if Form.DIGITS in forms else reversed(_TYPES):
+        odd = [seen for form, seen in forms.items() if form not in held]
+        count = sum(seen.cells for seen in odd)
+        is_one_value = len(odd) == 1 and not odd[0].varies
+        if 0 < 2 * count < total and (is_one_value or count <= max(_ODD_CELLS, _ODD_SHARE * total)):
+            kind = {pa.bool_(): "booleans"}.get(
+                data_type, "numbers" if held <= _NUMBERS else "times"
+            )
+            _, example, path, *_ = odd[0]
+            raise DataError(
+                f'{path}: column "{name}" has "{example}", but {total - count:,} of its {total:,} '
+                f"values are {kind} of one form.\nCorrect it, make it a null "
+                f"(null_values, --null-value={shlex.quote(example)}), or give the column a type, "
+                f"such as text (--schema {shlex.quote(f'{name}:STRING')})."
+            )
 
 
 def _warn_of_text(name: str, forms: Forms) -> None:
@@ -179,18 +249,26 @@ def _warn_of_text(name: str, forms: Forms) -> None:
             return
 
 
-def converted(cells: pa.BinaryArray, data_type: pa.DataType, decimal_point: str | None) -> pa.Array:
-    """Returns cells as a type. Raises BadValue for one that does not fit."""
-    if pa.types.is_null(data_type):
+def converted(cells: pa.BinaryArray, field: pa.Field, decimal_point: str | None) -> pa.Array:
+    """Returns cells as a field's values. Raises BadValue for one that does not fit."""
+    if pa.types.is_null(field.type):
         return pa.nulls(len(cells))
-    return convert_or_locate(
-        cells.view(pa.string()),
-        lambda text: _parsed(text, data_type, decimal_point),
-        lambda index, _: (
-            f"{cells[index].as_py()[:60].decode(errors='replace')!r} is not {data_type}.\n"
-            "Correct it, or the schema (schema, --schema; decimal_point, --decimal-point)."
-        ),
-    )
+    if field.metadata == BASE64_TEXT:
+        column = decoded_base64(cells.view(pa.string()))
+    else:
+        column = convert_or_locate(
+            cells.view(pa.string()),
+            lambda text: _parsed(text, field.type, decimal_point),
+            lambda index, _: (
+                f"{cells[index].as_py()[:60].decode(errors='replace')!r} is not {field.type}.\n"
+                "Correct it, or the schema (schema, --schema; decimal_point, --decimal-point), or "
+                "make it a null (null_values, --null-value)."
+            ),
+        )
+    if column.null_count and not field.nullable:
+        first = column.is_null().index(True).as_py()
+        raise BadValue(first, "it is empty, but the schema requires it.\nCorrect one.")
+    return column
 
 
 def _parsed(text: pa.Array, data_type: pa.DataType, decimal_point: str | None) -> pa.Array:
@@ -202,7 +280,13 @@ def _parsed(text: pa.Array, data_type: pa.DataType, decimal_point: str | None) -
     if pa.types.is_integer(data_type):
         with suppress(pa.ArrowInvalid):  # Most need no cleaning.
             return text.cast(data_type)
-    if pa.types.is_floating(data_type) or pa.types.is_decimal(data_type):
+        if pc.any(pc.match_substring_regex(text, _THOUSANDS)).as_py():
+            raise ValueError("it may separate thousands")
+    if (
+        pa.types.is_floating(data_type)
+        or pa.types.is_decimal(data_type)
+        or pa.types.is_integer(data_type)
+    ):
         text = _with_full_stops(text, decimal_point)
     if data_type == pa.float64():
         with suppress(pa.ArrowInvalid):

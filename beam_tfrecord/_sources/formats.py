@@ -1,12 +1,15 @@
 """Lists the table formats, and finds which one an input has."""
 
+import copy
 import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from beam_tfrecord._codecs import plain
 from beam_tfrecord._codecs.choice import (
@@ -16,20 +19,22 @@ from beam_tfrecord._codecs.choice import (
     foreign_format,
     split_codec_suffix,
 )
-from beam_tfrecord._errors import DataError, FileError, OptionError
+from beam_tfrecord._errors import DataError, FileError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match, Patterns, paths_of
 from beam_tfrecord._files.side_files import read_json
-from beam_tfrecord._options import check_choice, defaults_of, with_defaults
+from beam_tfrecord._options import check_choice, defaults_of, refuse_idle
 
+from . import avro, orc
 from .csv_files import Convention, scan_csv
 from .delta import delta_table, is_delta_table
 from .ipc import FILE_MAGIC, FIRST_FEATHER_MAGIC, STREAM_MAGIC, scan_ipc
 from .json_lines import scan_json
-from .options import FormatOptions
+from .options import DamageOptions, FormatOptions, ReadOptions
 from .parquet import open_parquet
 from .table_file import Scan, Table, each_by_itself
-from .text import TextFile, TextOptions
+from .text import TextFile
+from .text_options import TextOptions
 
 _SAVED_DATA = re.compile(r"data-\d+-of-\d+\.arrow|dataset\.arrow")
 
@@ -72,6 +77,13 @@ def _listed(folder: str) -> set[str] | None:
         return None
 
 
+class Reading(NamedTuple):
+    """How the user wants files read."""
+
+    text: TextOptions = TextOptions(pa.schema([]))
+    allow_incomplete: bool = False
+
+
 @dataclass(frozen=True)
 class TableFormat:
     """Describes a file format, such as Parquet."""
@@ -79,12 +91,12 @@ class TableFormat:
     name: str
     suffixes: tuple[str, ...]  # in lower case
     magics: tuple[bytes, ...]  # what its files start with; text has none, and may be compressed
-    scan: Callable[[TextOptions], Scan]
-    options: tuple[str, ...] = ()  # the `FormatOptions` that it takes
+    scan: Callable[[Reading], Scan]
+    options: tuple[str, ...] = ()  # the `ReadOptions` that it takes
     choose_files: Callable[[Sequence[Match]], Sequence[Match]] = list
 
-    def table(self, files: Sequence[Match], options: TextOptions | None = None) -> Table:
-        scan = self.scan(options or TextOptions.of(with_defaults(FormatOptions, {})))
+    def table(self, files: Sequence[Match], reading: Reading | None = None) -> Table:
+        scan = self.scan(reading or Reading())
         return Table(self.name, self.choose_files(files), scan)
 
     def is_named_so(self, path: str) -> bool:
@@ -93,7 +105,7 @@ class TableFormat:
         )
 
 
-def _parquet(options: TextOptions, **settings: Any) -> Scan:
+def _parquet(reading: Reading, **settings: Any) -> Scan:
     return each_by_itself(partial(open_parquet, **settings))
 
 
@@ -106,25 +118,35 @@ ARROW = TableFormat(
     "Arrow",
     (".arrow", ".arrows", ".feather", ".ipc"),
     (FILE_MAGIC, STREAM_MAGIC, FIRST_FEATHER_MAGIC),
-    lambda options: scan_ipc,
+    lambda reading: partial(scan_ipc, reading.allow_incomplete),
     choose_files=without_caches,
 )
+AVRO = TableFormat("Avro", (".avro",), (avro.MAGIC,), lambda reading: avro.scan_avro)
+ORC = TableFormat("ORC", (".orc",), (orc.MAGIC,), lambda reading: orc.scan_orc)
 CSV = TableFormat(
     "CSV",
     (".csv", ".tsv"),
     (),
-    lambda options: partial(scan_csv, Convention(options)),
-    tuple(defaults_of(FormatOptions)),
+    lambda reading: partial(scan_csv, Convention(reading.text)),
+    (*defaults_of(FormatOptions), "skip_damaged"),
 )
 JSON_LINES = TableFormat(
     "JSON Lines",
     (".jsonl", ".ndjson", ".json"),
     (),
-    lambda options: partial(scan_json, options),
-    ("schema", "encoding"),
+    lambda reading: partial(scan_json, reading.text),
+    ("schema", "encoding", "skip_damaged"),
 )
 
-TABLE_FORMATS = {"parquet": PARQUET, "arrow": ARROW, "csv": CSV, "tsv": CSV, "jsonl": JSON_LINES}
+TABLE_FORMATS = {
+    "parquet": PARQUET,
+    "arrow": ARROW,
+    "avro": AVRO,
+    "orc": ORC,
+    "csv": CSV,
+    "tsv": CSV,
+    "jsonl": JSON_LINES,
+}
 DELTA, TFRECORD = "delta", "tfrecord"
 _OTHER_NAMES = {"feather": "arrow", "ipc": "arrow", "json": "jsonl", "ndjson": "jsonl"}
 
@@ -134,7 +156,9 @@ def table_format_of(path: str, head: bytes) -> TableFormat | None:
     if plain.starts_like(head):
         return None
     by_bytes = [item for item in TABLE_FORMATS.values() if head.startswith(item.magics)]
-    found = next(iter(by_bytes), None) or _format_named(path)
+    found, named = next(iter(by_bytes), None), _format_named(path)
+    if found is None or (named and not named.magics and b"\0" not in head):  # ORCID is no ORC.
+        found = named
     if found and not found.magics:
         with suppress(DataError), closing(TextFile.of(path).opened()) as text:
             if plain.starts_like(bytes(text.peek(plain.HEADER_BYTES)[: plain.HEADER_BYTES])):
@@ -147,9 +171,11 @@ def _format_named(path: str) -> TableFormat | None:
 
 
 class TableFinder:
-    """Checks the `FormatOptions` now, and finds the table that patterns stand for later."""
+    """Checks the `ReadOptions` now, and finds the table that patterns stand for later."""
 
-    def __init__(self, options: FormatOptions, parquet: TableFormat = PARQUET) -> None:
+    def __init__(
+        self, options: ReadOptions, allow_incomplete: bool, parquet: TableFormat = PARQUET
+    ) -> None:
         self._parquet, self._name = parquet, None
         if options["format"] is not None:
             name = str(options["format"]).strip().lstrip(".").lower()
@@ -157,10 +183,14 @@ class TableFinder:
             check_choice("format", self._name, [*TABLE_FORMATS, DELTA, TFRECORD])
         if self._name == "tsv" and options["delimiter"] is None:
             options = {**options, "delimiter": "\t"}
-        self._text = TextOptions.of(options)
-        self._given = [
-            name for name, value in options.items() if value is not None and name != "format"
-        ]
+        self._reading = Reading(TextOptions.of(options, options["skip_damaged"]), allow_incomplete)
+        self._options = options
+
+    def skipping_bad_lines(self) -> "TableFinder":
+        """Returns a finder whose tables do that if they are text, and are otherwise the same."""
+        finder, text = copy.copy(self), replace(self._reading.text, skips_bad_lines=True)
+        finder._reading = self._reading._replace(text=text)
+        return finder
 
     def is_tfrecord(self, files: Sequence[Match]) -> bool:
         """Returns whether the input is TFRecord files, going by the first.
@@ -179,7 +209,7 @@ class TableFinder:
                 return False
         elif self._name not in (None, TFRECORD):
             return False
-        self._refuse_options("TFRecord")
+        self._refuse_options("TFRecord", tuple(defaults_of(DamageOptions)))
         return True
 
     def logged_table(self, patterns: Patterns) -> Table | None:
@@ -192,7 +222,7 @@ class TableFinder:
             and is_delta_table(paths[0])
         ):
             self._refuse_options("Delta")
-            return delta_table(paths[0], self._parquet.scan(self._text))
+            return delta_table(paths[0], self._parquet.scan(self._reading))
         if self._name == DELTA:
             raise FileError(f"{', '.join(paths)}: name the one folder that holds _delta_log.")
         return None
@@ -200,7 +230,7 @@ class TableFinder:
     def table_of(self, files: Sequence[Match]) -> Table:
         found = TABLE_FORMATS[self._name] if self._name else self._detected(files)
         self._refuse_options(found.name, found.options)
-        return (self._parquet if found is PARQUET else found).table(files, self._text)
+        return (self._parquet if found is PARQUET else found).table(files, self._reading)
 
     def _detected(self, files: Sequence[Match]) -> TableFormat:
         refuse_empty_data_set(files)
@@ -222,9 +252,5 @@ class TableFinder:
         return found or PARQUET  # Its reader's error explains any other file best.
 
     def _refuse_options(self, format_name: str, taken: Sequence[str] = ()) -> None:
-        for name in self._given:
-            if name not in taken:
-                raise OptionError(
-                    f"{name} (--{name.replace('_', '-')}) has no effect on {format_name} "
-                    "input. Leave it out."
-                )
+        idle = {name: own for name, own in self._options.items() if name not in ("format", *taken)}
+        refuse_idle(ReadOptions, idle, f"{format_name} input")

@@ -1,11 +1,11 @@
 """Arrow's IPC format, as files (Feather) and as streams (Hugging Face's `save_to_disk`)."""
 
 import io
-import logging
 import struct
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -14,23 +14,25 @@ from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format
 from beam_tfrecord._errors import DataError, Error, first_line
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.flaws import READ_ANYWAY, Incomplete
 from beam_tfrecord._files.matching import Match
 
 from .changes import Version
-from .prefetch import PrefetchingFile
-from .table_file import PIECE_BYTES, FileOpener, IsWanted, ScannedFile, Stretch, grown
+from .prefetch import CUT, PrefetchingFile, Window, opened_for_arrow
+from .table_file import PIECE_BYTES, FileOpener, Request, ScannedFile, Stretch, grown
 
 FIRST_FEATHER_MAGIC = b"FEA1"
 FILE_MAGIC = b"ARROW1"
 STREAM_MAGIC = b"\xff\xff\xff\xff"
 
-_LOG = logging.getLogger("beam_tfrecord")
+# A compressed batch may expand to this size, or by this factor.
+MAX_EXPANDED_BYTES, MAX_EXPANSION = 256 << 20, 20
+
 _HEADER_TYPE, _HEADER, _BODY_LENGTH = 1, 2, 3
-_RECORD_BATCH = 3
-_FOOTER_BATCHES = 3
-_BLOCK = struct.Struct("<qi4xq")
-_MAX_METADATA_BYTES = 1 << 28
-CUT = "the Arrow file is cut"
+_DICTIONARY, _RECORD_BATCH = 2, 3
+_DICTIONARY_BATCH, _BUFFERS, _COMPRESSION = 1, 2, 3
+_FOOTER_DICTIONARIES, _FOOTER_BATCHES = 2, 3
+_BLOCK, _BUFFER = struct.Struct("<qi4xq"), struct.Struct("<qq")
 
 
 @dataclass(frozen=True)
@@ -87,14 +89,9 @@ class _Ranges(io.RawIOBase):
 @contextmanager
 def _opened(version: Version) -> Iterator[Any]:
     path = version.path
-    with ExitStack() as stack:
-        file = stack.enter_context(storage.open_for_reading(path))
+    with opened_for_arrow(path, version.size) as source:
         try:
-            # Arrow's own file needs no GIL, but takes only names that are valid UTF-8.
-            if not storage.is_remote(path) and path.isprintable():
-                yield stack.enter_context(pa.OSFile(path))
-            else:
-                yield PrefetchingFile(file, version.size)
+            yield source
         except (Error, MemoryError):
             raise
         except (pa.ArrowException, OSError, ValueError, struct.error) as error:
@@ -116,12 +113,12 @@ def _explain(path: str, error: Exception) -> str:
     )
 
 
-def _scanned(file: Match) -> IpcFile:
+def _scanned(may_be_cut: bool, file: Match) -> IpcFile:
     version = Version(file.path, file.size).with_checksum()
     stretches: list[Stretch] = []
     preludes = []
     with _opened(version) as source:
-        layout = Layout(source, file.path, file.size)
+        layout = Layout(source, file.path, file.size, may_be_cut)
         for number, (start, end, rows) in enumerate(layout.messages()):
             if rows is None:
                 preludes.append((start, end))
@@ -134,8 +131,10 @@ def _scanned(file: Match) -> IpcFile:
         return IpcFile(version, pa.ipc.open_file(source).schema, stretches)
 
 
-def scan_ipc(files: Sequence[Match], is_wanted: IsWanted) -> list[FileOpener]:
-    return [file.open for file in storage.map_files(_scanned, files, files[0].path)]
+def scan_ipc(may_be_cut: bool, files: Sequence[Match], request: Request) -> list[FileOpener]:
+    return [
+        file.open for file in storage.map_files(partial(_scanned, may_be_cut), files, files[0].path)
+    ]
 
 
 class Message(NamedTuple):
@@ -151,22 +150,10 @@ class Layout:
     those of Arrow's Message.fbs and File.fbs. Damage raises ValueError or struct.error.
     """
 
-    def __init__(self, file: BinaryIO, path: str, size: int) -> None:
-        self._file, self._path, self._size = file, path, size
-        # On an object store one request serves the headers of many small batches.
-        self._window_bytes = 1 << (18 if storage.is_remote(path) else 12)
-        self._start, self._window = 0, b""
+    def __init__(self, file: BinaryIO, path: str, size: int, may_be_cut: bool) -> None:
+        self._path, self._size, self._may_be_cut = path, size, may_be_cut
+        self._read = Window(file, path, size).read
         self.is_stream = self._read(0, len(FILE_MAGIC)) != FILE_MAGIC
-
-    def _read(self, start: int, size: int) -> bytes:
-        if start < 0 or size < 0 or start + size > self._size:
-            raise ValueError(CUT)
-        if size > _MAX_METADATA_BYTES:
-            raise ValueError("a length in it is too large")
-        if not self._start <= start <= start + size <= self._start + len(self._window):
-            wanted = min(max(size, self._window_bytes), self._size - start)
-            self._start, self._window = start, storage.read_range(self._file, start, wanted)
-        return self._window[start - self._start :][:size]
 
     def _message(self, start: int) -> Message | None:
         """Returns None at the marker that ends a stream."""
@@ -176,13 +163,20 @@ class Layout:
             return None
         data = self._read(flat, length)
         root, rows = _follow(data, 0), None
-        if _scalar(data, root, _HEADER_TYPE, "B") == _RECORD_BATCH:
-            rows = _scalar(data, _follow(data, _field(data, root, _HEADER)), 0, "q")
+        kind, batch = _scalar(data, root, _HEADER_TYPE, "B"), 0
+        if kind in (_RECORD_BATCH, _DICTIONARY):
+            batch = _follow(data, _field(data, root, _HEADER))
+        if kind == _RECORD_BATCH:
+            rows = _scalar(data, batch, 0, "q")
+        elif kind == _DICTIONARY:
+            batch = _follow(data, _field(data, batch, _DICTIONARY_BATCH))
         body = _scalar(data, root, _BODY_LENGTH, "q")
         if body < 0 or (rows or 0) < 0:
             raise ValueError("a length in it is negative")
         if flat + length + body > self._size:
             raise ValueError(CUT)
+        if batch:
+            self._check_expansion(data, batch, flat + length, body)
         return Message(start, flat + length + body, rows)
 
     def messages(self) -> Iterator[Message]:
@@ -198,10 +192,26 @@ class Layout:
                 return
             yield message
             position = message.end
-        _LOG.warning(
-            "%s: the Arrow stream lacks its end marker, so it may be cut or still being written.",
-            self._path,
-        )
+        if not self._may_be_cut:
+            raise Incomplete(
+                f"{self._path}: the Arrow stream lacks its end marker, so it may be cut or still "
+                f"being written.\nRestore it, or have its writer close it. {READ_ANYWAY}"
+            )
+
+    def _check_expansion(self, data: bytes, batch: int, body: int, size: int) -> None:
+        """A batch is decompressed whole. Each of its buffers starts with its size after that."""
+        if not _field(data, batch, _COMPRESSION):
+            return
+        buffers, expanded = _follow(data, _field(data, batch, _BUFFERS)), 0
+        for number in range(_number(data, "I", buffers)):
+            offset, length = _BUFFER.unpack_from(data, buffers + 4 + number * _BUFFER.size)
+            if length >= 8:
+                expanded += max(length, _number(self._read(body + offset, 8), "q", 0))
+        if expanded > max(MAX_EXPANDED_BYTES, MAX_EXPANSION * size):
+            raise DataError(
+                f"{self._path}: one batch of {size:,} bytes expands to {expanded:,}, and is read "
+                "whole.\nWrite the file in smaller batches, or without compression."
+            )
 
     def _of_file(self) -> Iterator[Message]:
         tail = self._read(self._size - 10, 10)
@@ -209,13 +219,16 @@ class Layout:
             raise ValueError(CUT)
         length = _number(tail, "i", 0)
         data = self._read(self._size - 10 - length, length)
-        if place := _field(data, _follow(data, 0), _FOOTER_BATCHES):
-            blocks = _follow(data, place)
-            for number in range(_number(data, "I", blocks)):
-                start, _, _ = _BLOCK.unpack_from(data, blocks + 4 + number * _BLOCK.size)
-                if (message := self._message(start)) is None or message.rows is None:
+        for number in (_FOOTER_DICTIONARIES, _FOOTER_BATCHES):
+            place = _field(data, _follow(data, 0), number)
+            blocks = place and _follow(data, place)
+            for block in range(_number(data, "I", blocks) if place else 0):
+                start, _, _ = _BLOCK.unpack_from(data, blocks + 4 + block * _BLOCK.size)
+                message = self._message(start)
+                if message is None or (message.rows is None) == (number == _FOOTER_BATCHES):
                     raise ValueError("its footer lists a batch where there is none")
-                yield message
+                if number == _FOOTER_BATCHES:
+                    yield message
 
 
 def _number(data: bytes, code: str, position: int) -> int:

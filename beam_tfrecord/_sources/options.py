@@ -1,6 +1,6 @@
 """The options that say how inputs are read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
@@ -38,9 +38,10 @@ class FormatOptions(TypedDict, total=False):
     """The keywords that say which format a table has, and how to read one that is text."""
 
     format: Annotated[
-        Literal["parquet", "arrow", "delta", "csv", "tsv", "jsonl", "tfrecord"] | None,
+        Literal["parquet", "arrow", "avro", "orc", "delta", "csv", "tsv", "jsonl", "tfrecord"]
+        | None,
         Default(None),
-        Flag("parquet, arrow, delta, csv, tsv, jsonl or tfrecord, if no name tells", "FORMAT"),
+        Flag("parquet, arrow, avro, orc, delta, csv, tsv, jsonl or tfrecord", "FORMAT"),
     ]
     """The input's format. By default the first file's bytes and name decide."""
     schema: Annotated[
@@ -62,15 +63,33 @@ class FormatOptions(TypedDict, total=False):
         Literal[".", ","] | None, Default(None), Flag("of numbers in CSV (default: .)", "CHARACTER")
     ]
     """The decimal point of a CSV file's numbers. By default it is a full stop."""
+    column_names: Annotated[
+        Sequence[str] | None, Default(None), Flag("of a CSV file that has no header", "NAME,...")
+    ]
+    """The names of a CSV file's columns, if it has no header."""
+    quote_char: Annotated[
+        str | None, Default(None), Flag("""of CSV (default: "); '' for no quoting""", "CHARACTER")
+    ]
+    """What encloses a CSV file's values. By default it is `"`. An empty one turns quoting off."""
+    escape_char: Annotated[
+        str | None, Default(None), Flag("of CSV, such as a backslash (default: none)", "CHARACTER")
+    ]
+    """What makes the next character of a CSV file plain text. By default nothing does."""
+    null_values: Annotated[
+        Sequence[str] | None,
+        Default(None),
+        Flag("a CSV cell that is a null in any column; repeat for more", "TEXT", ("--null-value",)),
+    ]
+    """The cells of a CSV file that are nulls in any column, besides the empty one."""
 
 
 class DamageOptions(TypedDict, total=False):
-    """The keywords that say what counts as damage in TFRecord input, and what to do about it."""
+    """The keywords that say what counts as damage in an input, and what to do about it."""
 
     skip_damaged: Annotated[
-        bool, Default(False), Flag("warn of damage in TFRecord input, and go on")
+        bool, Default(False), Flag("report damaged records, or bad lines of text, and go on")
     ]
-    """Whether to warn of damage and go on, in place of failing."""
+    """Whether to report damaged records, or bad lines of CSV and JSON Lines, and go on."""
     max_record_bytes: Annotated[
         int,
         Default(MAX_RECORD_BYTES),

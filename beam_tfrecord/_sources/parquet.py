@@ -21,9 +21,9 @@ from beam_tfrecord._files import storage
 
 from . import parquet_footer as footer
 from . import parquet_types
+from .calendars import SparkCalendar
 from .changes import changed_error, current_size
 from .parquet_batches import RowGroup, SkewWatch, adaptive_batches, stretches
-from .parquet_types import CalendarWatch
 from .prefetch import PrefetchingFile
 from .row_filter import known_values
 from .table_file import Piece
@@ -54,6 +54,7 @@ class ParquetFile:
         for name in self.range_indexes:
             self.schema = self.schema.append(pa.field(name, pa.int64()))
         self.has_given_rows = False
+        self._calendar = SparkCalendar.of(path, self.metadata.metadata or {})
 
     def refuse_change(self) -> None:
         """Raises an error if the file was written over since it was opened."""
@@ -124,6 +125,7 @@ class ParquetFile:
         return (
             any(test(field.type) for test in tests)
             and field.name not in self.range_indexes
+            and not (self._calendar.has_old_dates and pa.types.is_date(field.type))
             and (
                 not self.schema.get_all_field_indices(field.name)
                 or self.schema.field(field.name).type == field.type
@@ -149,7 +151,6 @@ class ParquetFile:
         reader = _open(self.source, self._metadata_with(types), buffer_size).reader
         row_overhead = key_bytes([self._owners[leaf] for leaf in leaves])
         row_overhead += sum(map(parquet_types.null_bytes, fixed.values()))
-        calendar = CalendarWatch(self.path, self.metadata.metadata or {})
         first_rows = [0]
         for index in range(max(pieces, default=0) + 1):
             first_rows.append(first_rows[-1] + self.metadata.row_group(index).num_rows)
@@ -162,7 +163,7 @@ class ParquetFile:
             decoded = adaptive_batches(reader, stretch, leaves, row_overhead, watch)
             # Ordinary lists are no measure of what their nulls will take as fixed-size ones.
             for batch in decoded if fixed else _without_small_ones(decoded):
-                calendar.check(batch)
+                batch = self._calendar.mended(batch)
                 yield row, self._with_indexes(parquet_types.as_types(batch, fixed), row, columns)
                 row += len(batch)
             if row != first_rows[stretch[-1].index + 1]:

@@ -1,11 +1,18 @@
-"""Fetches a table's column chunks from an object store in few requests."""
+"""Reads parts of a table's file, from an object store in few requests."""
 
 import bisect
 import io
-from typing import BinaryIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import pyarrow as pa
 
 from beam_tfrecord._codecs.byte_stream import file_chunks
+from beam_tfrecord._files import storage
 
+CUT = "the file is cut"
+_MAX_METADATA_BYTES = 1 << 28
 # The most that is held at once. A larger row group is streamed, a column at a time.
 _PREFETCH_BYTES = 128 << 20
 # Reading through a gap of this size costs less than a second request.
@@ -59,3 +66,34 @@ class PrefetchingFile(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+
+@contextmanager
+def opened_for_arrow(path: str, size: int) -> Iterator[Any]:
+    with storage.open_for_reading(path) as file:
+        # Arrow's own file needs no GIL, but takes only names that are valid UTF-8.
+        if storage.is_remote(path) or not path.isprintable():
+            yield PrefetchingFile(file, size)
+        else:
+            with pa.OSFile(path) as native:
+                yield native
+
+
+class Window:
+    """Reads the small headers that lie between a file's large parts. Damage raises ValueError."""
+
+    def __init__(self, file: BinaryIO, path: str, size: int) -> None:
+        self._file, self._size = file, size
+        # On an object store one request serves the headers of many small parts.
+        self._window_bytes = 1 << (18 if storage.is_remote(path) else 12)
+        self._start, self._window = 0, b""
+
+    def read(self, start: int, size: int) -> bytes:
+        if start < 0 or size < 0 or start + size > self._size:
+            raise ValueError(CUT)
+        if size > _MAX_METADATA_BYTES:
+            raise ValueError("a length in it is too large")
+        if not self._start <= start <= start + size <= self._start + len(self._window):
+            wanted = min(max(size, self._window_bytes), self._size - start)
+            self._start, self._window = start, storage.read_range(self._file, start, wanted)
+        return self._window[start - self._start :][:size]

@@ -122,6 +122,7 @@ def check_alike(schemas: FileSchemas, mapping: ColumnMapping) -> None:
             with suppress(DataError):
                 leaves[path] += leaves_of(pa.schema([column]), mapping)
     _check_kinds(leaves)
+    _check_times(leaves)
 
 
 def check_whole_columns(schemas: FileSchemas, mapping: ColumnMapping) -> None:

@@ -1,6 +1,7 @@
 """What a table format provides. Schema merging, filters and folder columns are done for it."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_tfrecord._counting import tally
 from beam_tfrecord._files.matching import Match
 
 from .changes import Version, changed_error
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 
 # Files are cut into pieces of about this many bytes, where they can be.
 PIECE_BYTES = 16 << 20
+
+_LOG = logging.getLogger("beam_tfrecord")
+_MOST_LOGGED = 100
 
 
 class Piece(NamedTuple):
@@ -62,8 +67,40 @@ class TableFile(Protocol):
 # Opens one file. It must pickle. Inside the block, errors become ours and name the file.
 FileOpener: TypeAlias = Callable[[], AbstractContextManager[TableFile]]
 IsWanted: TypeAlias = Callable[[str], bool]  # tells whether a job may read the column of this name
+
+
+class BadLine(NamedTuple):
+    """A row of a text table that was skipped."""
+
+    path: str
+    line: int  # from 1
+    text: bytes
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: line {self.line:,}: {self.reason}"
+
+
+def log_bad_lines(lines: Sequence[BadLine]) -> None:
+    for line in lines[:_MOST_LOGGED]:
+        _LOG.warning("skipped: %s", line)
+    if lines:
+        _LOG.warning(
+            "%s bad %s skipped.", f"{len(lines):,}", "lines were" if lines[1:] else "line was"
+        )
+        tally("damage_skipped", len(lines))
+
+
+class Request(NamedTuple):
+    """What a job will do with a table. It matters to a format that must find its own types."""
+
+    is_wanted: IsWanted
+    casts: Mapping[str, str]
+    on_bad_lines: Callable[[Sequence[BadLine]], object]
+
+
 # Returns an opener for each file of a data set. It may read them all first, to find their types.
-Scan: TypeAlias = Callable[[Sequence[Match], IsWanted], Sequence[FileOpener]]
+Scan: TypeAlias = Callable[[Sequence[Match], Request], Sequence[FileOpener]]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -17,7 +17,8 @@ from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.class_names import with_features_in_fields
 from beam_tfrecord._example.leaves import column_paths
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.folder_columns import folder_types, folder_value, folder_values
+from beam_tfrecord._files.folder_columns import folder_types, folder_value, folder_values, is_pair
+from beam_tfrecord._files.matching import Match
 
 from .conditions import Condition
 from .options import FolderOptions
@@ -25,7 +26,7 @@ from .row_filter import RowFilter, as_expression, filtered_columns
 from .sampling import Sample
 from .schemas import FileSchemas, merge_schemas
 from .table import DataFile, TablePart, TableSource
-from .table_file import FileOpener, Piece, Table
+from .table_file import BadLine, FileOpener, Piece, Request, Table, log_bad_lines
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,15 +58,21 @@ class TableReader:
     excluded: Sequence[str] = ()
     needed: Sequence[str] = ()  # what is read whatever `columns` and `excluded` say, if it exists
     sample: Sample | None = None
+    casts: Mapping[str, str] = field(default_factory=dict)  # what the job will make of columns
 
-    def open(self, table: Table, check: Callable[[FileSchemas], object]) -> TableSource:
+    def open(
+        self,
+        table: Table,
+        check: Callable[[FileSchemas], object],
+        on_bad_lines: Callable[[Sequence[BadLine]], object] = log_bad_lines,
+    ) -> TableSource:
         """Reads each file's metadata once. `check` may refuse the files by raising an error."""
         files, where = table.files, table.path or table.files[0].path
         wanted = None
         if self.columns is not None and self.condition is None:
             wanted = [*self.columns, *self.needed]
         all_constants = folder_columns(table, self.partitions, self.partition_types, wanted)
-        openers = table.scan(files, self._is_wanted)
+        openers = table.scan(files, Request(self._is_wanted, self.casts, on_bad_lines))
         describe = partial(self._describe, table.schema, {})
         found = storage.map_files(describe, zip(openers, all_constants, strict=True), where)
         first_paths: dict[_Layout, str] = {}
@@ -88,7 +95,7 @@ class TableReader:
         for match, opener, metadata in zip(files, openers, found, strict=True):
             layout, fingerprint, pieces, constants = metadata
             lacking = (*absent[first_paths[layout]], *constants)
-            names[name := match.path[len(match.root) :]] += 1
+            names[name := _name_in_table(match)] += 1
             name = f"{names[name]}/{name}"
             file = DataFile(match.path, opener, fingerprint, constants, lacking, name)
             parts = [
@@ -101,6 +108,8 @@ class TableReader:
         tested: list[str] = []
         if self.condition is not None:
             tested = filtered_columns(self.condition, merged)
+            if isinstance(self.condition, Condition):
+                self.condition.check_one_zone(schemas)
             schema = pa.schema(map(merged.field, tested))
             prune = partial(self._possible_parts, as_expression(self.condition, schema), schema)
             by_file = storage.map_files(prune, by_file, where)
@@ -115,16 +124,21 @@ class TableReader:
             return None
         return [*self.columns, *self.needed, *(self.condition.names if self.condition else ())]
 
-    def _is_wanted(self, name: str) -> bool:
-        """Errs towards yes, since it knows only names."""
+    def _is_wanted(self, path: str) -> bool:
+        """Takes a column or a struct's part. It errs towards yes, since it knows only names."""
         used = list(self.needed)
         if isinstance(self.condition, Condition):
             used += self.condition.names
         elif self.condition is not None:
             return True
-        if name not in self.excluded:
-            used += [name] if self.columns is None else self.columns
-        return any(path.startswith(name) or path.replace("/", ".") == name for path in used)
+        if not any(f"{path}/".startswith(f"{name}/") for name in self.excluded):
+            used += [path] if self.columns is None else self.columns
+        return any(
+            f"{name}/".startswith(f"{path}/")
+            or path.startswith(f"{name}/")
+            or name.replace("/", ".") == path
+            for name in used
+        )
 
     def _describe(
         self,
@@ -189,6 +203,12 @@ class TableReader:
         with file.open() as table:
             possible = table.possible_pieces(condition, tested, file.constants)
         return [part for part in parts if part.piece in possible]
+
+
+def _name_in_table(file: Match) -> str:
+    """Returns a file's path from its table's folder on, even if a pattern named a partition."""
+    partitions = list(takewhile(is_pair, reversed(file.root.split("/")[:-1])))
+    return "/".join([*reversed(partitions), file.path[len(file.root) :]])
 
 
 def _absent_columns(schemas: FileSchemas, selected: set[str]) -> dict[str, tuple[str, ...]]:

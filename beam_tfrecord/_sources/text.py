@@ -1,14 +1,15 @@
-"""What CSV and JSON Lines share: their options, and reading a file as chunks of whole rows."""
+"""Reads a file of CSV or JSON Lines as chunks of whole rows."""
 
 import codecs
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-import pyarrow as pa
+import numpy as np
 
-from beam_tfrecord._arrow.schemas import as_arrow_schema
+from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._codecs import CODECS, NONE, SNAPPY, ZLIB
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, file_chunks
 from beam_tfrecord._codecs.choice import (
@@ -16,70 +17,20 @@ from beam_tfrecord._codecs.choice import (
     codec_for_path,
     codec_of_bytes,
     foreign_format,
-    usable_cores,
 )
 from beam_tfrecord._codecs.codec import Codec, StreamError
-from beam_tfrecord._errors import DataError, OptionError
+from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match
-from beam_tfrecord._options import check_choice, check_count, suggest
-from beam_tfrecord._read_ahead import map_ahead
 
-from .options import FormatOptions
 from .table_file import PIECE_BYTES, Stretch
+from .text_options import ENCODING_ADVICE, QUOTE_ADVICE, UTF8
 
-MAX_ROW_BYTES = 256 << 20
+MAX_ROW_BYTES = 64 << 20
 CHUNK_BYTES = 4 << 20
-ENCODING_ADVICE = "Pass its encoding (encoding, --encoding), such as cp1252 or utf-16."
 
-_UTF8 = "utf-8"
-_TAB_NAMES = ("\\t", "tab")
-
-_T = TypeVar("_T")
-
-
-@dataclass(frozen=True)
-class TextOptions:
-    """The `FormatOptions` for text, after checking."""
-
-    schema: pa.Schema
-    delimiter: str | None = None
-    encoding: str = _UTF8
-    skip_rows: int = 0
-    decimal_point: str | None = None
-
-    @classmethod
-    def of(cls, options: FormatOptions) -> "TextOptions":
-        delimiter, point = options["delimiter"], options["decimal_point"]
-        if str(delimiter).lower() in _TAB_NAMES:
-            delimiter = "\t"
-        is_one_byte = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii()
-        if delimiter is not None and (not is_one_byte or delimiter in '"\r\n'):
-            raise OptionError(
-                f'delimiter must be one ASCII character, such as ";" or "\\t", not {delimiter!r}.'
-            )
-        if point is not None:
-            check_choice("decimal_point", point, (".", ","))
-        check_count("skip_rows", options["skip_rows"], least=0)
-        encoding = options["encoding"] or _UTF8
-        try:
-            "".encode(encoding), b"x".decode(encoding, "ignore")
-        except (LookupError, TypeError, ValueError):
-            raise OptionError(f"Unknown encoding {encoding!r}. {ENCODING_ADVICE}") from None
-        encoding = codecs.lookup(encoding).name.removesuffix("-sig")
-        schema = pa.schema([]) if options["schema"] is None else as_arrow_schema(options["schema"])
-        return cls(schema, delimiter, encoding, int(options["skip_rows"] or 0), point)
-
-    def given_type(self, name: str) -> pa.DataType | None:
-        return self.schema.field(name).type if self.schema.get_field_index(name) >= 0 else None
-
-    def check_schema(self, names: Iterable[str], path: str) -> None:
-        known = dict.fromkeys(names)
-        for name in self.schema.names:
-            if name not in known:
-                raise OptionError(
-                    f'{path}: schema names "{name}", which is not a column. {suggest(name, known)}'
-                )
+_LINE_FEED, _RETURN = b"\n\r"
+_BREAK = re.compile(rb"[\r\n]")
+_MAX_BLOCK_BYTES = 256 << 20  # of a codec that decompresses a block at once
 
 
 class Chunk(NamedTuple):
@@ -88,15 +39,24 @@ class Chunk(NamedTuple):
     text: memoryview
     start: int  # among all the text of its file
 
+    def without(self, places: Iterable[Sequence[int]]) -> "Chunk":
+        """Returns the chunk with empty lines from each start to each end, which count within it."""
+        text = np.frombuffer(self.text, np.uint8).copy()
+        for start, end in places:
+            text[max(0, start) : end] = _LINE_FEED
+        return Chunk(text.data, self.start)
+
 
 @dataclass(frozen=True)
 class TextFile:
     path: str
     codec: str
     encoding: str
+    # The start and the end of each bad line, in order. They are read as empty.
+    skipped: Indices | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, path: str, encoding: str = _UTF8) -> "TextFile":
+    def of(cls, path: str, encoding: str = UTF8) -> "TextFile":
         head = storage.read_start(path, HEAD_BYTES)
         codec, foreign = codec_of_text(path, head), foreign_format(path, head) or "a text file"
         # Text may start as another format does: ORCID is no ORC file.
@@ -107,7 +67,7 @@ class TextFile:
     @property
     def can_be_split(self) -> bool:
         """Whether a position in its text is one in the file."""
-        return self.codec == NONE.name and self.encoding == _UTF8
+        return self.codec == NONE.name and self.encoding == UTF8
 
     @property
     def piece_bytes(self) -> float:
@@ -123,8 +83,8 @@ class TextFile:
                 return
             try:
                 stored = ByteStream(file_chunks(file, size=size))
-                chunks: Iterable[Bytes] = CODECS[self.codec].decompress(stored, MAX_ROW_BYTES)
-                if self.encoding != _UTF8:
+                chunks: Iterable[Bytes] = CODECS[self.codec].decompress(stored, _MAX_BLOCK_BYTES)
+                if self.encoding != UTF8:
                     chunks = map(str.encode, codecs.iterdecode(map(bytes, chunks), self.encoding))
                 text = ByteStream(chunks)
                 text.discard(start)
@@ -137,22 +97,41 @@ class TextFile:
 
     def opened(self, stretch: Stretch | None = None) -> "Text":
         start, end = (0, None) if stretch is None else (stretch.start, stretch.end)
-        return Text(self, self._text(start, end), start)
+        chunks = self._text(start, end)
+        if self.skipped is not None:
+            chunks = _blanked(chunks, start, self.skipped)
+        return Text(self, chunks, start)
 
-    def check_utf8(self, chunk: "Chunk") -> None:
-        try:
-            str(chunk.text, "utf-8")
-        except UnicodeDecodeError as error:
-            reason = f"it is not UTF-8. {ENCODING_ADVICE}"
-            raise self.error(chunk.start + error.start, reason) from None
+    def lines(self, positions: Sequence[int] | Indices) -> list[int]:
+        """Returns the line of each position in the text, and reads the file again for that."""
+        counts = np.zeros((2, len(positions)), np.int64)
+        with closing(replace(self, skipped=None).opened()) as text:
+            while data := text.read_some(min(positions[-1] - text.position, CHUNK_BYTES)):
+                within = np.asarray(positions) - (text.position - len(data))
+                for own, byte in zip(counts, (_LINE_FEED, _RETURN), strict=True):
+                    own += np.searchsorted(
+                        np.flatnonzero(np.frombuffer(data, np.uint8) == byte), within
+                    )
+        return list(map(int, np.where(counts[0], counts[0], counts[1]) + 1))
 
     def error(self, position: int, reason: str) -> DataError:
-        """Returns an error for this position in the text. Finding its line reads the file again."""
-        feeds = returns = 0
-        with closing(self.opened()) as text:
-            while data := bytes(text.read_some(min(position - text.position, CHUNK_BYTES))):
-                feeds, returns = feeds + data.count(b"\n"), returns + data.count(b"\r")
-        return DataError(f"{self.path}: line {(feeds or returns) + 1:,}: {reason}")
+        return DataError(f"{self.path}: line {self.lines([position])[0]:,}: {reason}")
+
+
+def _blanked(
+    chunks: Generator[Bytes, None, None], start: int, skipped: Indices
+) -> Generator[Bytes, None, None]:
+    starts, ends = np.ascontiguousarray(skipped.T)
+    with closing(chunks):
+        for text in chunks:
+            end = start + len(text)
+            own = skipped[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)]
+            yield (
+                Chunk(memoryview(text), start).without((own - start).tolist()).text
+                if len(own)
+                else text
+            )
+            start = end
 
 
 class Text(ByteStream):
@@ -172,42 +151,42 @@ class Text(ByteStream):
                 f"{self._file.path}: it is not {self._file.encoding} text. {ENCODING_ADVICE}"
             )
 
-    def take(self, rows_end: Callable[[Chunk], int], size: int) -> Chunk | None:
+    def take(
+        self, rows_end: Callable[[Chunk], int], size: int, takes_open_rows: bool = False
+    ) -> Chunk | None:
         """Returns whole rows of about `size` bytes, or None at the end.
 
-        `rows_end` tells where the last whole row ends in some text, or gives 0.
+        `rows_end` tells where the last whole row ends in some text, or gives 0. With
+        `takes_open_rows`, it returns the first line of a row that does not end, for skipping.
         """
         while text := self.peek(size)[:size]:
             chunk = Chunk(text, self.position)
             is_last = len(text) < size
             if is_last:  # It may lack its line break.
-                chunk = Chunk(memoryview(bytes(text) + b"\n"), self.position)
-            if end := rows_end(chunk):
+                chunk = Chunk(memoryview(b"".join([text, b"\n"])), self.position)
+            end, is_most = rows_end(chunk), is_last or size >= MAX_ROW_BYTES
+            if not end and is_most and takes_open_rows and (line := _BREAK.search(chunk.text)):
+                end = line.end()
+            if end:
                 self.skip(min(end, len(text)))
                 return Chunk(chunk.text[:end], chunk.start)
-            if is_last or size >= MAX_ROW_BYTES:
+            if is_most:
                 where = "before the file does" if is_last else f"within {MAX_ROW_BYTES >> 20} MiB"
                 raise self._file.error(
                     self.position,
-                    f"this row does not end {where}.\n"
-                    "Close the quote or bracket that it opens. If the file is cut, restore it.",
+                    f"this row does not end {where}.\nClose the quote or bracket that it opens. "
+                    f"If the file is cut, restore it. For CSV: {QUOTE_ADVICE}",
                 )
-            size *= 4
+            size = min(4 * size, MAX_ROW_BYTES)
         return None
 
-    def chunks(self, rows_end: Callable[[Chunk], int], size: int = CHUNK_BYTES) -> Iterator[Chunk]:
-        return iter(lambda: self.take(rows_end, size), None)
+    def chunks(
+        self, rows_end: Callable[[Chunk], int], takes_open_rows: bool = False
+    ) -> Iterator[Chunk]:
+        return iter(lambda: self.take(rows_end, CHUNK_BYTES, takes_open_rows), None)
 
 
 def codec_of_text(path: str, head: bytes) -> Codec:
     """Goes by the bytes. zlib and Snappy have no sure mark of their own, and need their suffix."""
     by_name = CODECS[codec_for_path(path)]
     return codec_of_bytes(head) or (by_name if head and by_name in (ZLIB, SNAPPY) else NONE)
-
-
-def scan_all(scan: Callable[[Match, int], _T], files: Sequence[Match]) -> list[_T]:
-    """Scans files side by side. `scan` also takes the number of threads that it may use."""
-    cores = min(usable_cores(), 8)
-    together = max(cores, 4) if storage.is_remote(files[0].path) else cores
-    threads = max(1, cores // len(files))
-    return list(map_ahead(lambda file: scan(file, threads), files, together))

@@ -121,12 +121,14 @@ def _refuse_forgotten_output(inputs: Sequence[str], output: str, overwrite: bool
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s INPUT [INPUT ...] OUTPUT [flags] [Beam's pipeline options]"
     parser.description = (
-        f"INPUT is {PATTERNS}: Parquet, Arrow, Delta, CSV, TSV, JSON Lines or TFRecord. "
-        "OUTPUT's suffix picks the codec (.gz, .zst, .snappy, .zlib, .bz2, "
+        f"INPUT is {PATTERNS}: Parquet, Arrow, Avro, ORC, Delta, CSV, TSV, JSON Lines or "
+        "TFRecord. OUTPUT's suffix picks the codec (.gz, .zst, .snappy, .zlib, .bz2, "
         ".xz) or Parquet (.parquet), and name@N.ext asks for N even shards."
     )
     special: dict[str, dict[str, Any]] = {
         "filters": {"action": "append"},
+        "null_values": {"action": "append"},
+        "column_names": {"action": "extend", "type": lambda text: text.split(",")},
         "null_items": {"action": "extend", "type": _null_items},
         "schema": {"type": _schema},
         "cast": {"action": "extend", "type": pairs("price=bytes", str.lower)},

@@ -8,6 +8,7 @@ from beam_tfrecord._dataset.tfds_export import refuse_unreadable, write_tfds_met
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import match
+from beam_tfrecord._files.side_files import TFDS_INFO, is_our_tfds_info
 from beam_tfrecord._output.catalog import shown
 
 from .arguments import Parser, add_reading_flags, reader_for
@@ -27,11 +28,15 @@ def run(arguments: Namespace) -> None:
         raise OptionError("manifest takes one FOLDER. Run it for each.")
     path = storage.as_path(arguments.paths[0])
     folder = path.rstrip("/") + "/"
-    if arguments.tfds and not storage.find_file(path):
+    # What an earlier --tfds wrote would go stale.
+    tfds = arguments.tfds or (
+        storage.is_file(folder + TFDS_INFO) and is_our_tfds_info(folder + TFDS_INFO)
+    )
+    if tfds and not storage.find_file(path):
         refuse_unreadable(folder, match(path).files)
     for manifest in write_manifests(path, reader_for(arguments), arguments.allow_incomplete):
         records = counted(sum(file.records for file in manifest.files), "record")
         files = counted(len(manifest.files), "file")
         print(f"{printable(shown(manifest.path))}: {records} in {files}")
-    for written in write_tfds_metadata(folder, describe(path)) if arguments.tfds else ():
+    for written in write_tfds_metadata(folder, describe(path)) if tfds else ():
         print(printable(written))

@@ -166,7 +166,8 @@ def test_the_nesting_of_a_column(depth, result):
 
 @pytest.mark.parametrize(("depth", "is_taken"), [(100, True), (101, False), (10**7, False)])
 def test_the_nesting_of_unknown_groups(depth, is_taken):
-    result = capped(f"len(bt.decode_examples([b'{{' * {depth} + b'|' * {depth}]))")
+    record = bt.encode_examples(pa.table({"a": [1]}))[0].as_py()
+    result = capped(f"len(bt.decode_examples([b'{{' * {depth} + b'|' * {depth} + {record}]))")
     assert result == "1" if is_taken else "not a tf.Example" in result
 
 
@@ -181,3 +182,42 @@ def test_a_large_xz_dictionary_is_refused():
     data[16] = 38  # 2 GiB
     data[20:24] = struct.pack("<I", zlib.crc32(data[12:20]))
     assert "Memory usage limit" in capped(COUNT.format(save("x.xz", data)))
+
+
+def converted(path):
+    return capped(f"bt.convert({path!r}, 'o/x.gz').num_records")
+
+
+def test_ids_as_json_keys_after_ordinary_rows():
+    ordinary = b'{"id": 1, "text": "%s"}\n' % (b"x" * 200) * 20_000
+    for keys, result in [(40_000, "over 10,000 different keys"), (500, "20500")]:
+        save("x.jsonl", ordinary + b"".join(b'{"seen": {"u%d": 1}}\n' % n for n in range(keys)))
+        assert result in converted("x.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("item", "size", "message"),
+    [
+        (b"0,", 200, "does not end within 64 MiB"),
+        (b"0,", 60, "over 8,000,000 values"),
+        (b'"abcdefgh",', 60, "1"),
+    ],
+)
+def test_one_huge_list_in_json(item, size, message):
+    row = b'{"a": [' + item * ((size << 20) // len(item)) + item[:-1] + b"]}\n"
+    assert converted(save("x.jsonl.zst", zstandard.compress(row))).split(".\n")[0].endswith(message)
+
+
+def test_an_arrow_batch_that_expands_to_a_gigabyte():
+    zeros = pa.record_batch([pa.array(np.zeros(1 << 27, np.int64))], ["a"])
+    with pa.ipc.new_file(
+        "x.arrow", zeros.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")
+    ) as writer:
+        writer.write(zeros)
+    assert "expands to 1,073,741,824" in converted("x.arrow")
+
+
+def test_other_json_under_a_manifests_name():
+    save("d/x-00000-of-00001", frame([b""]))
+    save("d/_x.manifest.json", b"[" + b"[]," * (30 << 20) + b"[]]")
+    assert "_x.manifest.json" in capped("bt.describe('d')")

@@ -229,7 +229,7 @@ def test_rows_as_bigquery_gives_them_from_avro_and_from_json():
         encoded([{}], BIGQUERY)
 
 
-def test_text_in_a_bigquery_bytes_field_is_base64(caplog):
+def test_text_in_a_bigquery_bytes_field_is_base64():
     rows = [
         {"one": "/wAB", "many": ["/wAB", b"/wAB"]},
         {"one": b"/wAB", "many": np.array(["AA=="])},
@@ -240,9 +240,8 @@ def test_text_in_a_bigquery_bytes_field_is_base64(caplog):
         {"one": [b"/wAB"], "many": [b"\0"]},
     ]
     assert encoded([{"x": "/wAB"}], pa.schema([("x", pa.binary())])) == [{"x": [b"/wAB"]}]
-    assert "base64" not in caplog.text
-    assert encoded([{"plain": "é!"}, {}] * 2, "plain:BYTES") == [{"plain": ["é!".encode()]}, {}] * 2
-    assert caplog.text.count('feature "plain": text in a BYTES field is read as base64') == 1
+    with pytest.raises(bt.DataError, match=r'"plain", row 0: .*must be base64'):
+        encoded([{"plain": "é!"}, {}], "plain:BYTES")
 
 
 @pytest.mark.parametrize("missing", [float("nan"), np.float32("nan"), pd.NA, pd.NaT])

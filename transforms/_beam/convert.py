@@ -13,12 +13,13 @@ from beam_tfrecord._conversion.planning import checked_inputs, plan_first, plan_
 from beam_tfrecord._conversion.receipts import Receipt
 from beam_tfrecord._conversion.running import run_job
 from beam_tfrecord._conversion.tasks import ConvertRows, Task
+from beam_tfrecord._counting import tallied
 from beam_tfrecord._files.matching import Patterns
 
 from .blocks import Block, NumberedBlock
 from .deferred import Deferred
 from .grouped_shuffle import bucket_count
-from .metrics import report_read
+from .metrics import count, report_read
 from .outputs import apply_tagged, with_workarounds
 from .rounds import (
     ALL,
@@ -86,7 +87,9 @@ _Opening: TypeAlias = tuple[OpenInputs, Deferred[Patterns]]
 
 def _opened(opening: _Opening, job: Job) -> Sequence[Input]:
     open_inputs, patterns = opening
-    inputs = checked_inputs(open_inputs, job)
+    inputs, amounts = tallied(checked_inputs, open_inputs, job)
+    for name, amount in amounts.items():
+        count(name, amount)
     report_read(patterns.get())
     return inputs
 

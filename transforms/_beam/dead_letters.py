@@ -13,6 +13,7 @@ from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Self
 
 from beam_tfrecord._arrow.arrays import Indices
+from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._conversion.routes import Routing
 from beam_tfrecord._errors import DataError, OptionError, RowError
 from beam_tfrecord._options import suggest
@@ -144,7 +145,7 @@ def _check_fixed_keywords(given: dict[str, object]) -> None:
 
 
 @no_annotations
-def _good_counts(batch: Block | Routing | pa.RecordBatch) -> tuple[int, int]:
+def _good_counts(batch: Batch | Block | Routing | pa.RecordBatch) -> tuple[int, int]:
     if isinstance(batch, Routing):
         return batch.rows, 0
     return len(batch.records if isinstance(batch, Block) else batch), 0

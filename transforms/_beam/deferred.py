@@ -7,10 +7,11 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from apache_beam.options.value_provider import StaticValueProvider, ValueProvider
 
+from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._errors import OptionError
 
 PathOrProvider: TypeAlias = str | os.PathLike[str] | ValueProvider
-_Paths: TypeAlias = "PathOrProvider | Iterable[_Paths]"
+_Paths: TypeAlias = "PathOrProvider | Dataset | Iterable[_Paths]"
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
@@ -59,12 +60,11 @@ def _call_on(deferred: Deferred[_T], function: Callable[[_T], _U], *paths: objec
 
 
 def _listed(path: _Paths) -> _Paths:
-    path = getattr(path, "files", path)  # of a `Dataset`
-    if isinstance(path, str | os.PathLike | ValueProvider):
+    if isinstance(path, str | os.PathLike | ValueProvider | Dataset):
         return path
     if isinstance(path, bytes) or not hasattr(path, "__iter__"):
         raise OptionError(f"A path must be a string, a Path or a ValueProvider, not {path!r}.")
-    return [_listed(item) for item in path]
+    return [_listed(getattr(item, "files", item)) for item in path]
 
 
 def _is_runtime_value(path: _Paths) -> bool:
@@ -79,4 +79,4 @@ def _resolve(path: _Paths) -> object:
     value: Any = path.get() if isinstance(path, ValueProvider) else path
     if value is None:
         raise OptionError(f"The path {path} has no value. Pass it when the job is started.")
-    return os.fspath(value)
+    return value if isinstance(value, Dataset) else os.fspath(value)

@@ -6,9 +6,7 @@ from typing import TypeVar
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.metrics import Metrics
 
-from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Patterns
-from beam_tfrecord._options import name_list
+from beam_tfrecord._files.matching import Patterns, paths_of
 from beam_tfrecord._output.destination import Destination
 
 NAMESPACE = "beam_tfrecord"
@@ -33,8 +31,8 @@ def count_tally(result: _T, amounts: dict[str, int]) -> _T:
 
 def report_read(patterns: Patterns) -> None:
     if _HAS_LINEAGE:
-        for pattern in name_list(patterns):
-            FileSystems.report_source_lineage(_as_text(storage.as_path(pattern)))
+        for pattern in paths_of(patterns):
+            FileSystems.report_source_lineage(_as_text(pattern))
 
 
 def report_written(paths: Sequence[str], destination: Destination) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
@@ -20,6 +21,7 @@ from .rounds import GraphJob
 
 _LOG = logging.getLogger("beam_tfrecord")
 _LINK = "_beam_tfrecord_with_origins"
+_CHECK_LINK = "_beam_tfrecord_check"
 _PATHS_LINK = "_beam_tfrecord_with_paths"
 
 
@@ -52,7 +54,8 @@ def check_output(
 ) -> None:
     """Refuses, while the pipeline is built, a job that would fail or double its `elements`."""
     destination = graph_job.job.destination
-    readers = list(_readers_before(elements))
+    transforms = (step.transform for step in _steps_before(elements))
+    readers = [own for own in transforms if isinstance(own, FileReader)]
     patterns = [pattern for reader in readers for pattern in reader.known_patterns()]
     may_overlap = _store(destination.root) in map(_store, patterns)
     # This program may be unable to reach an object store, so it asks one only if it must.
@@ -80,16 +83,26 @@ def _files_of(reader: FileReader) -> list[str]:
     return reader.matched or []
 
 
-def _readers_before(elements: beam.PCollection | None) -> Iterator[FileReader]:
+def _steps_before(elements: beam.PCollection | None) -> Iterator[Any]:
     seen, waiting = set(), [elements and elements.producer]
     while waiting:
         step = waiting.pop()
         if step is None or step in seen:
             continue
         seen.add(step)
-        if isinstance(step.transform, FileReader):
-            yield step.transform
+        yield step
         waiting += [step.parent, *(getattr(value, "producer", None) for value in step.inputs)]
+
+
+def link_check(records: beam.PCollection, check: beam.PCollection) -> None:
+    """Notes that these records are right only if the steps that make `check` pass. It is empty."""
+    setattr(records, _CHECK_LINK, check)
+
+
+def checks_before(elements: beam.PCollection) -> list[beam.PCollection]:
+    made_from = [elements, *(value for step in _steps_before(elements) for value in step.inputs)]
+    checks = (getattr(value, _CHECK_LINK, None) for value in made_from)
+    return list(dict.fromkeys(check for check in checks if check is not None))
 
 
 def drop_origins(batches: beam.PCollection) -> beam.PCollection:

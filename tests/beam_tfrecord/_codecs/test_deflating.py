@@ -121,7 +121,9 @@ def test_the_kernel_takes_tables_and_is_within_5_percent_of_zlib():
 
 
 def test_the_kernel_takes_the_taxi_rides_and_is_within_5_percent_of_zlib(testdata):
-    data = framed(pq.read_table(testdata / "taxi" / "taxi.parquet")[:5000])
+    data = framed(
+        pq.read_table(testdata / "taxi" / "taxi.parquet").drop(["dropoff_census_tract"])[:5000]
+    )
     assert by_default(data) == by_kernel(data)
     assert len(by_default(data)) < 1.05 * len(zlib.compress(data, 6))
 

@@ -1,6 +1,7 @@
 """TFRecord as a table format: `Dataset`, `ReadTableBatches` and conversions with every option."""
 
 import datetime
+import json
 import random
 from decimal import Decimal
 
@@ -299,3 +300,33 @@ def test_random_tables_come_back_and_encode_to_the_same_records(seed):
     records, table = list(bt.read_records("d")), bt.describe("d").to_table()
     assert repr(table.to_pydict()) == repr(bt.decode_examples(records, data.schema).to_pydict())
     assert bt.encode_examples(table).to_pylist() == records
+
+
+def test_a_feature_with_a_folders_name_is_what_options_mean():
+    examples("in/day=1/a", id=[], day=[])
+    examples("in/day=1/b", id=[1], day=[7]), examples("in/day=2/b", id=[2], day=[1])
+    assert ids(on_threads("in", "o/x", filters="day == 1")) == [2]
+    records = bt.read_records(on_threads("in", "p/x", exclude=["day"]))
+    assert list(map(oracle.values, records)) == [{"id": [1]}, {"id": [2]}]
+    [record] = bt.read_records(on_threads("in/day=2", "q/day=2/x"))
+    assert oracle.values(record) == {"id": [2], "day": [1]}
+    with pytest.raises(bt.OptionError, match=r"Choose from: day, id"):
+        on_threads("in/day=2/b", "r/x", filters="unknown > 0", partitions=False)
+
+
+def test_class_names_outlive_the_other_parts_of_their_struct():
+    features = {
+        "s": {
+            "c": {"names": ["a"], "_type": "ClassLabel"},
+            "x": {"dtype": "int64", "_type": "Value"},
+        }
+    }
+    rows = pa.table(
+        {"s": [{"c": 0, "x": 1}]},
+        metadata={"huggingface": json.dumps({"info": {"features": features}})},
+    )
+    bt.convert(parquet("x.parquet", rows), "o/x", manifest=True)
+    [path] = bt.convert("o", "y.parquet", exclude=["s/x"])
+    assert json.loads(pq.read_schema(path).metadata[b"huggingface"])["info"]["features"] == {
+        "s": {"c": features["s"]["c"]}
+    }

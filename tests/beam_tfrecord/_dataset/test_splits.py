@@ -163,3 +163,12 @@ def test_the_layouts_that_hugging_face_writes():
         assert {name: ids(own) for name, own in found.items()} == {
             name: own for name, own in rows.items() if (folder, name) != ("unusual", "train")
         }
+
+
+@pytest.mark.parametrize("start", ["test_data-", "dev-clean-"])
+def test_a_usual_word_that_all_names_share_is_no_split(start):
+    examples(f"in/{start}train.tfrecord", id=[1]), examples(f"in/{start}test.tfrecord", id=[2])
+    assert {name: ids(own) for name, own in bt.describe("in").splits.items()} == {
+        "test": [2],
+        "train": [1],
+    }

@@ -226,3 +226,35 @@ def test_what_it_cannot_express_is_an_error_that_names_the_column(column, option
     assert main(["manifest", "o", "--tfds"]) == 1
     assert f'column "x" cannot be given to TensorFlow Datasets: {cause}' in capsys.readouterr().err
     assert not os.path.exists("o/dataset_info.json")
+
+
+def test_an_optional_feature_may_be_absent_and_an_extra_shard_may_not_be_there(tfds):
+    class Gaps(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {"a": tfds.features.Scalar(np.int64, optional=True), "b": np.int64}
+            return self.dataset_info_from_configs(features=tfds.features.FeaturesDict(features))
+
+        def _split_generators(self, _):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            return enumerate([{"a": 5, "b": 1}, {"a": None, "b": 2}])
+
+    builder = Gaps(data_dir="tfds")
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    [batch] = bt.ExampleLoader(builder.data_dir, 2)
+    assert sorted(batch) == ["a", "a_mask", "b"] and batch["a_mask"].sum() == 1
+    examples(f"{builder.data_dir}/gaps-extra.tfrecord-00000-of-00001", b=[3])
+    with pytest.raises(bt.DataError, match="is extra"):
+        bt.describe(builder.data_dir)
+
+
+def test_a_refreshed_manifest_takes_our_metadata_along(tfds):
+    examples("o/x-00000-of-00001", id=[1, 2])
+    assert main(["manifest", "o", "--tfds"]) == 0
+    examples("o/x-00000-of-00001", id=[3])
+    assert main(["manifest", "o"]) == 0 and loaded(tfds, "o")[1] == [{"id": 3}]

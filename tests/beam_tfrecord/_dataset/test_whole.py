@@ -8,6 +8,7 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
@@ -256,3 +257,41 @@ def test_no_manifest_is_written_over_what_it_would_hide(harm, capsys):
     assert main(["manifest", "o"]) == 1 and message in capsys.readouterr().err
     assert tree("o") == before
     assert main(["manifest", "o", "--allow-incomplete"]) == (harm != "gap")
+
+
+def test_a_manifest_for_any_names_hides_neither_an_extra_file_nor_a_gap(capsys):
+    examples("in/p0", id=[0]), examples("in/p1", id=[1])
+    assert main(["manifest", "in"]) == 0
+    examples("in/z-00000-of-00002", id=[2])
+    with pytest.raises(bt.DataError, match="z-00000-of-00002 is extra"):
+        ids("in")
+    assert (
+        main(["manifest", "in"]) == 1 and "z-00001-of-00002 is missing" in capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "misfit"),
+    [("d=1", {"s": [b"\xff"]}), ("d=1", {"v": [[1, 2, 3]]}), ("d=1", {"n": [1000]}), ("d=abc", {})],
+)
+def test_a_new_shard_must_fit_the_manifests_types(path, misfit):
+    rows = {
+        "s": ["a"],
+        "v": pa.array([[1, 2]], pa.list_(pa.int64(), 2)),
+        "n": pa.array([1], pa.int8()),
+    }
+    bt.convert(parquet("x.parquet", {**rows, "d": [0]}), "o/x", partition_by="d")
+    before = Path(MANIFEST).read_bytes()
+    examples(f"o/{path}/x-00000-of-00001", **{**rows, **misfit})
+    assert main(["manifest", "o"]) == 1 and Path(MANIFEST).read_bytes() == before
+
+
+def test_a_renamed_split_stays_one():
+    splits = {"train": "id > 0", "eval": "id == 0"}
+    bt.convert(parquet("x.parquet", {"id": [0, 1]}), "o/x", splits=splits, manifest=True)
+    os.rename("o/eval", "o/holdout")
+    assert main(["manifest", "o"]) == 0
+    assert {name: ids(own) for name, own in bt.describe("o").splits.items()} == {
+        "holdout": [0],
+        "train": [1],
+    }

@@ -203,7 +203,7 @@ def test_a_large_uint64_is_refused_unless_its_bits_are_wanted():
 
 
 def test_floats_round_but_do_not_overflow():
-    assert encoded([16777217.0, float("-inf")]) == [{"x": [16777216.0]}, {"x": [float("-inf")]}]
+    assert encoded([16777216.5, float("-inf")]) == [{"x": [16777216.0]}, {"x": [float("-inf")]}]
     assert np.isnan(encoded([float("nan")])[0]["x"][0])
     assert float(encoded([16777217.0], cast={"x": "bytes"})[0]["x"][0]) == 16777217.0
     assert encoded(pa.array(np.array([1.5], np.float16))) == [{"x": [1.5]}]

@@ -4,18 +4,13 @@ import random
 from decimal import Decimal
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-import oracle
 from beam_tfrecord._counting import tallied
 from beam_tfrecord._example import notices
-from helpers import collect, command, create, parquet, run
-
-IDS = pd.DataFrame({"id": [*range(2**24, 2**24 + 500), None]})
-ADVICE = 'pass cast={"id": "int64"} (--cast id=int64)'
+from helpers import collect, create, parquet, run
 
 
 @pytest.fixture
@@ -31,38 +26,21 @@ def rounded(column, **mapping):
     return amounts["whole_numbers_rounded"]
 
 
-def test_ids_that_pandas_holds_as_floats_are_rounded_with_one_warning(warned):
-    exact = bt.encode_examples(IDS, cast={"id": "int64"}).to_pylist()
-    assert [oracle.values(record)["id"][0] for record in exact[:-1]] == IDS["id"][:-1].tolist()
-    assert not warned()
-    for _ in range(2):
-        assert len(set(bt.encode_examples(IDS).to_pylist()[:-1])) == 251
-    [message] = warned()
-    assert message.startswith('column "id": whole numbers') and ADVICE in message
-
-
-def test_each_job_warns_once_of_lost_digits(warned):
-    for part in range(3):
-        parquet(f"in/{part}.parquet", pa.Table.from_pandas(IDS))
-    collect(lambda root: root | bt.ParquetToTFRecord("in", "out/x@3"))
-    assert len(warned()) == 1
-    collect(lambda root: create(root, [IDS, IDS]) | bt.RecordBatchToExamples())
-    assert len(warned()) == 2 and all(ADVICE in message for message in warned())
-    result = command("convert", "in", "again/x@3")
-    assert result.returncode == 0 and result.stderr.count(ADVICE) == 1
-
-
 def test_each_transform_counts_a_rounded_number_once():
     for part in range(3):
         parquet(f"in/{part}.parquet", {"id": [2.0**24 + 1, 5.0], "bad": [[1], [None]]})
     encode = bt.RecordBatchToExamples
     for step in (
-        bt.ParquetToTFRecord("in", "out/x", columns=["id"]),
-        bt.ReadParquetBatches("in") | encode(columns=["id"]),
+        bt.ParquetToTFRecord("in", "out/x", columns=["id"], cast={"id": "float"}),
+        bt.ReadParquetBatches("in") | encode(columns=["id"], cast={"id": "float"}),
     ):
         assert run(lambda root, step=step: root | step)[1]["whole_numbers_rounded"] == 3
     _, counters = run(
-        lambda root: root | bt.ReadParquetBatches("in") | encode().with_exception_handling()
+        lambda root: (
+            root
+            | bt.ReadParquetBatches("in")
+            | encode(cast={"id": "float"}).with_exception_handling()
+        )
     )
     assert (counters["whole_numbers_rounded"], counters["bad_rows"]) == (3, 3)
 
@@ -74,11 +52,11 @@ def test_exactly_the_whole_numbers_that_change_are_counted(seed):
     lost = sum(int(np.float32(number)) != number for number in whole)
     others = [None, float("nan"), float("inf"), 2**24 + 0.5, 1e30]
     assert 0 < lost == rounded([*map(float, whole), *others])
-    assert lost == rounded([[{"a": float(number)}] for number in whole])
+    assert lost == rounded([[{"a": float(number)}] for number in [*whole, 0.5]])
     assert lost == rounded(whole, cast={"id": "float"})
     assert lost == rounded(list(map(str, whole)), cast={"id": "float"})
     for decimal in (pa.decimal128(38, 9), pa.decimal256(76, 38)):
-        assert lost == rounded(pa.array(map(Decimal, whole), decimal))
+        assert lost == rounded(pa.array(map(Decimal, whole), decimal), cast={"id": "float"})
     assert rounded([2**60 + 1], cast={"id": "float"}) == 1
 
 
@@ -98,7 +76,7 @@ def test_rows_that_a_float32_schema_rounds_are_counted_once(warned, sets_aside):
         rows, step = [*rows[:2], {"ids": "bad"}, *rows[2:]], step.with_exception_handling()
     _, counters = run(lambda root: create(root, rows) | step)
     assert counters["whole_numbers_rounded"] == 15
-    assert [message.split(":")[0] for message in warned()] == ['feature "id"', 'feature "ids"']
+    assert not warned()
 
 
 TABLE = pa.table(
@@ -131,7 +109,7 @@ def test_an_option_that_has_no_effect_gives_one_warning(warned, columns, options
 
 
 def test_a_sequence_column_that_is_left_out_gives_a_warning(warned):
-    bt.encode_sequence_examples(TABLE, ["user/tags"], columns=["id"])
+    bt.encode_sequence_examples(TABLE, ["user/tags"], columns=["id"], cast={"id": "float"})
     [message] = warned()
     assert message.startswith('sequence_columns has no effect on "user/tags"')
 

@@ -1,6 +1,7 @@
 """What the decoder refuses, compared with what protobuf refuses."""
 
 import random
+import re
 import struct
 
 import pyarrow as pa
@@ -10,7 +11,6 @@ from tensorflow.core.example import example_pb2
 
 import beam_tfrecord as bt
 import oracle
-from beam_tfrecord._example import decode
 
 OTHER = pa.schema([("other", pa.int64())])
 NO_EXAMPLE = r"record 1: .*not a tf\.Example"
@@ -38,6 +38,10 @@ def protobuf_takes(message_class, record):
         return False
 
 
+def has_values(record, message_class):
+    return re.search(r"(bytes|float|int64)_list", str(message_class.FromString(record)))
+
+
 def decoder_takes(function, record, schema):
     try:
         function([record], schema)
@@ -61,12 +65,11 @@ HIDDEN_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("schema", [None, OTHER], ids=["decoded", "skipped"])
 @pytest.mark.parametrize("entries", HIDDEN_FAULTS.values(), ids=HIDDEN_FAULTS)
-def test_a_fault_is_refused_even_in_bytes_that_are_not_needed(entries, schema):
+def test_a_fault_in_a_wanted_feature_is_refused_even_in_bytes_that_are_not_needed(entries):
     assert not protobuf_takes(example_pb2.Example, field(1, entries))
     with pytest.raises(bt.DataError, match=NO_EXAMPLE):
-        bt.decode_examples([b"", field(1, entries)], schema)
+        bt.decode_examples([b"", field(1, entries)])
 
 
 class Mutator:
@@ -130,7 +133,10 @@ def test_mutated_records_are_refused_exactly_when_protobuf_refuses_them(function
     for _ in range(2000):
         record = mutator.record(with_lists=message_class is example_pb2.SequenceExample)
         verdicts.append(protobuf_takes(message_class, record))
-        for schema in (None, OTHER):
+        if verdicts[-1] and not has_values(record, message_class):
+            continue  # With unknown fields, it is taken for another message.
+        # The values of features that are not asked for are not looked at.
+        for schema in (None, OTHER) if verdicts[-1] else (None,):
             assert decoder_takes(function, record, schema) in (verdicts[-1], None), record
     assert 0.15 < verdicts.count(False) / len(verdicts) < 0.85
 
@@ -151,11 +157,9 @@ def test_an_odd_name_with_a_value_is_no_ranking_list():
     assert bt.decode_examples([record]).to_pylist() == [oracle.values(record)]
 
 
-def test_records_with_only_unknown_fields_get_one_warning(caplog):
-    decode._warn_of_other_message.cache_clear()
+def test_a_record_with_only_unknown_fields_is_refused_wherever_it_stands():
     unknown = b"\x09" + struct.pack("<d", 1.7e9)
-    bt.decode_examples([unknown + field(1, entry(b"a", ONE)), b""])
-    assert not caplog.messages
-    for _ in range(2):
-        assert bt.decode_examples([unknown], OTHER).to_pylist() == [{"other": None}]
-    assert ["only fields that tf.Example lacks" in text for text in caplog.messages] == [True]
+    known = [unknown + field(1, entry(b"a", ONE)), b""]
+    assert len(bt.decode_examples(known)) == 2
+    with pytest.raises(bt.DataError, match=r"record 2: the bytes are not a tf.Example"):
+        bt.decode_examples([*known, unknown], OTHER)

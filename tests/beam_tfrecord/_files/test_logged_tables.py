@@ -78,13 +78,14 @@ def test_the_transforms_and_the_command_refuse_it(capsys):
 
 
 @pytest.mark.parametrize("kind", TABLES)
-def test_files_named_one_by_one_convert_and_all_of_them_get_a_warning(kind, capsys):
+def test_a_list_that_a_shells_glob_may_have_made_is_refused(kind, capsys):
     folder = f"{table_after_a_delete(kind)}/day=1/hour=2"
     current = [f"{folder}/new.parquet", parquet(f"{folder}/more.parquet", {"id": [4]})]
-    assert main(["convert", *current, "o/x"]) == 0
-    assert ids("o") == [1, 3, 4] and not capsys.readouterr().err
-    assert main(["convert", *current, f"{folder}/old.parquet", "all/x"]) == 0
-    assert f"belongs to {kind}. They may hold deleted" in capsys.readouterr().err
+    assert main(["convert", *current, f"{folder}/old.parquet", "all/x"]) == 1
+    assert f"belongs to {kind}, so the files that were named" in capsys.readouterr().err
+    # The current files of a Delta table may hold deleted rows too.
+    flags = ["--allow-incomplete"] * ("Delta" in kind)
+    assert main(["convert", *current, "o/x", *flags]) == 0 and ids("o") == [1, 3, 4]
 
 
 def test_what_only_lies_near_a_table_or_looks_like_one_is_read(caplog):

@@ -54,10 +54,9 @@ def test_marker_hidden_and_side_files_are_skipped():
         "_temporary/0/part-0",
         "beam-temp-x-1/a",
         "part-0.idx",
-        "dataset_info.json",
-        "features.json",
     ]
     make(*(f"d/{name}" for name in others))
+    save("d/dataset_info.json", b'{"name": "x"}'), save("d/features.json", b"{}")
     for pattern in ("d", "d/*"):
         with pytest.raises(FileNotFoundError, match="no data files match"):
             matched(pattern)

@@ -168,3 +168,40 @@ def test_folders_and_row_groups_are_skipped_and_files_may_differ():
 def test_columns_of_large_numbers_compare_across_types():
     assert passing("a > b", a=pa.array([2**64 - 1, 0, 0], pa.uint64()), b=[-1, 2**62, -1]) == [0, 2]
     assert passing("a > b", a=[2**62 + 1, 1], b=[0.5, 1.5]) == [0]
+
+
+def test_a_comment_ends_with_its_line():
+    assert passing("a > 0  # no refunds, 'ever\nand s == '#'", a=[1, 2, 0], s=["#", "x", "#"]) == [
+        0
+    ]
+
+
+def test_lists_are_tested_by_their_length():
+    tags = [[1, 2], [], None]
+    assert passing("len(tags) > 0", tags=tags) == [0] and passing("0 == len(tags)", tags=tags) == [
+        1
+    ]
+    assert passing("len(user.tags) in (1, 2)", user=[{"tags": own} for own in tags]) == [0]
+    for condition in ("tags != []", "tags == ()", "tags == [1, 2]"):
+        with pytest.raises(bt.Error, match=r"len\("):
+            passing(condition, tags=tags)
+
+
+def test_a_literal_with_a_point_is_exact():
+    money = pa.array([Decimal("1.000000000000000001"), Decimal(1)], pa.decimal128(38, 18))
+    assert passing("m == 1.000000000000000001", m=money) == [0]
+    assert passing("m < 1.0000000000000000005", m=money) == [1]
+    assert passing("n == 9007199254740993.0", n=[2**53, 2**53 + 1]) == [1]
+
+
+def test_a_time_without_a_zone_needs_one_zone_in_all_files():
+    for number, zone in enumerate(["UTC", "America/New_York"]):
+        parquet(f"t/{number}.parquet", {"at": pa.array([1772676000], pa.timestamp("s", zone))})
+    with pytest.raises(bt.Error, match="zone"):
+        table_of("t", filters="at >= '2026-03-05'")
+    assert len(table_of("t", [], "at >= '2026-03-05 00:00Z'")) == 2
+
+
+@pytest.mark.parametrize(("term", "word", "rows"), [("a!={}", "and", [1]), ("a=={}", "or", [0])])
+def test_thousands_of_terms(term, word, rows):
+    assert passing(f" {word} ".join(map(term.format, range(7500))), a=[1, -1]) == rows

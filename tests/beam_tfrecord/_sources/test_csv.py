@@ -13,7 +13,7 @@ import pytest
 import zstandard
 
 import beam_tfrecord as bt
-from beam_tfrecord._kernels import text_rows
+from beam_tfrecord._kernels import csv_rows
 from beam_tfrecord._sources import text
 from conversions import ids, on_beam, on_threads
 from helpers import save
@@ -82,12 +82,13 @@ def test_compressed_files_and_their_cuts(name, compress):
     ("content", "message"),
     [
         ("Sales\n" + CLEAN, "line 2: it has 3 values, but the header has 1(?s:.*)--skip-rows"),
-        ("Sales,,\n" + CLEAN, "column 2 has values, but no name(?s:.*)--skip-rows"),
+        ("Sales,,\n" + CLEAN, "only the first of its columns has a name(?s:.*)--skip-rows"),
         ("Sales\na;b\n1;2\n", "line 1: the header has one column(?s:.*)--skip-rows.*--delimiter"),
-        ("sep=;\na;b\n1;2\n", "--skip-rows"),
+        ("a b\n1 2\n", "the lines have ' ' in them(?s:.*)--delimiter"),
+        ("a,b\n" + "1,2\n" * 20 + "Total,40\n", 'column "a" has "Total"(?s:.*)--null-value=Total'),
         (SEMICOLONS, 'column "price" has "1,5"(?s:.*)--decimal-point ,'),
         ('a,b\n"1,234.5",1\n', "separates its thousands"),
-        (CLEAN.encode("cp1252"), 'line 2: column "name" is not UTF-8(?s:.*)--encoding'),
+        (CLEAN.encode("cp1252"), 'line 2: column "name": it is not UTF-8(?s:.*)--encoding'),
         (CLEAN.encode("utf-16"), "--encoding"),
         ("größe,b\n1,2\n".encode("cp1252"), "line 1: the header is not UTF-8"),
         (CLEAN + "4,x\n", "line 6: it has 2 values, but the header has 3: '4,x'"),
@@ -106,12 +107,7 @@ def test_what_is_ambiguous_or_broken_names_the_cause_and_the_flag(content, messa
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a b\n1 2\n", 'only the column "a b"'),
-        ("1,2.5\n3,4.5\n", "If its first line is a row of data"),
-        (
-            "a,b\n" + "1,2\n" * 20 + "Total,40\n",
-            'column "a" has "Total", so all of it is read as text',
-        ),
+        ("a,b\n" + "1,2\n" * 9 + "A1,2\nB2,2\nC3,2\n", '"A1", so all of it is read as text'),
         ("a,b\n05.03.2026,1\n5 Mar 2026,1\n", "Only dates such as 2026-03-05"),
         (
             "a;b\n$1.50;1\n1 200,5;1\n7;1\n",
@@ -205,10 +201,10 @@ def test_random_text_survives_any_chunking(seed, tiny_chunks):
 
 
 def test_the_kernel_finds_the_rows_that_pythons_reader_does():
-    rng = random.Random(0)
+    rng, dialect = random.Random(0), (ord(","), ord('"'), -1, False, False)
     for _ in range(3000):
         sample = "".join(rng.choices('",\nx', k=rng.randrange(12)))
-        end, _ = text_rows.csv_rows(sample.encode(), ord(","))
+        end, _ = csv_rows.rows_end(sample.encode(), dialect)
         ends = [
             at + 1
             for at, letter in enumerate(sample)
@@ -216,7 +212,7 @@ def test_the_kernel_finds_the_rows_that_pythons_reader_does():
             and list(csv.reader(io.StringIO(sample[: at + 1] + "END")))[-1] == ["END"]
         ]
         assert end == max(ends, default=0), sample
-        assert text_rows.csv_rows(sample.encode(), ord(","), True)[0] == min(ends, default=0)
+        assert csv_rows.rows_end(sample.encode(), dialect, True)[0] == min(ends, default=0)
 
 
 def test_workers_share_one_file_and_shards_are_even(tiny_chunks):
@@ -256,9 +252,8 @@ def test_a_row_has_a_limit(monkeypatch):
         read(b'a\n"' + b"x\n" * (3 << 20))
 
 
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_a_misfit_in_another_encoding_names_the_encoding():
-    with pytest.raises(bt.DataError, match=r"line 3: it is not UTF-8.*--encoding"):
+def test_a_misfit_in_another_encoding_is_still_shown():
+    with pytest.raises(bt.DataError, match=r"line 3: it has 3 values.*Zo.,3,4"):
         read("a,b\n1,2\nZoë,3,4\n".encode("cp1252"), delimiter=",")
 
 

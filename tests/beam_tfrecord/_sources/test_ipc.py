@@ -10,7 +10,7 @@ from pyarrow import feather
 import beam_tfrecord as bt
 from beam_tfrecord._sources import ipc
 from conversions import ids, on_threads
-from helpers import flip, save
+from helpers import flip, parquet, save
 from tables import features, table_of
 
 TABLE = pa.table(
@@ -114,7 +114,7 @@ def test_hugging_face_folders_give_their_rows_and_not_their_caches():
     assert table_of("hf/train")["id"].to_pylist() == list(range(9))
     assert len(table_of("hf")) == 10
     os.remove("hf/train/data-00001-of-00003.arrow")
-    with pytest.raises(bt.FileError, match=r"is missing, though state.json lists it"):
+    with pytest.raises(bt.FileError, match=r"data-00001-of-00003.arrow is missing"):
         table_of("hf/train")
 
 
@@ -124,3 +124,25 @@ def test_the_side_files_of_an_empty_hugging_face_data_set_are_no_rows():
     with pytest.raises(bt.DataError, match=r"d/: this Hugging Face data set has no rows"):
         features("d")
     assert features(save("e/state.json", b'{"state": "NY"}')) == [{"state": [b"NY"]}]
+
+
+def test_a_stream_without_its_end_marker_is_read_only_if_asked():
+    with pa.OSFile("x.arrow", "wb") as file, pa.ipc.new_stream(file, TABLE.schema) as writer:
+        writer.write(TABLE)
+    os.truncate("x.arrow", os.path.getsize("x.arrow") - 8)
+    with pytest.raises(bt.DataError, match=r"lacks its end marker(?s:.*)--allow-incomplete"):
+        on_threads("x.arrow", "o/x")
+    assert ids(on_threads("x.arrow", "o/x", allow_incomplete=True, columns=["id"])) == list(
+        range(100)
+    )
+
+
+@pytest.mark.system
+def test_hugging_faces_cache_folder_gives_each_row_once():
+    import datasets
+
+    data = datasets.Dataset.from_parquet(
+        parquet("train.parquet", {"id": [1, 2]}), cache_dir="cache"
+    )
+    data.map(lambda row: {"id": -row["id"]})
+    assert table_of(os.path.dirname(data.cache_files[0]["filename"]))["id"].to_pylist() == [1, 2]

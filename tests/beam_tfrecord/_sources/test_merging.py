@@ -65,20 +65,19 @@ def test_a_part_of_a_struct_that_a_file_lacks_is_null():
     ]
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "misfit"),
-    [
-        (pa.array([date(2026, 1, 1)]), pa.array([NOON]), "b"),
-        (pa.array([datetime(9999, 1, 1)]), pa.array([0], pa.timestamp("ns")), "a"),
-    ],
-)
-def test_values_that_fit_no_common_type_stay_as_they_are_with_a_warning(
-    first, second, misfit, caplog
-):
+def test_a_date_in_one_file_and_a_time_in_the_next_are_refused():
+    parquet("d/a.parquet", {"t": [[date(2026, 1, 1)]]}), parquet("d/b.parquet", {"t": [[NOON]]})
+    for read in (read_batches, features):
+        with pytest.raises(bt.DataError, match=r"a date from d/a.parquet but a timestamp from d/b"):
+            read("d")
+
+
+def test_values_that_fit_no_common_type_stay_as_they_are_with_a_warning(caplog):
+    first, second = pa.array([datetime(9999, 1, 1)]), pa.array([0], pa.timestamp("ns"))
     parquet("d/a.parquet", {"t": first}), parquet("d/b.parquet", {"t": second}, version="2.6")
     assert [batch["t"] for batch in read_batches("d")] == [first, second]
     [warning] = [record.message for record in caplog.records if record.name == "beam_tfrecord"]
-    assert warning.startswith(f'd/{misfit}.parquet: column "t" is timestamp[us], and does not fit')
+    assert warning.startswith('d/a.parquet: column "t" is timestamp[us], and does not fit')
 
 
 def test_a_feature_does_not_depend_on_the_types_of_other_files():

@@ -32,9 +32,10 @@ from helpers import (
 
 
 def test_the_taxi_file_converts_and_tensorflow_reads_every_value(testdata):
-    result = command("convert", testdata / "taxi" / "taxi.parquet", "out/taxi.tfrecord.gz")
-    [warning] = result.stderr.splitlines()
-    assert result.returncode == 0 and '"dropoff_census_tract": whole numbers above 2^24' in warning
+    words = ["convert", testdata / "taxi" / "taxi.parquet", "out/taxi.tfrecord.gz"]
+    assert "--cast dropoff_census_tract=int64" in command(*words).stderr and not tree()
+    result = command(*words, "--cast", "dropoff_census_tract=float")
+    assert result.returncode == 0 and not result.stderr
     summary = r"Wrote 10,000 rows to 1 file \([\d.]+ kB\) in [\d.]+ s: out/taxi.tfrecord@1.gz\n"
     assert re.fullmatch(summary, result.stdout)
     assert tree() == ["out/taxi.tfrecord-00000-of-00001.gz"]

@@ -1,0 +1,95 @@
+"""Tells a column of measurements, which float32 rounds, from one of ids, which it would merge.
+
+pandas makes floats of integers that have nulls. So a column whose values are all whole is refused
+if one of them would lose digits. Only all its values together can show that.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from beam_tfrecord._arrow.arrays import Mask
+from beam_tfrecord._counting import tally
+from beam_tfrecord._errors import DataError
+
+_EXACT_BELOW = 2.0**24
+# A larger float64 is whole only because it has no room for a fraction.
+LARGEST_EXACT_FLOAT = 2.0**53
+# A whole decimal may be off by this share of its value once it is a float64.
+DECIMAL_TOLERANCE = 2.0**-50
+_LARGEST_COUNTED = 2.0**64
+_SAMPLE = 64
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What has been seen of some columns that become float features without a cast."""
+
+    fractional: frozenset[str] = frozenset()
+    rounded: Mapping[str, int] = field(default_factory=dict)  # a value of each that loses digits
+
+    def __or__(self, other: "Rounding") -> "Rounding":
+        if other in (self, _NOTHING):
+            return self
+        return Rounding(self.fractional | other.fractional, {**other.rounded, **self.rounded})
+
+    def refuse(self) -> None:
+        for path in sorted(self.rounded.keys() - self.fractional):
+            value = self.rounded[path]
+            raise DataError(
+                f'column "{path}" holds only whole numbers, and as a float feature {value} would '
+                f"become {np.float32(value):.0f}, so different ones may become equal.\n"
+                f'To keep them, pass cast={{"{path}": "int64"}} (--cast {path}=int64). '
+                f'To accept the loss, cast it to "float".'
+            )
+
+
+_NOTHING = Rounding()
+
+
+def rounding_of(
+    path: str, wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None, is_decimal: bool
+) -> Rounding:
+    """Judges some float64 values of a column. NaN and infinities count for nothing."""
+    tolerance = DECIMAL_TOLERANCE * is_decimal
+    for end in (_SAMPLE, None):  # Nearly every column of measurements shows a fraction at once.
+        own = wide[:end]
+        with np.errstate(invalid="ignore"):
+            gaps = np.abs(own - np.rint(own))
+            has_fraction = gaps > (np.abs(own) * tolerance if tolerance else 0)
+        if (has_fraction if valid is None else has_fraction & valid[:end]).any():
+            return Rounding(fractional=frozenset([path]))
+    if is_small(narrow):
+        return _NOTHING
+    lost = _rounded_whole_numbers(
+        wide, narrow, valid, np.inf if is_decimal else LARGEST_EXACT_FLOAT
+    )
+    return Rounding(rounded={path: int(np.rint(lost[0]))}) if len(lost) else _NOTHING
+
+
+def is_small(narrow: NDArray[np.float32]) -> bool:
+    """Returns whether all lie where float32 holds every whole number. A NaN does not."""
+    return not len(narrow) or bool(narrow.min() > -_EXACT_BELOW and narrow.max() < _EXACT_BELOW)
+
+
+def tally_lost_digits(wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None) -> None:
+    if amount := len(_rounded_whole_numbers(wide, narrow, valid, _LARGEST_COUNTED)):
+        tally("whole_numbers_rounded", amount)
+
+
+def _rounded_whole_numbers(
+    wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None, largest: float
+) -> NDArray[Any]:
+    with np.errstate(invalid="ignore"):
+        size = np.abs(narrow)
+        large = (size >= _EXACT_BELOW) & (size <= largest) & np.isfinite(size)
+        picks = np.flatnonzero(large if valid is None else large & valid)
+        wide, narrow = wide[picks], narrow[picks]
+        if wide.dtype.kind != "f":
+            return np.compress(narrow.astype(wide.dtype) != wide, wide)
+        whole = np.rint(wide)
+        is_whole = np.abs(wide - whole) <= np.abs(wide) * DECIMAL_TOLERANCE
+        return np.compress(is_whole & (whole != narrow), wide)

@@ -1,0 +1,134 @@
+"""ORC files, which pyarrow reads a stripe at a time."""
+
+import io
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow.arrays import numbers, record_batch
+from beam_tfrecord._arrow.nested import flat_parts
+from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format
+from beam_tfrecord._errors import DataError, Error, first_line
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.matching import Match
+
+from .calendars import is_julian
+from .changes import Version
+from .prefetch import opened_for_arrow
+from .table_file import FileOpener, Request, ScannedFile, Stretch, grown
+
+MAGIC = b"ORC"
+
+_ACID_COLUMNS = ["operation", "originalTransaction", "bucket", "rowId", "currentTransaction", "row"]
+_LEAVE_OUT = "Leave the column out (exclude, --exclude), or export the table to Parquet."
+_OUT_OF_RANGE = "has a time outside the years 1678 to 2261, which pyarrow cannot read from ORC"
+
+
+@dataclass(frozen=True)
+class OrcFile(ScannedFile):
+    """A stretch is one stripe."""
+
+    def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+        path = self.version.path
+        wanted = [index for index, name in enumerate(self.schema.names) if name in columns]
+        if not wanted:
+            yield record_batch([], pa.schema([]), stretch.rows)
+            return
+        with _opened(self.version) as file:
+            rows = file.read_stripe(stretch.start, wanted)
+            rows.validate(full=True)  # ORC has no checksums.
+            is_of_java = file.writer == "ORC_JAVA"
+        for name, column in zip(rows.schema.names, rows.columns, strict=True):
+            for values in flat_parts(column):
+                if reason := _doubt(values, is_of_java):
+                    raise DataError(f'{path}: column "{name}" {reason}.\n{_LEAVE_OUT}')
+        yield rows
+
+
+def _doubt(values: pa.Array, is_of_java: bool) -> str | None:
+    if pa.types.is_date32(values.type) and is_of_java and is_julian(values):
+        return "has a date before 1582, and pyarrow does not tell which calendar it is in"
+    is_time = pa.types.is_timestamp(values.type)
+    # A time that has wrapped around is no longer whole microseconds.
+    if is_time and _wraps_times() and (numbers(values.drop_null()) % 1000).any():
+        return f"{_OUT_OF_RANGE}, or else nanoseconds, which need a newer pyarrow"
+    return None
+
+
+@cache
+def _wraps_times() -> bool:
+    from pyarrow import orc
+
+    file = io.BytesIO()
+    try:
+        orc.write_table(pa.table({"at": pa.array([2**37], pa.timestamp("s"))}), file)
+        return bool(orc.read_table(file)["at"].type.unit == "ns")
+    except (pa.ArrowException, OSError):
+        return False
+
+
+@contextmanager
+def _opened(version: Version) -> Iterator[Any]:
+    from pyarrow import orc
+
+    path = version.path
+    with opened_for_arrow(path, version.size) as source:
+        try:
+            yield orc.ORCFile(source)
+        except (Error, MemoryError):
+            raise
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise DataError(f"{path}: {_explain(path, first_line(error))}") from None
+
+
+def _explain(path: str, cause: str) -> str:
+    if not (head := storage.read_start(path, HEAD_BYTES)).startswith(MAGIC):
+        looks = foreign_format(path, head) or ("something else" if head else "an empty file")
+        return f"this is not an ORC file: it looks like {looks}. Check the path."
+    if "timestamp" in cause.lower():
+        return f"a column {_OUT_OF_RANGE}.\n{_LEAVE_OUT}"
+    return (
+        f"cannot read it as ORC: {cause}.\n"
+        f"If other tools read it, pyarrow {pa.__version__} is too old. Otherwise restore it."
+    )
+
+
+def scan_orc(files: Sequence[Match], request: Request) -> list[FileOpener]:
+    return [file.open for file in storage.map_files(_scanned, files, files[0].path)]
+
+
+def _scanned(match: Match) -> OrcFile:
+    version = Version(match.path, match.size).with_checksum()
+    stretches: list[Stretch] = []
+    with _opened(version) as file:
+        schema = file.schema
+        if schema.names == _ACID_COLUMNS:
+            raise DataError(
+                f"{match.path}: it is of a transactional Hive table, whose files also hold changed "
+                "and deleted rows.\nExport the table to plain ORC or Parquet."
+            )
+        # pyarrow tells a stripe's number of rows only by reading a column.
+        cheapest, left = (
+            min(range(len(schema)), key=lambda n: _cost(schema[n]), default=0),
+            file.nrows,
+        )
+        for stripe in range(file.nstripes):
+            rows = (
+                left if stripe == file.nstripes - 1 else len(file.read_stripe(stripe, [cheapest]))
+            )
+            grown(stretches, stripe, stripe + 1, rows, match.size // file.nstripes, 0)
+            left -= rows
+    return OrcFile(version, schema, stretches)
+
+
+def _cost(column: pa.Field) -> tuple[bool, bool, bool]:
+    data_type, types = column.type, pa.types
+    return (
+        types.is_nested(data_type),
+        types.is_timestamp(data_type),
+        not types.is_primitive(data_type),
+    )
