@@ -65,7 +65,7 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         valid = both(valid, not_missing(items))
     rounding = None
 
-    def judge(wide: NDArray[Any], narrow: NDArray[np.float32]) -> None:
+    def judge(wide: "NDArray[Any]", narrow: "NDArray[np.float32]") -> None:  # Quotes save time.
         nonlocal rounding
         if wide.dtype == np.float64 and not leaf.is_cast:
             is_decimal = pa.types.is_decimal(leaf.type)

@@ -54,12 +54,13 @@ def rounding_of(
     path: str, wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None, is_decimal: bool
 ) -> Rounding:
     """Judges some float64 values of a column. NaN and infinities count for nothing."""
-    tolerance = DECIMAL_TOLERANCE * is_decimal
     for end in (_SAMPLE, None):  # Nearly every column of measurements shows a fraction at once.
         own = wide[:end]
         with np.errstate(invalid="ignore"):
-            gaps = np.abs(own - np.rint(own))
-            has_fraction = gaps > (np.abs(own) * tolerance if tolerance else 0)
+            if is_decimal:
+                has_fraction = np.abs(own - np.rint(own)) > np.abs(own) * DECIMAL_TOLERANCE
+            else:
+                has_fraction = np.floor(own) < own
         if (has_fraction if valid is None else has_fraction & valid[:end]).any():
             return Rounding(fractional=frozenset([path]))
     if is_small(narrow):

@@ -88,13 +88,13 @@ def open_for_reading(path: str) -> BinaryIO:
 def read_range(file: BinaryIO, position: int, size: int) -> bytes:
     """Returns `size` bytes from `position` on, or fewer if the file ends first."""
     file.seek(position)
-    return b"".join(file_chunks(file, size, min(size, 16 << 20)))
+    return b"".join(file_chunks(file, size, size))
 
 
 def read_start(path: str, size: int) -> bytes:
     """Returns a file's first `size` bytes, or all of a shorter one."""
     with open_for_reading(path) as file, reporting(path, "read it"):
-        return b"".join(file_chunks(file, size, size))
+        return b"".join(file_chunks(file, size, min(size, 16 << 20)))
 
 
 def fill(file: BinaryIO, room: memoryview) -> bool:

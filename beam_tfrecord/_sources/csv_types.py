@@ -223,7 +223,7 @@ def _refuse_odd_cells(name: str, forms: Forms) -> None:
             _, example, path, *_ = odd[0]
             raise DataError(
                 f'{path}: column "{name}" has "{example}", but {total - count:,} of its {total:,} '
-                f"values are {kind} of one form.\nCorrect it, make it a null "
+                f"values are {kind} of one form.\nMend its row, make it a null "
                 f"(null_values, --null-value={shlex.quote(example)}), or give the column a type, "
                 f"such as text (--schema {shlex.quote(f'{name}:STRING')})."
             )

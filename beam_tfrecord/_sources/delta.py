@@ -66,7 +66,7 @@ def delta_table(path: str, scan: Scan) -> Table:
             table = deltalake.DeltaTable(local)
             _refuse_features(table, path)
             logged, metadata = pa.schema(table.schema().to_arrow()), table.metadata()
-            actions = pa.table(table.get_add_actions(flatten=False)) if table.file_uris() else None
+            actions = _add_actions(table) if table.file_uris() else None
             deletions = {} if actions is None else _deletions(table, actions, root, local)
         except Error:
             raise
@@ -97,6 +97,11 @@ def delta_table(path: str, scan: Scan) -> Table:
         ]
 
     return Table("Delta", files, scan_logged, schema, values, path, has_log=True)
+
+
+def _add_actions(table: Any) -> pa.Table:
+    batches = table.get_add_actions(flatten=False).to_batches()
+    return pa.Table.from_batches(list(map(pa.record_batch, batches)))  # `pa.table` loads pandas.
 
 
 def _partition_value(value: pa.Scalar) -> pa.Scalar:
