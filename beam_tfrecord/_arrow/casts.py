@@ -232,7 +232,7 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         with suppress(pa.ArrowInvalid):
             return text.cast(target)
         # A float would round the long ones among such numbers as 5.0 and 1e3.
-        return parse_decimals(text, pa.decimal128(20)).cast(pa.string()).cast(target)
+        return parse_decimals(text, pa.decimal128(20)).cast(target)
     return parse_decimals(text, target) if pa.types.is_decimal(target) else text.cast(target)
 
 

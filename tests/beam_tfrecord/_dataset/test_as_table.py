@@ -16,7 +16,7 @@ from beam_tfrecord._files import storage
 from beam_tfrecord._sources import tfrecord
 from beam_tfrecord.pipelines._cli import main
 from conversions import ids, on_beam, on_threads
-from helpers import collect, examples, flip, frame, needs_arrow, parquet, run, save, tree
+from helpers import ARROW, collect, examples, flip, frame, needs_arrow, parquet, run, save, tree
 
 DAYS = [datetime.date(2026, 3, 5), datetime.date(2026, 3, 6), None]
 TABLE = pa.table(
@@ -29,7 +29,8 @@ TABLE = pa.table(
         "day": [day for day in DAYS for _ in range(2)],
     }
 )
-MAPPING = {"rename": {"id": "key"}, "time_unit": "ms", "separator": "_", "cast": {"price": "bytes"}}
+CAST = {"price": "bytes" if ARROW > 10 else "float"}  # pyarrow 10 makes no text of decimals.
+MAPPING = {"rename": {"id": "key"}, "time_unit": "ms", "separator": "_", "cast": CAST}
 
 
 @pytest.fixture

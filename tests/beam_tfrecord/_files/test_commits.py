@@ -23,7 +23,7 @@ def log(name, *paths):
 @pytest.fixture
 def stream():
     for number in range(4):
-        parquet(f"t/city=a b/part-{number}.parquet", {"id": [number]})
+        parquet(f"{os.getcwd()}/t/city=a b/part-{number}.parquet", {"id": [number]})
     log("8", "city=a%20b/part-3.parquet")
     log("9.compact", "city=a%20b/part-0.parquet")
     log("10", "city=a%20b/part-2.parquet")

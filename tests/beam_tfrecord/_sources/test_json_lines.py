@@ -114,6 +114,9 @@ def test_long_numbers_are_exact():
         1000,
         2**53 + 1,
     ]
+    for number in (2**63, -(2**63) - 1, 10**30):
+        with pytest.raises(bt.DataError, match=f"{number}.* is not int64"):
+            read(f'{{"x": 1.0}}\n{{"x": {number}}}', schema="x:INTEGER")
     assert read('{"x": 1.0}\n{"x": 2}\n', schema={"x": pa.int8()})["x"].to_pylist() == [1, 2]
 
 

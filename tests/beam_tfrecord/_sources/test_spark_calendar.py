@@ -18,10 +18,10 @@ def julian(day):
     return day.day + (153 * month + 2) // 5 + 365 * year + year // 4 - 32083 - 2440588
 
 
-def saved(columns, marks):
+def saved(columns, marks, as_int96=True):
     metadata = {f"org.apache.spark.{key}": value for key, value in marks.items()}
     table = pa.table(columns).replace_schema_metadata(metadata)
-    return parquet("x.parquet", table, use_deprecated_int96_timestamps=True)
+    return parquet("x.parquet", table, use_deprecated_int96_timestamps=as_int96)
 
 
 @pytest.mark.parametrize("marks", OLD_DATES)
@@ -54,5 +54,5 @@ def test_old_times_are_refused_as_their_zone_is_unknown(marks):
 
 def test_old_times_in_utc_are_those_that_spark_shows():
     stored = pa.array([(julian(date(1, 1, 1)) * 86400 + 5) * 10**6], pa.timestamp("us"))
-    path = saved({"time": stored}, OLD_DATES[1] | {"timeZone": "UTC"})
+    path = saved({"time": stored}, OLD_DATES[1] | {"timeZone": "UTC"}, as_int96=False)
     assert source_rows(path) == [{"time": datetime(1, 1, 1, 0, 0, 5)}]
