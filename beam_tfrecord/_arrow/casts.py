@@ -230,10 +230,20 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         return narrow_floats(parse_floats(text), target)
     if pa.types.is_integer(target):
         with suppress(pa.ArrowInvalid):
-            return text.cast(target)
+            return parse_integers(text, target)
         # A float would round the long ones among such numbers as 5.0 and 1e3.
         return parse_decimals(text, pa.decimal128(20)).cast(target)
     return parse_decimals(text, target) if pa.types.is_decimal(target) else text.cast(target)
+
+
+def parse_integers(text: pa.Array, target: pa.DataType) -> pa.Array:
+    """Raises ArrowInvalid also for hexadecimal digits, which Arrow would let wrap around."""
+    offsets, data = byte_strings(as_large_binary(text))
+    # Under a null there may be any bytes, so the quick test only says where to look closer.
+    has_letters = np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]].max(initial=0) > ord("9")
+    if has_letters and pc.any(pc.match_substring(text, "x", ignore_case=True)).as_py():
+        raise pa.ArrowInvalid("not a whole number")
+    return text.cast(target)
 
 
 def parse_floats(text: pa.Array) -> pa.Array:

@@ -27,6 +27,7 @@ from beam_tfrecord._arrow.casts import (
     narrow_floats,
     parse_decimals,
     parse_floats,
+    parse_integers,
 )
 from beam_tfrecord._arrow.types import is_bytes, is_time
 from beam_tfrecord._errors import DataError
@@ -150,6 +151,8 @@ def _parse_numbers(array: pa.Array, valid: Mask | None, target: pa.DataType) -> 
 def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_decimal(target):
         return parse_decimals(text, target)
+    if pa.types.is_integer(target):
+        return parse_integers(text, target)
     return parse_floats(text) if pa.types.is_floating(target) else text.cast(target)
 
 

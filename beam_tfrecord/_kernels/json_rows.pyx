@@ -98,6 +98,7 @@ cdef class Walker:
     cdef const uint8_t* text
     cdef int64_t size, at, fault, fault_path
     cdef int64_t max_depth, max_values, values, objects
+    cdef bint has_whole_rows  # so that nothing need follow the last
     cdef Path* paths
     cdef int32_t path_count, max_paths
     cdef int32_t buckets[BUCKETS]
@@ -360,6 +361,8 @@ cdef class Walker:
         if not self.fault:
             while self.at < self.size and self.text[self.at] in b" \t":
                 self.at += 1
+            if self.at == self.size and self.has_whole_rows:
+                return end
             if self.at == self.size or self.text[self.at] not in b"{\r\n":
                 self.refuse()
         if self.fault:
@@ -404,6 +407,7 @@ def survey(data, int64_t max_depth, int64_t max_values, int max_paths, rule_of, 
     if walker.paths == NULL:
         raise MemoryError
     walker.path_count, walker.max_paths, walker.rule_of = 1, max(1, max_paths), rule_of
+    walker.has_whole_rows = True
     if quoted is not None:
         walker.quoted = borrow_new(quoted, 3 * walker.size, keep)
     try:

@@ -16,12 +16,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.arrays import convert_or_locate
-from beam_tfrecord._arrow.casts import cast, decoded_base64
+from beam_tfrecord._arrow.casts import cast, decoded_base64, parse_integers
 from beam_tfrecord._arrow.schemas import BASE64_TEXT
 from beam_tfrecord._arrow.types import is_bytes, wrapped_type
 from beam_tfrecord._errors import BadValue, DataError
 
 from .first_pass import type_of_long_numbers
+from .text_options import as_text_flag
 
 _LOG = logging.getLogger("beam_tfrecord")
 # What R, spreadsheets and databases write for a missing number. Among text it stays text.
@@ -31,6 +32,7 @@ _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = _DATE + r"[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?"
 _FINE_TIME = _DATE + r"[T ][0-9:]{8}\.[0-9]{7,9}"
 _ZONE = r"(Z| ?UTC|[+-][0-9]{2}(:?[0-9]{2})?)"
+_WHOLE_FLOAT = r"^[-+]?([0-9]+([.,](0{0,2}|0{4,}))?|(0|[0-9]{4,})[.,]000)$"  # but not as these:
 _THOUSANDS = r"^\s*[-+]?[1-9][0-9]{0,2}[.,]000\s*$"
 _SAMPLE_CELLS = 64
 _LONG_DIGITS = 16  # 2**53 has as many.
@@ -159,7 +161,7 @@ def _confirmed(
         )
     if form not in _NUMBERS:
         return {form: seen}
-    is_whole = partial(pc.match_substring_regex, pattern=r"^[-+]?[0-9]+([.,]0*)?$")
+    is_whole = partial(pc.match_substring_regex, pattern=_WHOLE_FLOAT)
     has_fraction = form is Form.FLOAT and not all(
         pc.all(is_whole(own)).as_py() for own in (values[:_SAMPLE_CELLS], values)
     )
@@ -195,13 +197,13 @@ def type_of(name: str, forms: Forms, decimal_point: str | None, cast: str | None
         if "," in example and "." in example:
             raise DataError(
                 f'{path}: column "{name}" has "{example}", which separates its thousands.\n'
-                f"Save the file without that, or keep it as text (--schema '{name}:STRING')."
+                f"Save the file without that, or keep it as text ({as_text_flag(name)})."
             )
         raise DataError(
             f'{path}: column "{name}" has "{example}", in which "{other}" may be a decimal point, '
             "separate thousands, or be text.\n"
             f'Pass decimal_point="{other}" (--decimal-point {other}), save the file without '
-            f"separators, or keep it as text (--schema '{name}:STRING')."
+            f"separators, or keep it as text ({as_text_flag(name)})."
         )
     if cast != "bytes":
         _refuse_odd_cells(name, {form: seen for form, seen in forms.items() if form in present})
@@ -225,7 +227,7 @@ def _refuse_odd_cells(name: str, forms: Forms) -> None:
                 f'{path}: column "{name}" has "{example}", but {total - count:,} of its {total:,} '
                 f"values are {kind} of one form.\nMend its row, make it a null "
                 f"(null_values, --null-value={shlex.quote(example)}), or give the column a type, "
-                f"such as text (--schema {shlex.quote(f'{name}:STRING')})."
+                f"such as text ({as_text_flag(name)})."
             )
 
 
@@ -279,7 +281,7 @@ def _parsed(text: pa.Array, data_type: pa.DataType, decimal_point: str | None) -
         return cast(text, data_type)
     if pa.types.is_integer(data_type):
         with suppress(pa.ArrowInvalid):  # Most need no cleaning.
-            return text.cast(data_type)
+            return parse_integers(text, data_type)
         if pc.any(pc.match_substring_regex(text, _THOUSANDS)).as_py():
             raise ValueError("it may separate thousands")
     if (

@@ -9,31 +9,20 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.types import is_bytes, item_type, wrapped_type
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._kernels.json_rows import (
-    BOOLEAN,
-    FRACTION,
-    HUGE,
-    IGNORED,
-    LIST,
-    LONG,
-    NUMBER,
-    OBJECT,
-    POINT,
-    QUOTED,
-    STRING,
-)
+from beam_tfrecord._kernels import json_rows as kernel
 
 from .first_pass import type_of_long_numbers
 from .table_file import IsWanted
 from .text import TextFile
+from .text_options import as_text_flag
 
 MAX_KEYS = 10_000
 KINDS = {
-    BOOLEAN: "a boolean",
-    NUMBER: "a number",
-    STRING: "a string",
-    LIST: "a list",
-    OBJECT: "an object",
+    kernel.BOOLEAN: "a boolean",
+    kernel.NUMBER: "a number",
+    kernel.STRING: "a string",
+    kernel.LIST: "a list",
+    kernel.OBJECT: "an object",
 }
 _ANY_KIND = sum(KINDS)
 
@@ -102,13 +91,13 @@ class Rules:
         # A struct in the schema chooses its parts.
         is_wanted = self._is_wanted(name_of(path)) if around is None else given is not None
         if not is_wanted:
-            rule = IGNORED
+            rule = kernel.IGNORED
         elif given is None:
             rule = 0
         elif item_type(given) is not None or pa.types.is_struct(given):
-            rule = _ANY_KIND - (OBJECT if pa.types.is_struct(given) else LIST)
+            rule = _ANY_KIND - (kernel.OBJECT if pa.types.is_struct(given) else kernel.LIST)
         else:
-            rule = QUOTED
+            rule = kernel.QUOTED
         self.paths.append(path)
         self.given.append(given)
         self.rules.append(rule)
@@ -117,10 +106,10 @@ class Rules:
 
 def _part(whole: pa.Schema | pa.DataType | None, key: str | None) -> pa.DataType | None:
     """Returns the type that a schema gives to a key, or to a list's items."""
-    if whole is None:
-        return None
     if key is None:
-        return _plain(item_type(whole))
+        return None if whole is None or (item := item_type(whole)) is None else _plain(item)
+    if not isinstance(whole, pa.Schema | pa.StructType):
+        return None
     index = whole.get_field_index(key)
     return None if index < 0 else _plain(whole[index].type)
 
@@ -138,7 +127,7 @@ class Plan(NamedTuple):
 
         def rule_of(parent: int, written: bytes | None) -> int:
             paths.append(path := child_path(paths[parent], written))
-            return QUOTED if path in self.quoted else IGNORED * (path not in around)
+            return kernel.QUOTED if path in self.quoted else kernel.IGNORED * (path not in around)
 
         return rule_of
 
@@ -174,19 +163,19 @@ class Planner:
             return pa.null()
         if kinds not in KINDS:
             raise _of_two_kinds(path, held)
-        if kinds == OBJECT:
+        if kinds == kernel.OBJECT:
             return pa.struct([(own[-1], self._type(own)) for own in self._children.get(path, ())])
-        if kinds == LIST:
+        if kinds == kernel.LIST:
             return pa.list_(self._type((*path, None)))
-        if kinds != NUMBER:
-            return pa.bool_() if kinds == BOOLEAN else pa.string()
-        if not bits & POINT:
-            return pa.string() if bits & HUGE else pa.int64()
-        if not bits & LONG:
+        if kinds != kernel.NUMBER:
+            return pa.bool_() if kinds == kernel.BOOLEAN else pa.string()
+        if not bits & kernel.POINT:
+            return pa.string() if bits & kernel.HUGE else pa.int64()
+        if not bits & kernel.LONG:
             return pa.float64()
         names = (name_of(path[:end]) for end in range(len(path), 0, -1))
         cast = next((self._casts[name] for name in names if name in self._casts), None)
-        return type_of_long_numbers(bool(bits & (FRACTION | HUGE)), cast)
+        return type_of_long_numbers(bool(bits & (kernel.FRACTION | kernel.HUGE)), cast)
 
     def _parsed_parts(self, path: KeyPath, whole: pa.Schema | pa.DataType) -> Iterator[pa.Field]:
         for part in whole:
@@ -203,13 +192,13 @@ class Planner:
             return pa.struct(list(self._parsed_parts(path, wanted)))
         if (item := item_type(wanted)) is not None:
             return pa.list_(self._parsed_type((*path, None), item))
-        if kinds == BOOLEAN and not is_bytes(wanted):
+        if kinds == kernel.BOOLEAN and not is_bytes(wanted):
             return pa.bool_()
-        if kinds == NUMBER and pa.types.is_floating(wanted):
+        if kinds == kernel.NUMBER and pa.types.is_floating(wanted):
             return pa.float64()
-        if kinds == NUMBER and not (bits & (POINT | HUGE) or is_bytes(wanted)):
+        if kinds == kernel.NUMBER and not (bits & (kernel.POINT | kernel.HUGE) or is_bytes(wanted)):
             return pa.int64()
-        if kinds != STRING:
+        if kinds != kernel.STRING:
             self._quoted.add(path)
         return pa.string()
 
@@ -222,6 +211,6 @@ def _of_two_kinds(path: KeyPath, held: Held) -> DataError:
     return file.error(
         position,
         f'"{name_of(path)}" is {KINDS[later]}, but {KINDS[earlier]} in {other}.\n'
-        f"Give it one type in all rows, keep its text (--schema '{path[0]}:STRING'), or leave it "
-        "out (exclude, --exclude).",
+        f"Give it one type in all rows, keep its text ({as_text_flag(str(path[0]))}), or leave "
+        "it out (exclude, --exclude).",
     )

@@ -34,12 +34,15 @@ class OrcFile(ScannedFile):
 
     def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
         path = self.version.path
-        wanted = [index for index, name in enumerate(self.schema.names) if name in columns]
+        wanted = pa.schema([item for item in self.schema if item.name in columns])
         if not wanted:
-            yield record_batch([], pa.schema([]), stretch.rows)
+            yield record_batch([], wanted, stretch.rows)
             return
         with _opened(self.version) as file:
-            rows = file.read_stripe(stretch.start, wanted)
+            # pyarrow selects by name, and mistakes a dot in one for nesting.
+            has_dot = any("." in item.name for item in wanted)
+            rows = file.read_stripe(stretch.start, None if has_dot else wanted.names)
+            rows = record_batch([rows[name] for name in wanted.names], wanted, len(rows))
             rows.validate(full=True)  # ORC has no checksums.
             is_of_java = file.writer == "ORC_JAVA"
         for name, column in zip(rows.schema.names, rows.columns, strict=True):

@@ -1,6 +1,9 @@
 """Checks the options that say how to read CSV and JSON Lines."""
 
 import codecs
+import json
+import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +17,7 @@ from beam_tfrecord._options import check_choice, check_count, name_list, suggest
 from .options import FormatOptions
 
 UTF8 = "utf-8"
-ENCODING_ADVICE = "Pass its encoding (encoding, --encoding), such as cp1252 or utf-16."
+ENCODING_ADVICE = "Pass its encoding (encoding, --encoding), such as cp1252, utf-16 or utf-16-le."
 QUOTE_ADVICE = "If quotes are plain text in this file, pass quote_char=\"\" (--quote-char '')."
 
 _TAB_NAMES = ("\\t", "tab")
@@ -79,6 +82,13 @@ class TextOptions:
                 raise OptionError(
                     f'{path}: schema names "{name}", which is not a column. {suggest(name, known)}'
                 )
+
+
+def as_text_flag(name: str) -> str:
+    """Returns the flag that makes a column text. An odd name needs the schema's JSON spelling."""
+    is_plain = re.fullmatch(r"\w+", name)
+    schema = f"{name}:STRING" if is_plain else json.dumps([{"name": name, "type": "STRING"}])
+    return f"--schema {shlex.quote(schema)}"
 
 
 def _check_signs(delimiter: object, quote: object, escape: object) -> None:

@@ -4,6 +4,8 @@ import csv
 import datetime
 import io
 import random
+import re
+import shlex
 
 import pyarrow as pa
 import pytest
@@ -205,3 +207,21 @@ def test_the_command_and_the_transform_take_the_options():
     on_beam("x.csv", "b/x", null_values=["-", "c"], **options)
     for folder in "ab":
         assert bt.describe(folder).to_table().to_pydict() == {"n": [None, -1], "s": ["a,'b", None]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("x.csv", '"Price, US$",n\n1,1\n2,1\nx,1'), ("x.jsonl", '{"dc:it\'s": 1}\n{"dc:it\'s": "x"}')],
+)
+def test_the_advice_to_keep_text_works_for_any_name(name, content):
+    with pytest.raises(bt.DataError) as caught:
+        read(content, name)
+    flag = shlex.split(re.search(r"--schema '.*\]'", str(caught.value))[0])
+    assert main(["convert", name, "o/x", *flag]) == 0
+
+
+def test_only_decimal_digits_make_an_integer():
+    refused("'0xFFFFFFFFFFFFFFFF' is not int64", "a,b\n0xFFFFFFFFFFFFFFFF,1\n", schema="a:int64")
+    with pytest.raises(bt.DataError, match="cannot be read as int64"):
+        features("x.csv", cast={"a": "int64"})
+    assert read("a,b\n1234567890123456,1\n5.000,2\n")["a"] == [1234567890123456.0, 5.0]

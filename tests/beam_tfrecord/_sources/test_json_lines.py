@@ -188,3 +188,25 @@ def test_the_lines_that_are_taken_are_those_of_pythons_parser(seed, tiny_chunks)
             expected.append(row["v"])
     table = read("\n".join(lines), schema="v:STRING", skip_damaged=True)
     assert list(map(json.loads, table["v"].to_pylist())) == expected and 100 < len(expected) < 350
+
+
+@pytest.mark.parametrize("between", ["", " "])
+def test_objects_that_no_line_break_separates(between, tiny_chunks):
+    content = between.join(f'{{"id": {n}}}' for n in range(300))
+    assert read(content)["id"].to_pylist() == list(range(300))
+    assert len(read(content, schema="id:STRING", skip_damaged=True)) == 300
+
+
+@pytest.mark.parametrize(
+    ("data_type", "good", "bad"),
+    [
+        (pa.list_(pa.int64()), [1], {"x": 1}),
+        (pa.struct({"x": pa.int64()}), {"x": 1}, [{"x": 1}]),
+        (pa.list_(pa.int64()), [1], 1),
+    ],
+)
+def test_a_value_of_another_shape_than_the_schemas_is_a_bad_line(data_type, good, bad):
+    content = "\n".join(json.dumps({"a": own}) for own in (good, bad))
+    with pytest.raises(bt.DataError, match='line 2: "a" is not'):
+        read(content, schema={"a": data_type})
+    assert read(content, schema={"a": data_type}, skip_damaged=True).to_pylist() == [{"a": good}]

@@ -72,3 +72,8 @@ def test_cut_and_foreign_files():
     with pytest.raises(bt.DataError, match="not an ORC file: it looks like a text file"):
         table_of(save("y.orc", b"some words\n"))
     assert table_of(save("x.csv", b"ORCID,n\na,1\n")).to_pylist() == [{"ORCID": "a", "n": 1}]
+
+
+def test_a_dot_in_a_name_is_no_nesting():
+    write("x.orc", {"a.b": [1], "a": [{"b": 2, "c": 3}]})
+    assert table_of("x.orc", ["a.b"]).to_pylist() == [{"a.b": 1}]
