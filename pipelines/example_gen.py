@@ -25,6 +25,7 @@ from beam_tfrecord._conversion.options import ConversionOptions
 from beam_tfrecord._conversion.routes import Splits
 from beam_tfrecord._conversion.running import launched
 from beam_tfrecord._errors import Error, FileError, OptionError
+from beam_tfrecord._example.mapping import FALLBACKS
 from beam_tfrecord._example.split import Splitter
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import is_pair
@@ -250,7 +251,7 @@ class ParquetExampleGen(FileBasedExampleGen):
     EXECUTOR_SPEC = BeamExecutorSpec(Executor)
     DRIVER_CLASS = LakeDriver
 
-    @lists_options(DEFAULTS)
+    @lists_options(DEFAULTS | {name: DEFAULTS[name] or own for name, own in FALLBACKS.items()})
     def __init__(
         self,
         input_base: str | os.PathLike[str] | None = None,

@@ -47,6 +47,8 @@ SHARED = {
     "time_unit": "us",
     "uint64": "error",
 }
+# What holds where neither the user nor a column gives an option.
+FALLBACKS = {**SHARED, "null_items": "error"}
 # A value of `nulls` that only TFX's CSV convention uses: an empty feature of the column's kind.
 TYPED_NULLS = "typed"
 EVERY_OTHER_COLUMN = "*"
@@ -159,7 +161,7 @@ class ColumnMapping:
         """Checks a user's keywords and returns their mapping. One that is None gets its default."""
         checked = with_defaults(MappingOptions, options)
         stated = {name: value for name, value in checked.items() if value is not None}
-        given: dict[str, Any] = {**checked, **SHARED, "null_items": "error", **stated}
+        given: dict[str, Any] = {**checked, **FALLBACKS, **stated}
         for name, choices in CHOICES.items():
             check_choice(name, given[name], choices)
         if isinstance(given["null_items"], str):
