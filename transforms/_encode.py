@@ -23,7 +23,7 @@ from ._beam.blocks import Block, from_blocks
 from ._beam.dead_letters import SettingAside
 from ._beam.metrics import count
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
-from ._beam.readers import link_check, with_origins
+from ._beam.readers import with_origins
 from ._beam.user_batches import bounded, check_agreement, compare_workers, work_on_rows
 
 _ONE_TYPE = (
@@ -77,14 +77,13 @@ class RecordBatchToExamples(SettingAside):
             compare_workers(forms, batches.is_bounded, _ONE_TYPE)
         records = with_workarounds(self, from_blocks(blocks))
         if batches.is_bounded:
-            check = (
+            (
                 roundings
                 | "AllRoundings"
                 >> beam.WindowInto(beam.window.GlobalWindows(), trigger=DefaultTrigger())
                 | "CollectRoundings" >> beam.GroupByKey()
                 | "RefuseRoundedIds" >> beam.FlatMap(_refuse_rounded_ids)
             )
-            link_check(records, check)
         self._check_threshold(blocks, bad)
         return self._outputs(records, bad)
 

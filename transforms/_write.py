@@ -19,7 +19,7 @@ from ._beam.blocks import BYTES_CODER, is_plain_bytes, to_keyed_blocks
 from ._beam.deferred import PathOrProvider
 from ._beam.gather import ANY_TIME
 from ._beam.outputs import with_workarounds
-from ._beam.readers import check_output, checks_before
+from ._beam.readers import check_output
 from ._beam.rounds import GraphJob
 from ._beam.sink import in_global_window, write_and_publish
 from ._beam.streaming import write_windows
@@ -83,7 +83,7 @@ class WriteToTFRecord(beam.PTransform):
         if elements.is_bounded:
             check_output(job, elements)
             blocks = in_global_window(to_keyed_blocks(records, ANY_TIME))
-            return with_workarounds(self, write_and_publish(blocks, job, checks_before(elements)))
+            return with_workarounds(self, write_and_publish(blocks, job))
         if not job.job.destination.may_replace:
             raise OptionError(
                 'In streaming a retry finds its own file, so if_exists cannot be "error".'

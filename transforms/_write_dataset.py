@@ -105,8 +105,7 @@ class WriteDataset(SettingAside):
         routings, bad = apply_tagged(batches, "Encode", encoding, good=Routing, bad=Any)
         if bad_rows is not None and self._sets_aside:
             bad = (bad_rows, bad) | "MergeBad" >> beam.Flatten()
-        check = self._check_threshold(routings, bad)
-        paths = write_and_publish(routings, job, [] if check is None else [check])
+        paths = write_and_publish(routings, job, self._check_threshold(routings, bad))
         return self._outputs(with_workarounds(self, paths), bad)
 
     def _with_known_types(self, job: GraphJob) -> GraphJob:

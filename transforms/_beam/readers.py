@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
@@ -21,7 +20,6 @@ from .rounds import GraphJob
 
 _LOG = logging.getLogger("beam_tfrecord")
 _LINK = "_beam_tfrecord_with_origins"
-_CHECK_LINK = "_beam_tfrecord_check"
 _PATHS_LINK = "_beam_tfrecord_with_paths"
 
 
@@ -54,8 +52,7 @@ def check_output(
 ) -> None:
     """Refuses, while the pipeline is built, a job that would fail or double its `elements`."""
     destination = graph_job.job.destination
-    transforms = (step.transform for step in _steps_before(elements))
-    readers = [own for own in transforms if isinstance(own, FileReader)]
+    readers = list(_readers_before(elements))
     patterns = [pattern for reader in readers for pattern in reader.known_patterns()]
     may_overlap = _store(destination.root) in map(_store, patterns)
     # This program may be unable to reach an object store, so it asks one only if it must.
@@ -83,26 +80,16 @@ def _files_of(reader: FileReader) -> list[str]:
     return reader.matched or []
 
 
-def _steps_before(elements: beam.PCollection | None) -> Iterator[Any]:
+def _readers_before(elements: beam.PCollection | None) -> Iterator[FileReader]:
     seen, waiting = set(), [elements and elements.producer]
     while waiting:
         step = waiting.pop()
         if step is None or step in seen:
             continue
         seen.add(step)
-        yield step
+        if isinstance(step.transform, FileReader):
+            yield step.transform
         waiting += [step.parent, *(getattr(value, "producer", None) for value in step.inputs)]
-
-
-def link_check(records: beam.PCollection, check: beam.PCollection) -> None:
-    """Notes that these records are right only if the steps that make `check` pass. It is empty."""
-    setattr(records, _CHECK_LINK, check)
-
-
-def checks_before(elements: beam.PCollection) -> list[beam.PCollection]:
-    made_from = [elements, *(value for step in _steps_before(elements) for value in step.inputs)]
-    checks = (getattr(value, _CHECK_LINK, None) for value in made_from)
-    return list(dict.fromkeys(check for check in checks if check is not None))
 
 
 def drop_origins(batches: beam.PCollection) -> beam.PCollection:

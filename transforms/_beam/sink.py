@@ -5,7 +5,7 @@ own, and hands on only a receipt. From there on the two are the same job.
 """
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -35,11 +35,11 @@ def in_global_window(elements: beam.PCollection) -> beam.PCollection:
 
 
 def write_and_publish(
-    routed: beam.PCollection, graph_job: GraphJob, checks: Sequence[beam.PCollection]
+    routed: beam.PCollection, graph_job: GraphJob, checks: beam.PCollection | None = None
 ) -> beam.PCollection:
     """Writes routings or keyed blocks of the global window, and gives the shards' paths.
 
-    `checks` are empty. Nothing is published until the steps that make them have passed.
+    `checks` is an empty collection. Nothing is published until the steps that make it have passed.
     """
     draft, job = graph_job.job, graph_job.argument(routed.pipeline)
     if shuffles_in_runner(draft, routed.pipeline):
@@ -49,14 +49,11 @@ def write_and_publish(
         receipts = shuffle_and_write(measured(blocks, draft.sizes.largest_bucket), read, draft, job)
     else:
         receipts = routed | "Write" >> beam.ParDo(_WriteFn(), job).with_output_types(KeyedReceipt)
-    if checks:
-        waiting = (
-            check
-            | f"AwaitCheck{number}"
-            >> beam.WindowInto(GlobalWindows()).with_output_types(KeyedReceipt)
-            for number, check in enumerate(checks)
+    if checks is not None:
+        waiting = checks | "AwaitChecks" >> beam.WindowInto(GlobalWindows()).with_output_types(
+            KeyedReceipt
         )
-        receipts = (receipts, *waiting) | "AddChecks" >> beam.Flatten()
+        receipts = (receipts, waiting) | "AddChecks" >> beam.Flatten()
     return gather_and_publish(receipts, draft.gathering_rounds, job)
 
 
