@@ -76,16 +76,16 @@ class TfdsFolders:
             present = [
                 folder + name for own in splits for name in own.shards if folder + name in files
             ]
-            for split in splits if present else ():
-                found.splits.update(
-                    dict.fromkeys((folder + own for own in split.shards), split.name)
-                )
-                if present[0] not in catalog.listed:  # A manifest of ours has the last word.
-                    found._compare(folder, split, files, matched)
-            for path in (
-                files.keys() - found.splits.keys() - catalog.listed.keys() if present else ()
-            ):
-                if storage.split(path)[0] == folder and present[0] not in catalog.listed:
+            if not present:
+                continue
+            for split in splits:
+                found.splits.update((folder + own, split.name) for own in split.shards)
+            if present[0] in catalog.listed:  # A manifest of ours has the last word.
+                continue
+            for split in splits:
+                found._compare(folder, split, files, matched)
+            for path in files.keys() - found.splits.keys() - catalog.listed.keys():
+                if storage.split(path)[0] == folder:
                     fact = f"is extra: {folder}{TFDS_INFO} does not list it"
                     found._note(Cause.STALE, files[path], fact)
         return found

@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain, filterfalse, islice
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -18,6 +18,7 @@ from beam_tfrecord._options import name_list
 from . import storage
 from .commits import committed
 from .flaws import READ_ANYWAY, Cause, Flaw, Incomplete, refuse_flaws
+from .links import distinct_files
 from .listing import Listing, folders_up_to
 from .listing import Match as Match
 from .logged_tables import LoggedTables
@@ -364,39 +365,3 @@ def _fits(names: list[str], parts: list[str]) -> bool:
         fnmatch.fnmatchcase("/".join(names[:count]), first) and _fits(names[count:], rest)
         for count in range(1, len(names) + 1)
     )
-
-
-def distinct_files(files: list[Match]) -> list[Match]:
-    """Returns the files in their order, without those that are another under a second path."""
-    by_place = _by_place(files)
-    first_links: dict[str, Match] = {}
-    for place, file in list(by_place.items()):
-        if not (file.size and os.path.islink(place)):
-            continue
-        target = os.path.realpath(place)
-        if target in by_place:
-            del by_place[place]
-            _LOG.warning("%s is skipped, as it is a link to %s.", file.path, by_place[target].path)
-        # Caches such as Hugging Face's link all equal files to one copy, so both may be meant.
-        elif (first := first_links.setdefault(target, file)) != file:
-            _LOG.warning(
-                "%s and %s are links to one file, whose records come twice.", first.path, file.path
-            )
-    return list(by_place.values())
-
-
-def _by_place(files: list[Match]) -> dict[str, Match]:
-    """Returns one file for each path that is left when the links among folders are resolved."""
-    real = cache(lambda folder: os.path.join(os.path.realpath(folder), ""))
-    found: dict[str, Match] = {}
-    for file in files:
-        if storage.is_remote(file.path):
-            found.setdefault(file.path, file)
-            continue
-        folder, name = storage.split(file.path)
-        place = real(folder) + name
-        # Of `d/current/x` and `d/day=2/x` the real one is kept, since its folders may be columns.
-        is_real = place == real(file.root) + file.path[len(file.root) :]
-        if found.setdefault(place, file).root == file.root and is_real:
-            found[place] = file
-    return found

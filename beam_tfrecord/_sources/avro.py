@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.sizing import batch_bytes, estimated_bytes
-from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format
+from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._errors import DataError, Error, FileError, first_line
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match
@@ -18,7 +18,7 @@ from beam_tfrecord._files.matching import Match
 from .avro_types import columns_of, plain_name
 from .changes import Version
 from .prefetch import Window
-from .table_file import PIECE_BYTES, FileOpener, Request, ScannedFile, Stretch, grown
+from .table_file import PIECE_BYTES, FileOpener, Request, ScannedFile, Stretch, grown, not_of_format
 
 MAGIC = b"Obj\x01"
 
@@ -102,10 +102,9 @@ def _scanned(match: Match) -> AvroFile:
     path, version = match.path, Version(match.path, match.size).with_checksum()
     stretches: list[Stretch] = []
     if not (head := storage.read_start(path, HEAD_BYTES)).startswith(MAGIC):
-        looks = foreign_format(path, head) or ("something else" if head else "an empty file")
-        raise DataError(f"{path}: this is not an Avro file: it looks like {looks}. Check the path.")
+        raise DataError(f"{path}: {not_of_format('an Avro file', path, head)}")
     with storage.open_for_reading(path) as file, _decoding(path):
-        cursor = _Cursor(Window(file, path, match.size), match.size)
+        cursor = _Cursor(Window(file, path, match.size))
         metadata, sync = cursor.metadata(), cursor.take(_SYNC_BYTES)
         while (start := cursor.position) < match.size:
             rows, size = cursor.long(), cursor.long()
@@ -120,8 +119,8 @@ def _scanned(match: Match) -> AvroFile:
 
 
 class _Cursor:
-    def __init__(self, window: Window, size: int) -> None:
-        self._window, self._size, self.position = window, size, len(MAGIC)
+    def __init__(self, window: Window) -> None:
+        self._window, self.position = window, len(MAGIC)
 
     def take(self, size: int) -> bytes:
         self.position += size

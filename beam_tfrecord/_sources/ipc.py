@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import record_batch
-from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format
+from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._errors import DataError, Error, first_line
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.flaws import READ_ANYWAY, Incomplete
@@ -19,7 +19,7 @@ from beam_tfrecord._files.matching import Match
 
 from .changes import Version
 from .prefetch import CUT, PrefetchingFile, Window, opened_for_arrow
-from .table_file import PIECE_BYTES, FileOpener, Request, ScannedFile, Stretch, grown
+from .table_file import PIECE_BYTES, FileOpener, Request, ScannedFile, Stretch, grown, not_of_format
 
 FIRST_FEATHER_MAGIC = b"FEA1"
 FILE_MAGIC = b"ARROW1"
@@ -105,8 +105,7 @@ def _explain(path: str, error: Exception) -> str:
     if not head:
         return "it is empty, and so not an Arrow file. Write it again, or remove it."
     if not head.startswith((FILE_MAGIC, STREAM_MAGIC)):
-        looks = foreign_format(path, head) or "something else"
-        return f"this is not an Arrow IPC file: it looks like {looks}. Check the path."
+        return not_of_format("an Arrow IPC file", path, head)
     return (
         f"cannot read it as Arrow IPC: {first_line(error)}.\n"
         f"If other tools read it, pyarrow {pa.__version__} is too old. Otherwise restore it."

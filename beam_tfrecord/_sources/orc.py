@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import numbers, record_batch
 from beam_tfrecord._arrow.nested import flat_parts
-from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format
+from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._errors import DataError, Error, first_line
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match
@@ -19,7 +19,7 @@ from beam_tfrecord._files.matching import Match
 from .calendars import is_julian
 from .changes import Version
 from .prefetch import opened_for_arrow
-from .table_file import FileOpener, Request, ScannedFile, Stretch, grown
+from .table_file import FileOpener, Request, ScannedFile, Stretch, grown, not_of_format
 
 MAGIC = b"ORC"
 
@@ -90,8 +90,7 @@ def _opened(version: Version) -> Iterator[Any]:
 
 def _explain(path: str, cause: str) -> str:
     if not (head := storage.read_start(path, HEAD_BYTES)).startswith(MAGIC):
-        looks = foreign_format(path, head) or ("something else" if head else "an empty file")
-        return f"this is not an ORC file: it looks like {looks}. Check the path."
+        return not_of_format("an ORC file", path, head)
     if "timestamp" in cause.lower():
         return f"a column {_OUT_OF_RANGE}.\n{_LEAVE_OUT}"
     return (

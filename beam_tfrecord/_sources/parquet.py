@@ -24,7 +24,7 @@ from . import parquet_types
 from .calendars import SparkCalendar
 from .changes import changed_error, current_size
 from .parquet_batches import RowGroup, SkewWatch, adaptive_batches, stretches
-from .prefetch import PrefetchingFile
+from .prefetch import PrefetchingFile, for_arrow
 from .row_filter import known_values
 from .table_file import Piece
 
@@ -249,9 +249,7 @@ def open_parquet(
         file = stack.enter_context(storage.open_for_reading(path))
         size, parquet = current_size(path, file), None
         try:
-            # Arrow's own file needs no GIL, but takes only names that are valid UTF-8.
-            native = not storage.is_remote(path) and path.isprintable()
-            source = stack.enter_context(pa.OSFile(path)) if native else PrefetchingFile(file, size)
+            source = stack.enter_context(for_arrow(path, file, size))
             parquet = ParquetFile(path, source, with_index, keeps_dictionaries)
             yield parquet
         except (Error, MemoryError):

@@ -3,7 +3,7 @@
 import bisect
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -68,15 +68,18 @@ class PrefetchingFile(io.RawIOBase):
         return True
 
 
+def for_arrow(path: str, file: BinaryIO, size: int) -> AbstractContextManager[Any]:
+    """Returns what Arrow should read an open file through."""
+    # Arrow's own file needs no GIL, but takes only names that are valid UTF-8.
+    if storage.is_remote(path) or not path.isprintable():
+        return nullcontext(PrefetchingFile(file, size))
+    return closing(pa.OSFile(path))
+
+
 @contextmanager
 def opened_for_arrow(path: str, size: int) -> Iterator[Any]:
-    with storage.open_for_reading(path) as file:
-        # Arrow's own file needs no GIL, but takes only names that are valid UTF-8.
-        if storage.is_remote(path) or not path.isprintable():
-            yield PrefetchingFile(file, size)
-        else:
-            with pa.OSFile(path) as native:
-                yield native
+    with storage.open_for_reading(path) as file, for_arrow(path, file, size) as source:
+        yield source
 
 
 class Window:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_tfrecord._codecs.choice import foreign_format
 from beam_tfrecord._counting import tally
 from beam_tfrecord._files.matching import Match
 
@@ -184,3 +185,9 @@ class ScannedFile:
                     row += len(batch)
                 if row != stretch.first_row + stretch.rows:
                     raise changed_error(self.version.path)
+
+
+def not_of_format(described: str, path: str, head: bytes) -> str:
+    """Returns the reason to refuse a file whose first bytes are not those of its format."""
+    looks = foreign_format(path, head) or ("something else" if head else "an empty file")
+    return f"this is not {described}: it looks like {looks}. Check the path."
