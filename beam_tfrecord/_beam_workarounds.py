@@ -5,13 +5,14 @@ tests/beam_tfrecord/test_beam_workarounds.py that fails when Beam changes what i
 """
 
 import argparse
-import io
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
+
+_T = TypeVar("_T")
 
 
 def stop_timed_flushes() -> None:
@@ -66,6 +67,14 @@ def keep_display_data(output: Any, display_data: Mapping[str, object]) -> None:
     output.producer.transform.fn.display_data = partial(dict, display_data)
 
 
+def options() -> Any:
+    """Returns the options that Beam gives its file systems now: its own class, a dict, or None."""
+    from apache_beam.io.filesystems import FileSystems
+    from apache_beam.options.value_provider import RuntimeValueProvider
+
+    return FileSystems._pipeline_options or RuntimeValueProvider.runtime_options or None
+
+
 def file_system(url: str) -> Any:
     """Returns Beam's file system for a URL. Raises ValueError if there is none.
 
@@ -73,40 +82,41 @@ def file_system(url: str) -> Any:
     """
     from apache_beam.io.filesystems import FileSystems
     from apache_beam.options.pipeline_options import PipelineOptions
-    from apache_beam.options.value_provider import RuntimeValueProvider
 
     system = FileSystems.get_filesystem(url)
-    if FileSystems._pipeline_options is None and not RuntimeValueProvider.runtime_options:
-        return type(system)(pipeline_options=PipelineOptions([]))
-    return system
+    return system if options() else type(system)(pipeline_options=PipelineOptions([]))
 
 
-def without_read_ahead(file: Any) -> BinaryIO:
-    """Makes a remote file fetch only what is asked for.
+def s3_client(system: Any, connections: int) -> Any:
+    """Returns boto3's client, as Beam sets it up. Raises ImportError without it.
 
-    Beam's files fetch 16 MiB for every small read, such as that of a Parquet footer.
+    Beam makes a new one for every call, and ends a listing at its first empty page. It takes no
+    setting for the number of connections to keep.
     """
-    if isinstance(file, io.BufferedReader):
-        return cast(BinaryIO, file.detach())
-    if hasattr(file, "_chunk_size"):
-        file._chunk_size = 1
-    return cast(BinaryIO, file)
+    from apache_beam.io.aws.clients.s3 import boto3_client
+
+    if boto3_client.boto3 is None:
+        raise ImportError("boto3 is missing")
+    client = boto3_client.Client(system._options).client
+    session = client._endpoint.http_session
+    session._max_pool_connections = session._manager.connection_pool_kw["maxsize"] = connections
+    return client
 
 
-def allow_empty_s3_object(file: Any) -> None:
-    """Lets a new S3 file be closed with no bytes in it, as an empty shard must be.
+def with_backoff(
+    request: Callable[..., _T], may_pass: Callable[[Exception], bool]
+) -> Callable[..., _T]:
+    """Returns a request that is tried again for about a minute, after errors that may pass."""
+    from apache_beam.utils.retry import with_exponential_backoff
 
-    Beam would end the upload with no parts, which S3 refuses.
-    """
-    uploader = file.raw._uploader
-    finish = uploader.finish
+    retrying = with_exponential_backoff(num_retries=6, initial_delay_secs=1, retry_filter=may_pass)
+    return cast(Callable[..., _T], retrying(request))
 
-    def finish_with_a_part() -> None:
-        if not uploader.parts and not uploader.buffer:
-            uploader._write_to_s3(b"")
-        finish()
 
-    uploader.finish = finish_with_a_part
+def _keep_connections(session: Any, connections: int) -> None:
+    """Takes a session of the package `requests`, which would keep ten."""
+    for adapter in session.adapters.values():
+        adapter.poolmanager.connection_pool_kw["maxsize"] = connections
 
 
 def pipeline_flag_parser(base: type[argparse.ArgumentParser], prog: str) -> argparse.ArgumentParser:
@@ -125,13 +135,14 @@ def pipeline_flag_parser(base: type[argparse.ArgumentParser], prog: str) -> argp
     return parser
 
 
-def hdfs_client(system: Any) -> Any:
+def hdfs_client(system: Any, connections: int) -> Any:
     """Returns the `hdfs` package's client that Beam's file system holds.
 
     Beam's own listing is not recursive, cannot tell files from folders, and raises an error for a
     file or a missing folder. Its `exists` takes a denied permission for a missing file, its
     `delete` is always recursive, and its `rename` does not replace.
     """
+    _keep_connections(system._hdfs_client._session, connections)
     return system._hdfs_client
 
 
@@ -168,46 +179,33 @@ def create_hdfs_file(system: Any, url: str) -> BinaryIO:
     return file.result()
 
 
-def azure_client(system: Any) -> Any:
+def azure_client(system: Any, connections: int) -> Any:
     """Returns Azure's `BlobServiceClient`, as Beam sets it up. Raises ImportError without it.
 
     Beam's own `exists` and `delete` raise an error for a missing blob. Its `rename` copies from
     blob.core.windows.net whatever the endpoint is, and deletes the source without waiting for the
-    copy to end.
+    copy to end. It reads a whole new blob into memory to upload it.
     """
     from apache_beam.io.azure import blobstorageio
 
     if not blobstorageio.AZURE_DEPS_INSTALLED:
         raise ImportError("Azure's packages are missing")
-    return system._blobstorageIO().client
+    client = system._blobstorageIO().client
+    transport = client._pipeline._transport
+    transport.open()
+    _keep_connections(transport.session, connections)
+    return client
 
 
-def upload_from_disk(file: Any) -> None:
-    """Makes a new Azure file upload its local copy in blocks when it is closed, and delete that.
-
-    Beam would read the whole copy into memory, and keep it on disk until the file is collected.
-    """
-    uploader = file.raw._uploader
-    copy, blob = uploader._temporary_file, uploader._blob_to_upload
-    settings = uploader._content_settings
-
-    def finish() -> None:
-        if not copy.closed:
-            with copy:
-                copy.flush()  # Azure asks the disk for its size.
-                copy.seek(0)
-                blob.upload_blob(copy.file, overwrite=True, content_settings=settings)
-
-    uploader.finish = finish
-
-
-def gcs_client(system: Any) -> Any:
+def gcs_client(system: Any, connections: int) -> Any:
     """Returns Beam's `GcsIO`, which copies or deletes many objects in one request.
 
     The file system's own `delete` takes each path for a pattern, and would delete what it matches.
     That and its `copy` also make requests for one object after another.
     """
-    return system._gcsIO()
+    gcs = system._gcsIO()
+    _keep_connections(gcs.client._http, connections)
+    return gcs
 
 
 def give_workers_the_options(runner: Any) -> None:

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import Context, copy_context
+from itertools import repeat
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -13,14 +15,20 @@ _R = TypeVar("_R")
 _this_thread = threading.local()
 
 
+def _become_helper(starter: Context) -> None:
+    _this_thread.is_helper = True
+    for variable, value in starter.items():
+        variable.set(value)
+
+
 @contextmanager
 def helper_threads(count: int, name: str) -> Iterator[ThreadPoolExecutor]:
-    """A pool for use inside a generator.
+    """A pool for use inside a generator, whose threads see the caller's context variables.
 
     The garbage collector may close an abandoned generator on any thread. On a helper it must not
     wait for the pool, whose work may be that very thread's, or be waiting for it.
     """
-    pool = ThreadPoolExecutor(count, name, setattr, (_this_thread, "is_helper", True))
+    pool = ThreadPoolExecutor(count, name, _become_helper, (copy_context(),))
     try:
         yield pool
     finally:
@@ -45,14 +53,23 @@ def read_ahead(items: Iterable[_T]) -> Generator[_T, None, None]:
 
 
 def map_ahead(
-    function: Callable[[_T], _R], items: Iterable[_T], threads: int
+    function: Callable[[_T], _R],
+    items: Iterable[_T],
+    threads: int,
+    sizes: Iterable[int] = repeat(0),
+    room: int = 0,
 ) -> Generator[_R, None, None]:
-    """Yields each item's result in order, working on no more items at once than it has threads."""
-    running: deque[Future[_R]] = deque()
+    """Yields each item's result in order, working on no more items at once than it has threads.
+
+    Several items are worked on at once only if their `sizes` fit in `room`.
+    """
+    running: deque[tuple[Future[_R], int]] = deque()
     with helper_threads(threads, "ahead") as pool:
-        for item in items:
-            running.append(pool.submit(function, item))
+        for item, size in zip(items, sizes, strict=False):
+            while running and size + sum(own for _, own in running) > room:
+                yield running.popleft()[0].result()
+            running.append((pool.submit(function, item), size))
             if len(running) > threads:
-                yield running.popleft().result()
+                yield running.popleft()[0].result()
         while running:
-            yield running.popleft().result()
+            yield running.popleft()[0].result()

@@ -1,10 +1,13 @@
 """Lets whoever started some tasks follow them, stop them, and learn why one failed."""
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from itertools import islice
 from typing import TypeVar
 
 from beam_tfrecord._codecs.choice import usable_cores
@@ -15,34 +18,62 @@ from beam_tfrecord._files.staging import Staging, new_token
 
 # A task that is stuck in a read must not keep Ctrl-C from ending the program.
 _STOP_SECONDS = 10
-_FAILURE_PREFIX = "failure-"
-_FAILURE_BYTES = 1 << 16
+_FAILURE, _WARNING = "failure-", "warning-"
+_REPORT_BYTES = 1 << 16
+_MOST_REPORTED, _MOST_RELAYED = 128, 1000  # warnings, by one process and by all
 
+_LOG = logging.getLogger("beam_tfrecord")
 _T = TypeVar("_T")
+
+
+def _report(folder: Staging, kind: str, text: str) -> None:
+    with suppress(FileError):  # The text is still in the worker's own log.
+        storage.write(folder.new_path(kind), text.encode(errors="backslashreplace"))
+
+
+class _WarningReporter(logging.Handler):
+    """Reports each of this process's warnings once."""
+
+    def __init__(self, folder: Staging) -> None:
+        super().__init__(logging.WARNING)
+        self._folder = folder
+
+    def emit(self, record: logging.LogRecord) -> None:
+        reported, message = _reported_warnings(self._folder), record.getMessage()
+        if message not in reported and len(reported) < _MOST_REPORTED:
+            reported.add(message)
+            _report(self._folder, _WARNING, message)
+
+
+@lru_cache(maxsize=16)
+def _reported_warnings(folder: Staging) -> set[str]:
+    return set()
 
 
 class Supervisor:
     """What a running task reports to, and asks whether it should stop.
 
     This base serves worker processes, where the runner is in charge. If it has a folder for
-    `failures`, it leaves errors there for the launcher.
+    `reports`, it leaves errors and warnings there for the launcher.
     """
 
-    def __init__(self, failures: Staging | None = None) -> None:
-        self._failures = failures
+    def __init__(self, reports: Staging | None = None) -> None:
+        self._reports = reports
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Surrounds each step of a job that may write a file or fail."""
+        """Surrounds each step of a job that may write a file, warn or fail."""
+        if self._reports is None:
+            yield
+            return
+        _LOG.addHandler(reporter := _WarningReporter(self._reports))
         try:
             yield
         except Error as error:
-            # Without the file, the user still gets the runner's own account of the error.
-            if self._failures:
-                with suppress(FileError):
-                    text = str(error).encode(errors="backslashreplace")
-                    storage.write(self._failures.new_path(_FAILURE_PREFIX), text)
+            _report(self._reports, _FAILURE, str(error))
             raise
+        finally:
+            _LOG.removeHandler(reporter)
 
     def count(self, name: str, amount: int) -> None:
         """Takes what a task adds to a counter, which is how its progress is known."""
@@ -60,8 +91,8 @@ class Launcher(Supervisor):
     process, a launcher is the same object again. Anywhere else it becomes a plain `Supervisor`.
     """
 
-    def __init__(self, failures: Staging | None = None, on_count: Count = count_nothing) -> None:
-        super().__init__(failures)
+    def __init__(self, reports: Staging | None = None, on_count: Count = count_nothing) -> None:
+        super().__init__(reports)
         self._on_count = on_count
         self._pool = ThreadPoolExecutor(usable_cores(), "task")
         self._changed = threading.Condition()
@@ -72,7 +103,7 @@ class Launcher(Supervisor):
         _launchers[self._token] = self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickle, (self._token, self._failures)
+        return _unpickle, (self._token, self._reports)
 
     def submit(self, task: Callable[[], _T]) -> Future[_T]:
         """Runs a task on one of this process's threads, of which there is one for each core.
@@ -107,12 +138,32 @@ class Launcher(Supervisor):
 
     def failure(self) -> Error | None:
         """Returns the first of our errors that a worker met, without a runner's wrapping."""
-        if self._failure is None and self._failures:
-            with suppress(FileError):
-                for path, _ in storage.list_files(self._failures.folder + _FAILURE_PREFIX):
-                    if text := storage.read_start(path, _FAILURE_BYTES):
-                        return Error(text.decode(errors="replace"))
+        if self._failure is None and (texts := self._read_reports(_FAILURE, 8)):
+            return Error(texts[0])
         return self._failure
+
+    @contextmanager
+    def relaying_warnings(self) -> Iterator[None]:
+        """After the block, logs what worker processes have warned of, and deletes their reports."""
+        try:
+            yield
+        finally:
+            texts = self._read_reports(_WARNING, _MOST_RELAYED)
+            for text in sorted(set(texts)):
+                _LOG.warning("%s", text)
+            if len(texts) == _MOST_RELAYED:
+                _LOG.warning("The workers' logs have further warnings.")
+            if self._reports:
+                self._reports.discard()
+
+    def _read_reports(self, kind: str, most: int) -> list[str]:
+        with suppress(FileError):  # The runner has its own account of an error.
+            if self._reports:
+                files = islice(storage.list_files(self._reports.folder + kind), most)
+                read = partial(storage.read_start, size=_REPORT_BYTES)
+                texts = storage.map_files(read, [file.path for file in files], self._reports.folder)
+                return [text.decode(errors="replace") for text in texts if text]
+        return []
 
     def __enter__(self) -> "Launcher":
         return self
@@ -127,5 +178,5 @@ class Launcher(Supervisor):
 _launchers: weakref.WeakValueDictionary[str, Launcher] = weakref.WeakValueDictionary()
 
 
-def _unpickle(token: str, failures: Staging | None) -> Supervisor:
-    return _launchers.get(token) or Supervisor(failures)
+def _unpickle(token: str, reports: Staging | None) -> Supervisor:
+    return _launchers.get(token) or Supervisor(reports)

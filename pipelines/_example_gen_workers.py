@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from beam_tfrecord._arrow.records import Records, as_records
 from beam_tfrecord._conversion.inputs import Input, TableInput
 from beam_tfrecord._conversion.options import ConversionOptions
 from beam_tfrecord._conversion.routes import Routing, Splits, TableRoute
+from beam_tfrecord._dataset.opening import unopened_table
 from beam_tfrecord._example.decode import parse
 from beam_tfrecord._example.encode import encode, serialize
 from beam_tfrecord._example.features import Feature, Kind, Level
@@ -25,6 +26,8 @@ from beam_tfrecord._example.split import key_bytes
 from beam_tfrecord._example.values import to_values
 from beam_tfrecord._files.matching import Match
 from beam_tfrecord._sources.formats import PARQUET_AS_STORED
+from beam_tfrecord._sources.table_file import Table
+from beam_tfrecord._sources.unopened import Unopened
 from beam_tfrecord.transforms._beam.metrics import count
 
 # No value may fail here: the user's options may leave its column out, or cast it.
@@ -48,17 +51,22 @@ class _StockInput(TableInput):
         return route  # `StockRoute` finds the key in each batch.
 
 
-def open_parquet(
+def find_parquet(
     files: Sequence[Sequence[Match]],
     splits: Sequence[Splits],
     options: ConversionOptions,
     is_drop_in: bool,
-) -> list[Input]:
-    """Opens each input split's files, to be divided as its `splits` say."""
+) -> list[Unopened[list[Input]]]:
+    """Takes each input split's files, to be divided as its `splits` say."""
+    inputs = [_StockInput(options, division, is_drop_in) for division in splits]
     return [
-        _StockInput(options, division, is_drop_in).open(PARQUET_AS_STORED.table(own))
-        for own, division in zip(files, splits, strict=True)
+        unopened_table(PARQUET_AS_STORED.table(own), table.reader).then(partial(_open, table))
+        for own, table in zip(files, inputs, strict=True)
     ]
+
+
+def _open(stock: _StockInput, table: Table) -> list[Input]:
+    return [stock.open(table)]
 
 
 def count_for_tfx(namespace: str, name: str, amount: int) -> None:

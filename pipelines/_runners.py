@@ -1,7 +1,5 @@
 """What the command and the ExampleGen ask of a runner, before a job and after its failure."""
 
-import os
-
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     PipelineOptions,
@@ -13,6 +11,7 @@ from apache_beam.runners.runner import PipelineRunner, PipelineState
 
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord.transforms._beam.runners import is_dask, is_interactive, is_local
+from beam_tfrecord.transforms._beam.shipping import extra_packages
 
 DASK_REFUSAL = (
     "DaskRunner is not supported: it merges tagged outputs and skips sinks, silently.\n"
@@ -47,12 +46,9 @@ def may_still_run(pipeline: beam.Pipeline) -> bool:
 
 def _may_bring_the_package(options: PipelineOptions) -> bool:
     setup, portable = options.view_as(SetupOptions), options.view_as(PortableOptions)
-    packages = [
-        os.path.basename(path).lower().replace("-", "_") for path in setup.extra_packages or ()
-    ]
     workers = options.view_as(WorkerOptions)
     return bool(
-        any(name.startswith("beam_tfrecord") for name in packages)
+        any(name.startswith("beam_tfrecord") for name in extra_packages(options))
         or setup.setup_file
         or setup.requirements_file
         or workers.sdk_container_image

@@ -16,6 +16,7 @@ from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.routes import Splits, TableRoute
+from beam_tfrecord._dataset.opening import unopened_table
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.encode import flatten, leaves_to_encode, serialize
 from beam_tfrecord._example.mapping import TYPED_NULLS, ColumnMapping
@@ -29,9 +30,11 @@ from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
 from beam_tfrecord._sources.text import Text, TextFile
 from beam_tfrecord._sources.text_options import TextOptions
+from beam_tfrecord._sources.unopened import Unopened
 
 from ._example_gen_workers import protobuf_order
 
+_READER = TableReader(partitions=False)
 _SPACE = " \t\n\r\f\v"
 _DIGITS = "[0-9]+(_[0-9]+)*"
 _INTEGER = rf"^[-+]?{_DIGITS}$"
@@ -113,14 +116,17 @@ def _refuse_other_headers(schemas: FileSchemas) -> None:
         )
 
 
-def open_csv(files: Sequence[Sequence[Match]], splits: Sequence[Splits]) -> list[Input]:
-    """Opens each input split's files. As in the stock executor, each has types of its own."""
-    scan = partial(scan_csv, _StockConvention(TextOptions(pa.schema([])), is_tidy=False))
-    mapping = replace(ColumnMapping.of({}), nulls=TYPED_NULLS)
+def find_csv(
+    files: Sequence[Sequence[Match]], splits: Sequence[Splits]
+) -> list[Unopened[list[Input]]]:
+    """Takes each input split's files. As in the stock executor, each has types of its own."""
+    scan = scan_csv(_StockConvention(TextOptions(pa.schema([])), is_tidy=False))
     return [
-        Input(
-            TableReader(partitions=False).open(Table("CSV", own, scan), _refuse_other_headers),
-            _CsvRoute(mapping, division),
-        )
+        unopened_table(Table("CSV", own, scan), _READER).then(partial(_open, division))
         for own, division in zip(files, splits, strict=True)
     ]
+
+
+def _open(splits: Splits, table: Table) -> list[Input]:
+    mapping = replace(ColumnMapping.of({}), nulls=TYPED_NULLS)
+    return [Input(_READER.open(table, _refuse_other_headers), _CsvRoute(mapping, splits))]

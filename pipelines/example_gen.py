@@ -19,7 +19,7 @@ from tfx.types import standard_component_specs as specs
 from tfx.utils import proto_utils
 from typing_extensions import Unpack
 
-from beam_tfrecord._conversion.inputs import OpenInputs, TableInput
+from beam_tfrecord._conversion.inputs import FindInputs, TableInput
 from beam_tfrecord._conversion.job import Job, new_job
 from beam_tfrecord._conversion.options import ConversionOptions
 from beam_tfrecord._conversion.routes import Splits
@@ -35,6 +35,7 @@ from beam_tfrecord._options import lists_options, part_of, with_defaults
 from beam_tfrecord.transforms._beam.convert import Convert
 from beam_tfrecord.transforms._beam.deferred import Deferred, known
 from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
+from beam_tfrecord.transforms._beam.shipping import bring_packages
 
 from ._example_gen_options import (
     DEFAULTS,
@@ -44,9 +45,9 @@ from ._example_gen_options import (
     pack_options,
     unpack_options,
 )
-from ._example_gen_workers import count_for_tfx, open_parquet
+from ._example_gen_workers import count_for_tfx, find_parquet
 from ._runners import check_runner, may_still_run
-from ._stock_csv import open_csv
+from ._stock_csv import find_csv
 
 __all__ = ["CsvExampleGen", "Executor", "ParquetExampleGen"]
 _MARK = "lake:"
@@ -156,12 +157,16 @@ class _Executor(BaseBeamExecutor):
         counting = partial(count_for_tfx, write_split.METRICS_NAMESPACE)
         job = replace(placed(_job(options, uris), pipeline), counter=counting)
         splits = _splits(options, outputs.split_config, job.destination.splits)
-        opening = self._opening(exec_properties, splits, given)
+        find = self._finding(exec_properties, splits, given)
         patterns: Deferred[Patterns] = known(_patterns_of(exec_properties))
-        with launched(job, may_still_run=lambda _: may_still_run(pipeline)) as (job, launcher):
+        bring_packages(pipeline, _patterns_of(exec_properties))
+        with (
+            launched(job, may_still_run=lambda _: may_still_run(pipeline)) as (job, launcher),
+            launcher.relaying_warnings(),
+        ):
             try:
                 with pipeline:
-                    pipeline | self._LABEL >> Convert(opening, patterns, GraphJob(job))
+                    pipeline | self._LABEL >> Convert(find, patterns, GraphJob(job))
             except Exception as error:
                 # The runner's account of our error has pages of tracebacks, which come first.
                 if not isinstance(error, Error) and (failure := launcher.failure()):
@@ -173,9 +178,9 @@ class _Executor(BaseBeamExecutor):
         if file_format:
             examples_utils.set_file_format(artifact, write_split.to_file_format_str(file_format))
 
-    def _opening(
+    def _finding(
         self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
-    ) -> OpenInputs:
+    ) -> FindInputs:
         """Matches each input split's files, and returns what opens them on a worker."""
         raise NotImplementedError
 
@@ -185,9 +190,9 @@ class Executor(_Executor):
 
     _LABEL = "ParquetToExamples"
 
-    def _opening(
+    def _finding(
         self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
-    ) -> OpenInputs:
+    ) -> FindInputs:
         files, is_drop_in = [], not given  # Only our own component passes options.
         for pattern in _patterns_of(properties):
             own, is_lake = _matched(pattern, bool(given.get("allow_incomplete")))
@@ -195,18 +200,18 @@ class Executor(_Executor):
                 _refuse_blind_cache(pattern, properties)
                 given = {**given, "partitions": given.get("partitions") is not False}
             files.append(own)
-        return partial(open_parquet, files, splits, conversion_options(given), is_drop_in)
+        return partial(find_parquet, files, splits, conversion_options(given), is_drop_in)
 
 
 class _CsvExecutor(_Executor):
     _LABEL = "CsvToExamples"
 
-    def _opening(
+    def _finding(
         self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
-    ) -> OpenInputs:
+    ) -> FindInputs:
         matching = partial(match_files, allow_incomplete=bool(given.get("allow_incomplete")))
         files = [matching(pattern, descend=False) for pattern in _patterns_of(properties)]
-        return partial(open_csv, files, splits)
+        return partial(find_csv, files, splits)
 
 
 def _splits(

@@ -7,6 +7,7 @@ import loopback_only
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 loopback_only.install()
+pytest_plugins = ["object_stores"]
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import apache_beam as beam
@@ -26,7 +27,9 @@ from ._beam.metrics import count, report_read
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import FileReader, link_paths
 from ._beam.runners import distribute
+from ._beam.shipping import beside_the_graph
 
+_Sized: TypeAlias = tuple[FileRange, int]  # with its bytes as stored
 _Matching: TypeAlias = Callable[[Patterns], list[tuple[str, int]]]
 
 
@@ -85,11 +88,12 @@ class ReadFromTFRecord(FileReader):
         return {"pattern": str(self._pattern), **self._reading.display_data()}
 
     def expand(self, begin: beam.pvalue.PBegin) -> SeveralOutputs:
+        pipeline = self.pipeline_of(begin)
+        matching = beam.FlatMap(_match, beside_the_graph(pipeline, self._pattern), self._match)
         files = (
-            self.pipeline_of(begin)
+            pipeline
             | "Start" >> beam.Impulse()
-            | "Match"
-            >> beam.FlatMap(_match, self._pattern, self._match).with_output_types(tuple[str, int])
+            | "Match" >> matching.with_output_types(tuple[str, int])
         )
         return self._reading.expand(self, files)
 
@@ -184,10 +188,9 @@ class _FileReading:
     def expand(
         self, transform: beam.PTransform, files: beam.PCollection
     ) -> beam.PCollection | GoodAndBad:
-        splitting = beam.FlatMap(_split, self.reader, self.split_bytes).with_output_types(FileRange)
-        ranges = distribute(
-            distribute(files, "DistributeFiles") | "Split" >> splitting, "DistributeRanges"
-        )
+        splitting = beam.FlatMap(_split, self.reader, self.split_bytes).with_output_types(_Sized)
+        ranges = distribute(files, "DistributeFiles", itemgetter(1)) | "Split" >> splitting
+        ranges = distribute(ranges, "DistributeRanges", itemgetter(1))
         blocks, losses = apply_tagged(
             ranges,
             "Read",
@@ -215,12 +218,13 @@ class _FileReading:
 
 
 @no_annotations
-def _split(file: tuple[str, int], reader: Reader, split_bytes: int) -> list[FileRange]:
-    return reader.split(*file, split_bytes)
+def _split(file: tuple[str, int], reader: Reader, split_bytes: int) -> list[_Sized]:
+    return [(own, (own.end or file[1]) - own.start) for own in reader.split(*file, split_bytes)]
 
 
 @no_annotations
-def _read_range(part: FileRange, reader: Reader) -> Iterator[KeyedBlock | TaggedOutput]:
+def _read_range(sized: _Sized, reader: Reader) -> Iterator[KeyedBlock | TaggedOutput]:
+    part, _ = sized
     count("ranges_read")
     for item in read_ahead(reader.read(part)):
         if isinstance(item, Damage):

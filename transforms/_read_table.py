@@ -1,6 +1,6 @@
 """Reads tables as batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,16 @@ from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._conversion.file_input import described_for, for_records
+from beam_tfrecord._conversion.file_input import for_records, names_to_describe
 from beam_tfrecord._conversion.spans import spans_by_size
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import FoundTable, InputFinder
+from beam_tfrecord._dataset.opening import FoundTable, InputFinder, unopened
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._read_ahead import read_ahead
-from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES, TFRECORD
+from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES
 from beam_tfrecord._sources.options import ReadOptions
 from beam_tfrecord._sources.row_filter import Filters, as_filter
 from beam_tfrecord._sources.sampling import Sample
@@ -27,13 +27,17 @@ from beam_tfrecord._sources.schemas import check_alike
 from beam_tfrecord._sources.table import TableSource
 from beam_tfrecord._sources.table_file import BadLine, log_bad_lines
 from beam_tfrecord._sources.table_reader import TableReader, given_types
+from beam_tfrecord._sources.unopened import Unopened
+from beam_tfrecord._supervisor import Supervisor
 
 from ._beam.dead_letters import BAD, SettingAside
 from ._beam.deferred import Deferred, PathOrProvider
 from ._beam.metrics import count, report_read
+from ._beam.opening import Find, opened, scanned
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import FileReader, drop_origins
-from ._beam.runners import distribute, turn_for
+from ._beam.runners import distribute, has_one_worker, is_local, turn_for
+from ._beam.shipping import beside_the_graph
 
 _TASK_BYTES = 64 << 20
 # Even a small input is shared out, because the user's next steps may be slow.
@@ -83,8 +87,8 @@ class ReadTableBatches(FileReader, SettingAside):
         allow_incomplete: bool = False,
         **options: Unpack[ReadOptions],
     ) -> None:
-        super().__init__(pattern)
         checked = with_defaults(ReadOptions, options)
+        super().__init__(pattern, checked["format"])
         self._mapping = mapping = ColumnMapping.of({"columns": columns, "exclude": exclude})
         types = given_types({"partitions": partitions, "partition_types": partition_types})
         if seed is not None and sample is None:
@@ -100,30 +104,30 @@ class ReadTableBatches(FileReader, SettingAside):
         self._find = InputFinder(
             checked, self._reader, split, allow_incomplete, parquet=PARQUET_WITH_DICTIONARIES
         )
-        self._may_be_tfrecord = checked["format"] in (None, TFRECORD)
         if validate and self._pattern.is_known:
-            found = self._find(self._pattern.get())
-            self.matched = [file.path for file in found.file_set.files]
-            self._may_be_tfrecord = isinstance(found, Dataset)
-            self.reads_by_a_log = isinstance(found, FoundTable) and found.table.has_log
+            self.note(self._find(self._pattern.get()))
 
     def display_data(self) -> dict[str, str]:
         return {"pattern": str(self._pattern)}
 
     def expand(self, begin: beam.pvalue.PBegin) -> SeveralOutputs:
-        find = self._find.skipping_bad_lines() if self._sets_aside else self._find
-        sources, bad = apply_tagged(
-            self.pipeline_of(begin) | "Start" >> beam.Impulse(),
-            "Plan",
-            beam.FlatMap(_plan, self._pattern, find, self._reader, self._mapping, self._sets_aside),
-            sources=TableSource,
-            bad=Any,
+        pipeline = self.pipeline_of(begin)
+        finder = self._find.skipping_bad_lines() if self._sets_aside else self._find
+        pattern = beside_the_graph(pipeline, self._pattern)
+        find = partial(_find, pattern, finder, self._reader, self._mapping)
+        start, findings = pipeline | "Start" >> beam.Impulse(), None
+        is_remote = not is_local(pipeline.runner, pipeline.options)
+        if not has_one_worker(pipeline) and (self.is_slow_to_open or is_remote):
+            findings = scanned(start, find, Supervisor())
+        planning = beam.FlatMap(
+            _plan, find, findings, self._reader, self._mapping, self._sets_aside
         )
-        if self._may_be_tfrecord:  # Finding a file's ranges may read it, so the workers do that.
+        sources, bad = apply_tagged(start, "Plan", planning, sources=TableSource, bad=Any)
+        if self.may_be_tfrecord:  # Finding a file's ranges may read it, so the workers do that.
             cutting = beam.FlatMap(_cut).with_output_types(TableSource)
-            sources = distribute(sources, "DistributeFiles") | "Cut" >> cutting
+            sources = distribute(sources, "DistributeFiles", _size) | "Cut" >> cutting
         reading = beam.FlatMap(_read).with_output_types(Batch)
-        batches = distribute(sources, "Distribute") | "Read" >> reading
+        batches = distribute(sources, "Distribute", _size) | "Read" >> reading
         self._check_threshold(batches, bad)
         return self._outputs(with_workarounds(self, drop_origins(batches)), bad)
 
@@ -185,18 +189,31 @@ class ReadParquetBatches(ReadTableBatches):
         )
 
 
+def _find(
+    pattern: Deferred[Patterns], finder: InputFinder, reader: TableReader, mapping: ColumnMapping
+) -> list[Unopened[FoundTable | Dataset]]:
+    found = finder(pattern.get())
+    report_read(pattern.get())
+    return [unopened(found, reader, names_to_describe(reader, mapping))]
+
+
+def _size(source: TableSource) -> int:
+    return sum(part.size for part in source.parts)
+
+
 @no_annotations
 def _plan(
     _: bytes,
-    pattern: Deferred[Patterns],
-    find: InputFinder,
+    find: Find,
+    findings: Iterable[Any] | None,
     reader: TableReader,
     mapping: ColumnMapping,
     sets_aside: bool,
 ) -> Iterator[TableSource | TaggedOutput]:
-    found = find(pattern.get())
+    [found] = [own.open(None) for own in find()] if findings is None else opened(findings)
     if isinstance(found, Dataset):
-        table, reader = found.table(described_for(found, reader, mapping)), for_records(reader)
+        description = found.description(names_to_describe(reader, mapping))
+        table, reader = found.table(description), for_records(reader)
     else:
         table = found.table
     bad: list[BadLine] = []
@@ -207,8 +224,7 @@ def _plan(
         yield from (TaggedOutput(BAD, (line.text, (DataError, str(line), []))) for line in bad)
     else:
         log_bad_lines(bad)
-    report_read(pattern.get())
-    size = min(_TASK_BYTES, sum(part.size for part in source.parts) // _TASKS_FOR_SMALL_INPUTS)
+    size = min(_TASK_BYTES, _size(source) // _TASKS_FOR_SMALL_INPUTS)
     for span in spans_by_size(source.parts, size):
         yield source.with_parts(source.parts[span.start : span.end])
 
@@ -223,7 +239,7 @@ def _cut(source: TableSource) -> list[TableSource]:
 
 @no_annotations
 def _read(source: TableSource) -> Iterator[Batch]:
-    with turn_for(sum(part.size for part in source.parts)):
+    with turn_for(_size(source)):
         for batch in read_ahead(source.read()):
             count("rows_read", len(batch))
             yield batch

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -17,10 +17,12 @@ from beam_tfrecord._conversion.job import Job, new_job
 from beam_tfrecord._conversion.options import JobOptions
 from beam_tfrecord._conversion.runs import (
     Handle,
+    Paths,
     Runs,
     RunWriter,
     bucket_bounds,
     parts_between,
+    paths_for,
     plan_checksum,
     read_runs,
     runs_by_key,
@@ -34,8 +36,9 @@ from beam_tfrecord._files.staging import Staging
 from beam_tfrecord._options import with_defaults
 
 from ._beam.blocks import Block, from_blocks, to_blocks, to_keyed_blocks
+from ._beam.deferred import known
 from ._beam.gather import ANY_TIME
-from ._beam.grouped_shuffle import measured, scatter_and_permute, warn_of_unused_folder
+from ._beam.grouped_shuffle import measured, scatter_and_permute
 from ._beam.metrics import count
 from ._beam.outputs import apply_tagged, with_workarounds
 from ._beam.rounds import ALL, placed
@@ -44,6 +47,7 @@ from ._beam.sink import in_global_window
 
 # Stands in for an output, of which a job that only shuffles has none.
 _NO_OUTPUT = ShardNames("/ShuffleRecords")
+_WORKERS_OWN_FOLDER = "/tmp/"
 _KeyedBuckets: TypeAlias = tuple[int, Any]  # a task's number, and its `_Buckets`
 
 
@@ -94,9 +98,9 @@ class ShuffleRecords(beam.PTransform):
                 to_blocks(records, ANY_TIME), replace(job, shuffle_folder=folder)
             )
         else:
-            warn_of_unused_folder(job)
             blocks = measured(to_keyed_blocks(records, ANY_TIME), job.sizes.largest_bucket)
-            mixed = scatter_and_permute(blocks, job.seed) | "DropKeys" >> beam.Values()
+            job = replace(job, shuffle_folder=folder or _WORKERS_OWN_FOLDER)
+            mixed = scatter_and_permute(blocks, job.seed, known(job)) | "DropKeys" >> beam.Values()
         return with_workarounds(self, from_blocks(mixed))
 
 
@@ -105,7 +109,7 @@ class _Buckets:
     """What one task permutes."""
 
     plan: int  # a checksum of all the window's runs
-    paths: Sequence[str]
+    paths: Paths
     runs: Runs
 
 
@@ -173,7 +177,7 @@ def _plan(group: tuple[int, Iterable[Handle]], job: Job) -> Iterator[_KeyedBucke
     runs, bounds, plan = by_key[""], bucket_bounds(by_key[""]), plan_checksum(handles)
     for span in spans_by_size(parts_between(runs, bounds), job.sizes.shard):
         own = runs[bounds[span.start] : bounds[span.end]]
-        yield span.position, _Buckets(plan, paths, own)
+        yield span.position, _Buckets(plan, paths_for(own, paths), own)
 
 
 @no_annotations

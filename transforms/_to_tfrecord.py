@@ -9,12 +9,11 @@ from typing_extensions import Unpack
 from beam_tfrecord._conversion.file_input import FileInput, Structure, before_matching
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.options import ConversionOptions, ConvertOptions
-from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._output.destination import data_set_names
-from beam_tfrecord._sources.formats import TFRECORD
+from beam_tfrecord._sources.unopened import Unopened
 
 from ._beam.convert import Convert
 from ._beam.deferred import Deferred, PathOrProvider
@@ -50,20 +49,16 @@ class TableToTFRecord(FileReader):
     ) -> None:
         checked = with_defaults(ConvertOptions, options)
         files, structure, folder = FileInput(checked), Structure(), ""
-        super().__init__(pattern)
+        super().__init__(pattern, checked["format"])
         draft = GraphJob.of(data_set_names, [output], before_matching(checked), structure.job)
         if draft.late is None:
             folder = draft.job.destination.names.prefix
-        self._may_be_tfrecord = checked["format"] in (None, TFRECORD)
         if validate and self._pattern.is_known:
-            found = files.find(self._pattern.get())
-            structure, self._may_be_tfrecord = (
-                files.structure(found, folder),
-                isinstance(found, Dataset),
-            )
+            self.note(found := files.find(self._pattern.get()))
+            structure = files.structure(found, folder)
         self._job = GraphJob.of(data_set_names, [output], checked, structure.job)
-        self._open_inputs = partial(_open, files, structure, folder, self._pattern)
-        self._drops_rows = files.rows.condition is not None or files.rows.sample is not None
+        self._find = partial(_find, files, structure, folder, self._pattern)
+        self._files = files
 
     def display_data(self) -> dict[str, object]:
         return {"input": str(self._pattern), **self._job.display_data()}
@@ -75,9 +70,8 @@ class TableToTFRecord(FileReader):
         pipeline = self.pipeline_of(begin)
         job = self._job.applied_to(pipeline)
         check_output(job)
-        # Even shards are planned by the rows that are kept, which must be counted first.
-        surveys = self._may_be_tfrecord or (self._drops_rows and job.job.needs_exact_rows)
-        paths = pipeline | Convert(self._open_inputs, self._pattern, job, surveys)
+        surveys = self.may_be_tfrecord or self._files.must_count_rows(job.job)
+        paths = pipeline | Convert(self._find, self._pattern, job, surveys, self.is_slow_to_open)
         return with_workarounds(self, paths)
 
 
@@ -113,7 +107,7 @@ class ParquetToTFRecord(TableToTFRecord):
         super().__init__(pattern, output, validate=validate, format="parquet", **checked)
 
 
-def _open(
+def _find(
     files: FileInput, planned: Structure, output: str, pattern: Deferred[Patterns]
-) -> list[Input]:
-    return files.open_as_planned(pattern.get(), planned, output)
+) -> list[Unopened[list[Input]]]:
+    return files.find_as_planned(pattern.get(), planned, output)

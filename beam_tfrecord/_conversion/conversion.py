@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from typing_extensions import Unpack
 
@@ -22,7 +23,7 @@ from beam_tfrecord._output.destination import data_set_names
 from beam_tfrecord._sources.formats import PARQUET
 
 from .file_input import FileInput, Structure, before_matching
-from .inputs import Input
+from .inputs import FindInputs, Input
 from .job import Job
 from .options import ConvertOptions
 from .planning import checked_inputs
@@ -119,9 +120,15 @@ class Conversion:
     def open_inputs(self, guesses: bool = False) -> list[Input]:
         return self.files.open(self.found, self.structure, self.patterns, guesses)
 
-    def open_anew(self) -> list[Input]:
-        """Does as `open_inputs`, with the files that the patterns match by now."""
-        return self.files.open_as_planned(self.patterns, self.structure, self.job.destination.root)
+    @property
+    def find_anew(self) -> FindInputs:
+        """What matches the patterns again. It holds none of the files that they match now."""
+        output = self.job.destination.root
+        return partial(self.files.find_as_planned, self.patterns, self.structure, output)
+
+    @property
+    def paths(self) -> list[str]:
+        return [file.path for file in self.found.file_set.files]
 
     def _run(self, on_count: Count, guesses: bool) -> Published:
         job = self.job
@@ -137,7 +144,7 @@ class Conversion:
                 "and only TFRecord is converted to Parquet. Name a TFRecord output, such as "
                 "x.tfrecord.gz."
             )
-        with launched(job, inputs, on_count) as (supervised, launcher):
+        with launched(job, self.paths, on_count) as (supervised, launcher):
             return run_job(inputs, supervised, launcher)
 
 

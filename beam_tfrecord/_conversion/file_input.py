@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 
 import pyarrow as pa
 
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import FoundTable, InputFinder
+from beam_tfrecord._dataset.opening import FoundTable, InputFinder, unopened
 from beam_tfrecord._errors import DataError, OptionError, RowError
 from beam_tfrecord._example.contents import described_leaves
 from beam_tfrecord._example.described import Encoding, as_rows, schema_of_records
@@ -25,6 +26,7 @@ from beam_tfrecord._sources.options import ReadOptions
 from beam_tfrecord._sources.row_filter import filtered_columns
 from beam_tfrecord._sources.table_reader import TableReader
 from beam_tfrecord._sources.tfrecord import RECORD
+from beam_tfrecord._sources.unopened import Unopened
 
 from .inputs import Input, TableInput, columns_tested_by
 from .job import Job, new_job
@@ -83,6 +85,10 @@ class FileInput:
         # New splits would deal an input's own among each other, so the user must choose.
         return self._find(patterns, ALL if self._options["splits"] is None else None)
 
+    def must_count_rows(self, job: Job) -> bool:
+        """Even shards are planned by the rows that are kept, which a survey must count first."""
+        return job.needs_exact_rows and (self.rows.condition is not None or bool(self.rows.sample))
+
     def kept_splits(self, found: FileSet) -> tuple[str, ...]:
         is_chosen = self._options["input_split"] is not None or self._options["splits"] is not None
         if is_chosen or not (found.has_several_splits or found.has_split_folders):
@@ -125,20 +131,10 @@ class FileInput:
         With `guesses`, records that nothing describes are taken to be like the first, and any that
         is not raises WrongGuess.
         """
-        options = self._options.copy()
-        options["partition_by"] = structure.partition_by or options["partition_by"]
-        in_path = [
-            key
-            for key in structure.in_output_path
-            if isinstance(found, Dataset) and not found.has_any_feature([key])
-        ]
-        options["exclude"] = (*self.mapping.exclude, *in_path)
-        table = TableInput(options, describes=self._describes)
-        table.reader = replace(table.reader, sample=self.rows.sample)  # Its seed has been drawn.
+        table = self._table_input(found, structure)
         if isinstance(found, FoundTable):
             whole = table.open(found.table, paths_of(patterns))
         else:
-            table.reader = for_records(table.reader)
             whole = self._open_records(found, table, structure, guesses)
             whole = replace(whole, patterns=paths_of(patterns))
         split_of, parts = found.file_set.split_of, whole.source.parts
@@ -153,12 +149,33 @@ class FileInput:
             for name in structure.splits
         ] or [whole]
 
-    def open_as_planned(self, patterns: Patterns, planned: Structure, output: str) -> list[Input]:
-        """Finds and opens the files for a job that was put together earlier."""
+    def _table_input(self, found: FoundTable | Dataset, structure: Structure) -> TableInput:
+        options = self._options.copy()
+        options["partition_by"] = structure.partition_by or options["partition_by"]
+        in_path = [
+            key
+            for key in structure.in_output_path
+            if isinstance(found, Dataset) and not found.has_any_feature([key])
+        ]
+        options["exclude"] = (*self.mapping.exclude, *in_path)
+        table = TableInput(options, describes=self._describes)
+        table.reader = replace(table.reader, sample=self.rows.sample)  # Its seed has been drawn.
+        if isinstance(found, Dataset):
+            table.reader = for_records(table.reader)
+        return table
+
+    def find_as_planned(
+        self, patterns: Patterns, planned: Structure, output: str
+    ) -> list[Unopened[list[Input]]]:
+        """Finds the files for a job that was put together earlier."""
         found = self.find(patterns)
         structure = self.structure(found, output)
         planned.check_holds(structure)
-        return self.open(found, structure, patterns)
+        table = self._table_input(found, structure)
+        is_copied = isinstance(found, Dataset) and _can_copy(found, table.route)
+        names = () if is_copied else names_to_describe(table.reader, table.route.mapping)
+        opening = partial(self.open, structure=structure, patterns=paths_of(patterns))
+        return [unopened(found, table.reader, names).then(opening)]
 
     def _open_records(
         self, data: Dataset, table: TableInput, structure: Structure, guesses: bool
@@ -166,7 +183,9 @@ class FileInput:
         if _can_copy(data, table.route):
             opened = self._copying(data, table, guesses)
         else:
-            description = described_for(data, table.reader, table.route.mapping, guesses)
+            description = data.description(
+                names_to_describe(table.reader, table.route.mapping), guesses
+            )
             with suspecting(description):
                 opened = table.open(data.table(description, table.route.mapping.cast))
         rows = table.reader
@@ -228,13 +247,10 @@ def for_records(rows: TableReader) -> TableReader:
     return replace(rows, partitions=True, partition_types={})
 
 
-def described_for(
-    data: Dataset, rows: TableReader, mapping: ColumnMapping, guesses: bool = False
-) -> Description:
-    """Describes at least the columns that are read, and those that options name."""
+def names_to_describe(rows: TableReader, mapping: ColumnMapping) -> list[str] | None:
+    """Returns the columns that are read and those that options name, or None for all."""
     names = rows.named_columns
-    named = (name for _, name in mapping.named_columns())
-    return data.description(None if names is None else [*names, *named], guesses)
+    return None if names is None else [*names, *(name for _, name in mapping.named_columns())]
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from beam_tfrecord._sources.schemas import FileSchemas, check_encodable
 from beam_tfrecord._sources.source import Source
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader, given_types
+from beam_tfrecord._sources.unopened import Unopened
 
 from .options import ConversionOptions
 from .partition_keys import check_partition_type
@@ -55,6 +56,8 @@ class Input:
 
 
 OpenInputs: TypeAlias = Callable[[], Sequence[Input]]
+# Matches a job's files. Each match opens as an input, or as one for each of its splits.
+FindInputs: TypeAlias = Callable[[], Sequence[Unopened[list[Input]]]]
 
 
 def summary_of(inputs: Sequence[Input]) -> Summary:

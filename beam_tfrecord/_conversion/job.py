@@ -33,6 +33,8 @@ class Sizes:
     bucket: int = 64 << 20  # the target size of a bucket, and what a task scatters at a time
     most_buckets: int = 256  # in one round of scattering; more would make the runs tiny
     most_scatter_tasks: int = 1024  # reading a bucket opens a file of each
+    most_surveys: int = 1024  # one worker gathers their findings
+    most_tasks: int = 100_000  # in a round; one worker plans them, and publishes their files
     survey: int = 16 << 20  # what one task surveys; of TFRecord files, in bytes as stored
     least_piece: int = 256 << 10  # a smaller one compresses badly, so it is merged with others
 
@@ -46,11 +48,16 @@ class Sizes:
         """A bucket above this size is scattered once more, in place of being read into memory."""
         return 2 * self.bucket
 
+    def for_total(self, size: int) -> "Sizes":
+        """Returns the sizes for a round of so many bytes, whose tasks grow if it is very large."""
+        return replace(self, shard=max(self.shard, -(-size // self.most_tasks)))
+
     def bucket_count(self, size: int) -> int:
         return 1 if size <= self.largest_bucket else min(size // self.bucket + 1, self.most_buckets)
 
 
 SIZES = Sizes()  # those of every new job
+_PLANNERS = 64
 
 
 class Sorting(Enum):
@@ -88,6 +95,14 @@ class Job:
         could_share = self.sorting is not Sorting.IN_ORDER and not destination.partition_by
         shares = could_share and bool(destination.names.count)
         return replace(self, launcher_tag="", shares_shards=shares)
+
+    @property
+    def planners(self) -> int:
+        """How many workers plan the round that gathers runs, each for some of the partitions."""
+        return _PLANNERS if self.destination.partition_by and not self.launcher_tag else 1
+
+    def sized_for(self, total_bytes: int) -> "Job":
+        return replace(self, sizes=self.sizes.for_total(total_bytes))
 
     def for_another_run(self) -> "Job":
         """Returns the job with temporary folders, and a `U` in its names, of its own."""
@@ -135,6 +150,11 @@ class Job:
     def spill_folder(self) -> Staging:
         """The folder of a shuffle's runs."""
         return Staging(f"{self._spill_prefix}{self.launcher_tag}-{self.destination.token}/")
+
+    @property
+    def reports_folder(self) -> Staging:
+        """Where workers leave word for the program that started the job. It outlasts publishing."""
+        return Staging.beside(self.destination.root, f"reports-{self.destination.token}")
 
     @property
     def temporary_folders(self) -> list[Staging]:

@@ -9,13 +9,20 @@ files.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
 import numpy as np
 
+from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._arrow.records import framed_bytes
+from beam_tfrecord._arrow.sizing import estimated_bytes
+from beam_tfrecord._counting import tallied
 from beam_tfrecord._errors import DataError
+from beam_tfrecord._example.vectors import within_bounds
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.staging import check_length
 from beam_tfrecord._output.earlier_runs import EarlierRuns
@@ -25,7 +32,8 @@ from .inputs import Input, OpenInputs, summary_of
 from .job import Job, Sorting
 from .partition_keys import MAX_PARTITIONS, too_many_partitions
 from .receipts import Receipt, checked_receipts, describer
-from .runs import Runs, bucket_bounds, parts_between, plan_checksum, runs_by_key
+from .routes import Route
+from .runs import Runs, bucket_bounds, parts_between, paths_for, runs_by_key
 from .shuffle import buckets_by_key
 from .spans import (
     Span,
@@ -40,13 +48,20 @@ from .tasks import ConvertRows, GatherRuns, Group, PassOn, Survey, Task, Work
 
 # So that many tiny partitions are shared out too, since each file takes a request.
 _MOST_GROUPS = 256
+_SAMPLE_ROWS = 256
+
+
+def refuse_earlier_shards(job: Job) -> EarlierRuns:
+    """Refuses an output that is in the way. That is known before the inputs are opened."""
+    earlier = EarlierRuns(job.destination)
+    earlier.refuse_replacing(earlier.rerun(job.destination.expected_keys, None).replaced)
+    return earlier
 
 
 def checked_inputs(open_inputs: OpenInputs, job: Job) -> Sequence[Input]:
     """Opens the inputs, and refuses now whatever publishing would refuse after all the work."""
     with job.supervisor.watching():
-        earlier, keys = EarlierRuns(job.destination), job.destination.expected_keys
-        earlier.refuse_replacing(earlier.rerun(keys, None).replaced)  # Opening may take long.
+        earlier, keys = refuse_earlier_shards(job), job.destination.expected_keys
         inputs = open_inputs()
         paths = [path for item in inputs for path in item.paths]
         if job.destination.partition_by and all(item.keeps_partitions for item in inputs):
@@ -67,8 +82,10 @@ def plan_first(inputs: Sequence[Input], job: Job, surveys: bool) -> list[Task]:
         job.destination.check_writable()
         if job.shuffles:
             job.discard_dead_spills()
-        work = list(_surveys(inputs, job)) if surveys else conversions(inputs, job)
-        return _numbered(work, [Receipt(summary=summary_of(inputs))])
+        earlier = [Receipt(summary=summary_of(inputs))]
+        if surveys:
+            return _numbered(list(_surveys(inputs, job)), earlier, job)
+        return _plan_conversions(inputs, earlier, job)
 
 
 def plan_surveyed(receipts: Iterable[Receipt], job: Job) -> list[Task]:
@@ -80,7 +97,17 @@ def plan_surveyed(receipts: Iterable[Receipt], job: Job) -> list[Task]:
             items = [item for _, item in of_one_input]
             parts = [part for item in items for part in item.source.parts]
             inputs.append(replace(items[0], source=items[0].source.with_parts(parts)))
-        return _numbered(conversions(inputs, job), ordered)
+        return _plan_conversions(inputs, ordered, job)
+
+
+def _plan_conversions(inputs: Sequence[Input], earlier: Sequence[Receipt], job: Job) -> list[Task]:
+    # This reads nothing if a round of tasks has surveyed them.
+    exact, checking = job.needs_exact_rows, job.supervisor.raise_if_stopped
+    inputs = [replace(own, source=own.source.surveyed(exact, checking)) for own in inputs]
+    job = job.sized_for(sum(_size(item.source.parts) for item in inputs))
+    # A runner that plans again may find other files, whose tasks must not be mixed with these.
+    plan = sum(item.source.fingerprint for item in inputs)
+    return _numbered(conversions(inputs, job), earlier, job, plan)
 
 
 def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
@@ -89,19 +116,29 @@ def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
         shards = [shard for receipt in ordered for shard in receipt.shards]
         handles = [handle for receipt in ordered for handle in receipt.handles]
         work: list[Work] = [PassOn(shards)] if shards else []
+        planner, planners = 0, 1
+        if ordered and ordered[0].share_of:
+            planner, planners = ordered[0].share_of[0], job.planners
+        job = job.sized_for(planners * sum(int(handle.runs["size"].sum()) for handle in handles))
         if handles:
             sorting = handles[0].sorting
             is_shuffle = sorting is Sorting.SCATTERED
             paths, by_key = buckets_by_key(handles, job) if is_shuffle else runs_by_key(handles)
             _check_partitions(list(by_key), job)
             groups = (own for item in by_key.items() for own in _groups(*item, sorting, job))
-            work += [GatherRuns(own, paths, sorting) for own in _shared_out(groups, job)]
-        return _numbered(work, ordered, plan_checksum(handles))
+            for own in _shared_out(groups, job):
+                runs = np.concatenate([group.runs for group in own])
+                work.append(GatherRuns(own, paths_for(runs, paths), sorting))
+        tasks = _numbered(work, ordered, job, sum(receipt.checksum for receipt in ordered))
+        return [replace(task, planner=planner, planners=planners) for task in tasks]
 
 
-def _numbered(work: Sequence[Work], earlier: Sequence[Receipt], plan: int = 0) -> list[Task]:
+def _numbered(
+    work: Sequence[Work], earlier: Sequence[Receipt], job: Job, plan: int = 0
+) -> list[Task]:
     work = work or [PassOn()]
-    first, *others = (Task(item, number, len(work), plan) for number, item in enumerate(work))
+    nothing, count = Summary(), len(work)
+    first, *others = (Task(own, n, count, job.sizes, nothing, plan) for n, own in enumerate(work))
     return [replace(first, summary=Summary.total(own.summary for own in earlier)), *others]
 
 
@@ -111,19 +148,18 @@ def _only(item: Input, span: Span) -> Input:
 
 def _surveys(inputs: Sequence[Input], job: Job) -> Iterator[Survey]:
     for number, item in enumerate(inputs):
-        for span in spans_by_size(item.source.parts, job.sizes.survey):
+        size = max(job.sizes.survey, -(-_size(item.source.parts) // job.sizes.most_surveys))
+        for span in spans_by_size(item.source.parts, size):
             yield Survey(_only(item, span), number)
 
 
 def conversions(inputs: Sequence[Input], job: Job) -> list[Work]:
-    """Returns the work that reads the inputs. It writes nothing itself."""
+    """Returns the work that reads the inputs, which have been surveyed if they need it."""
     work: list[Work] = []
-    for given in inputs:
-        # This reads nothing if a round of tasks has surveyed it.
-        source = given.source.surveyed(job.needs_exact_rows, job.supervisor.raise_if_stopped)
-        item, parts, size = replace(given, source=source), source.parts, 0
+    for item in inputs:
+        parts, size = item.source.parts, 0
         if job.sorting is Sorting.SCATTERED and not job.destination.partition_by:
-            size = source.estimate_bytes()
+            size = item.source.estimate_bytes(partial(_bytes_as_records, item.route))
             tasks = 1 if size <= job.sizes.largest_bucket else -(-size // job.sizes.bucket)
             spans = spans_by_size(
                 parts, -(-_size(parts) // min(tasks, job.sizes.most_scatter_tasks))
@@ -137,6 +173,20 @@ def conversions(inputs: Sequence[Input], job: Job) -> list[Work]:
         work += [ConvertRows(_only(item, span), span, size) for span in spans]
         job.supervisor.count("rows_planned", _rows(parts) if all(p.rows for p in parts) else 0)
     return work
+
+
+def _bytes_as_records(route: Route, batch: Batch) -> int:
+    """Encodes a few rows, since records may be many times as large as their Arrow arrays."""
+    sample, size = (
+        next(within_bounds(batch[:_SAMPLE_ROWS], route.mapping)),
+        estimated_bytes(batch.data),
+    )
+    with suppress(DataError):  # The task that meets it says where it is.
+        routing, _ = tallied(route, sample)
+        if rows := sum(len(records) for _, records in routing.by_key):
+            encoded = sum(framed_bytes(records) for _, records in routing.by_key)
+            return size * encoded * len(sample) // (rows * max(1, estimated_bytes(sample.data)))
+    return size
 
 
 def _spans(parts: Sequence[Part], job: Job) -> list[Span]:

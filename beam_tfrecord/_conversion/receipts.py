@@ -1,10 +1,13 @@
 """What tasks report, and the checks that nothing was lost before a job's files are published."""
 
 import logging
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from beam_tfrecord._errors import Error
 from beam_tfrecord._output.earlier_runs import Describe
@@ -13,8 +16,9 @@ from beam_tfrecord._output.shards import Shard
 
 from .inputs import Input
 from .job import Job
+from .partition_keys import MAX_PARTITIONS, too_many_partitions
 from .routes import Routing
-from .runs import Handle
+from .runs import Handle, plan_checksum
 from .summary import Summary
 
 _LOG = logging.getLogger("beam_tfrecord")
@@ -32,11 +36,45 @@ class Receipt:
     task: int = -1
     tasks: int = 0
     plan: int = 0  # sets plans apart, where a runner that plans again may come to another
+    # Which worker planned its task, and how many shared the planning of the round.
+    planner: int = 0
+    planners: int = 1
+    # For a share of a receipt: the planner that it is for, and the whole receipt's `checksum`.
+    share_of: tuple[int, int] | None = None
 
     def adding(self, routing: Routing) -> "Receipt":
         """Returns the receipt after one more batch's rows have been taken in."""
         rows = self.rows_read + routing.rows - routing.summary.left_out
         return replace(self, rows_read=rows, summary=Summary.total([self.summary, routing.summary]))
+
+    @property
+    def checksum(self) -> int:
+        """It is the same for every receipt of the same runs, and for all the shares of one."""
+        return self.share_of[1] if self.share_of else plan_checksum(self.handles)
+
+    def shares(self, planners: int) -> list["Receipt"]:
+        """Returns a receipt for each planner, with the runs of its keys. None is left out."""
+        by_planner: list[list[Handle]] = [[] for _ in range(planners)]
+        for handle in self.handles:
+            # Keys that differ only in letter case must meet, to be refused on some disks.
+            names = (key.casefold().encode(errors="replace") for key in handle.keys)
+            of_keys = np.array([zlib.crc32(name) % planners for name in names])
+            for planner in np.unique(of_keys).tolist():
+                by_planner[planner].append(handle.with_keys(of_keys == planner))
+        checksum = self.checksum
+        first, *others = (
+            replace(
+                self,
+                rows_read=sum(handle.records for handle in handles),
+                files=handles,
+                summary=Summary(),
+                share_of=(planner, checksum),
+            )
+            for planner, handles in enumerate(by_planner)
+        )
+        rows = self.rows_read - sum(share.rows_read for share in others)
+        files = [*self.shards, *first.files]
+        return [replace(first, rows_read=rows, files=files, summary=self.summary), *others]
 
     @property
     def shards(self) -> list[Shard]:
@@ -50,15 +88,21 @@ class Receipt:
 def checked_receipts(receipts: Iterable[Receipt], job: Job) -> list[Receipt]:
     """Returns a round's receipts in order, or raises an error if a task or a row was lost."""
     # Bundles go by their contents, so that a runner which repeats work comes to the same shards.
-    ordered = sorted(receipts, key=lambda own: (own.task, [h.fingerprint for h in own.handles]))
-    numbers = [receipt.task for receipt in ordered if receipt.tasks]
-    planned = max((receipt.tasks for receipt in ordered), default=0)
-    if (job.reads_input and not numbers) or numbers != list(range(planned)):
+    ordered = sorted(
+        receipts, key=lambda own: (own.planner, own.task, [h.fingerprint for h in own.handles])
+    )
+    places = [(receipt.planner, receipt.task) for receipt in ordered if receipt.tasks]
+    tasks = {receipt.planner: receipt.tasks for receipt in ordered if receipt.tasks}
+    planners = max((receipt.planners for receipt in ordered), default=1)
+    planned = [
+        (own, task) for own in range(planners) for task in range(tasks.get(own, bool(places)))
+    ]
+    if (job.reads_input and not places) or places != planned:
         raise Error(
-            f"The runner lost or repeated work: {len(numbers):,} tasks reported, and {planned:,} "
-            "were planned. Nothing was published. Run the job again."
+            f"The runner lost or repeated work: {len(places):,} tasks reported, and "
+            f"{len(planned):,} were planned. Nothing was published. Run the job again."
         )
-    if len({receipt.plan for receipt in ordered}) > 1:
+    if len({receipt.plan for receipt in ordered if receipt.tasks}) > 1:
         raise Error(
             "The runner repeated some work, and its records then came in another order. "
             "Nothing was published. Run the job again."
@@ -90,15 +134,17 @@ def publish_job(receipts: Iterable[Receipt], job: Job) -> Published:
         summary = Summary.total([job.known, *(receipt.summary for receipt in ordered)])
         summary.rounding.refuse()
         shards = [shard for receipt in ordered for shard in receipt.shards]
+        if len({shard.key for shard in shards}) > MAX_PARTITIONS:  # No planner need have seen all.
+            raise too_many_partitions(job.destination.partition_by)
         files = publish(job.destination, shards, describer(summary, job))
         if job.shuffles:
             job.spill_folder.discard()
         job.count("files_written", len(files))
-        warn_of_left_out(summary.left_out)
+        _warn_of_left_out(summary.left_out)
         return Published(files, summary)
 
 
-def warn_of_left_out(rows: int) -> None:
+def _warn_of_left_out(rows: int) -> None:
     if rows:
         _LOG.warning(
             "Rows that meet no split's condition were not written: %s. To keep them, add a last "

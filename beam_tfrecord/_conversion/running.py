@@ -49,15 +49,16 @@ def _run_round(tasks: list[Task], job: Job, threads: Launcher | None) -> list[Re
 @contextmanager
 def launched(
     job: Job,
-    inputs: Sequence[Input] = (),
+    read: Sequence[str] = (),
     on_count: Count = count_nothing,
     may_still_run: Callable[[BaseException], bool] = lambda error: False,
 ) -> Iterator[tuple[Job, Launcher]]:
     """Gives a job a launcher. If the block fails, stops the tasks and removes their files.
 
-    A job that `may_still_run` on a runner still needs its files, and so keeps them.
+    `read` are the paths of its input. A job that `may_still_run` on a runner still needs its
+    files, and so keeps them.
     """
-    launcher = Launcher(job.destination.stagings[0], on_count)
+    launcher = Launcher(job.reports_folder, on_count)
     folders = [own.folder[:-1] for own in job.temporary_folders]
     new_folders = {above for folder in folders for above in storage.missing_folders(folder)}
     try:
@@ -65,13 +66,13 @@ def launched(
             yield replace(job, supervisor=launcher), launcher
     except BaseException as error:
         if not may_still_run(error):
-            _clean_up(job, inputs)
+            _clean_up(job, read)
             for folder in sorted(new_folders, reverse=True):
                 storage.delete_if_empty(folder)
         raise
 
 
-def _clean_up(job: Job, inputs: Sequence[Input]) -> None:
+def _clean_up(job: Job, read: Sequence[str]) -> None:
     destination, is_only_copy = job.destination, False
     with suppress(Error):  # The error that is on its way says more.
         earlier = EarlierRuns(destination)
@@ -80,7 +81,6 @@ def _clean_up(job: Job, inputs: Sequence[Input]) -> None:
         )
         for shards in unfinished:
             _LOG.warning("%s", shards)
-        read = [path for item in inputs for path in item.paths]
         is_only_copy = bool(unfinished and earlier.among(read, earlier.shards))
     if is_only_copy:
         _LOG.warning(

@@ -6,17 +6,18 @@ gathered enough records, it sorts them and appends their runs:
 
     | a, 0 | a, 1 | b, 0 | b, 1 |   | a, 0 | a, 1 | b, 1 |   ...
 
-The file holds nothing else. Handles pass through the runner, and records do not.
+Handles pass through the runner, and records do not. So that they stay small, a file of many
+runs ends in lists of them. Its handle then has one row for each list, as if that were a run.
 """
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import BinaryIO, Protocol, TypeAlias
 
 import numpy as np
@@ -28,6 +29,7 @@ from zlib_ng import zlib_ng
 
 from beam_tfrecord._arrow.arrays import (
     Indices,
+    Mask,
     allocate,
     byte_strings,
     from_byte_strings,
@@ -58,7 +60,7 @@ from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._sources.source import Part
 from beam_tfrecord._tfrecord.writer import check_record_sizes
 
-from .job import Job, Sorting
+from .job import Job, Sizes, Sorting
 from .partition_keys import MAX_PARTITIONS, Keys, too_many_partitions
 
 # A row for each run. `key` and `file` count in lists that go with the rows. `size` is the records'
@@ -66,12 +68,14 @@ from .partition_keys import MAX_PARTITIONS, Keys, too_many_partitions
 _FIELDS = ("key", "bucket", "file", "form", "rows", "size", "checksum", "stored_size", "crc")
 RUN = np.dtype([*((name, np.uint32) for name in _FIELDS), ("position", np.int64)])
 Runs: TypeAlias = NDArray[np.void]
+Paths: TypeAlias = Sequence[str] | Mapping[int, str]  # by the number of a run's file
 
 # A run's row without its position, and its bytes.
 _Stored: TypeAlias = tuple[tuple[int, ...], Sequence[Bytes]]
 
 _OWNER_ONLY = 0o700  # A shuffle's folder may lie in one that is open to every user.
 _SORTING_BYTES = 40  # for each record, which counts if the records are tiny
+_LEAST_GAIN = 4  # Reading a list takes a request, so it must replace so many rows of a handle.
 _NEEDS_ROOM = (
     "A shuffle needs room for all records, uncompressed. Make room, or choose another folder "
     "(shuffle_folder, --shuffle-folder)."
@@ -92,6 +96,7 @@ class Form(IntEnum):
     PIECE = 0  # compressed as the output is, so that a shard takes it as it is
     PACKED = 1  # for a shuffle, which reads its records one by one
     QUICK = 2  # packed, in zstd's fastest level: for records that are compressed for good later
+    LIST = 3  # the rows of several runs of one key and bucket
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,13 +105,19 @@ class Handle:
 
     path: str
     keys: Sequence[str]
-    runs: Runs  # in the file's order
+    runs: Runs  # those of one key and bucket in the order in which they were written
     sorting: Sorting
     buckets: int  # how many its records were scattered to, or else 1
 
     @property
     def records(self) -> int:
         return int(self.runs["rows"].sum())
+
+    def with_keys(self, is_kept: Mask) -> "Handle":
+        """Returns the handle of only some of its keys."""
+        runs = self.runs[is_kept[self.runs["key"]]]
+        runs["key"] = (np.cumsum(is_kept) - 1)[runs["key"]]
+        return replace(self, keys=list(compress(self.keys, is_kept)), runs=runs)
 
     @property
     def fingerprint(self) -> bytes:
@@ -262,12 +273,13 @@ class RunWriter:
         self._pool.shutdown()
         if self._file is None:
             return []
+        runs, lists = _as_lists(np.concatenate(self._runs), self._position, self._job.sizes)
         with self._reporting():
+            self._file.write(lists)
             self._file.close()
         self._file = None
         sorting = Sorting.BY_SHARD if self._shares else Sorting.IN_ORDER
         sorting = Sorting.SCATTERED if self._scatter else sorting
-        runs = np.concatenate(self._runs)
         return [Handle(self._path, list(self._keys), runs, sorting, self._buckets)]
 
     def abandon(self) -> None:
@@ -275,6 +287,36 @@ class RunWriter:
         self._pool.shutdown(cancel_futures=True)
         if self._file:
             storage.abandon(self._file, self._path)
+
+
+def _as_lists(runs: Runs, position: int, sizes: Sizes) -> tuple[Runs, bytes]:
+    """Returns a handle's rows, and the lists that they stand for, to store at `position`."""
+    runs = runs[np.lexsort((runs["bucket"], runs["key"]))]
+    is_first = np.append(True, (np.diff(runs["key"]) != 0) | (np.diff(runs["bucket"]) != 0))
+    starts = offsets_of(runs["size"])[:-1]
+    # A task can start only where a list does, so a list is far smaller than a task.
+    slots = (starts - np.maximum.accumulate(starts * is_first)) // max(
+        1, min(sizes.shard // 4, sizes.bucket)
+    )
+    firsts = np.flatnonzero(is_first | np.append(True, np.diff(slots) != 0))
+    if _LEAST_GAIN * len(firsts) > len(runs):
+        return runs, b""
+    lists = runs[firsts]
+    for name in ("rows", "size"):
+        lists[name] = np.add.reduceat(runs[name], firsts)
+    lists["form"], lists["position"] = Form.LIST, position + RUN.itemsize * firsts
+    lists["stored_size"] = RUN.itemsize * np.diff(firsts, append=len(runs))
+    lists["crc"] = [zlib_ng.crc32(own.tobytes()) for own in np.split(runs, firsts[1:])]
+    return lists, runs.tobytes()
+
+
+def run_count(runs: Runs) -> int:
+    """Returns how many runs `read_runs` yields for these rows."""
+    return int(_run_counts(runs).sum())
+
+
+def _run_counts(runs: Runs) -> Indices:
+    return np.where(runs["form"] == Form.LIST, runs["stored_size"] // RUN.itemsize, 1).astype(int)
 
 
 def _run_bounds(offsets: Indices, group_bounds: Indices) -> Indices:
@@ -380,11 +422,17 @@ def as_pieces(runs: Iterable[Run], compression: Compression) -> Iterator[Run]:
         yield Run.of(join(waiting), compression)
 
 
-def read_runs(paths: Sequence[str], runs: Runs, job: Job) -> Generator[Run, None, None]:
+def paths_for(runs: Runs, paths: Sequence[str]) -> Paths:
+    """Returns only the paths that these runs lie in, for a task to carry."""
+    return {number: paths[number] for number in np.unique(runs["file"]).tolist()}
+
+
+def read_runs(paths: Paths, runs: Runs, job: Job) -> Generator[Run, None, None]:
     """Yields the runs in this order, after checking their CRCs.
 
     They are fetched a window at a time, and the disk works on the next window meanwhile.
     """
+    runs = _without_lists(paths, runs, job)
     # Larger windows read no faster, and Arrow's allocator would keep their memory once freed.
     windows = offsets_of(runs["stored_size"])[:-1] // (job.sizes.bucket // 4)
     parts = np.split(runs, np.unique(windows, return_index=True)[1][1:])
@@ -395,7 +443,20 @@ def read_runs(paths: Sequence[str], runs: Runs, job: Job) -> Generator[Run, None
                 yield window.popleft()
 
 
-def _fetched(paths: Sequence[str], job: Job, runs: Runs) -> deque[Run]:
+def _without_lists(paths: Paths, runs: Runs, job: Job) -> Runs:
+    if not (is_list := runs["form"] == Form.LIST).any():
+        return runs
+    listed = np.frombuffer(
+        b"".join(own.piece.data for own in _fetched(paths, job, runs[is_list])), RUN
+    )
+    counts = _run_counts(runs)
+    every, is_listed = np.repeat(runs, counts), np.repeat(is_list, counts)
+    files = every["file"].copy()
+    every[is_listed], every["file"] = listed, files
+    return every
+
+
+def _fetched(paths: Paths, job: Job, runs: Runs) -> deque[Run]:
     """Reads some runs. Each file is opened once, and neighbours in it take one read."""
     order = np.lexsort((runs["position"], runs["file"]))
     files, starts = runs["file"][order], runs["position"][order]
@@ -419,5 +480,5 @@ def _fetched(paths: Sequence[str], job: Job, runs: Runs) -> deque[Run]:
 
     by_file = np.split(np.arange(len(order)), np.flatnonzero(files[1:] != files[:-1]) + 1)
     with advising("Run the job again. All workers must see the folder of that file."):
-        storage.map_files(fetch, by_file, paths[0])
+        storage.map_files(fetch, by_file, paths[files[0]])
     return deque(found[index] for index in range(len(runs)))

@@ -4,7 +4,7 @@ Reading the permuted buckets one after another gives each order of the records w
 probability, whatever the number of buckets. Only one bucket at a time needs to fit in memory.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from enum import IntEnum
@@ -19,7 +19,7 @@ from beam_tfrecord._files.staging import abandoning
 from beam_tfrecord._kernels import framing
 
 from .job import Job
-from .runs import Handle, Run, Runs, RunWriter, bucket_bounds, read_runs, runs_by_key
+from .runs import Handle, Run, Runs, RunWriter, bucket_bounds, read_runs, run_count, runs_by_key
 
 # The records that set one task's random numbers apart from another's.
 _SAMPLED_BATCHES, _SAMPLED_RECORDS = 16, 256
@@ -96,18 +96,24 @@ def permuted(name: str, runs: Runs, stored: Iterator[Run], job: Job) -> Iterator
     """
     for bucket in np.split(runs, bucket_bounds(runs)[1:-1]):
         own_name, size = f"{name}/{bucket['bucket'][0]}", int(bucket["size"].sum())
-        batches = (run.records for run in islice(stored, len(bucket)))
+        batches = (run.records for run in islice(stored, run_count(bucket)))
         if size <= job.sizes.largest_bucket or bucket["rows"].sum() == 1:
             yield from permute(list(batches), job.seed, own_name)
             continue
         # It is a whole partition, or the input is too large for one round of scattering.
-        scatterer = Scatterer(job.seed, job.sizes.bucket_count(size), own_name)
-        with abandoning(RunWriter(job, scatterer)) as writer:
-            for records in batches:
-                writer.write("", 0, records)
-            paths, smaller = runs_by_key(writer.close())
-        try:
-            with closing(read_runs(paths, smaller[""], job)) as again:
-                yield from permuted(own_name, smaller[""], again, job)
-        finally:
-            storage.delete(paths)
+        yield from permuted_in_files(own_name, batches, job, job.sizes.bucket_count(size))
+
+
+def permuted_in_files(
+    name: str, batches: Iterable[Records], job: Job, buckets: int
+) -> Iterator[Records]:
+    """Does as `permute` for records that do not fit in memory, by way of so many buckets."""
+    with abandoning(RunWriter(job, Scatterer(job.seed, buckets, name))) as writer:
+        for records in batches:
+            writer.write("", 0, records)
+        paths, smaller = runs_by_key(writer.close())
+    try:
+        with closing(read_runs(paths, smaller[""], job)) as again:
+            yield from permuted(name, smaller[""], again, job)
+    finally:
+        storage.delete(paths)

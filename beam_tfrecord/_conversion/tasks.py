@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
@@ -16,10 +16,10 @@ from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._sources.source import Part
 
 from .inputs import Input
-from .job import Job, Sorting
+from .job import Job, Sizes, Sorting
 from .receipts import Receipt
 from .routes import Routing, routed
-from .runs import Handle, Run, Runs, RunWriter, as_pieces, read_runs
+from .runs import Handle, Paths, Run, Runs, RunWriter, as_pieces, read_runs, run_count
 from .shuffle import Scatterer, permuted
 from .spans import Span, positioned
 from .summary import Summary
@@ -40,8 +40,10 @@ class RoutedWriter:
             # Buckets for each of many partitions would be tiny. A large one is scattered later.
             buckets = 1 if job.destination.partition_by else buckets
             self._writer = RunWriter(job, Scatterer(job.seed, buckets))
+        elif job.sorting or shares > 1:
+            self._writer = RunWriter(job, shares=0 if job.sorting else shares)
         else:
-            self._writer = RunWriter(job) if job.sorting else _shard_writer(job, shares)
+            self._writer = ShardWriter(job.limited_destination, job.count)
 
     def write(self, position: int, routing: Routing) -> None:
         self._receipt = self._receipt.adding(routing)
@@ -54,13 +56,6 @@ class RoutedWriter:
 
     def abandon(self) -> None:
         self._writer.abandon()
-
-
-def _shard_writer(job: Job, shares: int) -> RunWriter | ShardWriter:
-    """Returns the writer of some shards or, if several tasks share each, of runs for them."""
-    if shares > 1:
-        return RunWriter(job, shares=shares)
-    return ShardWriter(job.limited_destination, job.count)
 
 
 @dataclass(frozen=True)
@@ -122,23 +117,27 @@ class GatherRuns:
     """Writes the shards of several small keys, or a span of a large one's."""
 
     groups: Sequence[Group]
-    paths: Sequence[str]
+    paths: Paths
     sorting: Sorting
 
     def run(self, job: Job) -> Receipt:
-        files: list[Shard | Handle] = []
+        handles: list[Handle] = []
         runs = np.concatenate([group.runs for group in self.groups])
-        with closing(read_runs(self.paths, runs, job)) as stored:
+        shards = ShardWriter(job.limited_destination, job.count)
+        with closing(read_runs(self.paths, runs, job)) as stored, abandoning(shards):
             for group in self.groups:
-                batches = self._batches(group, islice(stored, len(group.runs)), job)
+                batches = self._batches(group, islice(stored, run_count(group.runs)), job)
                 # A thread pays only for a large group, and there may be thousands of small ones.
                 if group.runs["size"].sum() > BATCH_BYTES:
                     batches = read_ahead(batches)
-                with closing(batches), abandoning(_shard_writer(job, group.span.shares)) as writer:
+                shares = group.span.shares
+                writer = RunWriter(job, shares=shares) if shares > 1 else shards
+                with closing(batches), abandoning(writer):
                     for position, batch in batches:
                         writer.write(group.key, position, batch)
-                    files += writer.close()
-        return Receipt(sum(group.rows for group in self.groups), files)
+                    handles += writer.close() if isinstance(writer, RunWriter) else []
+                shards.finish(group.key)
+            return Receipt(sum(group.rows for group in self.groups), [*shards.close(), *handles])
 
     def _batches(
         self, group: Group, stored: Iterator[Run], job: Job
@@ -176,13 +175,25 @@ class Task:
     work: Work
     number: int
     tasks: int  # in its plan
+    sizes: Sizes  # those that it was planned by
+    summary: Summary  # of the earlier rounds; one task hands it on
     plan: int = 0  # as in `Receipt`
-    summary: Summary = field(default_factory=Summary)  # of the earlier rounds; one task hands it on
+    planner: int = 0
+    planners: int = 1
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that it works on."""
+        if isinstance(self.work, GatherRuns):
+            return sum(int(group.runs["size"].sum()) for group in self.work.groups)
+        parts = () if isinstance(self.work, PassOn) else self.work.input.source.parts
+        return sum(part.size for part in parts)
 
     def run(self, job: Job) -> Receipt:
         with job.supervisor.watching():
-            return self.signed(self.work.run(job))
+            return self.signed(self.work.run(replace(job, sizes=self.sizes)))
 
     def signed(self, receipt: Receipt) -> Receipt:
         summary = Summary.total([self.summary, receipt.summary])
-        return replace(receipt, summary=summary, task=self.number, tasks=self.tasks, plan=self.plan)
+        receipt = replace(receipt, task=self.number, tasks=self.tasks, planner=self.planner)
+        return replace(receipt, summary=summary, plan=self.plan, planners=self.planners)

@@ -27,7 +27,7 @@ from beam_tfrecord._options import refuse_idle
 from beam_tfrecord._output.destination import ONLY_OUTPUT
 from beam_tfrecord._sources.options import FolderOptions, ReadOptions
 
-from .file_input import FileInput, described_for, for_records, suspecting
+from .file_input import FileInput, for_records, names_to_describe, suspecting
 from .inputs import Input
 from .job import Job, new_job
 from .options import ConvertOptions, SelectionOptions
@@ -89,7 +89,7 @@ def open_for_parquet(files: FileInput, data: Dataset, guesses: bool) -> tuple[In
     """Returns the input, and the schema of the rows that it gives."""
     mapping, rows = files.mapping, for_records(files.rows)
     has_splits = bool(files.kept_splits(data.file_set))
-    description = described_for(data, rows, mapping, guesses)
+    description = data.description(names_to_describe(rows, mapping), guesses)
     if has_splits and SPLIT_COLUMN in description.schema.names:
         raise OptionError(
             f'The input has splits, and also a column "{SPLIT_COLUMN}" that would stand for them.\n'

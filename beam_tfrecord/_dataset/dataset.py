@@ -26,11 +26,19 @@ from beam_tfrecord._sources.table import TableSource
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
 from beam_tfrecord._sources.tfrecord import tfrecord_table
+from beam_tfrecord._sources.unopened import Share, shared_out
 from beam_tfrecord._tfrecord.reader import Reader
 
 from .evidence import Evidence
 from .partitions import FolderChoice, with_possible_partitions
-from .scanning import counted_files, first_features, guessed_description, surveyed_description
+from .scanning import (
+    Surveyed,
+    counted_files,
+    first_features,
+    guessed_description,
+    survey_files,
+    surveyed_description,
+)
 
 DESCRIBING_READER = Reader(widens_batches=True)
 SPLIT_COLUMN = "split"
@@ -91,6 +99,7 @@ class Dataset:
         # What is stated, and what reading has shown since. Selections share it.
         self._counts = {**self.evidence.counts(file_set.files), **(counts or {})}
         self._known: Description | None = None  # of all columns
+        self._surveyed: tuple[list[str] | None, Sequence[Surveyed]] = None, ()  # for these names
         self._folders = folders or FolderChoice()
         self._folder_fields: list[pa.Field] | None = None
 
@@ -262,22 +271,16 @@ class Dataset:
         It may then describe only the columns of these `names`, and with `guesses` go by the first
         records alone.
         """
-        if names is not None and not names:
-            return self.folders_alone()
-        if stated := self._stated():
-            return stated
-        folders = self.folder_fields()
-        is_of_folders = names is not None and {*names} <= {item.name for item in folders}
-        if is_of_folders and not self.has_any_feature(names or ()):
-            return self.folders_alone()
-        wanted = None
-        if names is not None:  # A condition cannot tell `a.b` from `a/b`.
-            others = (*(name.replace("/", ".") for name in names), *(own.name for own in folders))
-            wanted = list(dict.fromkeys([*names, *others]))
-        files, reader = self._sample_files, self._reader
+        if unsurveyed := self._without_survey(names):
+            return unsurveyed
+        files, reader, folders = self._sample_files, self._reader, self.folder_fields()
+        wanted = self._to_survey(names)
         found = guessed_description(files, reader, folders, wanted) if guesses else None
         if found is None:
-            found, counts = surveyed_description(files, reader, folders, wanted)
+            surveyed_for, shares = self._surveyed
+            if not shares or surveyed_for != wanted:
+                shares = [survey_files(files, reader, [item.name for item in folders], wanted)]
+            found, counts = surveyed_description(shares, folders, wanted)
             self._counts.update(counts)
         known = set(found.schema.names)
         known.update(
@@ -288,6 +291,44 @@ class Dataset:
         if wanted is None and found.guess is None:
             self._known = found
         return found
+
+    def _without_survey(self, names: Collection[str] | None) -> Description | None:
+        if names is not None and not names:
+            return self.folders_alone()
+        if stated := self._stated():
+            return stated
+        is_of_folders = names is not None and {*names} <= {own.name for own in self.folder_fields()}
+        return (
+            self.folders_alone()
+            if is_of_folders and not self.has_any_feature(names or ())
+            else None
+        )
+
+    def _to_survey(self, names: Collection[str] | None) -> list[str] | None:
+        if names is None:
+            return None
+        dotted = (
+            name.replace("/", ".") for name in names
+        )  # A condition cannot tell the two apart.
+        return list(dict.fromkeys([*names, *dotted, *(own.name for own in self.folder_fields())]))
+
+    def survey_shares(self, names: Collection[str] | None) -> Iterator[Share]:
+        """Divides what `description` would read for these names."""
+        if self._without_survey(names):
+            return
+        files, keys = self._sample_files, [item.name for item in self.folder_fields()]
+        for own, size in shared_out(files, reads_footers=False):
+            yield Share(
+                partial(survey_files, files[own], self._reader, keys, self._to_survey(names)), size
+            )
+
+    def with_surveys(
+        self, names: Collection[str] | None, shares: Sequence[Surveyed] | None
+    ) -> "Dataset":
+        """Returns the data set with what its `survey_shares` have found."""
+        data = copy.copy(self)
+        data._surveyed = self._to_survey(names), shares or ()
+        return data
 
     def folders_alone(self) -> Description:
         """Returns a description that says nothing of the records, which may be of any kind."""

@@ -1,10 +1,13 @@
 """How every reader opens its input: match files, select some, and check that they are whole."""
 
 import copy
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pyarrow as pa
 
+from beam_tfrecord._files.downloads import asking_once
 from beam_tfrecord._files.flaws import refuse_flaws
 from beam_tfrecord._files.folder_columns import folder_types
 from beam_tfrecord._files.matching import Matched, Patterns, match, no_data_files
@@ -14,6 +17,7 @@ from beam_tfrecord._sources.options import ReadOptions
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
 from beam_tfrecord._sources.tfrecord import damage_reader
+from beam_tfrecord._sources.unopened import Unopened
 from beam_tfrecord._tfrecord.reader import Reader
 
 from .dataset import DESCRIBING_READER, Dataset
@@ -101,6 +105,30 @@ class FoundTable:
     file_set: FileSet
 
 
+def is_slow_to_open(found: FoundTable | Dataset) -> bool:
+    """Returns whether opening an input may read its rows."""
+    if isinstance(found, Dataset):
+        return not found.evidence.catalog.manifests
+    return not found.table.has_footers
+
+
+def unopened_table(table: Table, rows: TableReader) -> Unopened[Table]:
+    return Unopened(partial(_with_findings, table), partial(rows.shares, table))
+
+
+def _with_findings(table: Table, findings: Sequence[object] | None) -> Table:
+    return replace(table, findings=findings)
+
+
+def unopened(
+    found: FoundTable | Dataset, rows: TableReader, names: Collection[str] | None
+) -> Unopened[FoundTable | Dataset]:
+    """Lets workers read what `rows` needs to open a table, or the records' features of `names`."""
+    if isinstance(found, Dataset):
+        return Unopened(partial(found.with_surveys, names), partial(found.survey_shares, names))
+    return unopened_table(found.table, rows).then(partial(FoundTable, file_set=found.file_set))
+
+
 class InputFinder:
     """Checks the options for an input of any format now, and finds its files later.
 
@@ -126,6 +154,7 @@ class InputFinder:
         finder._tables = self._tables.skipping_bad_lines()
         return finder
 
+    @asking_once()
     def __call__(self, patterns: Patterns, split: str | None = None) -> FoundTable | Dataset:
         """Returns what the options select. `split` is the choice if they make none."""
         split = split if self._split is None else self._split

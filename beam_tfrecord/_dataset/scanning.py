@@ -1,12 +1,12 @@
 """Reads files side by side, to count their records and survey their features."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -163,12 +163,19 @@ def read_all(
             yield found
 
 
-def surveyed_description(
-    files: Sequence[Match], reader: Reader, folders: Sequence[pa.Field], names: list[str] | None
-) -> tuple[Description, dict[str, int]]:
-    """Reads every record. Returns the features of these names, or all, and each file's count."""
+class Surveyed(NamedTuple):
+    """What all the records of some files hold."""
+
+    survey: Survey
+    counts: dict[str, int]  # each file's records
+    lacking: dict[str, list[str]]  # the keys of each file's folders that are none of its features
+
+
+def survey_files(
+    files: Sequence[Match], reader: Reader, keys: Collection[str], names: list[str] | None
+) -> Surveyed:
+    """Reads every record, for the features of these names, or all. `keys` are the folders'."""
     total, counts, lacking = Survey(names), {}, {}
-    keys = {item.name for item in folders}
     with closing(read_all(files, reader, partial(Survey, names))) as findings:
         for file, found in zip(files, findings, strict=True):
             own = found.survey
@@ -180,6 +187,20 @@ def surveyed_description(
             lacking[file.path] = [
                 key for key in folder_values(file) if key in keys and not own.records_with(key)
             ]
+    return Surveyed(total, counts, lacking)
+
+
+def surveyed_description(
+    shares: Sequence[Surveyed], folders: Sequence[pa.Field], names: list[str] | None
+) -> tuple[Description, dict[str, int]]:
+    """Returns what the surveys of all the files show, and each file's count."""
+    total, counts, lacking = Survey(names), dict[str, int](), dict[str, list[str]]()
+    for share in shares:
+        total.merge(share.survey)
+        if problem := total.excess(next(iter(share.counts), "")):
+            raise problem
+        counts |= share.counts
+        lacking |= share.lacking
     description = inferred(total.features, sum(counts.values()), folders)
     if len(Encoding.of(description.schema).folder_columns) < len(folders):
         description = replace(description, from_folders=lacking)

@@ -119,6 +119,7 @@ def folder_types(
     So `month=10` is a string beside `month=09`, even in a run that reads it alone. If only some
     keys are `wanted`, no folders are listed for the others.
     """
+    files = list({(storage.split(file.path)[0], file.root): file for file in files}.values())
     types = partition_types(list(map(folder_values, files)))
     for key in (given := given or {}):
         if key not in types:

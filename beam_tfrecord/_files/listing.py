@@ -9,7 +9,7 @@ from typing import NamedTuple
 from beam_tfrecord._errors import FileError
 
 from . import storage
-from .stores import File
+from .storage import File
 
 
 class Match(NamedTuple):

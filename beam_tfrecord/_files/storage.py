@@ -8,33 +8,28 @@ import io
 import logging
 import os
 import posixpath
-import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import filterfalse
 from typing import BinaryIO, TypeVar, cast
 
-from beam_tfrecord._codecs.byte_stream import file_chunks
-from beam_tfrecord._errors import Error, FileError, first_line
+from beam_tfrecord._codecs.byte_stream import READ_BYTES, file_chunks
+from beam_tfrecord._errors import FileError
 
-from .stores import File as File
-from .stores import Move, store_of
+from .downloads import CHUNK_BYTES, RemoteFile, asking_once
+from .stores import is_remote as is_remote
+from .stores import reporting as reporting
+from .stores import store_of
+from .stores.store import REQUESTS_AT_ONCE, Move, side_by_side
+from .stores.store import File as File
+from .uploads import Upload
 
 _LOG = logging.getLogger("beam_tfrecord")
-_URL = re.compile(r"[A-Za-z][-A-Za-z0-9+.]*://")
-_REMOTE_THREADS = 16
-# The most files that a thread takes at once. An error or Ctrl-C must wait for them.
-_GROUP_FILES = 32
 _OBJECT_NAME_BYTES = 1024  # on S3 and GCS
 
 _A = TypeVar("_A")
 _B = TypeVar("_B")
-
-
-def is_remote(path: str) -> bool:
-    return _URL.match(path) is not None
 
 
 def as_path(path: str | os.PathLike[str]) -> str:
@@ -59,30 +54,20 @@ def split(path: str) -> tuple[str, str]:
     return path[: len(path) - len(name)], name
 
 
-@contextmanager
-def reporting(path: str, action: str) -> Iterator[None]:
-    """Turns a file system's errors in the block into FileError: "PATH: cannot ACTION: cause"."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        if not isinstance(error, OSError) and not is_remote(path):
-            raise
-        details = getattr(error, "exception_details", None)
-        cause = next(iter(details.values())) if details else error
-        raise FileError(f"{path}: cannot {action}: {first_line(cause)}.") from error
-
-
-def open_for_reading(path: str) -> BinaryIO:
+def open_for_reading(path: str, listed_size: int | None = None) -> BinaryIO:
     """Opens a file for reading its stored bytes, with no buffering or decompression.
 
-    A read may return less than was asked for. Nothing is read ahead, so make large reads.
+    A read may return less than was asked for. `listed_size` saves a store a request.
     """
+    if is_remote(path):
+        return cast(BinaryIO, RemoteFile(path, listed_size))
     with reporting(path, "read it"):
-        if not is_remote(path):
-            return open(path, "rb", buffering=0)
-        return store_of(path).open(path)
+        return open(path, "rb", buffering=0)
+
+
+def read_through(file: BinaryIO, limit: int | None = None) -> Iterator[bytes]:
+    """Yields a file's next `limit` bytes, or all the rest, in chunks that suit where it lies."""
+    return file.chunks(limit) if isinstance(file, RemoteFile) else file_chunks(file, limit)
 
 
 def read_range(file: BinaryIO, position: int, size: int) -> bytes:
@@ -106,13 +91,13 @@ def fill(file: BinaryIO, room: memoryview) -> bool:
 
 def read_size(path: str) -> int:
     """Returns how many bytes to ask for at once when reading this file straight through."""
-    return 16 << 20 if is_remote(path) else 1 << 20
+    return CHUNK_BYTES if is_remote(path) else READ_BYTES
 
 
 def create(path: str) -> BinaryIO:
     """Opens a file for writing bytes, making any local folders that it needs."""
     if is_remote(path):
-        return store_of(path).create(path)
+        return cast(BinaryIO, Upload(path))
     make_folder(split(path)[0])
     return open(path, "wb")
 
@@ -156,21 +141,16 @@ def is_folder(path: str) -> bool:
 def map_files(function: Callable[[_A], _B], items: Iterable[_A], path: str) -> list[_B]:
     """Calls a function that reads a little of a file for each item, and returns the results.
 
-    If `path` is on an object store, where such a read is mostly waiting, the calls overlap.
+    If `path` is on an object store, where such a read is mostly waiting, the calls overlap, and
+    none asks for the same bytes twice.
     """
     if not is_remote(path):
         return list(map(function, items))
-    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-        return list(pool.map(function, items))
+    return side_by_side(asking_once()(function), items)
 
 
-def _in_groups(function: Callable[[Sequence[_A]], None], items: Sequence[_A], url: str) -> None:
-    """Shares out remote files among threads, in groups, because each call sets up a client."""
-    if len(items) == 1:  # This also works while Python exits, when no thread can be started.
-        function(items)
-        return
-    size = min(-(-len(items) // _REMOTE_THREADS), _GROUP_FILES)
-    map_files(function, (items[start : start + size] for start in range(0, len(items), size)), url)
+def _in_groups(items: Sequence[_A], size: int) -> Iterator[Sequence[_A]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def missing_folders(path: str) -> Iterator[str]:
@@ -283,35 +263,29 @@ def rename(
             with reporting(target, "move the finished file into place"):
                 os.replace(source, target)
         return
-    placed: list[Move] = []
+    placed, store = list[Move](), store_of(sources[0])
 
     def place(group: Sequence[Move]) -> None:
         with reporting(group[0].target, "move the finished files into place"):
-            for move in store_of(group[0].source).place(group):
+            for move in store.place(group):
                 placed.append(move)  # One at a time, since an error may follow.
 
     try:
-        _in_groups(place, moves, moves[0].source)
+        size = min(-(-len(moves) // REQUESTS_AT_ONCE), store.moves_per_request)
+        side_by_side(place, _in_groups(moves, size))
     finally:
         if placed:
             log(placed)
-    if store_of(moves[0].source).copies:
-        delete([move.source for move in moves])
-
-
-def _delete_remote(urls: Sequence[str]) -> None:
-    with reporting(urls[0], "delete it"):
-        store_of(urls[0]).delete(urls)
+    if store.copies:
+        delete(sources)
 
 
 def delete(paths: list[str]) -> None:
     """Deletes the files. One that is gone already is not an error."""
     if paths and is_remote(paths[0]):
         with reporting(paths[0], "delete it"):
-            if store_of(paths[0]).deletes_in_batches:
-                _delete_remote(paths)
-            else:
-                _in_groups(_delete_remote, paths, paths[0])
+            store = store_of(paths[0])
+            side_by_side(store.delete, _in_groups(paths, store.deletes_per_request))
         return
     for path in paths:
         with reporting(path, "delete it"), suppress(FileNotFoundError):
@@ -321,7 +295,7 @@ def delete(paths: list[str]) -> None:
 def abandon(file: BinaryIO, path: str) -> None:
     """Closes and deletes an unfinished file. It raises nothing: an error is on its way already."""
     with suppress(Exception):
-        file.close()
+        file.abandon() if isinstance(file, Upload) else file.close()
     with suppress(FileError):
         delete([path])
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -249,5 +250,9 @@ def record_bytes(files: Sequence[RecordFile]) -> int:
     """Estimates a record's size from the start of a few files."""
     filled = [file for file in files if file.records]
     sample = filled[:: max(1, len(filled) // _SAMPLED_FILES)]
-    size = sum(file.size * compression_ratio(file.path, "auto") for file in sample)
+    if not sample:
+        return 1
+    measure = partial(compression_ratio, compression_type="auto")
+    ratios = storage.map_files(measure, [file.path for file in sample], sample[0].path)
+    size = sum(file.size * ratio for file, ratio in zip(sample, ratios, strict=True))
     return max(1, int(size) // max(1, sum(file.records for file in sample)))

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,8 @@ import pyarrow.compute as pc
 from beam_tfrecord._arrow.records import Records, gather
 from beam_tfrecord._codecs.codec import PIECE_BYTES
 from beam_tfrecord._errors import DamageError, DataError
+from beam_tfrecord._files.downloads import AHEAD_BYTES, WHOLE_BYTES, read_in_turn
+from beam_tfrecord._files.storage import File
 from beam_tfrecord._read_ahead import helper_threads
 from beam_tfrecord._tfrecord.ranges import FileRange
 from beam_tfrecord._tfrecord.reader import Reader, without_damage
@@ -28,6 +31,7 @@ _READER = Reader()
 _SPLITTING: dict[tuple[int, str], threading.Lock] = {}
 # At worst, the order within the lanes leaves a rank correlation of one in this many.
 LANES = 8
+_LANE_BYTES = 16 << 20  # what each lane may fetch from a store before it is needed
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class RecordFile:
 
     def read(
         self, rows: range, wanted: range, random: np.random.Generator | None
-    ) -> Iterator[Records]:
+    ) -> Generator[Records, None, None]:
         """Yields the `wanted` positions among some `rows`, whose blocks `random` puts in order."""
         blocks = [FileRange(self.path, records=self.records)]
         if random is not None or rows.start + wanted.start:
@@ -59,15 +63,23 @@ class RecordFile:
         spans = [span for span in spans if span[1]]
         if random is not None:
             spans = [spans[number] for number in random.permutation(len(spans))]
-        for number, own in positions_in([len(own) for _, own in spans], wanted):
-            block, whole = spans[number]
+
+        def read(place: tuple[int, range]) -> Generator[Records, None, None]:
+            block, whole = spans[place[0]]
             try:
-                yield from self._read_block(block, whole[own.start : own.stop])
+                yield from self._read_block(block, whole[place[1].start : place[1].stop])
             except DamageError as error:
                 if block.indexed:
                     raise
                 way_out = "Restore it, or save the rest (beam-tfrecord convert --skip-damaged)."
                 raise DamageError(f"{error.damage}.\n{way_out}", error.damage) from None
+
+        places = list(positions_in([len(own) for _, own in spans], wanted))
+        if self.size <= WHOLE_BYTES:  # Otherwise each block takes a request.
+            yield from chain.from_iterable(map(read, places))
+        else:
+            as_blocks = [File(self.path, 0)] * len(places)
+            yield from read_in_turn(read, places, as_blocks, at_once=_LANE_BYTES // PIECE_BYTES)
 
     def _read_block(self, block: FileRange, rows: range) -> Iterator[Records]:
         position, end = block.first_record, _rows_of(block).stop
@@ -169,11 +181,19 @@ class Order:
         parts = list(positions_in((file.records for file in self.files), stratum))
         if (random := self._random(epoch, 0, stratum.start)) is not None:
             parts = [parts[number] for number in random.permutation(len(parts))]
-        for number, own in positions_in((len(rows) for _, rows in parts), wanted):
-            file, rows = parts[number]
+
+        def read(place: tuple[int, range]) -> Generator[Records, None, None]:
+            file, rows = parts[place[0]]
             # A small input is one window, and needs no order of blocks.
             blocks = self._random(epoch, 1, file, rows.start) if len(stratum) < self.total else None
-            yield from self.files[file].read(rows, own, blocks)
+            return self.files[file].read(rows, place[1], blocks)
+
+        places = list(positions_in((len(rows) for _, rows in parts), wanted))
+        files = (self.files[parts[number][0]] for number, _ in places)
+        room = AHEAD_BYTES if len(stratum) == self.total else _LANE_BYTES
+        yield from read_in_turn(
+            read, places, [File(own.path, own.size) for own in files], room=room
+        )
 
     def read(
         self, epoch: int, wanted: range, piece_rows: int, threads: int

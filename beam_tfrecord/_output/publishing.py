@@ -20,14 +20,13 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from beam_tfrecord._codecs.byte_stream import file_chunks
 from beam_tfrecord._errors import DataError, FileError, advising
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.listing import folders_up_to
 from beam_tfrecord._files.locks import locked
 from beam_tfrecord._files.side_files import TFDS_INFO, is_our_tfds_info
 from beam_tfrecord._files.staging import check_replaceable, write_whole
-from beam_tfrecord._files.stores import Move
+from beam_tfrecord._files.stores.store import Move
 from beam_tfrecord._files.unfinished import UnfinishedSet
 from beam_tfrecord._tfrecord.index import delete_indexes, index_names
 
@@ -302,6 +301,6 @@ def _logged_moves(folder: str, staged: dict[str, int]) -> set[Move]:
 def stored_crc(path: str) -> int:
     crc = 0
     with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
-        for chunk in file_chunks(file, size=storage.read_size(path)):
+        for chunk in storage.read_through(file):
             crc = zlib_ng.crc32(chunk, crc)
     return crc

@@ -1,7 +1,8 @@
 """Writes records to shards in the staging folder."""
 
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from .destination import Destination
 
 _ROW_GROUP_BYTES = 64 << 20
 _ARRAY_OVERHEAD_BYTES = 200
+_CLOSING_AT_ONCE = 16
 _LOG = logging.getLogger("beam_tfrecord")
 
 
@@ -110,6 +112,10 @@ class ShardWriter:
         self._destination, self._count = destination, count
         self._open: dict[str, _OpenShard] = {}
         self._finished: list[Shard] = []
+        # On a store closing a file takes a request, and the next files do not wait for that.
+        self._closing: deque[tuple[_OpenShard, Future[Shard]]] = deque()
+        self._most_closing = _CLOSING_AT_ONCE if storage.is_remote(destination.root) else 0
+        self._closers = ThreadPoolExecutor(_CLOSING_AT_ONCE, "close")
 
     def write(self, key: str, position: int, batch: Records | pa.RecordBatch | Piece) -> None:
         """Adds records, or rows if the shards are Parquet. Size limits do not cut a piece."""
@@ -137,28 +143,46 @@ class ShardWriter:
         return room
 
     def _start(self, key: str, position: int, sequel: int) -> _OpenShard:
-        self._finish(key)
+        self.finish(key)
         self._open[key] = _OpenShard.new(self._destination, key, position, sequel)
         return self._open[key]
 
-    def _finish(self, key: str) -> None:
-        if shard := self._open.get(key):
-            self._finished.append(shard.close())
-            del self._open[key]
-            self._count("bytes_before_compression", shard.file.framed_bytes)
-            self._count("bytes_after_compression", shard.file.size)
+    def finish(self, key: str) -> None:
+        """Ends a key's open file, if it has one."""
+        if (shard := self._open.get(key)) is None:
+            return
+        if self._most_closing:
+            self._closing.append((shard, self._closers.submit(shard.close)))
+        else:
+            self._note(shard, shard.close())
+        del self._open[key]
+        self._wait_for_closing(self._most_closing)
+
+    def _wait_for_closing(self, most_left: int) -> None:
+        while len(self._closing) > most_left:
+            shard, closing = self._closing[0]
+            self._note(shard, closing.result())
+            self._closing.popleft()
+
+    def _note(self, shard: _OpenShard, closed: Shard) -> None:
+        self._finished.append(closed)
+        self._count("bytes_before_compression", shard.file.framed_bytes)
+        self._count("bytes_after_compression", shard.file.size)
 
     def close(self) -> list[Shard]:
         """Finishes the open files, and hands over every shard that was written."""
         for key in list(self._open):
-            self._finish(key)
+            self.finish(key)
+        self._wait_for_closing(0)
         shards, self._finished = self._finished, []
         return shards
 
     def abandon(self) -> None:
         """Removes every file that `close` has not handed over."""
-        for shard in self._open.values():
+        wait([closing for _, closing in self._closing])
+        for shard in (*self._open.values(), *(shard for shard, _ in self._closing)):
             shard.file.abandon()
+        self._closing.clear()
         try:
             storage.delete([shard.path for shard in self._finished])
         except FileError as error:

@@ -2,8 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -13,12 +13,11 @@ from beam_tfrecord._arrow.sizing import batch_bytes, estimated_bytes
 from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._errors import DataError, Error, FileError, first_line
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match
 
 from .avro_types import columns_of, plain_name
 from .changes import Version
 from .prefetch import Window
-from .table_file import PIECE_BYTES, FileOpener, Request, ScannedFile, Stretch, grown, not_of_format
+from .table_file import PIECE_BYTES, ScannedFile, Stretch, TableFile, grown, not_of_format
 
 MAGIC = b"Obj\x01"
 
@@ -87,26 +86,25 @@ def _decoding(path: str) -> Iterator[None]:
         ) from None
 
 
-def scan_avro(files: Sequence[Match], request: Request) -> list[FileOpener]:
+def open_avro(path: str, size: int) -> AbstractContextManager[TableFile]:
     try:
         import jetliner  # noqa: F401
     except ImportError:
         raise FileError(
-            f"{files[0].path}: Avro needs the package jetliner.\n"
-            "Run: pip install 'beam-tfrecord[avro]'"
+            f"{path}: Avro needs the package jetliner.\nRun: pip install 'beam-tfrecord[avro]'"
         ) from None
-    return [file.open for file in storage.map_files(_scanned, files, files[0].path)]
+    return _scanned(Version(path, size).with_checksum()).open()
 
 
-def _scanned(match: Match) -> AvroFile:
-    path, version = match.path, Version(match.path, match.size).with_checksum()
+def _scanned(version: Version) -> AvroFile:
+    path = version.path
     stretches: list[Stretch] = []
     if not (head := storage.read_start(path, HEAD_BYTES)).startswith(MAGIC):
         raise DataError(f"{path}: {not_of_format('an Avro file', path, head)}")
     with storage.open_for_reading(path) as file, _decoding(path):
-        cursor = _Cursor(Window(file, path, match.size))
+        cursor = _Cursor(Window(file, path, version.size))
         metadata, sync = cursor.metadata(), cursor.take(_SYNC_BYTES)
-        while (start := cursor.position) < match.size:
+        while (start := cursor.position) < version.size:
             rows, size = cursor.long(), cursor.long()
             cursor.position += size
             if rows < 0 or size < 0 or cursor.take(_SYNC_BYTES) != sync:

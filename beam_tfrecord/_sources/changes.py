@@ -12,15 +12,9 @@ from typing import BinaryIO
 
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.stores.store import changed_error as changed_error
 
 _END_BYTES = 16 << 10
-
-
-def changed_error(path: str) -> DataError:
-    return DataError(
-        f"{path}: the file changed while the job ran.\n"
-        "Run it again, once nothing writes to the input."
-    )
 
 
 def current_size(path: str, file: BinaryIO) -> int:
@@ -58,7 +52,10 @@ class Version:
 
     def _checked(self, with_checksum: bool) -> "Version":
         checksum = None
-        with storage.open_for_reading(self.path) as file, storage.reporting(self.path, "read it"):
+        with (
+            storage.open_for_reading(self.path, self.size) as file,
+            storage.reporting(self.path, "read it"),
+        ):
             size = current_size(self.path, file)
             if with_checksum:
                 starts = sorted({0, max(0, size - _END_BYTES)})

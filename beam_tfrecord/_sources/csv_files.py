@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,7 +19,7 @@ from .csv_cells import Cutter
 from .csv_header import NAMES_ADVICE, SKIP_ADVICE, Header, read_header
 from .csv_types import Forms
 from .first_pass import FirstPass, check_values, scan_all
-from .table_file import FileOpener, Request, ScannedFile, Stretch
+from .table_file import FileOpener, OnBadLines, Request, ScannedFile, Stretch, TextScan
 from .text import Chunk, Text, TextFile
 from .text_options import ENCODING_ADVICE, TextOptions
 
@@ -70,37 +71,58 @@ class CsvFile(ScannedFile):
 class _Scanned(NamedTuple):
     first_pass: FirstPass
     cutter: Cutter
-    forms: dict[str, Forms]  # An unnamed column is among them only if it has values.
-
-    @property
-    def columns(self) -> list[str]:
-        header = self.cutter.header
-        return [name for name in header.names if name in self.forms or name not in header.unnamed]
+    columns: tuple[str, ...]  # An unnamed column is among them only if it has values.
 
 
-def scan_csv(convention: Convention, files: Sequence[Match], request: Request) -> list[FileOpener]:
-    options = convention.options
-    for field in options.schema:
+_Found: TypeAlias = tuple[list[_Scanned], dict[str, Forms]]  # some files, and their columns' forms
+
+
+def scan_csv(convention: Convention) -> TextScan:
+    return TextScan(partial(_read, convention), partial(_openers, convention))
+
+
+def _read(convention: Convention, files: Sequence[Match], request: Request) -> _Found:
+    for field in convention.options.schema:
         if pa.types.is_nested(field.type):
             raise OptionError(f'schema makes "{field.name}" {field.type}, which CSV cannot hold.')
-    scanned = scan_all(partial(_scan, convention, request), files)
-    names = dict.fromkeys(name for item in scanned for name in item.columns)
+    scanned: list[_Scanned] = []
+    forms: dict[str, Forms] = {}
+    for item, own in scan_all(partial(_scan, convention, request), files):
+        _add_forms(forms, own)
+        # Files share their names, of which a million copies would fill the memory.
+        last = scanned[-1] if scanned else item
+        if (last.cutter.header, last.columns) == (item.cutter.header, item.columns):
+            cutter = replace(item.cutter, header=last.cutter.header)
+            item = _Scanned(item.first_pass, cutter, last.columns)
+        scanned.append(item)
+    return scanned, forms
+
+
+def _add_forms(forms: dict[str, Forms], later: dict[str, Forms]) -> None:
+    forms |= {name: csv_types.merged([forms.get(name, {}), later[name]]) for name in later}
+
+
+def _openers(
+    convention: Convention, found: Sequence[_Found], request: Request, on_bad_lines: OnBadLines
+) -> Iterator[FileOpener]:
+    options, scanned = convention.options, [item for items, _ in found for item in items]
+    headers = dict.fromkeys(item.columns for item in scanned)
+    names, path = dict.fromkeys(chain(*headers)), scanned[0].first_pass.file.path
     if not names:
-        raise DataError(f"{files[0].path}: it is empty, and has not even a header. Check the path.")
+        raise DataError(f"{path}: it is empty, and has not even a header. Check the path.")
     if convention.is_tidy:
         _refuse_false_headers([item for item in scanned if item.columns])
-    options.check_schema(names, files[0].path)
-    request.on_bad_lines([line for item in scanned for line in item.first_pass.bad_lines])
+    options.check_schema(names, path)
+    on_bad_lines([line for item in scanned for line in item.first_pass.bad_lines])
     fields = {field.name: field for field in options.schema}
     for name in (name for name in names if name not in fields):
-        forms = csv_types.merged(item.forms.get(name, {}) for item in scanned)
+        forms = csv_types.merged(own.get(name, {}) for _, own in found)
         fields[name] = pa.field(name, convention.type_of(name, forms, request.casts.get(name)))
-    openers: list[FileOpener] = []
-    for item in scanned:
-        own, schema = item.first_pass, pa.schema(map(fields.get, item.columns))
-        file = CsvFile(own.version, schema, own.stretches, own.file, item.cutter, convention)
-        openers.append(file.open)
-    return openers
+    schemas = {columns: pa.schema(map(fields.get, columns)) for columns in headers}
+    for own, cutter, columns in scanned:
+        yield CsvFile(
+            own.version, schemas[columns], own.stretches, own.file, cutter, convention
+        ).open
 
 
 def _refuse_false_headers(scanned: Sequence[_Scanned]) -> None:
@@ -119,7 +141,9 @@ def _refuse_false_headers(scanned: Sequence[_Scanned]) -> None:
             )
 
 
-def _scan(convention: Convention, request: Request, match: Match, threads: int) -> _Scanned:
+def _scan(
+    convention: Convention, request: Request, match: Match, threads: int
+) -> tuple[_Scanned, dict[str, Forms]]:
     options = convention.options
     first_pass = FirstPass(match, options.encoding, options.skips_bad_lines)
     forms: dict[str, Forms] = {}
@@ -128,8 +152,10 @@ def _scan(convention: Convention, request: Request, match: Match, threads: int) 
         cutter = Cutter(first_pass.file, header or Header([], ","), options, convention.is_tidy)
         look = partial(_look_at, cutter, convention, request)
         for found in first_pass.over(text, cutter.rows_end, look, threads) if header else ():
-            forms |= {name: csv_types.merged([forms.get(name, {}), found[name]]) for name in found}
-    return _Scanned(first_pass, cutter, forms)
+            _add_forms(forms, found)
+    names, unnamed = cutter.header.names, cutter.header.unnamed
+    columns = tuple(name for name in names if name in forms or name not in unnamed)
+    return _Scanned(first_pass, cutter, columns), forms
 
 
 def _look_at(

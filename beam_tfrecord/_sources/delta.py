@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -77,8 +78,11 @@ def delta_table(path: str, scan: Scan) -> Table:
                 "If other tools read it, upgrade deltalake, or export it to plain Parquet."
             ) from None
     schema, keys = pa.schema(map(without_notes, logged)), metadata.partition_columns
+    logged_table = Table(
+        "Delta", [], scan, schema, path=path, has_log=True, has_footers=True, extra="delta"
+    )
     if actions is None:
-        return Table("Delta", [], lambda *_: [], schema, [], path, has_log=True)
+        return replace(logged_table, partition_values=[])
     actions = actions.sort_by("path")
     listed = zip(actions["path"].to_pylist(), actions["size_bytes"].to_pylist(), strict=True)
     files = [Match(_file_path(root, name), size, root) for name, size in listed]
@@ -89,14 +93,19 @@ def delta_table(path: str, scan: Scan) -> Table:
         pa.schema(item for item in logged if item.name not in keys),
         metadata.configuration.get("delta.columnMapping.mode", "none").lower(),
     )
+    scan = partial(_openers, scan, columns, deletions)
+    return replace(logged_table, files=files, scan=scan, partition_values=values)
 
-    def scan_logged(files: Sequence[Match], request: Request) -> list[FileOpener]:
-        return [
-            partial(open_delta_file, file.path, opener, columns, deletions.get(file.path))
-            for file, opener in zip(files, scan(files, request), strict=True)
-        ]
 
-    return Table("Delta", files, scan_logged, schema, values, path, has_log=True)
+def _openers(
+    parquet: Scan,
+    columns: LoggedColumns,
+    deletions: dict[str, Deletions],
+    files: Sequence[Match],
+    request: Request,
+) -> Iterator[FileOpener]:
+    for file, opener in zip(files, parquet(files, request), strict=True):
+        yield partial(open_delta_file, file.path, opener, columns, deletions.get(file.path))
 
 
 def _add_actions(table: Any) -> pa.Table:

@@ -15,13 +15,13 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._errors import BadValue, DataError
-from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match
 from beam_tfrecord._read_ahead import map_ahead
 
 from .changes import Version
 from .table_file import BadLine, Stretch, grown
 from .text import Chunk, Text, TextFile
+from .unopened import read_each
 
 _SKIP_ADVICE = "To go on without such lines, pass skip_damaged=True (--skip-damaged)."
 _VALUES_AFTER_A_BAD_ONE = 64
@@ -127,12 +127,10 @@ class FirstPass:
                 chunk = chunk.without(faults)
 
 
-def scan_all(scan: Callable[[Match, int], _T], files: Sequence[Match]) -> list[_T]:
+def scan_all(scan: Callable[[Match, int], _T], files: Sequence[Match]) -> Iterator[_T]:
     """Scans files side by side. `scan` also takes the number of threads that it may use."""
-    cores = min(usable_cores(), 8)
-    together = max(cores, 4) if storage.is_remote(files[0].path) else cores
-    threads = max(1, cores // len(files))
-    return list(map_ahead(lambda file: scan(file, threads), files, together))
+    threads = max(1, min(usable_cores(), 8) // len(files))
+    return read_each(lambda number: scan(files[number], threads), files)
 
 
 def type_of_long_numbers(has_fraction: bool, cast: Any) -> pa.DataType:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 
@@ -28,11 +28,11 @@ from beam_tfrecord._options import check_choice, defaults_of, refuse_idle
 from . import avro, orc
 from .csv_files import Convention, scan_csv
 from .delta import delta_table, is_delta_table
-from .ipc import FILE_MAGIC, FIRST_FEATHER_MAGIC, STREAM_MAGIC, scan_ipc
+from .ipc import FILE_MAGIC, FIRST_FEATHER_MAGIC, STREAM_MAGIC, open_ipc
 from .json_lines import scan_json
 from .options import DamageOptions, FormatOptions, ReadOptions
 from .parquet import open_parquet
-from .table_file import Scan, Table, each_by_itself
+from .table_file import Scan, Table, TextScan, each_by_itself
 from .text import TextFile
 from .text_options import TextOptions
 
@@ -91,13 +91,16 @@ class TableFormat:
     name: str
     suffixes: tuple[str, ...]  # in lower case
     magics: tuple[bytes, ...]  # what its files start with; text has none, and may be compressed
-    scan: Callable[[Reading], Scan]
+    scan: Callable[[Reading], Scan | TextScan]
     options: tuple[str, ...] = ()  # the `ReadOptions` that it takes
     choose_files: Callable[[Sequence[Match]], Sequence[Match]] = list
+    has_footers: bool = False  # and so opening a file reads little of it
+    extra: str | None = None  # of this package, if reading it needs one
 
     def table(self, files: Sequence[Match], reading: Reading | None = None) -> Table:
         scan = self.scan(reading or Reading())
-        return Table(self.name, self.choose_files(files), scan)
+        own = self.choose_files(files)
+        return Table(self.name, own, scan, has_footers=self.has_footers, extra=self.extra)
 
     def is_named_so(self, path: str) -> bool:
         return (
@@ -109,7 +112,9 @@ def _parquet(reading: Reading, **settings: Any) -> Scan:
     return each_by_itself(partial(open_parquet, **settings))
 
 
-PARQUET = TableFormat("Parquet", (".parquet", ".parq", ".pq"), (b"PAR1",), _parquet)
+PARQUET = TableFormat(
+    "Parquet", (".parquet", ".parq", ".pq"), (b"PAR1",), _parquet, has_footers=True
+)
 # As TFX's own executor reads it: without a named index that pandas kept in the metadata alone.
 PARQUET_AS_STORED = replace(PARQUET, scan=partial(_parquet, with_index=False))
 # For batches that users get, who may rely on a dictionary's indices however large it is.
@@ -118,23 +123,25 @@ ARROW = TableFormat(
     "Arrow",
     (".arrow", ".arrows", ".feather", ".ipc"),
     (FILE_MAGIC, STREAM_MAGIC, FIRST_FEATHER_MAGIC),
-    lambda reading: partial(scan_ipc, reading.allow_incomplete),
+    lambda reading: each_by_itself(partial(open_ipc, reading.allow_incomplete)),
     choose_files=without_caches,
 )
-AVRO = TableFormat("Avro", (".avro",), (avro.MAGIC,), lambda reading: avro.scan_avro)
-ORC = TableFormat("ORC", (".orc",), (orc.MAGIC,), lambda reading: orc.scan_orc)
+AVRO = TableFormat(
+    "Avro", (".avro",), (avro.MAGIC,), lambda reading: each_by_itself(avro.open_avro), extra="avro"
+)
+ORC = TableFormat("ORC", (".orc",), (orc.MAGIC,), lambda reading: each_by_itself(orc.open_orc))
 CSV = TableFormat(
     "CSV",
     (".csv", ".tsv"),
     (),
-    lambda reading: partial(scan_csv, Convention(reading.text)),
+    lambda reading: scan_csv(Convention(reading.text)),
     (*defaults_of(FormatOptions), "skip_damaged"),
 )
 JSON_LINES = TableFormat(
     "JSON Lines",
     (".jsonl", ".ndjson", ".json"),
     (),
-    lambda reading: partial(scan_json, reading.text),
+    lambda reading: scan_json(reading.text),
     ("schema", "encoding", "skip_damaged"),
 )
 
@@ -222,7 +229,7 @@ class TableFinder:
             and is_delta_table(paths[0])
         ):
             self._refuse_options("Delta")
-            return delta_table(paths[0], self._parquet.scan(self._reading))
+            return delta_table(paths[0], cast(Scan, self._parquet.scan(self._reading)))
         if self._name == DELTA:
             raise FileError(f"{', '.join(paths)}: name the one folder that holds _delta_log.")
         return None

@@ -3,9 +3,8 @@
 import io
 import struct
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -14,12 +13,12 @@ from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._errors import DataError, Error, first_line
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.downloads import RemoteFile
 from beam_tfrecord._files.flaws import READ_ANYWAY, Incomplete
-from beam_tfrecord._files.matching import Match
 
 from .changes import Version
-from .prefetch import CUT, PrefetchingFile, Window, opened_for_arrow
-from .table_file import PIECE_BYTES, FileOpener, Request, ScannedFile, Stretch, grown, not_of_format
+from .prefetch import CUT, Window, opened_for_arrow
+from .table_file import PIECE_BYTES, ScannedFile, Stretch, TableFile, grown, not_of_format
 
 FIRST_FEATHER_MAGIC = b"FEA1"
 FILE_MAGIC = b"ARROW1"
@@ -61,7 +60,7 @@ class IpcStream(IpcFile):
     def _stored(self, source: Any, stretch: Stretch) -> Iterator[pa.RecordBatch]:
         ranges = [item for item in self.preludes if item[0] < stretch.start]
         ranges.append((stretch.start, stretch.end))
-        if isinstance(source, PrefetchingFile):
+        if isinstance(source, RemoteFile):
             source.prefetch(ranges)
         yield from pa.ipc.open_stream(_Ranges(source, ranges))
 
@@ -112,12 +111,11 @@ def _explain(path: str, error: Exception) -> str:
     )
 
 
-def _scanned(may_be_cut: bool, file: Match) -> IpcFile:
-    version = Version(file.path, file.size).with_checksum()
+def _scanned(may_be_cut: bool, version: Version) -> IpcFile:
     stretches: list[Stretch] = []
     preludes = []
     with _opened(version) as source:
-        layout = Layout(source, file.path, file.size, may_be_cut)
+        layout = Layout(source, version.path, version.size, may_be_cut)
         for number, (start, end, rows) in enumerate(layout.messages()):
             if rows is None:
                 preludes.append((start, end))
@@ -130,10 +128,8 @@ def _scanned(may_be_cut: bool, file: Match) -> IpcFile:
         return IpcFile(version, pa.ipc.open_file(source).schema, stretches)
 
 
-def scan_ipc(may_be_cut: bool, files: Sequence[Match], request: Request) -> list[FileOpener]:
-    return [
-        file.open for file in storage.map_files(partial(_scanned, may_be_cut), files, files[0].path)
-    ]
+def open_ipc(may_be_cut: bool, path: str, size: int) -> AbstractContextManager[TableFile]:
+    return _scanned(may_be_cut, Version(path, size).with_checksum()).open()
 
 
 class Message(NamedTuple):

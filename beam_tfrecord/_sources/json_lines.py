@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +31,7 @@ from .json_types import (
     name_of,
     too_many_keys,
 )
-from .table_file import FileOpener, Request, ScannedFile, Stretch
+from .table_file import FileOpener, OnBadLines, Request, ScannedFile, Stretch, TextScan
 from .text import Chunk, TextFile
 from .text_options import ENCODING_ADVICE, TextOptions
 
@@ -130,32 +130,52 @@ class JsonFile(ScannedFile):
             raise RowError(bad.reason, row + bad.index, subject, path=self.file.path) from None
 
 
-def scan_json(options: TextOptions, files: Sequence[Match], request: Request) -> list[FileOpener]:
-    scanned = scan_all(partial(_scan, options, request), files)
+_Scanned: TypeAlias = tuple[FirstPass, frozenset[str | None]]  # a file, and its rows' own keys
+_Found: TypeAlias = tuple[list[_Scanned], Survey]
+
+
+def scan_json(options: TextOptions) -> TextScan:
+    return TextScan(partial(_read, options), partial(_openers, options))
+
+
+def _read(options: TextOptions, files: Sequence[Match], request: Request) -> _Found:
+    scanned: list[_Scanned] = []
+    survey: Survey = {}
+    for first_pass, own in scan_all(partial(_scan, options, request), files):
+        add_survey(survey, own, first_pass.file.path)
+        keys = frozenset(path[0] for path in own)
+        # Files share their keys, of which a million copies would fill the memory.
+        scanned.append((first_pass, scanned[-1][1] if scanned and scanned[-1][1] == keys else keys))
+    return scanned, survey
+
+
+def _openers(
+    options: TextOptions, found: Sequence[_Found], request: Request, on_bad_lines: OnBadLines
+) -> Iterator[FileOpener]:
+    scanned = [item for items, _ in found for item in items]
     _refuse_documents(scanned)
     survey: Survey = {}
-    for first_pass, own in scanned:
-        add_survey(survey, own, first_pass.file.path)
-    request.on_bad_lines([line for first_pass, _ in scanned for line in first_pass.bad_lines])
+    for items, own in found:
+        add_survey(survey, own, items[0][0].file.path)
+    on_bad_lines([line for first_pass, _ in scanned for line in first_pass.bad_lines])
     if not survey and not len(options.schema):
-        raise DataError(f"{files[0].path}: it has no keys, and so no columns. Check the path.")
+        path = scanned[0][0].file.path
+        raise DataError(f"{path}: it has no keys, and so no columns. Check the path.")
     plan = Planner(survey, request.casts).plan(options.schema)
     # Each key has a cell in every object, so those of many keys must come few at a time.
     objects = _CHUNK_CELLS // max(1, len(survey))
-    return [
-        JsonFile(own.version, plan.schema, own.stretches, own.file, plan, objects).open
-        for own, _ in scanned
-    ]
+    for read, _ in scanned:
+        yield JsonFile(read.version, plan.schema, read.stretches, read.file, plan, objects).open
 
 
-def _refuse_documents(scanned: Sequence[tuple[FirstPass, Survey]]) -> None:
+def _refuse_documents(scanned: Sequence[_Scanned]) -> None:
     """Finds a `.json` file that says something of the others, and would pass for one more row."""
     rows = [sum(stretch.rows for stretch in own.stretches) for own, _ in scanned]
-    keys = [{path[0] for path in survey} for _, survey in scanned]
-    usual = {key for count, own in zip(rows, keys, strict=True) if count > 1 for key in own}
-    for (own, _), count, names in zip(scanned, rows, keys, strict=True) if usual else ():
-        is_foreign = 2 * len(names & usual) < len(names)
-        if count == 1 and is_foreign and own.file.path.lower().endswith(".json"):
+    tables = {keys for count, (_, keys) in zip(rows, scanned, strict=True) if count > 1}
+    usual = {key for keys in tables for key in keys}
+    for (own, names), count in zip(scanned, rows, strict=True) if usual else ():
+        is_document = count == 1 and 2 * len(names & usual) < len(names)
+        if is_document and own.file.path.lower().endswith(".json"):
             raise DataError(
                 f"{own.file.path}: it is one object, with other keys than the rows of the files "
                 "beside it.\nNarrow the pattern or, if it is a row, give it the suffix .jsonl."

@@ -1,8 +1,8 @@
 """ORC files, which pyarrow reads a stripe at a time."""
 
 import io
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,12 +14,11 @@ from beam_tfrecord._arrow.nested import flat_parts
 from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._errors import DataError, Error, first_line
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match
 
 from .calendars import is_julian
 from .changes import Version
 from .prefetch import opened_for_arrow
-from .table_file import FileOpener, Request, ScannedFile, Stretch, grown, not_of_format
+from .table_file import ScannedFile, Stretch, TableFile, grown, not_of_format
 
 MAGIC = b"ORC"
 
@@ -99,19 +98,18 @@ def _explain(path: str, cause: str) -> str:
     )
 
 
-def scan_orc(files: Sequence[Match], request: Request) -> list[FileOpener]:
-    return [file.open for file in storage.map_files(_scanned, files, files[0].path)]
+def open_orc(path: str, size: int) -> AbstractContextManager[TableFile]:
+    return _scanned(Version(path, size).with_checksum()).open()
 
 
-def _scanned(match: Match) -> OrcFile:
-    version = Version(match.path, match.size).with_checksum()
+def _scanned(version: Version) -> OrcFile:
     stretches: list[Stretch] = []
     with _opened(version) as file:
         schema = file.schema
         if schema.names == _ACID_COLUMNS:
             raise DataError(
-                f"{match.path}: it is of a transactional Hive table, whose files also hold changed "
-                "and deleted rows.\nExport the table to plain ORC or Parquet."
+                f"{version.path}: it is of a transactional Hive table, whose files also hold "
+                "changed and deleted rows.\nExport the table to plain ORC or Parquet."
             )
         # pyarrow tells a stripe's number of rows only by reading a column.
         cheapest, left = (
@@ -122,7 +120,7 @@ def _scanned(match: Match) -> OrcFile:
             rows = (
                 left if stripe == file.nstripes - 1 else len(file.read_stripe(stripe, [cheapest]))
             )
-            grown(stretches, stripe, stripe + 1, rows, match.size // file.nstripes, 0)
+            grown(stretches, stripe, stripe + 1, rows, version.size // file.nstripes, 0)
             left -= rows
     return OrcFile(version, schema, stretches)
 

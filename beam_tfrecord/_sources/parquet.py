@@ -18,13 +18,14 @@ from beam_tfrecord._arrow.sizing import joined, key_bytes, small_runs
 from beam_tfrecord._arrow.widening import without_fixed_sizes
 from beam_tfrecord._errors import DataError, Error
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.downloads import RemoteFile
 
 from . import parquet_footer as footer
 from . import parquet_types
 from .calendars import SparkCalendar
 from .changes import changed_error, current_size
 from .parquet_batches import RowGroup, SkewWatch, adaptive_batches, stretches
-from .prefetch import PrefetchingFile, for_arrow
+from .prefetch import for_arrow
 from .row_filter import known_values
 from .table_file import Piece
 
@@ -35,7 +36,7 @@ class ParquetFile:
     def __init__(
         self,
         path: str,
-        source: pa.NativeFile | PrefetchingFile,
+        source: pa.NativeFile | BinaryIO,
         with_index: bool,
         keeps_dictionaries: bool = False,
     ) -> None:
@@ -136,7 +137,7 @@ class ParquetFile:
         self, pieces: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
         leaves = self._leaf_indices(columns)
-        is_remote = isinstance(self.source, PrefetchingFile)
+        is_remote = isinstance(self.source, RemoteFile)
         # Each column has a buffer, and from an object store each refill is a request.
         budget, most = (256 << 20, 16 << 20) if is_remote else (64 << 20, 1 << 20)
         buffer_size = min(most, max(1 << 16, budget // max(1, len(leaves))))
@@ -156,7 +157,7 @@ class ParquetFile:
             first_rows.append(first_rows[-1] + self.metadata.row_group(index).num_rows)
         self.has_given_rows = True
         for stretch in stretches(RowGroup.of(self.metadata, index, leaves) for index in pieces):
-            if isinstance(self.source, PrefetchingFile):
+            if isinstance(self.source, RemoteFile):
                 self.source.prefetch([span for group in stretch for span in group.ranges])
             row = first_rows[stretch[0].index]
             watch = SkewWatch(self._file, stretch[0], self._owners)
@@ -222,7 +223,7 @@ def _without_small_ones(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Record
 
 
 def _open(
-    source: pa.NativeFile | PrefetchingFile,
+    source: pa.NativeFile | BinaryIO,
     metadata: pq.FileMetaData | None = None,
     buffer_size: int = 0,
 ) -> pq.ParquetFile:
@@ -246,10 +247,10 @@ def open_parquet(
     It does not go by the size that was listed, because the file may have been replaced since.
     """
     with ExitStack() as stack:
-        file = stack.enter_context(storage.open_for_reading(path))
+        file = stack.enter_context(storage.open_for_reading(path, listed_size))
         size, parquet = current_size(path, file), None
         try:
-            source = stack.enter_context(for_arrow(path, file, size))
+            source = stack.enter_context(for_arrow(path, file))
             parquet = ParquetFile(path, source, with_index, keeps_dictionaries)
             yield parquet
         except (Error, MemoryError):

@@ -12,7 +12,7 @@ from beam_tfrecord._arrow.origin import Batch
 _SAMPLES = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Part:
     """The least that a source can read by itself, such as a Parquet row group."""
 
@@ -36,6 +36,10 @@ class Source(Protocol):
     def parts(self) -> Sequence[Part]:
         """The parts, in input order."""
 
+    @property
+    def fingerprint(self) -> int:
+        """A number that differs if its files are matched again, and are not the same."""
+
     def with_parts(self, parts: Sequence[Any]) -> "Source":
         """Returns the source of these parts alone, which are its own or a like source's."""
 
@@ -45,8 +49,8 @@ class Source(Protocol):
     def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "Source":
         """Returns the source in parts as small as they get and, if asked, with exact row counts."""
 
-    def estimate_bytes(self) -> int:
-        """Returns the input's size as uncompressed records. It may read a small sample."""
+    def estimate_bytes(self, measure: Callable[[Batch], int]) -> int:
+        """Returns the input's size as uncompressed records, which `measure` gives for a sample."""
 
     def read(self) -> Iterator[Batch]:
         """Yields the rows of all parts in order, in batches near BATCH_BYTES or smaller.

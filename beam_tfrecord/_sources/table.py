@@ -1,6 +1,7 @@
 """Many files of one table format as one source, with one schema, a filter and folder columns."""
 
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,8 +12,9 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import Mask, both, offsets_of, take_rows
 from beam_tfrecord._arrow.origin import UNKNOWN_ROW, Batch, Origin
-from beam_tfrecord._arrow.sizing import bounded_batches, estimated_bytes
+from beam_tfrecord._arrow.sizing import bounded_batches
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.downloads import read_in_turn
 
 from .changes import changed_error
 from .row_filter import RowFilter, passing_rows
@@ -22,7 +24,7 @@ from .source import Part, sample_runs
 from .table_file import FileOpener, TableFile
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class DataFile:
     """What is known of one file of the data set, apart from its pieces."""
 
@@ -31,7 +33,8 @@ class DataFile:
     fingerprint: int
     constants: dict[str, pa.Scalar]  # the columns that its folder names give
     absent_columns: tuple[str, ...]
-    name: str  # sets it apart from the other files, wherever the data set lies
+    size: int
+    name: str  # for a sample: sets it apart from the other files, wherever the data set lies
 
     @contextmanager
     def open(self) -> Iterator[TableFile]:
@@ -42,7 +45,7 @@ class DataFile:
             yield table
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TablePart(Part):
     file: DataFile
     piece: int
@@ -59,6 +62,13 @@ class TableSource:
     tested: Sequence[str] = ()  # the columns that the condition uses
     sample: Sample | None = None
     is_counted: bool = False  # whether its parts count only the rows that pass
+
+    @property
+    def fingerprint(self) -> int:
+        total = 0
+        for file in (parts[0].file for parts in self._by_file()):
+            total = zlib.crc32(ascii((file.path, file.size, file.fingerprint)).encode(), total)
+        return total
 
     def with_parts(self, parts: Sequence[TablePart]) -> "TableSource":
         return replace(self, parts=parts)
@@ -97,26 +107,30 @@ class TableSource:
                 )
         return [replace(part, rows=int(counts[part.piece])) for part in parts]
 
-    def estimate_bytes(self) -> int:
+    def estimate_bytes(self, measure: Callable[[Batch], int]) -> int:
         """Measures real rows, because a file's metadata counts a repeated string only once."""
-        size = 0
-        for run in sample_runs(len(self.parts)):
-            parts = self.parts[run]
+
+        def estimate(parts: Sequence[TablePart]) -> int:
             batch = next(replace(self, parts=parts[:1], condition=None, sample=None).read(), None)
-            row_bytes = 0 if batch is None else estimated_bytes(batch.data) // len(batch)
-            size += sum(max(part.size, part.rows * row_bytes) for part in parts)
-        return size
+            row_bytes = 0 if batch is None else measure(batch) // len(batch)
+            return sum(max(part.size, part.rows * row_bytes) for part in parts)
+
+        return sum(map(estimate, (self.parts[run] for run in sample_runs(len(self.parts)))))
 
     def read(self) -> Iterator[Batch]:
-        schema = self.batch_schema
-        for parts in self._by_file():
-            file = parts[0].file
-            with file.open() as table:
-                for origin, stored in self._stored(table, parts, self.selected):
-                    rows = conform(stored, schema, file.constants, table.schema.metadata)
-                    if origin.kept is not None:
-                        rows = take_rows(rows, np.flatnonzero(origin.kept))
-                    yield from self._bounded(Batch(rows, origin, file.absent_columns, schema))
+        by_file = list(self._by_file())
+        files = [storage.File(parts[0].path, parts[0].file.size) for parts in by_file]
+        reads_most = self.condition is None and 2 * len(self.selected) >= len(self.schema)
+        return read_in_turn(partial(self._read, self.batch_schema), by_file, files, reads_most)
+
+    def _read(self, schema: pa.Schema, parts: list[TablePart]) -> Generator[Batch, None, None]:
+        file = parts[0].file
+        with file.open() as table:
+            for origin, stored in self._stored(table, parts, self.selected):
+                rows = conform(stored, schema, file.constants, table.schema.metadata)
+                if origin.kept is not None:
+                    rows = take_rows(rows, np.flatnonzero(origin.kept))
+                yield from self._bounded(Batch(rows, origin, file.absent_columns, schema))
 
     @property
     def batch_schema(self) -> pa.Schema:

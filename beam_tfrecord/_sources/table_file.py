@@ -1,11 +1,11 @@
 """What a table format provides. Schema merging, filters and folder columns are done for it."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -92,16 +92,27 @@ def log_bad_lines(lines: Sequence[BadLine]) -> None:
         tally("damage_skipped", len(lines))
 
 
+OnBadLines: TypeAlias = Callable[[Sequence[BadLine]], object]
+
+
 class Request(NamedTuple):
     """What a job will do with a table. It matters to a format that must find its own types."""
 
     is_wanted: IsWanted
     casts: Mapping[str, str]
-    on_bad_lines: Callable[[Sequence[BadLine]], object]
 
 
-# Returns an opener for each file of a data set. It may read them all first, to find their types.
-Scan: TypeAlias = Callable[[Sequence[Match], Request], Sequence[FileOpener]]
+# Returns an opener for each file of a data set. It reads nothing, and must pickle.
+Scan: TypeAlias = Callable[[Sequence[Match], Request], Iterable[FileOpener]]
+
+
+class TextScan(NamedTuple):
+    """How a format is opened whose types are known only once all its files have been read."""
+
+    # Reads some files, on any worker, and returns what it finds.
+    read: Callable[[Sequence[Match], Request], Any]
+    # Takes what was found in all the files, in order, and returns an opener for each.
+    combine: Callable[[Sequence[Any], Request, OnBadLines], Iterable[FileOpener]]
 
 
 @dataclass(frozen=True)
@@ -110,20 +121,31 @@ class Table:
 
     format_name: str
     files: Sequence[Match]
-    scan: Scan
+    scan: Scan | TextScan
     # From a table's log or manifest: its columns, and each file's values in place of its folders'.
     schema: pa.Schema | None = None
     partition_values: Sequence[dict[str, pa.Scalar]] | None = None
     path: str = ""  # of such a table, which may have no files
     has_log: bool = False  # and so ignores any other file in its folder
     finish: "Callable[[TableSource], TableSource] | None" = None  # may check or adapt its source
+    has_footers: bool = False  # and so opening a file reads little of it
+    extra: str | None = None  # of this package, which workers need to read it
+    findings: Sequence[Any] | None = None  # of its shares, if workers have read those
 
 
 def each_by_itself(
     open_file: Callable[[str, int], AbstractContextManager[TableFile]],
 ) -> Scan:
-    """Returns the `Scan` of a format that needs none, given what opens a path of a given size."""
-    return lambda files, _: [partial(open_file, file.path, file.size) for file in files]
+    """Returns the `Scan` of most formats, given what opens a path of a given size."""
+    return partial(_openers, open_file)
+
+
+def _openers(
+    open_file: Callable[[str, int], AbstractContextManager[TableFile]],
+    files: Sequence[Match],
+    request: Request,
+) -> Iterator[FileOpener]:
+    return (partial(open_file, file.path, file.size) for file in files)
 
 
 class Stretch(NamedTuple):
@@ -147,9 +169,24 @@ def grown(
         stretches.append(Stretch(start, end, last.first_row + last.rows, rows, size))
 
 
+class KnownFile:
+    """A base for a `TableFile` that holds nothing open, and so is kept once it has been opened."""
+
+    def open(self) -> AbstractContextManager[Any]:
+        return nullcontext(self)
+
+    def possible_pieces(
+        self, condition: pc.Expression, schema: pa.Schema, constants: dict[str, pa.Scalar]
+    ) -> Collection[int]:
+        return range(len(self.pieces(())))
+
+    def pieces(self, columns: Collection[str]) -> list[Piece]:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class ScannedFile:
-    """A `TableFile` that holds nothing open. Its method `open` is its `FileOpener`."""
+class ScannedFile(KnownFile):
+    """A `TableFile` that was read once to find its pieces."""
 
     version: Version
     schema: pa.Schema
@@ -158,20 +195,12 @@ class ScannedFile:
     def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
 
-    def open(self) -> AbstractContextManager[TableFile]:
-        return nullcontext(self)
-
     @property
     def fingerprint(self) -> int:
         return 0  # `batches` compares the version.
 
     def pieces(self, columns: Collection[str]) -> list[Piece]:
         return [Piece(stretch.rows, stretch.size) for stretch in self.stretches]
-
-    def possible_pieces(
-        self, condition: pc.Expression, schema: pa.Schema, constants: dict[str, pa.Scalar]
-    ) -> Collection[int]:
-        return range(len(self.stretches))
 
     def batches(
         self, pieces: Sequence[int], columns: Collection[str]

@@ -1,10 +1,10 @@
 """Opens the files of a table format as one source: reads their metadata, and compares it."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain, takewhile
+from functools import cache, partial
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -26,25 +26,32 @@ from .row_filter import RowFilter, as_expression, filtered_columns
 from .sampling import Sample
 from .schemas import FileSchemas, merge_schemas
 from .table import DataFile, TablePart, TableSource
-from .table_file import BadLine, FileOpener, Piece, Request, Table, log_bad_lines
+from .table_file import FileOpener, KnownFile, OnBadLines, Request, Table, TextScan, log_bad_lines
+from .unopened import Share, read_each, shared_out
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Layout:
     """What the files of one schema have in common. They share one, as a schema may be large."""
 
-    schema: pa.Schema  # with the columns of their folder names
-    selected: set[str]
-    row_overhead: int
+    key: tuple[object, ...]  # alone tells whether two are equal
+    schema: pa.Schema = field(compare=False)  # with the columns of their folder names
+    selected: set[str] = field(compare=False)
+    row_overhead: int = field(compare=False)
+    # The filter for files of this schema, and the columns that it tests, if they are all there.
+    pruning: tuple[pc.Expression, pa.Schema] | None = field(compare=False)
 
 
-class _Metadata(NamedTuple):
+class _Described(NamedTuple):
     """What one file says of itself, and what its folder names add."""
 
+    opener: FileOpener
     layout: _Layout
     fingerprint: int
-    pieces: list[Piece]  # with their sizes as records
-    constants: dict[str, pa.Scalar]
+    constants: dict[str, pa.Scalar]  # but for those that it has a column of
+    folder_names: Collection[str]
+    # The number, the rows and the size as records of each piece that may have rows to keep.
+    pieces: tuple[tuple[int, int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -60,24 +67,32 @@ class TableReader:
     sample: Sample | None = None
     casts: Mapping[str, str] = field(default_factory=dict)  # what the job will make of columns
 
+    def shares(self, table: Table) -> Iterator[Share]:
+        """Divides what `open` would read. Their findings, in the table, save it that."""
+        files, scan = table.files, table.scan
+        if isinstance(scan, TextScan):
+            for own, size in shared_out(files, reads_footers=False):
+                yield Share(partial(scan.read, files[own], self._request), size)
+            return
+        openers = zip(scan(files, self._request), self._constants(table), strict=True)
+        for own, size in shared_out(files, table.has_footers):
+            some = list(islice(openers, own.stop - own.start))
+            describe = partial(
+                self._describe_all, files[own], some, table.schema, table.has_footers
+            )
+            yield Share(describe, size)
+
     def open(
         self,
         table: Table,
         check: Callable[[FileSchemas], object],
-        on_bad_lines: Callable[[Sequence[BadLine]], object] = log_bad_lines,
+        on_bad_lines: OnBadLines = log_bad_lines,
     ) -> TableSource:
         """Reads each file's metadata once. `check` may refuse the files by raising an error."""
-        files, where = table.files, table.path or table.files[0].path
-        wanted = None
-        if self.columns is not None and self.condition is None:
-            wanted = [*self.columns, *self.needed]
-        all_constants = folder_columns(table, self.partitions, self.partition_types, wanted)
-        openers = table.scan(files, Request(self._is_wanted, self.casts, on_bad_lines))
-        describe = partial(self._describe, table.schema, {})
-        found = storage.map_files(describe, zip(openers, all_constants, strict=True), where)
+        files, found = table.files, self._described(table, on_bad_lines)
         first_paths: dict[_Layout, str] = {}
-        for match, metadata in zip(files, found, strict=True):
-            first_paths.setdefault(metadata.layout, match.path)
+        for match, described in zip(files, found, strict=True):
+            first_paths.setdefault(described.layout, match.path)
         schemas = {path: layout.schema for layout, path in first_paths.items()}
         if table.schema is not None:  # No file need have a column that was added to the table.
             known = {name for schema in schemas.values() for name in schema.names}
@@ -87,35 +102,67 @@ class TableReader:
         self._refuse_repeated_names(schemas)
         check(schemas)
 
-        merged = merge_schemas(schemas.values(), last=[*dict.fromkeys(chain(*all_constants))])
+        folders = dict.fromkeys(name for described in found for name in described.folder_names)
+        merged = merge_schemas(schemas.values(), last=list(folders))
         selected = list(dict.fromkeys(self._selected(merged, *schemas.values())))
         absent = _absent_columns(schemas, set(selected))
-        by_file = []
+        lacking = cache(lambda layout, *constants: (*absent[first_paths[layout]], *constants))
+        parts: list[TablePart] = []
         names: Counter[str] = Counter()
-        for match, opener, metadata in zip(files, openers, found, strict=True):
-            layout, fingerprint, pieces, constants = metadata
-            lacking = (*absent[first_paths[layout]], *constants)
-            names[name := _name_in_table(match)] += 1
-            name = f"{names[name]}/{name}"
-            file = DataFile(match.path, opener, fingerprint, constants, lacking, name)
-            parts = [
-                TablePart(match.path, rows or 0, size, file, number)
-                for number, (rows, size) in enumerate(pieces)
-                if rows != 0
-            ]
-            by_file += [parts] if parts else []
+        for match, own in zip(files, found, strict=True):
+            name = ""
+            if self.sample:
+                names[name := _name_in_table(match)] += 1
+                name = f"{names[name]}/{name}"
+            others = lacking(own.layout, *own.constants)
+            file = DataFile(
+                match.path, own.opener, own.fingerprint, own.constants, others, match.size, name
+            )
+            parts += [TablePart(match.path, rows, size, file, n) for n, rows, size in own.pieces]
 
         tested: list[str] = []
         if self.condition is not None:
             tested = filtered_columns(self.condition, merged)
             if isinstance(self.condition, Condition):
                 self.condition.check_one_zone(schemas)
-            schema = pa.schema(map(merged.field, tested))
-            prune = partial(self._possible_parts, as_expression(self.condition, schema), schema)
-            by_file = storage.map_files(prune, by_file, where)
-        parts = [part for parts in by_file for part in parts]
         source = TableSource(merged, parts, selected, self.condition, tested, self.sample)
         return table.finish(source) if table.finish else source
+
+    @property
+    def _request(self) -> Request:
+        return Request(self._is_wanted, self.casts)
+
+    def _constants(self, table: Table) -> list[dict[str, pa.Scalar]]:
+        wanted = None
+        if self.columns is not None and self.condition is None:
+            wanted = [*self.columns, *self.needed]
+        return folder_columns(table, self.partitions, self.partition_types, wanted)
+
+    def _described(self, table: Table, on_bad_lines: OnBadLines) -> list[_Described]:
+        files, scan, findings = table.files, table.scan, table.findings
+        if findings is not None and not isinstance(scan, TextScan):
+            return [described for share in findings for described in share]
+        constants = self._constants(table)
+        if isinstance(scan, TextScan):
+            findings = findings or [scan.read(files, self._request)]
+            openers = zip(
+                scan.combine(findings, self._request, on_bad_lines), constants, strict=True
+            )
+            return list(map(partial(self._describe, table.schema, {}), openers))
+        own = list(zip(scan(files, self._request), constants, strict=True))
+        return self._describe_all(files, own, table.schema, table.has_footers)
+
+    def _describe_all(
+        self,
+        files: Sequence[Match],
+        openers: Sequence[tuple[FileOpener, dict[str, pa.Scalar]]],
+        logged: pa.Schema | None,
+        has_footers: bool,
+    ) -> list[_Described]:
+        describe = partial(self._describe, logged, {})
+        if has_footers:
+            return storage.map_files(describe, openers, files[0].path) if files else []
+        return list(read_each(lambda number: describe(openers[number]), files))
 
     @property
     def named_columns(self) -> list[str] | None:
@@ -145,7 +192,7 @@ class TableReader:
         logged: pa.Schema | None,
         layouts: dict[object, _Layout],
         file: tuple[FileOpener, dict[str, pa.Scalar]],
-    ) -> _Metadata:
+    ) -> _Described:
         opener, folders = file
         with opener() as table:
             own, fingerprint = table.schema, table.fingerprint
@@ -158,21 +205,43 @@ class TableReader:
                 for name, value in folders.items()
                 if not own.get_all_field_indices(name)
             }
+            constants = folders if len(constants) == len(folders) else constants
             added = {name: value.type for name, value in constants.items()}
             # pandas' metadata decides whether a saved index becomes a feature.
             is_from_pandas = b"pandas" in (own.metadata or {})
             key = (own.remove_metadata().serialize().to_pybytes(), is_from_pandas, *added)
-            layout = layouts.get(key) or layouts.setdefault(key, self._layout(own, added))
+            layout = layouts.get(key) or layouts.setdefault(key, self._layout(key, own, added))
             pieces = table.pieces(layout.selected)
-        pieces = [Piece(rows, size + layout.row_overhead * (rows or 0)) for rows, size in pieces]
-        return _Metadata(layout, fingerprint, pieces, constants)
+            possible: Collection[int] = range(len(pieces))
+            if layout.pruning and pieces:
+                possible = table.possible_pieces(*layout.pruning, constants)
+            opener = table.open if isinstance(table, KnownFile) else opener
+        kept = tuple(
+            (number, rows or 0, size + layout.row_overhead * (rows or 0))
+            for number, (rows, size) in enumerate(pieces)
+            if rows != 0 and number in possible
+        )
+        return _Described(opener, layout, fingerprint, constants, folders, kept)
 
-    def _layout(self, schema: pa.Schema, added: dict[str, pa.DataType]) -> _Layout:
+    def _layout(
+        self, key: tuple[object, ...], schema: pa.Schema, added: dict[str, pa.DataType]
+    ) -> _Layout:
         names = list(self._selected(schema))
         for name, data_type in added.items():
             schema = schema.append(pa.field(name, data_type))
         # A record also holds its features' names, which a table stores only once.
-        return _Layout(schema, set(names), key_bytes(names) + FRAMING_BYTES)
+        overhead = key_bytes(names) + FRAMING_BYTES
+        return _Layout(key, schema, set(names), overhead, self._pruning(schema))
+
+    def _pruning(self, schema: pa.Schema) -> tuple[pc.Expression, pa.Schema] | None:
+        """A filter that does not fit one file may fit all, and is refused later if it does not."""
+        if self.condition is None or len(set(schema.names)) < len(schema):
+            return None
+        try:
+            tested = pa.schema(map(schema.field, filtered_columns(self.condition, schema)))
+            return as_expression(self.condition, tested), tested
+        except OptionError:
+            return None
 
     def _selected(self, *schemas: pa.Schema) -> Iterable[str]:
         """Yields the names of each schema's columns that are wanted, in whole or in part."""
@@ -195,14 +264,6 @@ class TableReader:
                     raise DataError(
                         f'{path}: two columns are named "{name}". Rename one in the file.'
                     )
-
-    def _possible_parts(
-        self, condition: pc.Expression, tested: pa.Schema, parts: list[TablePart]
-    ) -> list[TablePart]:
-        file = parts[0].file
-        with file.open() as table:
-            possible = table.possible_pieces(condition, tested, file.constants)
-        return [part for part in parts if part.piece in possible]
 
 
 def _name_in_table(file: Match) -> str:
@@ -241,16 +302,20 @@ def folder_columns(
             "(--no-partitions) does not apply.\nLeave them out with exclude (--exclude)."
         )
     if not partitions:
-        return [{} for _ in table.files]
+        return [{}] * len(table.files)
     if table.partition_values is not None:
         if given:
             raise OptionError(f"{table.path}: its log gives the types. Leave partition_types out.")
         return list(table.partition_values)
     types = folder_types(table.files, wanted, given)
-    return [
-        {
-            key: folder_value(key, text, types[key], file.path)
-            for key, text in folder_values(file).items()
-        }
-        for file in table.files
-    ]
+    by_folder: dict[tuple[str, str], dict[str, pa.Scalar]] = {}
+
+    def of_file(file: Match) -> dict[str, pa.Scalar]:
+        if (place := (storage.split(file.path)[0], file.root)) not in by_folder:
+            by_folder[place] = {
+                key: folder_value(key, text, types[key], file.path)
+                for key, text in folder_values(file).items()
+            }
+        return by_folder[place]
+
+    return list(map(of_file, table.files))

@@ -11,7 +11,7 @@ import numpy as np
 
 from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._codecs import CODECS, NONE, SNAPPY, ZLIB
-from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, file_chunks
+from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
 from beam_tfrecord._codecs.choice import (
     HEAD_BYTES,
     codec_for_path,
@@ -76,13 +76,12 @@ class TextFile:
     def _text(self, start: int, end: int | None) -> Generator[Bytes, None, None]:
         path = self.path
         with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
-            size = storage.read_size(path)
             if self.can_be_split:
                 file.seek(start)
-                yield from file_chunks(file, None if end is None else end - start, size)
+                yield from storage.read_through(file, None if end is None else end - start)
                 return
             try:
-                stored = ByteStream(file_chunks(file, size=size))
+                stored = ByteStream(storage.read_through(file))
                 chunks: Iterable[Bytes] = CODECS[self.codec].decompress(stored, _MAX_BLOCK_BYTES)
                 if self.encoding != UTF8:
                     chunks = map(str.encode, codecs.iterdecode(map(bytes, chunks), self.encoding))

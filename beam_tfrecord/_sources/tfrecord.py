@@ -1,12 +1,10 @@
 """TFRecord as a table format. Its columns are features, folders' values, and the records."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.origin import UNKNOWN_ROW, Batch
@@ -16,6 +14,7 @@ from beam_tfrecord._example.class_names import with_features_in_schema
 from beam_tfrecord._example.decode import in_slices
 from beam_tfrecord._example.described import Encoding, as_rows
 from beam_tfrecord._example.inferred import DescribedDecoder, Description
+from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import folder_column
 from beam_tfrecord._files.matching import Match
 from beam_tfrecord._read_ahead import read_ahead
@@ -26,7 +25,7 @@ from .changes import Version
 from .options import DamageOptions
 from .source import sample_runs
 from .table import TablePart, TableSource
-from .table_file import Piece, Table, TableFile
+from .table_file import KnownFile, Piece, Table
 
 # The column of each record's own bytes, for a conversion that copies them.
 RECORD = "<record>"
@@ -58,7 +57,7 @@ def _decoder(decoding: _Decoding, columns: frozenset[str]) -> DescribedDecoder:
 
 
 @dataclass(frozen=True)
-class TFRecordFile:
+class TFRecordFile(KnownFile):
     """A `TableFile` whose pieces are ranges. Until a survey has cut it, it is one piece."""
 
     decoding: _Decoding
@@ -66,9 +65,6 @@ class TFRecordFile:
     ranges: Sequence[FileRange]
     folder_texts: Mapping[str, str | None]  # the columns that it has one value of, as text
     fingerprint: int = 0  # `batches` compares the version.
-
-    def open(self) -> AbstractContextManager[TableFile]:
-        return nullcontext(self)
 
     @property
     def schema(self) -> pa.Schema:
@@ -78,11 +74,6 @@ class TFRecordFile:
         """The size of a whole file is its size on disk. Even one of no records is a piece."""
         size = self.version.size if len(self.ranges) == 1 else SPLIT_BYTES
         return [Piece(span.records or None, size) for span in self.ranges]
-
-    def possible_pieces(
-        self, condition: pc.Expression, schema: pa.Schema, constants: dict[str, pa.Scalar]
-    ) -> Collection[int]:
-        return range(len(self.ranges))  # `Dataset.select` has left out whole partitions.
 
     def cut(self) -> "TFRecordFile":
         [whole] = self.ranges
@@ -170,7 +161,8 @@ class TFRecordSource(TableSource):
     def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "TFRecordSource":
         parts = self.parts
         if not self.is_cut:
-            parts = [part for whole in parts for part in _cut(whole, _file_of(whole).cut())]
+            by_file = storage.map_files(_cut, parts, parts[0].path) if parts else []
+            parts = [part for own in by_file for part in own]
         source = replace(self, parts=parts, is_cut=True)
         if not exact_rows or self.is_counted:
             return source
@@ -196,7 +188,7 @@ class TFRecordSource(TableSource):
             counted.append(replace(part, rows=rows, size=size, file=stored_in))
         return counted
 
-    def estimate_bytes(self) -> int:
+    def estimate_bytes(self, measure: Callable[[Batch], int]) -> int:
         whole_files = [own for part in self.parts if len((own := _file_of(part)).ranges) == 1]
         size = SPLIT_BYTES * (len(self.parts) - len(whole_files))
         for run in sample_runs(len(whole_files)):
@@ -209,7 +201,8 @@ class TFRecordSource(TableSource):
         return iter([batch] if len(batch) else [])  # The reader and the decoder have bounded it.
 
 
-def _cut(whole: TablePart, file: TFRecordFile) -> list[TablePart]:
+def _cut(whole: TablePart) -> list[TablePart]:
+    file = _file_of(whole).cut()
     stored_in = replace(whole.file, opener=file.open)
     return [
         TablePart(whole.path, rows or 0, size, stored_in, number)
@@ -252,6 +245,14 @@ def tfrecord_table(
         return TFRecordSource(**vars(source))
 
     where = files[0].path if files else "the data set"
+    values: list[dict[str, pa.Scalar]] = [{}] * len(files)
     return Table(
-        "TFRecord", files, lambda *_: openers, schema, [{}] * len(files), where, finish=finish
+        "TFRecord",
+        files,
+        lambda *_: openers,
+        schema,
+        values,
+        where,
+        finish=finish,
+        has_footers=True,
     )

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.arrays import Indices, from_byte_strings, from_numbers, numbers
 from beam_tfrecord._arrow.records import FRAMING_BYTES, Records, framed_offsets
-from beam_tfrecord._codecs.byte_stream import file_chunks
 from beam_tfrecord._errors import DataError, FileError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.staging import staged
@@ -78,7 +77,7 @@ def index_entries(path: str) -> Iterator[tuple[Indices, Indices]]:
     Raises DataError unless the records follow each other from offset 0.
     """
     with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
-        yield from parse_index(path, file_chunks(file, size=storage.read_size(path)))
+        yield from parse_index(path, storage.read_through(file))
 
 
 def parse_index(path: str, chunks: Iterable[bytes]) -> Iterator[tuple[Indices, Indices]]:

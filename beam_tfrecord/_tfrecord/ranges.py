@@ -54,7 +54,7 @@ def split_file(
     # also covers a pipe, which has no size and must not be read twice.
     if size <= split_bytes // 64:
         return [FileRange(path)]
-    with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
+    with storage.open_for_reading(path, size) as file, storage.reporting(path, "read it"):
         head = b"".join(file_chunks(file, HEAD_BYTES))
         codec = codec_for_reading(path, head, compression_type, warn=False)
         ranges: list[FileRange] = []
@@ -75,7 +75,7 @@ def stated_table(path: str, size: int) -> SeekTable | None:
     """Returns the table of frames and counts at a file's end, if it is one of our zstd files."""
     if not size:  # A pipe has no size, and must not be read twice.
         return None
-    with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
+    with storage.open_for_reading(path, size) as file, storage.reporting(path, "read it"):
         head = b"".join(file_chunks(file, HEAD_BYTES))
         codec = codec_of_bytes(head)
         table = codec.read_seek_table(file, size) if codec and codec.read_seek_table else None

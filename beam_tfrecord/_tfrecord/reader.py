@@ -11,7 +11,7 @@ import numpy as np
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records
 from beam_tfrecord._arrow.sizing import decoding_bytes
 from beam_tfrecord._codecs import CODECS
-from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable, file_chunks
+from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_named
 from beam_tfrecord._codecs.codec import Codec
 from beam_tfrecord._errors import Damage, DamageError, OptionError
@@ -148,7 +148,7 @@ def _chunks(file: BinaryIO, part: FileRange) -> Iterator[bytes]:
         if part.start:
             file.seek(part.start)
         limit = None if part.end is None else part.end - part.start
-        yield from file_chunks(file, limit, storage.read_size(part.path))
+        yield from storage.read_through(file, limit)
 
 
 def log_damage(damage: Damage) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import logging
 from argparse import ArgumentParser
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,24 +26,29 @@ from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._conversion.conversion import Conversion
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.planning import checked_inputs, needs_survey
-from beam_tfrecord._conversion.receipts import warn_of_left_out
+from beam_tfrecord._conversion.planning import checked_inputs, needs_survey, refuse_earlier_shards
 from beam_tfrecord._conversion.running import launched
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.opening import is_slow_to_open
 from beam_tfrecord._errors import Error, OptionError, first_line
+from beam_tfrecord._files.matching import paths_of
 from beam_tfrecord._output.earlier_runs import EarlierRuns
 from beam_tfrecord._sources.source import Part
+from beam_tfrecord._sources.unopened import Unopened
 from beam_tfrecord.pipelines._runners import DASK_REFUSAL, check_runner, may_still_run
 from beam_tfrecord.transforms._beam import metrics
 from beam_tfrecord.transforms._beam.convert import Convert
-from beam_tfrecord.transforms._beam.deferred import known, unchanged
+from beam_tfrecord.transforms._beam.deferred import known
 from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
 from beam_tfrecord.transforms._beam.runners import is_dataflow, is_local
+from beam_tfrecord.transforms._beam.shipping import bring_packages
 
 from .arguments import Parser, refuse_unknown
-from .terminal import Written, hiding_other_output, progress_bar
+from .terminal import Written, hiding_other_output, print_error, printable, progress_bar
 
 # Beam's default, DirectRunner, would first try to download Prism.
 _IN_PROCESS_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+_MOST_CHECKED_FILES = 1000
 
 
 class OnBeam:
@@ -63,8 +69,8 @@ class OnBeam:
         runner = _runner(options.view_as(StandardOptions))
         check_runner(runner, options)
         self.is_local, self._is_dataflow = is_local(runner, options), is_dataflow(runner)
-        self._is_template = bool(options.view_as(GoogleCloudOptions).template_location)
-        self._only_builds = self._is_template or options.view_as(TestOptions).dry_run
+        is_template = bool(options.view_as(GoogleCloudOptions).template_location)
+        self._only_builds = is_template or options.view_as(TestOptions).dry_run
         if self.is_local and self._only_builds:
             raise OptionError(
                 "A local runner ignores --dry_run and --template_location, and would run the job."
@@ -86,20 +92,26 @@ class OnBeam:
 
     def run(self, conversion: Conversion, verbose: bool) -> Written | None:
         """Runs the job to its end. Returns None if the flags ask only to build it."""
-        # Opened here, so that whatever a table's footers show fails before a job is submitted.
-        inputs = checked_inputs(conversion.open_inputs, conversion.job)
+        inputs = self._opened_here(conversion)
         with self._logging(verbose), progress_bar(self.is_local) as on_count:
-            if self.is_local:
+            if inputs is not None:
                 self._choose_workers(inputs, conversion.job)
             pipeline = beam.Pipeline(options=self._options)
+            job = replace(placed(conversion.job, pipeline), counter=metrics.count)
+            if self._only_builds:
+                _add_conversion(pipeline, conversion, inputs, job)
+                pipeline.run()
+                return None
 
             def goes_on(error: BaseException) -> bool:
                 # Ctrl-C ends only the workers on this machine.
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 return not self.is_local if is_interrupt else may_still_run(pipeline)
 
-            job = replace(placed(conversion.job, pipeline), counter=metrics.count)
-            with launched(job, inputs, on_count, goes_on) as (job, launcher):
+            with (
+                launched(job, conversion.paths, on_count, goes_on) as (job, launcher),
+                launcher.relaying_warnings(),
+            ):
                 try:
                     return self._run(pipeline, conversion, inputs, job)
                 except Exception:
@@ -112,6 +124,16 @@ class OnBeam:
                         raise failure from None
                     raise
 
+    def _opened_here(self, conversion: Conversion) -> Sequence[Input] | None:
+        """Returns the inputs, or None if remote workers will find and open them."""
+        if self.is_local:
+            return checked_inputs(conversion.open_inputs, conversion.job)
+        if is_slow_to_open(conversion.found) or len(conversion.paths) > _MOST_CHECKED_FILES:
+            refuse_earlier_shards(conversion.job)
+        else:  # Whatever the footers show then fails before a job is submitted.
+            checked_inputs(conversion.open_inputs, conversion.job)
+        return None
+
     def _choose_workers(self, inputs: Sequence[Input], job: Job) -> None:
         workers = usable_cores()
         if not needs_survey(inputs, job):  # Before a survey, one part may be a file of any size.
@@ -123,29 +145,45 @@ class OnBeam:
             direct.direct_running_mode, direct.direct_num_workers = "multi_threading", workers
 
     def _run(
-        self, pipeline: beam.Pipeline, conversion: Conversion, inputs: Sequence[Input], job: Job
-    ) -> Written | None:
+        self,
+        pipeline: beam.Pipeline,
+        conversion: Conversion,
+        inputs: Sequence[Input] | None,
+        job: Job,
+    ) -> Written:
         if self.is_local:
-            # Worker processes report errors through the staging folder, so it is checked here.
+            # Worker processes report errors through the output's folder, so it is checked here.
             job.destination.check_writable()
-        # A template must see the files that exist when it runs.
-        open_inputs = conversion.open_anew if self._is_template else partial(unchanged, inputs)
-        surveys = needs_survey(inputs, job)
-        pipeline | "Convert" >> Convert(
-            open_inputs, known(conversion.patterns), GraphJob(job), surveys
-        )
-        pipeline.result = result = pipeline.run()
-        if self._only_builds:
-            return None
+        _add_conversion(pipeline, conversion, inputs, job)
+        pipeline.result = pipeline.run()
         _wait_for(pipeline, job)
-        warn_of_left_out(_counted(result, "rows_in_no_split"))
-        rows = _counted(result, "records_written")
+        counters = _counters(pipeline.result)
+        if not self.is_local:
+            shown = (f"{name} {amount:,}" for name, amount in sorted(counters.items()) if amount)
+            print_error("beam-tfrecord: the workers counted:", printable(", ".join(shown)))
+        rows = counters["records_written"]
         if job.destination.partition_by:
-            size = _counted(result, "bytes_after_compression")
-            return Written(rows, _counted(result, "files_written"), size, [])
+            size = counters["bytes_after_compression"]
+            return Written(rows, counters["files_written"], size, [])
         there = EarlierRuns(job.destination)
         size = sum(there.sizes[path] for path in there.shards)
         return Written(rows, len(there.shards), size, there.shards)
+
+
+def _add_conversion(
+    pipeline: beam.Pipeline, conversion: Conversion, inputs: Sequence[Input] | None, job: Job
+) -> None:
+    found, find = conversion.found, conversion.find_anew
+    if inputs is not None:
+        find, surveys = (
+            partial(list, [Unopened.already_open(list(inputs))]),
+            needs_survey(inputs, job),
+        )
+    else:
+        surveys = isinstance(found, Dataset) or conversion.files.must_count_rows(job)
+    extra = None if isinstance(found, Dataset) else found.table.extra
+    bring_packages(pipeline, paths_of(conversion.patterns), extra)
+    pipeline | "Convert" >> Convert(find, known(conversion.patterns), GraphJob(job), surveys)
 
 
 def _wait_for(pipeline: beam.Pipeline, job: Job) -> None:
@@ -180,6 +218,11 @@ def _runner(standard: StandardOptions) -> PipelineRunner:
         raise OptionError(f"--runner {standard.runner}: {first_line(error)}.") from None
 
 
-def _counted(result: PipelineResult, name: str) -> int:
-    wanted = MetricsFilter().with_namespace(metrics.NAMESPACE).with_name(name)
-    return sum(counter.result or 0 for counter in result.metrics().query(wanted)["counters"])
+def _counters(result: PipelineResult) -> Counter[str]:
+    """Returns each of our counters, added up over the steps."""
+    totals: Counter[str] = Counter()
+    for own in result.metrics().query(MetricsFilter().with_namespace(metrics.NAMESPACE))[
+        "counters"
+    ]:
+        totals[own.key.metric.name] += own.result or 0
+    return totals

@@ -72,6 +72,7 @@ def _planned_files(inputs: Sequence[Input], job: Job) -> list[str]:
     destination = job.destination
     count, is_sure = destination.names.count, True
     if not count:
+        inputs = [replace(own, source=own.source.surveyed(False, lambda: None)) for own in inputs]
         count = max(1, *(len(conversions([own], replace(job, sorting=None))) for own in inputs))
         is_sure = count == 1 and not (
             destination.max_records or destination.max_bytes or destination.partition_by

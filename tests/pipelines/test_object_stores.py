@@ -1,196 +1,51 @@
-"""Beam's real clients, on loopback: s3:// on moto's server, gs:// on an emulator, and azfs:// and
-hdfs:// on the stand-ins in tests/support."""
+"""Reading, writing and publishing on each store."""
 
 import functools
 import gzip
-import io
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 
-import numpy as np
 import pyarrow as pa
 import pytest
-from apache_beam.io.aws.clients.s3.messages import S3ClientError
 from apache_beam.io.filesystem import BeamIOError
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
-from urllib3.connectionpool import HTTPConnectionPool
 
 import beam_tfrecord as bt
-import loopback_only
-from azure_blobs import ACCOUNT, AzureBlobs, connection_string
+from azure_blobs import connection_string
 from beam_tfrecord import _beam_workarounds as workarounds
 from beam_tfrecord._conversion.job import Sizes
 from beam_tfrecord._conversion.planning import plan_first, plan_gathering
 from beam_tfrecord._conversion.receipts import publish_job
 from beam_tfrecord._files import locks, storage
 from beam_tfrecord._files.matching import match, match_files
-from beam_tfrecord._files.stores import Store
+from beam_tfrecord._files.stores.store import Store
 from beam_tfrecord._output.publishing import _Publication, publish
 from beam_tfrecord._output.shards import ShardWriter
-from beam_tfrecord._sources.parquet import ParquetFile
-from beam_tfrecord._sources.prefetch import PrefetchingFile
-from beam_tfrecord._tfrecord.reader import Reader
 from beam_tfrecord.pipelines._cli import main
 from conversions import ids, inputs_and_job, on_threads
 from helpers import collect, create, examples, parquet, pipeline, save, tree
-from servers import free_port, serving
+from object_stores import (
+    around_requests,
+    azure_container,
+    each_store,
+    listed,
+    only,
+    put,
+    upload,
+    upload_folder,
+)
 from web_service import running
-from webhdfs import WebHdfs
 
 pytestmark = pytest.mark.system
 
 PROCESSES = "--direct_running_mode=multi_processing"
-
-
-def only(*schemes):
-    return pytest.mark.parametrize("scheme", schemes)
-
-
-each_store = only("s3", "gs", "azfs", "hdfs")
-
-
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    """Returns a function that gives a scheme's port and stand-in, starting its server once."""
-
-    @functools.cache
-    def server(scheme):
-        if stand_in := {"azfs": AzureBlobs(), "hdfs": WebHdfs()}.get(scheme):
-            return stack.enter_context(running(stand_in)), stand_in
-        folder, port = tmp_path_factory.mktemp("server"), free_port()
-        address = ["--host=127.0.0.1", f"--port={port}"]
-        words = {
-            "s3": ["moto.server", *address],
-            "gs": ["gcp_storage_emulator", "start", *address, "--in-memory"],
-        }[scheme]
-        stack.enter_context(
-            serving([sys.executable, "-m", *words], port, folder / "log", cwd=folder)
-        )
-        return port, None
-
-    with ExitStack() as stack:
-        yield server
-
-
-@pytest.fixture
-def port(servers, scheme):
-    return servers(scheme)[0]
-
-
-@pytest.fixture
-def stand_in(servers, scheme):
-    return servers(scheme)[1]
-
-
-@pytest.fixture
-def flags(scheme, port):
-    """What a pipeline needs. The other stores are found through the environment."""
-    hadoop = ["--hdfs_host=127.0.0.1", f"--hdfs_port={port}", "--hdfs_user=tester"]
-    return hadoop if scheme == "hdfs" else []
-
-
-@pytest.fixture
-def bucket(scheme, port, flags, monkeypatch):
-    endpoint, name = f"http://127.0.0.1:{port}", uuid.uuid4().hex
-    monkeypatch.setattr(FileSystems, "_pipeline_options", PipelineOptions(flags) if flags else None)
-    if scheme == "s3":
-        import boto3
-
-        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-        monkeypatch.setattr("botocore.session.create_loader", shared_loader)
-        boto3.client("s3").create_bucket(Bucket=name)
-    elif scheme == "gs":
-        from google.cloud.storage import Client
-
-        monkeypatch.setenv("STORAGE_EMULATOR_HOST", endpoint)
-        monkeypatch.setattr("apache_beam.internal.gcp.auth.get_service_credentials", lambda _: None)
-        Client.create_anonymous_client().create_bucket(name, project="none")
-    elif scheme == "azfs":
-        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection_string(port))
-        azure_container(name).create_container()
-        name = f"{ACCOUNT}/{name}"
-    yield f"{scheme}://{name}"
-    assert loopback_only.refused == []
-
-
-@functools.cache
-def shared_loader(search_path):
-    """Beam makes a boto3 session for each call, and each would parse Amazon's API models anew."""
-    from botocore.loaders import create_loader
-
-    return create_loader(search_path)
-
-
-def azure_container(bucket):
-    from azure.storage.blob import ContainerClient
-
-    secret = os.environ["AZURE_STORAGE_CONNECTION_STRING"]
-    return ContainerClient.from_connection_string(secret, bucket.split("/")[-1])
-
-
-def around_requests(monkeypatch, function):
-    """Has `function(send, method, url, headers)` make each request, for every store's client."""
-    real = HTTPConnectionPool.urlopen
-
-    def urlopen(pool, method, url, *arguments, **options):
-        send = functools.partial(real, pool, method, url, *arguments, **options)
-        return function(send, method, url, options.get("headers") or {})
-
-    monkeypatch.setattr(HTTPConnectionPool, "urlopen", urlopen)
-
-
-class Downloads(list):
-    """The size of each response that carries an object's bytes."""
-
-    urls = ()
-
-
-@pytest.fixture
-def downloads(monkeypatch):
-    sizes = Downloads()
-
-    def counting(send, method, url, headers):
-        response = send()
-        is_read = method == "GET" and re.search(r"alt=media|op=OPEN|^/\w+/[^?]+$", url)
-        if is_read and response.status < 300:
-            sizes.append(int(response.headers.get("Content-Length", 0)))
-            sizes.urls += (url,)
-        return response
-
-    around_requests(monkeypatch, counting)
-    return sizes
-
-
-def upload(path, url):
-    with storage.create(url) as file:
-        file.write(Path(path).read_bytes())
-    return url
-
-
-def put(url, data=b"x"):
-    return upload(save("upload", data), url)
-
-
-def listed(bucket, folder):
-    """Everything under a folder, by the store's own account. On HDFS, empty folders too."""
-    root = f"{bucket}/{folder}"
-    system = workarounds.file_system(root)
-    if not bucket.startswith("hdfs"):
-        found = system.match([f"{root}**"])[0].metadata_list
-        return sorted(item.path.removeprefix(root) for item in found)
-    top, names = root.removeprefix("hdfs:/").rstrip("/"), []
-    for parent, folders, files in system._hdfs_client.walk(top) if system.exists(root) else ():
-        names += [f"{parent}/{name}" for name in (files if files or folders else [""])]
-    return sorted(filter(None, (name.removeprefix(f"{top}/") for name in names)))
 
 
 @each_store
@@ -256,33 +111,6 @@ def test_a_failed_writer_leaves_no_object(bucket):
     assert listed(bucket, "o/") == []
 
 
-@only("s3", "gs")
-def test_a_wide_parquet_file_takes_few_requests(bucket, downloads):
-    rng = np.random.default_rng(0)
-    table = pa.table({f"c{number}": rng.random(10_000) for number in range(300)})
-    url = upload(parquet("x.parquet", table, row_group_size=1000), f"{bucket}/x.parquet")
-    for columns in (None, table.column_names[::2]):
-        downloads.clear()
-        batches = collect(
-            lambda root, columns=columns: root | bt.ParquetToTFRecord(url, "o/x", columns=columns)
-        )
-        assert (
-            list(bt.read_records(batches)) == bt.encode_examples(table, columns=columns).to_pylist()
-        )
-        assert 0 < len(downloads) <= 6  # For 3,000 chunks: a footer to plan, one to read, the data.
-
-
-@each_store
-def test_a_row_group_too_large_to_prefetch_takes_a_request_for_each_column(bucket, downloads):
-    table = pa.table({f"c{number}": np.arange(10_000.0) for number in range(9)})
-    url, size = storage.find_file(upload(parquet("x.parquet", table), f"{bucket}/x.parquet"))
-    with storage.open_for_reading(url) as file:
-        remote = ParquetFile(url, PrefetchingFile(file, size, most_bytes=0), with_index=True)
-        downloads.clear()
-        batches = [batch for _, batch in remote.batches([0], table.column_names)]
-    assert pa.Table.from_batches(batches) == table and 0 < len(downloads) <= 9
-
-
 @pytest.mark.parametrize("spills_to_the_store", [False, True])
 @each_store
 def test_a_shuffle_spills_locally_unless_it_is_given_a_folder(
@@ -303,35 +131,6 @@ def test_a_shuffle_spills_locally_unless_it_is_given_a_folder(
     assert ids(paths) == ids(on_threads(path, "local/x@2", **options))
     assert listed(bucket, "") == ["o/x-00000-of-00002", "o/x-00001-of-00002"]
     assert tree("temporary") == []
-
-
-@only("s3", "gs")
-def test_beams_own_files_still_need_the_workarounds(bucket, downloads):
-    url = upload(save("x", bytes(1 << 20)), f"{bucket}/x")
-    system = workarounds.file_system(url)
-    downloads.clear()
-    with system.open(url) as beams, storage.open_for_reading(url) as ours:
-        assert ours.read(10) == beams.read(10)
-        assert isinstance(beams, io.BufferedReader) or beams._chunk_size > 1 << 20
-    if bucket.startswith("gs"):  # S3's client streams, so its responses' sizes tell nothing.
-        assert downloads[0] < 100 and downloads[1] == 1 << 20
-    else:
-        with pytest.raises(S3ClientError):
-            system.create(f"{bucket}/empty").close()
-
-
-@pytest.mark.parametrize("name", ["x", "x.zst"])
-@each_store
-def test_a_range_takes_one_request(bucket, downloads, name):
-    records = [np.random.default_rng(number).bytes(10_000) for number in range(2500)]
-    with bt.TFRecordWriter(f"{bucket}/{name}") as writer:
-        writer.write_batch(records)
-    ranges = Reader().split(*storage.find_file(writer.path), 8 << 20)
-    assert len(ranges) >= 3
-    downloads.clear()
-    found = [record for batch in Reader().read(ranges[1]) for record in batch.to_pylist()]
-    assert found == records[ranges[1].first_record : ranges[2].first_record]
-    assert len(downloads) == 1
 
 
 @each_store
@@ -542,17 +341,6 @@ def test_beams_azure_still_needs_the_workarounds(bucket, monkeypatch):
     assert ".blob.core.windows.net/" in sources[0] and listed(bucket, "") == []
 
 
-@only("azfs")
-def test_only_beam_holds_a_whole_blob_in_memory(bucket, monkeypatch):
-    given = []
-    monkeypatch.setattr(
-        "azure.storage.blob.BlobClient.upload_blob", lambda _, data, **__: given.append(data)
-    )
-    with workarounds.file_system(put(f"{bucket}/ours")).create(f"{bucket}/beams") as file:
-        file.write(b"whole")
-    assert given[0].closed and given[1] == b"whole"
-
-
 @only("gs")
 def test_beam_still_takes_a_gcs_path_to_delete_for_a_pattern(bucket):
     workarounds.file_system(put(f"{bucket}/x1")).delete([f"{bucket}/x[1]"])
@@ -745,16 +533,18 @@ def test_more_shards_than_threads(bucket):
 
 @only("s3", "gs")
 def test_a_copy_that_fails_in_a_batch_is_an_error(bucket):
-    with pytest.raises(bt.FileError, match=r"/y: cannot move the finished files into place.*404"):
+    with pytest.raises(
+        bt.FileError, match=r"/y: cannot move the finished files into place.*(404|NoSuchKey)"
+    ):
         storage.rename([f"{bucket}/absent"], [f"{bucket}/y"])
 
 
 @only("s3")
-def test_worker_processes_get_the_pipelines_options(bucket, port, monkeypatch):
+def test_worker_processes_get_the_pipelines_options(bucket, store_port, monkeypatch):
     asked = []
     with running(lambda request: asked.append(request) or (403, {}, b"")) as decoy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{decoy}")
-        flags = [f"--s3_endpoint_url=http://127.0.0.1:{port}", PROCESSES]
+        flags = [f"--s3_endpoint_url=http://127.0.0.1:{store_port}", PROCESSES]
         with pipeline(*flags) as root:
             create(root, [b"a"]) | bt.WriteToTFRecord(f"{bucket}/x@1")
         assert list(bt.read_records(f"{bucket}/x@1")) == [b"a"] and asked == []
@@ -765,12 +555,6 @@ def test_the_commands_worker_processes_get_its_options(bucket, flags):
     url = upload(parquet("x.parquet", {"id": range(10)}), f"{bucket}/x.parquet")
     assert main(["convert", url, f"{bucket}/o/x@2", *flags, PROCESSES]) == 0
     assert ids(f"{bucket}/o") == list(range(10)) and len(listed(bucket, "o/")) == 2
-
-
-def upload_folder(folder, url):
-    for name in tree(folder):
-        with storage.create(f"{url}/{name}") as file:
-            file.write(Path(folder, name).read_bytes())
 
 
 @each_store

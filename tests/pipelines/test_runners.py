@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import apache_beam as beam
 import pyarrow as pa
 import pytest
-from apache_beam.metrics.execution import MetricResult
+from apache_beam.metrics.execution import MetricKey, MetricResult
+from apache_beam.metrics.metricbase import MetricName
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 from apache_beam.runners.portability.portable_runner import PortableRunner
@@ -17,7 +18,7 @@ import loopback_only
 from beam_tfrecord._arrow.origin import Batch, Origin
 from beam_tfrecord._sources.source import Part
 from beam_tfrecord.pipelines._cli import main
-from beam_tfrecord.pipelines._cli.on_beam import _counted, useful_workers
+from beam_tfrecord.pipelines._cli.on_beam import _counters, useful_workers
 from beam_tfrecord.pipelines._runners import check_runner
 from beam_tfrecord.transforms._beam.blocks import BatchCoder, Block, BlockCoder, RecordBatchCoder
 from beam_tfrecord.transforms._beam.runners import is_local
@@ -121,11 +122,12 @@ def test_a_launcher_cleans_up_only_after_a_final_state(state, environment, monke
 
 
 def test_a_counter_without_a_value_counts_as_zero():
-    counters = [MetricResult(None, value, value) for value in (None, 3, 0)]
+    key = MetricKey("step", MetricName("beam_tfrecord", "records_written"))
+    counters = [MetricResult(key, value, value) for value in (None, 3, 0)]
     result = SimpleNamespace(
         metrics=lambda: SimpleNamespace(query=lambda _: {"counters": counters})
     )
-    assert _counted(result, "records_written") == 3
+    assert _counters(result) == {"records_written": 3}
 
 
 @pytest.mark.parametrize("shards", [0, 2])

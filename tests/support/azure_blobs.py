@@ -1,6 +1,7 @@
 """The part of Azure's Blob service REST API that Beam's client uses, in memory."""
 
 import re
+import zlib
 from dataclasses import dataclass
 from urllib.parse import unquote
 from xml.sax.saxutils import escape
@@ -37,7 +38,7 @@ class AzureBlobs:
     """It checks no signature. With `copies_later`, a copy is made when it is first asked about."""
 
     def __init__(self):
-        self.containers = {}
+        self.containers, self._blocks = {}, {}
         self.copies_later = self.fails_later_copies = False
 
     def __call__(self, request):
@@ -61,9 +62,14 @@ class AzureBlobs:
 
     def _list(self, blobs, query):
         prefix, marker = query.get("prefix", ""), query.get("marker", "")
-        names = sorted(name for name in blobs if name.startswith(prefix) and name >= marker)
-        items = ""
+        names = [name for name in blobs if name.startswith(prefix)]
+        if "delimiter" in query:
+            names = {re.match(f"{re.escape(prefix)}[^/]*/?", name)[0] for name in names}
+        names, items = sorted(name for name in names if name >= marker), ""
         for name in names[:_PAGE]:
+            if name not in blobs:
+                items += f"<BlobPrefix><Name>{escape(name)}</Name></BlobPrefix>"
+                continue
             metadata = blobs[name].metadata if "metadata" in query.get("include", "") else {}
             tags = "".join(f"<{key}>{value}</{key}>" for key, value in metadata.items())
             items += (
@@ -80,6 +86,15 @@ class AzureBlobs:
         )
 
     def _put(self, blobs, name, request):
+        if request.query.get("comp") == "block":
+            self._blocks[request.path, request.query["blockid"]] = request.body
+            return 201, {}, b""
+        if request.query.get("comp") == "blocklist":
+            names = re.findall("<Latest>(.*?)</Latest>", request.body.decode())
+            blobs[name] = _Blob(
+                b"".join(self._blocks.pop((request.path, own)) for own in names), {}
+            )
+            return 201, {}, b""
         if not (url := request.headers["x-ms-copy-source"]):
             metadata = {
                 key.removeprefix("x-ms-meta-"): value
@@ -106,7 +121,11 @@ class AzureBlobs:
             blob.copy_status = "failed"
 
     def _get(self, blob, wanted):
-        headers = {"Last-Modified": _MODIFIED, "ETag": '"0"', "x-ms-blob-type": "BlockBlob"}
+        headers = {
+            "Last-Modified": _MODIFIED,
+            "ETag": f'"{zlib.crc32(blob.data)}"',
+            "x-ms-blob-type": "BlockBlob",
+        }
         headers |= {f"x-ms-meta-{key}": value for key, value in blob.metadata.items()}
         if blob.copy_status:
             headers["x-ms-copy-status"] = blob.copy_status

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import zlib
 
 FOLDER = None
 
@@ -48,7 +49,7 @@ class WebHdfs:
             "pathSuffix": suffix,
             "type": kind,
             "length": len(data or b""),
-            "modificationTime": 0,
+            "modificationTime": zlib.crc32(data or b""),
         }
 
     def _get_getfilestatus(self, path, request):
@@ -71,7 +72,8 @@ class WebHdfs:
         return 200, {}, self.entries[path][start : start + int(request.query["length"])]
 
     def _put_create(self, path, request):
-        if path in self.entries:
+        may_replace = request.query.get("overwrite", "").lower() == "true"
+        if path in self.entries and (self.entries[path] is FOLDER or not may_replace):
             return _error(403, "FileAlreadyExistsException", f"{path} already exists")
         self.entries.update(dict.fromkeys(_above(path), FOLDER), **{path: request.body})
         return 201, {}, b""

@@ -196,10 +196,9 @@ with beam.Pipeline(argv=["--runner={LOCAL_RUNNER}", "{TWO_WORKERS}"]) as root:
         ("dataflow", "shared", False),
     ],
 )
-def test_where_the_buckets_lie(flags, folder, uses_files, caplog):
+def test_where_the_buckets_lie(flags, folder, uses_files):
     is_dataflow = flags == "dataflow"
     root = beam.Pipeline(options=PipelineOptions(dataflow_flags("x.whl") if is_dataflow else flags))
     create(root, [b"a"]) | bt.ShuffleRecords(shuffle_folder=folder)
     steps = {"ShuffleRecords/GatherHandles", "ShuffleRecords/Group"} & root.applied_labels
     assert steps == {"ShuffleRecords/GatherHandles" if uses_files else "ShuffleRecords/Group"}
-    assert ("shared/ is not used" in caplog.text) == is_dataflow

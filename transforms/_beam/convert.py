@@ -1,25 +1,34 @@
 """Runs a conversion in a pipeline. Records cross the runner only in a shuffle on Dataflow."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 
-from beam_tfrecord._conversion.inputs import Input, OpenInputs
+from beam_tfrecord._conversion.inputs import FindInputs, Input
 from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.planning import checked_inputs, plan_first, plan_surveyed
+from beam_tfrecord._conversion.planning import (
+    checked_inputs,
+    plan_first,
+    plan_surveyed,
+    refuse_earlier_shards,
+)
 from beam_tfrecord._conversion.receipts import Receipt
 from beam_tfrecord._conversion.running import run_job
 from beam_tfrecord._conversion.tasks import ConvertRows, Task
 from beam_tfrecord._counting import tallied
 from beam_tfrecord._files.matching import Patterns
+from beam_tfrecord._sources.unopened import Unopened
 
 from .blocks import Block, NumberedBlock
-from .deferred import Deferred
+from .deferred import Deferred, known
 from .grouped_shuffle import bucket_count
-from .metrics import count, report_read
+from .metrics import count_tally, report_read
+from .opening import opened, scanned
 from .outputs import apply_tagged, with_workarounds
 from .rounds import (
     ALL,
@@ -32,27 +41,31 @@ from .rounds import (
     reported_paths,
     run_round,
     shuffles_in_runner,
+    spread,
 )
 from .runners import has_one_worker
+from .shipping import beside_the_graph
 from .sink import shuffle_and_write
 
 
 class Convert(beam.PTransform):
-    """Runs a conversion, and returns the paths of all its files. A worker opens the inputs.
+    """Runs a conversion, and returns the paths of all its files. A worker finds the inputs.
 
-    `patterns` are those that the inputs' files were matched by, for lineage. `surveys` says
-    whether an input needs a survey, which the workers then share.
+    `patterns` are those that it matches, for lineage. `surveys` says whether an input needs a
+    survey, and `is_slow_to_open` whether opening it may read all of it. The workers share both.
     """
 
     def __init__(
         self,
-        open_inputs: OpenInputs,
+        find: FindInputs,
         patterns: Deferred[Patterns],
         job: GraphJob,
         surveys: bool = False,
+        is_slow_to_open: bool = False,
     ) -> None:
         super().__init__()
-        self._opening, self._job, self._surveys = (open_inputs, patterns), job, surveys
+        self._finding, self._job = known(_Finding(find, patterns)), job
+        self._surveys, self._is_slow_to_open = surveys, is_slow_to_open
 
     def display_data(self) -> dict[str, object]:
         return self._job.display_data()
@@ -60,17 +73,23 @@ class Convert(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         pipeline, draft = begin.pipeline, self._job.job
         job, start = self._job.argument(pipeline), pipeline | "Start" >> beam.Impulse()
+        finding = beside_the_graph(pipeline, self._finding)
         if has_one_worker(pipeline):
             # There is nobody to share tasks with, and each stage costs Beam time.
-            whole_job = beam.FlatMap(_run_whole_job, self._opening, job)
+            whole_job = beam.FlatMap(_run_whole_job, finding, job)
             return with_workarounds(self, start | "RunAll" >> whole_job.with_output_types(str))
-        planning = beam.FlatMap(_plan, self._opening, self._surveys, job)
+        if self._is_slow_to_open or not draft.launcher_tag:
+            find = partial(_find, finding, None if self._job.late else draft)
+            findings = scanned(start, find, draft.supervisor)
+            planning = beam.FlatMap(_plan_scanned, findings, self._surveys, job)
+        else:
+            planning = beam.FlatMap(_plan, finding, self._surveys, job)
         tasks = start | "Plan" >> planning.with_output_types(KeyedTask)
         if self._surveys:
             tasks = plan_round(run_round(tasks, "Survey", job), "Convert", plan_surveyed, job)
         if shuffles_in_runner(draft, pipeline):
             blocks, read = apply_tagged(
-                tasks | "Distribute" >> beam.GroupByKey(),
+                spread(tasks, "Convert"),
                 "Convert",
                 beam.FlatMap(_read_blocks, job),
                 blocks=NumberedBlock,
@@ -79,42 +98,57 @@ class Convert(beam.PTransform):
             receipts = shuffle_and_write(blocks, read, draft, job)
         else:
             receipts = run_round(tasks, "Convert", job)
-        return with_workarounds(self, gather_and_publish(receipts, draft.gathering_rounds, job))
+        return with_workarounds(self, gather_and_publish(receipts, draft, job))
 
 
-_Opening: TypeAlias = tuple[OpenInputs, Deferred[Patterns]]
+class _Finding(NamedTuple):
+    find: FindInputs
+    patterns: Deferred[Patterns]
 
 
-def _opened(opening: _Opening, job: Job) -> Sequence[Input]:
-    open_inputs, patterns = opening
-    inputs, amounts = tallied(checked_inputs, open_inputs, job)
-    for name, amount in amounts.items():
-        count(name, amount)
-    report_read(patterns.get())
-    return inputs
+def _find(finding: Deferred[_Finding], job: Job | None = None) -> Sequence[Unopened[list[Input]]]:
+    """With a job, it first refuses an output that is in the way."""
+    if job is not None and not job.destination.may_replace:
+        refuse_earlier_shards(job)
+    found = finding.get().find()
+    report_read(finding.get().patterns.get())
+    return found
+
+
+def _checked(open_all: Callable[[], Iterable[list[Input]]], job: Job) -> Sequence[Input]:
+    return count_tally(*tallied(checked_inputs, lambda: list(chain(*open_all())), job))
+
+
+def _opened_here(finding: Deferred[_Finding], job: Job) -> Sequence[Input]:
+    return _checked(lambda: [own.open(None) for own in _find(finding)], job)
 
 
 @no_annotations
-def _run_whole_job(_: bytes, opening: _Opening, job: Deferred[Job]) -> list[str]:
-    return reported_paths(run_job(_opened(opening, job.get()), job.get()), job.get())
+def _run_whole_job(_: bytes, finding: Deferred[_Finding], job: Deferred[Job]) -> list[str]:
+    return reported_paths(run_job(_opened_here(finding, job.get()), job.get()), job.get())
 
 
 @no_annotations
-def _plan(_: bytes, opening: _Opening, surveys: bool, job: Deferred[Job]) -> list[KeyedTask]:
-    return keyed(plan_first(_opened(opening, job.get()), job.get(), surveys))
+def _plan(
+    _: bytes, finding: Deferred[_Finding], surveys: bool, job: Deferred[Job]
+) -> list[KeyedTask]:
+    return keyed(plan_first(_opened_here(finding, job.get()), job.get(), surveys))
 
 
 @no_annotations
-def _read_blocks(
-    group: tuple[int, Iterable[Task]], deferred: Deferred[Job]
-) -> Iterator[NumberedBlock | TaggedOutput]:
-    job = deferred.get()
-    for task in group[1]:
-        work, receipt = task.work, Receipt()
-        if isinstance(work, ConvertRows):  # An input with no rows has no such task.
-            buckets = bucket_count(work.input_bytes, job.sizes.largest_bucket)
-            with job.supervisor.watching():
-                for _, routing in work.routings(job):
-                    receipt = receipt.adding(routing)
-                    yield from (((key, buckets), Block(own)) for key, own in routing.by_key)
-        yield TaggedOutput("receipts", (ALL, task.signed(receipt)))
+def _plan_scanned(
+    _: bytes, findings: Iterable[Any], surveys: bool, job: Deferred[Job]
+) -> list[KeyedTask]:
+    return keyed(plan_first(_checked(partial(opened, findings), job.get()), job.get(), surveys))
+
+
+@no_annotations
+def _read_blocks(task: Task, deferred: Deferred[Job]) -> Iterator[NumberedBlock | TaggedOutput]:
+    job, work, receipt = deferred.get(), task.work, Receipt()
+    if isinstance(work, ConvertRows):  # An input with no rows has no such task.
+        buckets = bucket_count(work.input_bytes, job.sizes.largest_bucket)
+        with job.supervisor.watching():
+            for _, routing in work.routings(job):
+                receipt = receipt.adding(routing)
+                yield from (((key, buckets), Block(own)) for key, own in routing.by_key)
+    yield TaggedOutput("receipts", (ALL, task.signed(receipt)))

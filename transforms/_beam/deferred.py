@@ -32,6 +32,12 @@ class Deferred(Generic[_T]):
         if self.is_known:
             self.get()
 
+    @classmethod
+    def on_first_use(cls, build: Callable[[], _T]) -> "Deferred[_T]":
+        deferred = cls.__new__(cls)
+        deferred._build, deferred._paths, deferred._built, deferred.is_known = build, [], [], False
+        return deferred
+
     def get(self) -> _T:
         if not self._built:
             self._built = [self._build(*map(_resolve, self._paths))]

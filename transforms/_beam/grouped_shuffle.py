@@ -4,24 +4,28 @@ It scatters and permutes as a shuffle in files does. Blocks carry a key, so that
 mix several splits, each by itself.
 """
 
-import logging
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
+from dataclasses import replace
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.typehints.decorators import no_annotations
 
-from beam_tfrecord._arrow.records import BATCH_BYTES, framed_bytes, partition
+from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes, partition
 from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.shuffle import Scatterer, fingerprint, permute
+from beam_tfrecord._conversion.shuffle import Scatterer, fingerprint, permute, permuted_in_files
 
 from .blocks import Block, KeyedBlock, NumberedBlock
+from .deferred import Deferred
 from .gather import ANY_TIME, GatherFn
 from .metrics import count
+from .rounds import JobArgument
 
-_LOG = logging.getLogger("beam_tfrecord")
+# With more, each block would be cut into pieces of a few records, and Beam has a cost for each.
+_MOST_BUCKETS = 4096
 # With more buckets than this, blocks are joined before scattering, or their pieces would be tiny.
 _FEW_BUCKETS = 32
 _JOINED_BYTES = 8 * BATCH_BYTES
@@ -38,26 +42,18 @@ def measured(blocks: beam.PCollection, bucket_bytes: int) -> beam.PCollection:
     return blocks | "CountBuckets" >> counting.with_output_types(NumberedBlock)
 
 
-def scatter_and_permute(blocks: beam.PCollection, seed: int) -> beam.PCollection:
+def scatter_and_permute(blocks: beam.PCollection, seed: int, job: JobArgument) -> beam.PCollection:
     """Mixes blocks that come with their output's key and its number of buckets."""
     return (
         blocks
         | "Scatter" >> beam.ParDo(_ScatterFn(seed)).with_output_types(NumberedBlock)
         | "Group" >> beam.GroupByKey()
-        | "Permute" >> beam.FlatMap(_permute, seed).with_output_types(KeyedBlock)
+        | "Permute" >> beam.FlatMap(_permute, job).with_output_types(KeyedBlock)
     )
 
 
-def warn_of_unused_folder(job: Job) -> None:
-    if job.shuffle_folder:
-        _LOG.warning(
-            "On Dataflow, in streaming and under a trigger the runner shuffles, so %s is not used.",
-            job.shuffle_folder,
-        )
-
-
 def bucket_count(size: int, bucket_bytes: int) -> int:
-    return size // bucket_bytes + 1
+    return min(size // bucket_bytes + 1, _MOST_BUCKETS)
 
 
 @no_annotations
@@ -100,11 +96,31 @@ class _ScatterFn(GatherFn):
 
 @no_annotations
 def _permute(
-    group: tuple[tuple[str, int], Iterable[Block]], seed: int, window: Any = beam.DoFn.WindowParam
+    group: tuple[tuple[str, int], Iterable[Block]],
+    job: Deferred[Job],
+    window: Any = beam.DoFn.WindowParam,
 ) -> Iterator[KeyedBlock]:
     (key, bucket), blocks = group
-    # The runner delivers them in any order.
-    batches = sorted((block.records for block in blocks), key=fingerprint)
     count("shuffle_buckets")
-    for batch in permute(batches, seed, f"{key}/{window.end.micros}/{bucket}"):
-        yield key, Block(batch)
+    name, batches = f"{key}/{window.end.micros}/{bucket}", (block.records for block in blocks)
+    with job.get().supervisor.watching():
+        yield from ((key, Block(batch)) for batch in _permuted(name, batches, job.get()))
+
+
+def _permuted(name: str, batches: Iterator[Records], job: Job) -> Iterator[Records]:
+    """Permutes a bucket in memory or, if it proves far larger than was planned, in files."""
+    held, size = deque[Records](), 0
+    while size <= 2 * job.sizes.largest_bucket:
+        if (records := next(batches, None)) is None:
+            # The runner delivers them in any order.
+            yield from permute(sorted(held, key=fingerprint), job.seed, name)
+            return
+        held.append(records)
+        size += framed_bytes(records)
+    own = replace(job, shuffle_folder=job.shuffle_folder or job.spill_folder.folder)
+    own = own.for_another_run()  # Other buckets may still need their folders when this one goes.
+    every = chain((held.popleft() for _ in range(len(held))), batches)
+    try:
+        yield from permuted_in_files(name, every, own, job.sizes.most_buckets)
+    finally:
+        own.spill_folder.discard()

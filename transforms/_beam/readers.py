@@ -9,14 +9,18 @@ import pyarrow as pa
 from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.opening import FoundTable, is_slow_to_open
 from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Patterns, match, paths_of
 from beam_tfrecord._output.earlier_runs import Describe, EarlierRuns
+from beam_tfrecord._sources.formats import TFRECORD
 from beam_tfrecord._sources.schemas import with_common_types
 
 from .deferred import Deferred, PathOrProvider, unchanged
 from .rounds import GraphJob
+from .shipping import bring_packages
 
 _LOG = logging.getLogger("beam_tfrecord")
 _LINK = "_beam_tfrecord_with_origins"
@@ -26,11 +30,16 @@ _PATHS_LINK = "_beam_tfrecord_with_paths"
 class FileReader(beam.PTransform):
     """A base for the transforms that read the files of a pattern."""
 
-    def __init__(self, pattern: PathOrProvider | Sequence[PathOrProvider]) -> None:
+    def __init__(
+        self, pattern: PathOrProvider | Sequence[PathOrProvider], format_name: str | None = TFRECORD
+    ) -> None:
         super().__init__()
         self._pattern: Deferred[Patterns] = Deferred(unchanged, pattern)
         self.matched: list[str] | None = None  # its files, if it has looked for them already
         self.reads_by_a_log = False  # and so ignores other files in its folder
+        self.may_be_tfrecord = format_name in (None, TFRECORD)
+        self.is_slow_to_open = format_name != "parquet"
+        self.extra = format_name  # of this package, if there is one of that name
 
     def pipeline_of(self, begin: beam.pvalue.PBegin) -> beam.Pipeline:
         """Returns the pipeline that the transform is applied to. A collection would be ignored."""
@@ -40,7 +49,17 @@ class FileReader(beam.PTransform):
                 "pipeline itself.\nTo write a collection of batches, frames or rows, use "
                 "WriteDataset. To read a collection of paths, use ReadAllFromTFRecord."
             )
+        if self._pattern.is_known:
+            bring_packages(begin.pipeline, paths_of(self._pattern.get()), self.extra)
         return begin.pipeline
+
+    def note(self, found: FoundTable | Dataset) -> None:
+        """Takes what the pattern matches while the pipeline is built."""
+        self.matched = [file.path for file in found.file_set.files]
+        self.may_be_tfrecord = isinstance(found, Dataset)
+        self.is_slow_to_open = is_slow_to_open(found)
+        if isinstance(found, FoundTable):
+            self.reads_by_a_log, self.extra = found.table.has_log, found.table.extra
 
     def known_patterns(self) -> list[str]:
         is_usable = self._pattern.is_known and not self.reads_by_a_log

@@ -3,9 +3,10 @@
 Tasks write their own files. So only tasks and receipts pass through the runner, and no records.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import TypeAlias
 
 import apache_beam as beam
@@ -21,7 +22,17 @@ from beam_tfrecord._files.shard_names import ShardNames
 
 from .deferred import Deferred, PathOrProvider, known
 from .metrics import count, report_written
-from .runners import TURNS, has_one_worker, is_local, is_template, keeps_buckets_in_files
+from .runners import (
+    TURNS,
+    gathered,
+    has_one_worker,
+    is_dataflow,
+    is_local,
+    is_template,
+    keeps_buckets_in_files,
+    weighed,
+)
+from .shipping import bring_packages
 
 # A task is keyed by its number, so that a GroupByKey spreads the tasks over the workers. Receipts
 # all have the same key, so that a GroupByKey gathers them.
@@ -90,8 +101,17 @@ def placed(job: Job, pipeline: beam.Pipeline) -> Job:
     """Returns the job as it must run on the pipeline's runner."""
     if is_local(pipeline.runner, pipeline.options):
         return job
-    remote = job.on_remote_workers()
-    return replace(remote, shares_shards=False) if shuffles_in_runner(job, pipeline) else remote
+    bring_packages(pipeline, [job.destination.root, job.shuffle_folder or ""])
+    remote, compression = job.on_remote_workers(), job.destination.compression
+    if (
+        is_dataflow(pipeline.runner) and compression.threads is None
+    ):  # It has a process on each core.
+        destination = replace(job.destination, compression=replace(compression, threads=1))
+        remote = replace(remote, destination=destination)
+    if not shuffles_in_runner(job, pipeline):
+        return remote
+    sizes = replace(job.sizes, most_scatter_tasks=job.sizes.most_tasks)  # They write no files.
+    return replace(remote, shares_shards=False, sizes=sizes)
 
 
 def shuffles_in_runner(job: Job, pipeline: beam.Pipeline) -> bool:
@@ -111,34 +131,35 @@ def plan_round(
     )
 
 
-def run_round(tasks: beam.PCollection, name: str, job: JobArgument) -> beam.PCollection:
-    """Spreads keyed tasks over the workers, and gives their receipts."""
-    return (
+def spread(tasks: beam.PCollection, name: str) -> beam.PCollection:
+    """Spreads keyed tasks over the workers, and gives them without their keys."""
+    own = (
         tasks
         | f"Distribute{name}" >> beam.GroupByKey()
-        | name >> beam.FlatMap(_run, job).with_output_types(KeyedReceipt)
+        | f"Take{name}" >> beam.FlatMap(_values).with_output_types(Task)
     )
+    return weighed(own, f"Distribute{name}", attrgetter("size"))
+
+
+def run_round(tasks: beam.PCollection, name: str, job: JobArgument) -> beam.PCollection:
+    """Runs keyed tasks on the workers, and gives their receipts."""
+    return spread(tasks, name) | name >> beam.Map(_run, job).with_output_types(KeyedReceipt)
 
 
 def gather_and_publish(
-    receipts: beam.PCollection, rounds: int, job: JobArgument
+    receipts: beam.PCollection, draft: Job, job: JobArgument
 ) -> beam.PCollection:
-    """Makes shards of any runs in so many rounds, publishes all shards, and gives their paths."""
+    """Makes shards of any runs, publishes all shards, and gives their paths."""
     finish: Callable[[Iterable[Receipt], Job], Published] = finish_job
     # With one worker there is nobody to share tasks with, and each stage costs Beam time.
     if not has_one_worker(receipts.pipeline):
         finish = publish_job
-        for name in ["Gather", "Join"][:rounds]:
+        if draft.planners > 1:
+            dealing = beam.FlatMap(_deal, draft.planners).with_output_types(KeyedReceipt)
+            receipts = receipts | "DealToPlanners" >> dealing
+        for name in ["Gather", "Join"][: draft.gathering_rounds]:
             receipts = run_round(plan_round(receipts, name, plan_gathering, job), name, job)
-        # A side input has a shard for each bundle that made it, and Dataflow allows 20,000.
-        receipts = (
-            receipts
-            | "Collect" >> beam.GroupByKey()
-            | "Ungroup" >> beam.FlatMap(_ungroup).with_output_types(KeyedReceipt)
-        )
-    # Straight after a GroupByKey the paths would come at the end of time. Whatever a later step
-    # read from them and put in windows would then be late, and Prism would drop it.
-    publishing = beam.FlatMap(_publish, beam.pvalue.AsIter(receipts), finish, job)
+    publishing = beam.FlatMap(_publish, gathered(receipts, ""), finish, job)
     return (
         receipts.pipeline
         | "Once" >> beam.Impulse()
@@ -147,7 +168,7 @@ def gather_and_publish(
 
 
 def keyed(tasks: Iterable[Task]) -> list[KeyedTask]:
-    return [(task.number, task) for task in tasks]
+    return [(task.number * task.planners + task.planner, task) for task in tasks]
 
 
 def reported_paths(published: Published, job: Job) -> list[str]:
@@ -158,7 +179,9 @@ def reported_paths(published: Published, job: Job) -> list[str]:
 
 
 def _with_path_of(job: Job, late: Job) -> Job:
-    return replace(job, destination=late.destination.with_token(job.destination.token))
+    compression = replace(late.destination.compression, threads=job.destination.compression.threads)
+    destination = replace(late.destination, compression=compression)
+    return replace(job, destination=destination.with_token(job.destination.token))
 
 
 @no_annotations
@@ -174,23 +197,26 @@ def _plan(
 
 
 @no_annotations
-def _run(group: tuple[int, Iterable[Task]], job: Deferred[Job]) -> Iterator[KeyedReceipt]:
-    for task in group[1]:
-        with TURNS.taking_one():
-            receipt = task.run(job.get())
-        yield ALL, receipt
+def _values(group: tuple[int, Iterable[Task]]) -> Iterable[Task]:
+    return group[1]
 
 
 @no_annotations
-def _ungroup(group: tuple[int, Iterable[Receipt]]) -> Iterator[KeyedReceipt]:
-    return ((ALL, receipt) for receipt in group[1])
+def _run(task: Task, job: Deferred[Job]) -> KeyedReceipt:
+    with TURNS.taking_one():
+        return ALL, task.run(job.get())
+
+
+@no_annotations
+def _deal(receipt: KeyedReceipt, planners: int) -> Iterable[KeyedReceipt]:
+    return enumerate(receipt[1].shares(planners))
 
 
 @no_annotations
 def _publish(
     _: bytes,
-    gathered: Iterable[KeyedReceipt],
+    receipts: Iterable[KeyedReceipt],
     finish: Callable[[Iterable[Receipt], Job], Published],
     job: Deferred[Job],
 ) -> list[str]:
-    return reported_paths(finish([receipt for _, receipt in gathered], job.get()), job.get())
+    return reported_paths(finish([receipt for _, receipt in receipts], job.get()), job.get())

@@ -5,10 +5,12 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import apache_beam as beam
+from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 from apache_beam.options.pipeline_options import (
     DirectOptions,
     FlinkRunnerOptions,
@@ -18,6 +20,7 @@ from apache_beam.options.pipeline_options import (
     SparkRunnerOptions,
 )
 from apache_beam.runners.runner import PipelineRunner
+from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._files import storage
@@ -29,6 +32,7 @@ _LOCAL_RUNNERS = [
     _IN_PROCESS_RUNNER,
     "render.RenderRunner",
 ]
+_TRACKER = beam.DoFn.RestrictionParam()
 _PATIENCE_SECONDS = 10.0
 _LITTLE_BYTES = 16 << 20
 
@@ -68,13 +72,68 @@ def has_one_worker(pipeline: beam.Pipeline) -> bool:
     return is_alone and _is_a(pipeline.runner, _IN_PROCESS_RUNNER)
 
 
-def distribute(work: beam.PCollection, label: str) -> beam.PCollection:
-    """Spreads the elements over the workers, if there are several.
+def distribute(
+    work: beam.PCollection, label: str, size_of: Callable[[Any], int]
+) -> beam.PCollection:
+    """Spreads the elements over the workers, if there are several. Each stands for so many bytes.
 
     A GroupByKey would move time to its end, and rows that a later step put in windows would be
     dropped as late.
     """
-    return work if has_one_worker(work.pipeline) else work | label >> beam.Reshuffle()
+    if not has_one_worker(work.pipeline):
+        work = work | label >> beam.Reshuffle()
+    return weighed(work, label, size_of)
+
+
+def weighed(work: beam.PCollection, label: str, size_of: Callable[[Any], int]) -> beam.PCollection:
+    """Tells Dataflow's autoscaler how many bytes each element stands for.
+
+    It goes by the size of a stage's input, and a task of a few kilobytes may stand for gigabytes.
+    Only a splittable DoFn can state a size.
+    """
+    if not is_dataflow(work.pipeline.runner):
+        return work
+    weighing = beam.ParDo(_WeighFn(size_of)).with_output_types(work.element_type)
+    return work | f"{label}BySize" >> weighing
+
+
+class _WeighFn(beam.DoFn, beam.RestrictionProvider):
+    """Passes each element on, as one piece of work. The steps that are fused to it do that work."""
+
+    def __init__(self, size_of: Callable[[Any], int]) -> None:
+        self._size_of = size_of
+
+    def initial_restriction(self, element: Any) -> OffsetRange:
+        return OffsetRange(0, 1)
+
+    def create_tracker(self, restriction: OffsetRange) -> OffsetRestrictionTracker:
+        return OffsetRestrictionTracker(restriction)
+
+    def restriction_size(self, element: Any, restriction: OffsetRange) -> int:
+        return int(max(1, self._size_of(element)) * restriction.size())
+
+    @no_annotations
+    def process(self, element: Any, tracker: Any = _TRACKER) -> Iterator[Any]:
+        if tracker.try_claim(tracker.current_restriction().start):
+            yield element
+
+
+def gathered(keyed: beam.PCollection, label: str) -> beam.pvalue.AsIter:
+    """Returns a side input of elements that all have one key.
+
+    A step straight after a GroupByKey would run at the end of time. Whatever a later step put in
+    windows would then be late, and Prism would drop it.
+    """
+    if not has_one_worker(keyed.pipeline):
+        # A side input has a shard for each bundle that made it, and Dataflow allows 20,000.
+        ungrouping = beam.FlatMap(_ungroup).with_output_types(keyed.element_type)
+        keyed = keyed | f"Collect{label}" >> beam.GroupByKey() | f"Ungroup{label}" >> ungrouping
+    return beam.pvalue.AsIter(keyed)
+
+
+@no_annotations
+def _ungroup(group: tuple[int, Iterable[Any]]) -> Iterator[tuple[int, Any]]:
+    return ((group[0], value) for value in group[1])
 
 
 def is_interactive(runner: PipelineRunner) -> bool:

@@ -23,7 +23,7 @@ from beam_tfrecord._files.staging import abandoning
 
 from .blocks import Block, KeyedBlock
 from .deferred import Deferred
-from .grouped_shuffle import measured, scatter_and_permute, warn_of_unused_folder
+from .grouped_shuffle import measured, scatter_and_permute
 from .outputs import apply_tagged
 from .rounds import ALL, GraphJob, JobArgument, KeyedReceipt, gather_and_publish, shuffles_in_runner
 
@@ -54,16 +54,15 @@ def write_and_publish(
             KeyedReceipt
         )
         receipts = (receipts, waiting) | "AddChecks" >> beam.Flatten()
-    return gather_and_publish(receipts, draft.gathering_rounds, job)
+    return gather_and_publish(receipts, draft, job)
 
 
 def shuffle_and_write(
     blocks: beam.PCollection, read: beam.PCollection, draft: Job, job: JobArgument
 ) -> beam.PCollection:
     """Mixes numbered blocks in a GroupByKey and writes them. Gives all the receipts."""
-    warn_of_unused_folder(draft)
     writing = beam.ParDo(_WriteFn(is_shuffled=True), job).with_output_types(KeyedReceipt)
-    written = scatter_and_permute(blocks, draft.seed) | "Write" >> writing
+    written = scatter_and_permute(blocks, draft.seed, job) | "Write" >> writing
     return (read, written) | "Merge" >> beam.Flatten()
 
 
@@ -107,28 +106,28 @@ class _WriteFn(beam.DoFn):
     def process(self, element: Routing | KeyedBlock, job: Deferred[Job]) -> Iterable[KeyedReceipt]:
         if self._writer is None:
             self._writer = self._new_writer(job.get())
+            self._watching = job.get().supervisor.watching
             self._position = time.time_ns()  # Files are numbered in the order they were begun.
         if not isinstance(element, Routing):
             key, block = element
             element = Routing(
                 [(key, block.records)], 0 if self._is_shuffled else len(block.records)
             )
-        with abandoning(self._writer):
+        with self._watching(), abandoning(self._writer):
             self._writer.write(self._position, element)
         return ()
 
     def _new_writer(self, job: Job) -> RoutedWriter:
-        is_fixed = job.destination.names.count > 0
-        if self._is_shuffled:
-            job = replace(job, sorting=Sorting.IN_ORDER if is_fixed else None)
-        if is_fixed and job.sorting is None:
+        if self._is_shuffled:  # As runs, so that the shards do not depend on the runner's bundles.
+            job = replace(job, sorting=Sorting.IN_ORDER)
+        if job.destination.names.count and job.sorting is None:
             refuse_late_count(job)
         return RoutedWriter(job)
 
     def finish_bundle(self) -> Iterable[Any]:
         if self._writer is None:
             return ()
-        with abandoning(self._writer):
+        with self._watching(), abandoning(self._writer):
             return [_at_the_end(self._writer.close())]
 
     def teardown(self) -> None:

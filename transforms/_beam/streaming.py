@@ -8,6 +8,7 @@ import apache_beam as beam
 from apache_beam.transforms import trigger
 from apache_beam.typehints.decorators import no_annotations
 from apache_beam.utils.timestamp import Duration, Timestamp
+from apache_beam.utils.windowed_value import PaneInfoTiming
 
 from beam_tfrecord._conversion.job import Job
 from beam_tfrecord._errors import OptionError
@@ -26,6 +27,8 @@ from .rounds import GraphJob
 from .sink import refuse_late_count
 
 _UTC_FORMAT = "%Y-%m-%dT%H-%M-%S"
+# A century. A runner drops what comes later, and until then keeps a number for each file.
+_LATEST_SECONDS = 100 * 365 * 86_400
 
 
 def write_windows(
@@ -34,26 +37,39 @@ def write_windows(
     """Writes and publishes each window's shards, and gives their paths."""
     _with_window_placeholder(job.job.destination.names)  # Checks the template now.
     shards = job.job.destination.names.count
-    if frequency:
-        blocks = to_keyed_blocks(
-            records, Duration.of(frequency).micros
-        ) | "Window" >> beam.WindowInto(
-            beam.window.FixedWindows(frequency),
-            trigger=trigger.AfterWatermark(),
-            accumulation_mode=trigger.AccumulationMode.DISCARDING,
-        )
-    elif isinstance(records.windowing.windowfn, beam.window.GlobalWindows):
+    windowing = records.windowing
+    if not frequency and isinstance(windowing.windowfn, beam.window.GlobalWindows):
         raise OptionError(
             "To write an unbounded collection, pass triggering_frequency, or window it first."
         )
-    else:
-        blocks = to_keyed_blocks(records, ANY_TIME)
+    blocks = to_keyed_blocks(records, Duration.of(frequency).micros if frequency else ANY_TIME)
+    if frequency:
+        blocks |= "Window" >> _keeping_late_records(beam.window.FixedWindows(frequency))
+    elif _is_plain(windowing):
+        blocks |= "Window" >> _keeping_late_records(windowing.windowfn)
     writing = beam.ParDo(_WriteWindowFn(shards), job.argument(records.pipeline))
     return (
         blocks
         | "Deal" >> beam.ParDo(_DealFn(shards or 1)).with_output_types(NumberedBlock)
         | "GroupByShard" >> beam.GroupByKey()
         | "Write" >> writing.with_output_types(str)
+    )
+
+
+def _is_plain(windowing: beam.Windowing) -> bool:
+    """Returns whether the user has set fixed windows, and nothing about late records."""
+    is_default = (
+        windowing.triggerfn == trigger.DefaultTrigger() and not windowing.allowed_lateness.micros
+    )
+    return is_default and type(windowing.windowfn) is beam.window.FixedWindows
+
+
+def _keeping_late_records(windows: beam.window.FixedWindows) -> beam.WindowInto:
+    return beam.WindowInto(
+        windows,
+        trigger=trigger.AfterWatermark(late=trigger.AfterCount(1)),
+        accumulation_mode=trigger.AccumulationMode.DISCARDING,
+        allowed_lateness=_LATEST_SECONDS,
     )
 
 
@@ -120,11 +136,16 @@ class _WriteWindowFn(beam.DoFn):
         (key, shard), blocks = group
         if job.get().destination.names.count != self._shards:
             refuse_late_count(job.get())
+        is_late = pane.timing == PaneInfoTiming.LATE
+        if is_late and not any(len(block.records) for block in blocks):
+            return []
         own = self._for_pane(job.get().destination, window, pane.index, shard)
         try:
             with abandoning(ShardWriter(own, count)) as writer:
                 for block in blocks:
                     writer.write(key, 0, block.records)
+                    if is_late:
+                        count("late_records", len(block.records))
                 paths = publish_window(own, writer.close())
             count("files_written", len(paths))
         finally:

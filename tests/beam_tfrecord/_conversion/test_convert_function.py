@@ -34,7 +34,9 @@ assert "apache_beam" not in sys.modules
 )
 def test_its_result_is_what_a_manifest_would_say_and_reads_no_shard(options, monkeypatch):
     opened, real = [], storage.open_for_reading
-    monkeypatch.setattr(storage, "open_for_reading", lambda path: opened.append(path) or real(path))
+    monkeypatch.setattr(
+        storage, "open_for_reading", lambda path, *_: opened.append(path) or real(path)
+    )
     data = bt.convert("in.parquet", "o/x@2.gz", manifest=True, **options)
     assert isinstance(data, bt.Dataset) and data.num_records == 10
     assert data.schema.field("id").type == pa.int8() and not any("-of-" in path for path in opened)

@@ -78,7 +78,7 @@ def test_tasks_and_not_the_planner_split_and_count_tfrecord_input(rows, suffix, 
     inputs, job = inputs_and_job("in", "o/x@3", Sizes(survey=1))
     opened, open_for_reading = [], storage.open_for_reading
 
-    def noting(path):
+    def noting(path, *_):
         opened.append(path)
         return open_for_reading(path)
 

@@ -135,7 +135,7 @@ def test_input_that_is_far_larger_than_its_estimate_spills_after_all():
     [item], job = inputs_and_job(path, "o/x", Sizes(bucket=100_000), shuffle=True, seed=0)
 
     class Understated(type(item.source)):
-        def estimate_bytes(self):
+        def estimate_bytes(self, measure):
             return 1
 
     inputs = [replace(item, source=Understated(**vars(item.source)))]
@@ -148,7 +148,7 @@ def test_the_size_of_compressed_records_is_estimated_before_compression(suffix):
     on_threads(numbered(20_000, text=["x" * 200] * 20_000), f"in/x@2{suffix}")
     [item], _ = inputs_and_job("in", "o/x")
     real = sum(len(record) + 16 for record in bt.read_records("in"))
-    assert 0.8 < item.source.estimate_bytes() / real < 1.25
+    assert 0.8 < item.source.estimate_bytes(len) / real < 1.25
 
 
 @pytest.mark.parametrize("most_buckets", [2, 256])

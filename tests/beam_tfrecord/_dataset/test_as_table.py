@@ -42,7 +42,9 @@ def data():
 @pytest.fixture
 def opened(monkeypatch):
     paths, real = [], storage.open_for_reading
-    monkeypatch.setattr(storage, "open_for_reading", lambda path: paths.append(path) or real(path))
+    monkeypatch.setattr(
+        storage, "open_for_reading", lambda path, *_: paths.append(path) or real(path)
+    )
     return paths
 
 

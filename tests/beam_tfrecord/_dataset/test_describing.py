@@ -45,7 +45,9 @@ def test_a_manifest_gives_the_rows_back_without_reading_a_shard_after_a_move(mon
     os.rename("o", "moved [1]")
     assert decoded("moved [1]/train").to_pylist() == TABLE[:4].to_pylist()
     opened, real = [], storage.open_for_reading
-    monkeypatch.setattr(storage, "open_for_reading", lambda path: opened.append(path) or real(path))
+    monkeypatch.setattr(
+        storage, "open_for_reading", lambda path, *_: opened.append(path) or real(path)
+    )
     described = bt.describe("moved [1]")
     assert described.num_records == 6 and described.schema.types[:3] == TABLE.schema.types[:3]
     assert [(file.split, file.records) for file in described.files] == [("eval", 1)] * 2 + [
