@@ -19,7 +19,7 @@ NEWEST_TFX = .venv-tfx-1.21
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py out/demo
 
-test: $(VENV)/tools
+test: $(VENV)/tools build/bqemulator/built
 	$(BIN)/pytest $(PYTEST_FLAGS)
 	@echo "The tests of packaging, TFX, PyTorch and real runners were left out. CONTRIBUTING.md says how to run them."
 
@@ -83,6 +83,12 @@ $(NEWEST_TFX)/built: tools/tfx-venv requirements/test.txt pyproject.toml setup.p
 
 .venv-torch/built: tools/torch-venv $(wildcard requirements/*.txt) pyproject.toml setup.py $(KERNELS)
 	tools/torch-venv .venv-torch
+	touch $@
+
+# An emulator of BigQuery for the tests. It needs Python 3.11, and an environment of its own.
+build/bqemulator/built: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python "$$(tools/find-python 3.11)" build/bqemulator
+	$(BIN)/uv pip install --quiet --compile-bytecode --python build/bqemulator/bin/python bqemulator==1.4.0 numpy
 	touch $@
 
 build/runners/built: tools/runners

@@ -52,6 +52,7 @@ __all__ = [
     "OptionError",
     "ParquetToTFRecord",
     "ReadAllFromTFRecord",
+    "ReadBigQueryBatches",
     "ReadFromTFRecord",
     "ReadParquetBatches",
     "ReadTableBatches",

@@ -2,12 +2,12 @@
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from itertools import islice
 from typing import TypeVar
 
 from beam_tfrecord._codecs.choice import usable_cores
@@ -28,7 +28,9 @@ _T = TypeVar("_T")
 
 def _report(folder: Staging, kind: str, text: str) -> None:
     with suppress(FileError):  # The text is still in the worker's own log.
-        storage.write(folder.new_path(kind), text.encode(errors="backslashreplace"))
+        storage.write(
+            folder.new_path(f"{kind}{time.time_ns()}-"), text.encode(errors="backslashreplace")
+        )
 
 
 class _WarningReporter(logging.Handler):
@@ -149,7 +151,7 @@ class Launcher(Supervisor):
             yield
         finally:
             texts = self._read_reports(_WARNING, _MOST_RELAYED)
-            for text in sorted(set(texts)):
+            for text in dict.fromkeys(texts):
                 _LOG.warning("%s", text)
             if len(texts) == _MOST_RELAYED:
                 _LOG.warning("The workers' logs have further warnings.")
@@ -159,7 +161,7 @@ class Launcher(Supervisor):
     def _read_reports(self, kind: str, most: int) -> list[str]:
         with suppress(FileError):  # The runner has its own account of an error.
             if self._reports:
-                files = islice(storage.list_files(self._reports.folder + kind), most)
+                files = sorted(storage.list_files(self._reports.folder + kind))[:most]  # by time
                 read = partial(storage.read_start, size=_REPORT_BYTES)
                 texts = storage.map_files(read, [file.path for file in files], self._reports.folder)
                 return [text.decode(errors="replace") for text in texts if text]

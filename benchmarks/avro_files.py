@@ -15,7 +15,7 @@ ROWS = 200_000
 AVRO_TYPES = {pa.int64(): "long", pa.float32(): "float", pa.string(): "string"}
 
 
-def _to_example(row: dict[str, object]) -> bytes:
+def to_example(row: dict[str, object]) -> bytes:
     example = example_pb2.Example()
     features = example.features.feature
     for name, value in row.items():
@@ -33,7 +33,7 @@ def _peer(suffix: str) -> None:
         (
             root
             | beam.io.ReadFromAvro("./x.avro")
-            | beam.Map(_to_example)
+            | beam.Map(to_example)
             | beam.io.WriteToTFRecord(fresh("peer") + "/x", file_name_suffix=suffix)
         )
 

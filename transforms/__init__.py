@@ -4,6 +4,7 @@ from ._beam.dead_letters import GoodAndBad
 from ._decode import ExamplesToRecordBatches
 from ._encode import RecordBatchToExamples
 from ._read import ReadAllFromTFRecord, ReadFromTFRecord
+from ._read_bigquery import ReadBigQueryBatches
 from ._read_table import ReadParquetBatches, ReadTableBatches
 from ._rows import RowsToRecordBatches
 from ._shuffle import ShuffleRecords
@@ -19,6 +20,7 @@ __all__ = [
     "GoodAndBad",
     "ParquetToTFRecord",
     "ReadAllFromTFRecord",
+    "ReadBigQueryBatches",
     "ReadFromTFRecord",
     "ReadParquetBatches",
     "ReadTableBatches",

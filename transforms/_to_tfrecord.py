@@ -53,7 +53,7 @@ class TableToTFRecord(FileReader):
         draft = GraphJob.of(data_set_names, [output], before_matching(checked), structure.job)
         if draft.late is None:
             folder = draft.job.destination.names.prefix
-        if validate and self._pattern.is_known:
+        if self.may_match_now(validate):
             self.note(found := files.find(self._pattern.get()))
             structure = files.structure(found, folder)
         self._job = GraphJob.of(data_set_names, [output], checked, structure.job)

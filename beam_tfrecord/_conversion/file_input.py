@@ -44,10 +44,13 @@ class Structure:
     splits: tuple[str, ...] = ()
     partition_by: tuple[str, ...] = ()
     in_output_path: tuple[str, ...] = ()  # the partition columns whose folder the output lies in
+    knows_rows: bool = True  # whether even shards can be planned from it
 
     def job(self, names: ShardNames, options: JobOptions) -> Job:
         partitions: JobOptions = {"partition_by": self.partition_by} if self.partition_by else {}
-        return new_job(names, {**options, **partitions}, folders=self.splits)
+        return new_job(
+            names, {**options, **partitions}, folders=self.splits, knows_rows=self.knows_rows
+        )
 
     def check_holds(self, found: "Structure") -> None:
         """Refuses an input that turns out otherwise when a pipeline runs than when it was built."""
@@ -55,6 +58,11 @@ class Structure:
             raise OptionError(
                 f"The input has the splits {list(found.splits)}, which were not known when the "
                 f"pipeline was built.\nBuild it with validate=True, or pass {_INPUT_SPLIT}."
+            )
+        if self.knows_rows and not found.knows_rows:
+            raise OptionError(
+                "The input is a BigQuery table, which was not known when the pipeline was built.\n"
+                "Give it as plain text, or use ReadBigQueryBatches and WriteDataset."
             )
         if found.partition_by != self.partition_by:
             raise OptionError(
@@ -105,7 +113,7 @@ class FileInput:
         if splits:
             check_split_names(dict.fromkeys(splits))
         if isinstance(found, FoundTable):
-            return Structure(splits)
+            return Structure(splits, knows_rows=found.table.knows_rows)
         keys = [item.name for item in found.folder_fields() if self.mapping.selects([item.name])]
         folders = storage.absolute(output).split("/")[:-1] if output else []
         around = values_of(takewhile(is_pair, reversed(folders)))

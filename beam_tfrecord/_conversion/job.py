@@ -179,6 +179,7 @@ def new_job(
     options: JobOptions,
     *,
     reads_input: bool = True,
+    knows_rows: bool = True,
     folders: Sequence[str] = (),
     only_split: str | None = None,
 ) -> Job:
@@ -206,8 +207,10 @@ def new_job(
     if not options["shuffle"] and (is_idle_seed or folder is not None):
         what = "A seed" if is_idle_seed else "A shuffle folder"
         raise OptionError(f"{what} has no effect without shuffle=True (--shuffle).")
-    # Even shards cannot be planned if the rows come from a runner, or lie unevenly in the input.
-    is_unplanned = destination.names.count and (splits.conditions or not reads_input)
+    # Even shards cannot be planned if the rows are not counted, or lie unevenly in the input.
+    is_unplanned = destination.names.count and (
+        splits.conditions or not (reads_input and knows_rows)
+    )
     sorting = Sorting.IN_ORDER if destination.partition_by or is_unplanned else None
     return Job(
         destination,

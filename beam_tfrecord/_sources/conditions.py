@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,6 +25,7 @@ from .comparisons import Column, Misfit, Number, Operator, among, compared, is_l
 
 MAX_CONDITION_CHARACTERS = 100_000
 
+_T = TypeVar("_T")
 _EXAMPLE = "Write it as in Python: day >= '2026-03-05' and `unit price` is not None."
 # A string, a name in backticks, a name that Python would normalize, a comment, or one of pandas'
 # operators. A string need not end, or each quote in a broken one would start a search anew.
@@ -46,6 +47,7 @@ _OPERATORS: dict[type, Operator] = {
     ast.GtE: operator.ge,
 }
 _MIRRORED: dict[type, type] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
+_SIGNS: dict[type, str] = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _HINTS = {
     r"(?<![-'\"\d])\d{4}-\d\d-\d\d": "Put a date in quotes.",
     r"(?<![=!<>])=(?!=)": "Compare with ==.",
@@ -55,6 +57,15 @@ _HINTS = {
     r"(?i)\bbetween\b": "Write a range as 1 <= x <= 9.",
     "[\u2018\u2019\u201c\u201d]": "Use plain quotes.",
 }
+
+
+class Comparison(NamedTuple):
+    """A test of a column against literals. No null meets it, unless a None is among the values."""
+
+    column: str
+    operator: str  # "<", "<=", ">", ">=" or "in"
+    values: list[object]
+    negated: bool
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,17 @@ class Condition:
                         f"{known} in {where} and in {zone} in {path}.\n"
                         "Give it one, as in '2026-03-05 00:00Z' or '2026-03-05 00:00-05:00'."
                     )
+
+    def folded(
+        self,
+        compare: Callable[[Comparison], _T | None],
+        join: Callable[[list[_T | None], bool], _T | None],
+    ) -> _T | None:
+        """Returns it in other terms. `join` also learns whether all the parts must hold, or one.
+
+        None stands for a part that cannot be put in those terms.
+        """
+        return cast("_T | None", _Folder(self.text, compare, join).whole())
 
     def as_far_as(self, schema: pa.Schema) -> pc.Expression:
         """Returns what is true for the rows that may meet it, going by these columns alone."""
@@ -282,6 +304,27 @@ class _Builder:
         self.used[names[0]] = None
         column = Column(path, pc.field(*names), self._types[names])
         return column.length() if isinstance(node, ast.Call) else column
+
+
+class _Folder(_Builder):
+    def __init__(self, text: str, compare: Callable[..., Any], join: Callable[..., Any]) -> None:
+        super().__init__(text, None)
+        self._compare, self._join = compare, join
+
+    def _joined(self, parts: Sequence[Any], needs_all: bool) -> Any:
+        return self._join(list(parts), needs_all)
+
+    def _comparison(
+        self, left: ast.expr, right: ast.expr, op: type, negated: bool, is_bare: bool = False
+    ) -> Any:
+        if self._operand(left) is None:
+            left, right, op = right, left, _MIRRORED.get(op, op)
+        if (path := self._path(left)) is None or self._operand(right) is not None:
+            return None
+        value = self._literal(right)
+        negated ^= op in (ast.NotEq, ast.NotIn, ast.IsNot)
+        values = value if isinstance(value, list) else [value]
+        return self._compare(Comparison(path, _SIGNS.get(op, "in"), values, negated))
 
 
 def _parts(fields: Any, parent: tuple[str, ...]) -> list[tuple[tuple[str, ...], pa.DataType]]:

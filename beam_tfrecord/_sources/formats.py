@@ -19,13 +19,15 @@ from beam_tfrecord._codecs.choice import (
     foreign_format,
     split_codec_suffix,
 )
-from beam_tfrecord._errors import DataError, FileError
+from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match, Patterns, paths_of
 from beam_tfrecord._files.side_files import read_json
 from beam_tfrecord._options import check_choice, defaults_of, refuse_idle
 
 from . import avro, orc
+from .bigquery.service import SCHEME as BIGQUERY_SCHEME
+from .bigquery.table import bigquery_table
 from .csv_files import Convention, scan_csv
 from .delta import delta_table, is_delta_table
 from .ipc import FILE_MAGIC, FIRST_FEATHER_MAGIC, STREAM_MAGIC, open_ipc
@@ -220,8 +222,16 @@ class TableFinder:
         return True
 
     def logged_table(self, patterns: Patterns) -> Table | None:
-        """Returns the Delta table, if the patterns are one's folder."""
+        """Returns the table in BigQuery or the Delta table, if the patterns name one."""
         paths = paths_of(patterns)
+        if any(path.startswith(BIGQUERY_SCHEME) for path in paths):
+            if len(paths) > 1 or self._name is not None:
+                raise OptionError(
+                    f"{', '.join(paths)}: a BigQuery table is read alone, and has no format.\n"
+                    "Give it alone to TableToTFRecord, ReadTableBatches or convert."
+                )
+            self._refuse_options("BigQuery")
+            return bigquery_table(paths[0])
         if (
             self._name in (None, DELTA)
             and len(paths) == 1

@@ -15,6 +15,7 @@ from beam_tfrecord._counting import tally
 from beam_tfrecord._files.matching import Match
 
 from .changes import Version, changed_error
+from .row_filter import RowFilter
 
 if TYPE_CHECKING:
     from .table import TableSource
@@ -96,10 +97,12 @@ OnBadLines: TypeAlias = Callable[[Sequence[BadLine]], object]
 
 
 class Request(NamedTuple):
-    """What a job will do with a table. It matters to a format that must find its own types."""
+    """What a job will do with a table. It matters to text formats, and to BigQuery."""
 
     is_wanted: IsWanted
     casts: Mapping[str, str]
+    named_columns: Sequence[str] | None  # all that it reads, if they are known by name
+    condition: RowFilter | None  # The job applies it in any case.
 
 
 # Returns an opener for each file of a data set. It reads nothing, and must pickle.
@@ -129,6 +132,7 @@ class Table:
     has_log: bool = False  # and so ignores any other file in its folder
     finish: "Callable[[TableSource], TableSource] | None" = None  # may check or adapt its source
     has_footers: bool = False  # and so opening a file reads little of it
+    knows_rows: bool = True  # False if its pieces' rows are estimates, which no survey mends
     extra: str | None = None  # of this package, which workers need to read it
     findings: Sequence[Any] | None = None  # of its shares, if workers have read those
 

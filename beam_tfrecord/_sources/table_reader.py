@@ -130,7 +130,7 @@ class TableReader:
 
     @property
     def _request(self) -> Request:
-        return Request(self._is_wanted, self.casts)
+        return Request(self._is_wanted, self.casts, self.named_columns, self.condition)
 
     def _constants(self, table: Table) -> list[dict[str, pa.Scalar]]:
         wanted = None

@@ -122,7 +122,8 @@ def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s INPUT [INPUT ...] OUTPUT [flags] [Beam's pipeline options]"
     parser.description = (
         f"INPUT is {PATTERNS}: Parquet, Arrow, Avro, ORC, Delta, CSV, TSV, JSON Lines or "
-        "TFRecord. OUTPUT's suffix picks the codec (.gz, .zst, .snappy, .zlib, .bz2, "
+        "TFRecord; or bq://PROJECT.DATASET.TABLE. "
+        "OUTPUT's suffix picks the codec (.gz, .zst, .snappy, .zlib, .bz2, "
         ".xz) or Parquet (.parquet), and name@N.ext asks for N even shards."
     )
     special: dict[str, dict[str, Any]] = {

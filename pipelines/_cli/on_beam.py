@@ -183,7 +183,9 @@ def _add_conversion(
         surveys = isinstance(found, Dataset) or conversion.files.must_count_rows(job)
     extra = None if isinstance(found, Dataset) else found.table.extra
     bring_packages(pipeline, paths_of(conversion.patterns), extra)
-    pipeline | "Convert" >> Convert(find, known(conversion.patterns), GraphJob(job), surveys)
+    pipeline | "Convert" >> Convert(
+        find, known(conversion.patterns), GraphJob(job), surveys, inputs is None
+    )
 
 
 def _wait_for(pipeline: beam.Pipeline, job: Job) -> None:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import apache_beam as beam
+import pyarrow as pa
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from tfx.types import standard_artifacts
@@ -13,6 +14,7 @@ import beam_tfrecord as bt
 import loopback_only
 from beam_tfrecord._conversion.job import Sizes
 from beam_tfrecord.pipelines.example_gen import Executor, ParquetExampleGen
+from bigquery_read import BigQueryRead, serving_tables
 from conversions import as_transform, ids, on_threads
 from helpers import COMMAND, ROOT, distributed_input, parquet, pipeline, save, tree
 from servers import free_port, serving
@@ -96,6 +98,7 @@ def test_workers_that_share_only_folders(runner, tmp_path):
     its_python = {**os.environ, "PATH": os.path.dirname(sys.executable)}
     log = tmp_path / "pool.log"
     with (
+        serving_tables(BigQueryRead(pa.table({"id": range(100)}))) as endpoint,
         serving([*pool, f"--service_port={port}"], port, log, cwd="elsewhere", env=its_python),
         runner.pipeline(*flags, environment="EXTERNAL") as root,
     ):
@@ -106,6 +109,9 @@ def test_workers_that_share_only_folders(runner, tmp_path):
         save("in.csv", b"id,day\n" + b"".join(b"%d,%d\n" % (n, n % 3) for n in range(3000)))
         options = {"partition_by": "day", "splits": {"a": "id < 2000", "b": "id < 2900"}}
         root | bt.TableToTFRecord(f"{here}/in.csv", f"{here}/days/x@2.gz", **options)
+        rows = root | bt.ReadBigQueryBatches("p.d.t", endpoint=endpoint)
+        rows | bt.WriteDataset(f"{here}/bigquery/x")
+    assert sorted(ids("bigquery")) == list(range(100))
     assert ids("days/b/day=2") == list(range(2000, 2900, 3))
     assert bt.describe("days").num_records == 2900
     assert sorted(bt.read_records("steps")) == expected and ids("one") == list(range(20_000))

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from apache_beam.runners.worker import data_plane
+from apache_beam.testing.test_stream import TestStream as Stream
 from apache_beam.testing.util import assert_that, equal_to
 from apache_beam.transforms.periodicsequence import PeriodicImpulse
 from apache_beam.transforms.window import FixedWindows, TimestampedValue
@@ -156,6 +157,22 @@ def test_streaming(runner):
         for start in (0, 10, 20):
             found = bt.read_records(glob.glob(f"{folder}/x-?{start}.0, *"))
             assert sorted(map(int, found)) == list(range(10 * start, 10 * start + 100))
+
+
+def test_late_records_are_written(runner):
+    if runner.name == "spark":
+        pytest.skip("Beam's portable Spark runner has no unbounded sources")
+    events = Stream(coder=beam.coders.BytesCoder())
+    for time, watermark in [(1, 15), (2, 25), (16, 10**6), (3, 10**7)]:
+        events.add_elements([TimestampedValue(b"%d" % time, time)])
+        events.advance_watermark_to(watermark)
+    with runner.pipeline("--streaming") as root:
+        (
+            root
+            | events.advance_watermark_to_infinity()
+            | bt.WriteToTFRecord("o/x", triggering_frequency=10)
+        )
+    assert sorted(map(int, bt.read_records("o"))) == [1, 2, 3, 16] and 0 not in counts("o")
 
 
 @pytest.mark.parametrize("writer", [RunWriter, ShardWriter])

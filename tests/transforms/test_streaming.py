@@ -9,6 +9,7 @@ from apache_beam.transforms import trigger
 
 import beam_tfrecord as bt
 from beam_tfrecord._files import storage
+from beam_tfrecord.transforms._beam import streaming
 from conversions import ids
 from helpers import parquet, tree
 
@@ -174,3 +175,22 @@ def test_a_restart_that_repeats_some_records_keeps_the_first_ones_file():
     one_job([1, 2], max_records_per_shard=2)
     files = one_job([1, 3, 2], max_records_per_shard=2)
     assert sorted(number for own in files.values() for number in own) == [1, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("frequency", [10, None])
+def test_late_records_get_files_of_their_own_and_are_counted(frequency, monkeypatch):
+    counted = []  # This runner forgets the metrics of a window's later firings.
+    monkeypatch.setattr(streaming, "count", lambda *own: counted.append(own))
+    events = Stream(coder=beam.coders.BytesCoder())
+    for time, watermark in [(1, 15), (2, 25), (16, 10**6), (3, 10**7)]:
+        events.add_elements([beam.window.TimestampedValue(b"%d" % time, time)])
+        events.advance_watermark_to(watermark)
+    root = beam.Pipeline("BundleBasedDirectRunner", PipelineOptions(["--streaming"]))
+    records = root | events.advance_watermark_to_infinity()
+    if frequency is None:
+        records |= beam.WindowInto(beam.window.FixedWindows(10))
+    records | bt.WriteToTFRecord("x@2", triggering_frequency=frequency)
+    root.run().wait_until_finish()
+    files = {path: list(map(int, bt.read_records(path))) for path in tree()}
+    assert sorted(files.values()) == [[], [1], [2], [3], [16]]
+    assert sum(amount for name, amount in counted if name == "late_records") == 3

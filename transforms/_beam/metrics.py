@@ -8,6 +8,7 @@ from apache_beam.metrics import Metrics
 
 from beam_tfrecord._files.matching import Patterns, paths_of
 from beam_tfrecord._output.destination import Destination
+from beam_tfrecord._sources.bigquery.service import SCHEME
 
 NAMESPACE = "beam_tfrecord"
 
@@ -32,7 +33,8 @@ def count_tally(result: _T, amounts: dict[str, int]) -> _T:
 def report_read(patterns: Patterns) -> None:
     if _HAS_LINEAGE:
         for pattern in paths_of(patterns):
-            FileSystems.report_source_lineage(_as_text(pattern))
+            if not pattern.startswith(SCHEME):
+                FileSystems.report_source_lineage(_as_text(pattern))
 
 
 def report_written(paths: Sequence[str], destination: Destination) -> None:

@@ -15,6 +15,7 @@ from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Patterns, match, paths_of
 from beam_tfrecord._output.earlier_runs import Describe, EarlierRuns
+from beam_tfrecord._sources.bigquery.service import SCHEME
 from beam_tfrecord._sources.formats import TFRECORD
 from beam_tfrecord._sources.schemas import with_common_types
 
@@ -52,6 +53,11 @@ class FileReader(beam.PTransform):
         if self._pattern.is_known:
             bring_packages(begin.pipeline, paths_of(self._pattern.get()), self.extra)
         return begin.pipeline
+
+    def may_match_now(self, validate: bool) -> bool:
+        """Naming a BigQuery table makes no request, so that is always done."""
+        paths = paths_of(self._pattern.get()) if self._pattern.is_known else None
+        return paths is not None and (validate or any(own.startswith(SCHEME) for own in paths))
 
     def note(self, found: FoundTable | Dataset) -> None:
         """Takes what the pattern matches while the pipeline is built."""

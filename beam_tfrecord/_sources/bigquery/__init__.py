@@ -1,0 +1,1 @@
+"""BigQuery as an input, through its Storage Read API."""

@@ -1,0 +1,154 @@
+"""A read session: one snapshot of a table, in streams of Arrow batches that workers share."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from beam_tfrecord._arrow.arrays import from_numbers, record_batch, validity, view
+from beam_tfrecord._arrow.nested import list_array, offsets_and_items, struct_array
+from beam_tfrecord._arrow.records import BATCH_BYTES
+from beam_tfrecord._arrow.sizing import joined
+from beam_tfrecord._errors import DataError
+
+from .service import Service, TableName, explaining
+
+# How long a stream is tried again while no row comes, and the first wait.
+PATIENCE_SECONDS, FIRST_WAIT_SECONDS = 120.0, 0.1
+_SESSION_SECONDS = 6 * 3600  # BigQuery ends a session after so long.
+# BigQuery sends about a thousand rows at a time, and each batch has a cost for each column.
+_JOINED_BYTES = BATCH_BYTES // 4
+_PARTS = {"months": np.int32, "days": np.int32, "nanoseconds": np.int64}  # of an INTERVAL
+_INTERVAL = np.dtype(list(_PARTS.items()))
+
+
+@dataclass(frozen=True)
+class Session:
+    """Each row of the snapshot is in one stream. A stream gives the same rows each time."""
+
+    service: Service
+    table: TableName
+    stored: pa.Schema  # as BigQuery sends it
+    streams: Sequence[str]
+    # Estimates for one stream.
+    stream_rows: int
+    stream_bytes: int
+
+    @classmethod
+    def open(
+        cls,
+        service: Service,
+        table: TableName,
+        columns: Sequence[str] | None = None,
+        restriction: str | None = None,
+    ) -> "Session":
+        payer = service.payer(table)
+        project, dataset, name = table
+        wanted = {
+            "table": f"projects/{project or payer}/datasets/{dataset}/tables/{name}",
+            "data_format": "ARROW",
+            "read_options": {
+                "selected_fields": columns or (),
+                "row_restriction": restriction or "",
+            },
+        }
+        with explaining(table, "read it"), service.reader() as client:
+            from google.api_core.retry import Retry
+
+            retry = Retry(_may_pass, FIRST_WAIT_SECONDS, deadline=PATIENCE_SECONDS)
+            request = {"parent": f"projects/{payer}", "read_session": wanted}
+            made = client.create_read_session(request, retry=retry)
+        stored = pa.ipc.read_schema(pa.py_buffer(made.arrow_schema.serialized_schema))
+        streams = [stream.name for stream in made.streams]
+        totals = made.estimated_row_count, made.estimated_total_bytes_scanned
+        rows, size = (total // max(1, len(streams)) for total in totals)
+        return cls(service, table, stored, streams, rows, max(1, size))
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([pa.field(own.name, _mapped_type(own.type)) for own in self.stored])
+
+    def read(self, stream: str) -> Iterator[pa.RecordBatch]:
+        held: list[pa.RecordBatch] = []
+        size = 0
+        with explaining(self.table, "read it"), self.service.reader() as client:
+            for batch, own_size in self._received(client, stream):
+                held.append(batch)
+                if (size := size + own_size) >= _JOINED_BYTES:
+                    yield from self._together(held)
+                    held, size = [], 0
+        yield from self._together(held)
+
+    def _together(self, batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        schema, whole = self.schema, joined(batches)
+        for batch in filter(len, batches if whole is None else [whole]):
+            yield record_batch(list(map(_mapped, batch.columns, schema.types)), schema, len(batch))
+
+    def _received(self, client: Any, stream: str) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Yields each batch with its size, and goes on from the next row if the stream breaks.
+
+        Google's own reader would try again for ever, without a pause.
+        """
+        offset, waited = 0, 0.0
+        while True:
+            try:
+                request = {"read_stream": stream, "offset": offset}
+                for message in client.read_rows(request, retry=None, timeout=_SESSION_SECONDS):
+                    data = message.arrow_record_batch.serialized_record_batch
+                    if data or message.row_count:  # Some messages only tell of progress.
+                        yield self._parsed(data, message.row_count), len(data)
+                        offset, waited = offset + message.row_count, 0.0
+                return
+            except Exception as error:
+                if not _may_pass(error) or waited > PATIENCE_SECONDS:
+                    raise
+            time.sleep(wait := FIRST_WAIT_SECONDS + waited / 2)
+            waited += wait
+
+    def _parsed(self, data: bytes, rows: int) -> pa.RecordBatch:
+        try:
+            batch = pa.ipc.read_record_batch(pa.py_buffer(data), self.stored)
+            batch.validate()
+            if len(batch) == rows:  # Otherwise the stream would be resumed at the wrong row.
+                return batch
+        except (pa.ArrowException, OSError, EOFError):
+            pass
+        raise DataError(
+            f"{self.table}: a batch is not as BigQuery describes it. Run the job again."
+        )
+
+
+def _may_pass(error: Exception) -> bool:
+    from google.api_core import exceptions as google
+
+    broken = google.ServiceUnavailable, google.InternalServerError, google.Unknown
+    return isinstance(
+        error, (*broken, google.Aborted, google.DeadlineExceeded, google.ResourceExhausted)
+    )
+
+
+def _mapped_type(stored: pa.DataType) -> pa.DataType:
+    """Makes a struct of an INTERVAL, the one type of BigQuery's that has no feature."""
+    if pa.types.is_interval(stored):
+        return pa.struct([(name, pa.from_numpy_dtype(_INTERVAL[name])) for name in _PARTS])
+    if pa.types.is_struct(stored):
+        return pa.struct([part.with_type(_mapped_type(part.type)) for part in stored])
+    if pa.types.is_list(stored):
+        return pa.list_(stored.value_field.with_type(_mapped_type(stored.value_type)))
+    return stored
+
+
+def _mapped(array: pa.Array, wanted: pa.DataType) -> pa.Array:
+    if array.type == wanted:
+        return array
+    if pa.types.is_list(wanted):
+        offsets, items = offsets_and_items(array)
+        return list_array(wanted, offsets, _mapped(items, wanted.value_type), validity(array))
+    if pa.types.is_interval(array.type):
+        parts = [from_numbers(view(array, _INTERVAL)[name]) for name in _PARTS]
+    else:
+        parts = [_mapped(array.field(number), part.type) for number, part in enumerate(wanted)]
+    return struct_array(wanted, len(array), parts, validity(array))

@@ -1,0 +1,100 @@
+"""`bq://project.dataset.table` as a table of one file, whose pieces are a session's streams."""
+
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow.origin import UNKNOWN_ROW
+from beam_tfrecord._errors import FileError, OptionError
+from beam_tfrecord._files.matching import Match
+from beam_tfrecord._options import suggest
+from beam_tfrecord._sources.conditions import Condition
+from beam_tfrecord._sources.table_file import (
+    FileOpener,
+    KnownFile,
+    Piece,
+    Request,
+    Table,
+    TableFile,
+)
+
+from .service import Service, TableName
+from .session import Session
+from .sql import restriction
+
+_SETTINGS = ("project", "row_restriction", "endpoint")
+
+
+@dataclass(frozen=True)
+class _SessionFile(KnownFile):
+    session: Session
+    schema: pa.Schema  # It may have more columns than the session reads.
+
+    @property
+    def fingerprint(self) -> int:
+        """Another session divides the same rows otherwise."""
+        return zlib.crc32(" ".join(self.session.streams).encode())
+
+    def pieces(self, columns: Collection[str]) -> list[Piece]:
+        session = self.session
+        return [Piece(session.stream_rows or None, session.stream_bytes)] * len(session.streams)
+
+    def batches(
+        self, pieces: Sequence[int], columns: Collection[str]
+    ) -> Iterator[tuple[int, pa.RecordBatch]]:
+        for number in pieces:
+            for batch in self.session.read(self.session.streams[number]):
+                yield UNKNOWN_ROW, batch
+
+
+def bigquery_table(url: str) -> Table:
+    """Takes `bq://project.dataset.table?setting=value&...`. It makes no request."""
+    name, _, query = url.partition("?")
+    pairs = (pair.partition("=") for pair in query.split("&") if pair)
+    settings = {key: unquote(value) for key, _, value in pairs}
+    for key in settings.keys() - set(_SETTINGS):
+        raise OptionError(f'{name} has no setting "{key}". {suggest(key, _SETTINGS)}')
+    table, service = TableName.of(name), Service(settings.get("project"), settings.get("endpoint"))
+    scan = partial(_openers, service, table, settings.get("row_restriction"))
+    files = [Match(str(table), 0, "")]
+    return Table("BigQuery", files, scan, None, [{}], str(table), has_log=True, knows_rows=False)
+
+
+def _openers(
+    service: Service, table: TableName, given: str | None, files: Sequence[Match], request: Request
+) -> list[FileOpener]:
+    return [partial(_open, service, table, given, request)]
+
+
+def _open(
+    service: Service, table: TableName, given: str | None, request: Request
+) -> AbstractContextManager[TableFile]:
+    """A session costs nothing until it is read. So the first only shows the columns and types."""
+    first = _of_named_columns(service, table, given, request.named_columns)
+    wanted = [name for name in first.stored.names if request.is_wanted(name)]
+    condition = request.condition
+    pushed = restriction(condition, first.stored) if isinstance(condition, Condition) else None
+    session = first
+    if pushed or 0 < len(wanted) < len(first.stored):
+        # The line break ends any comment in the user's own.
+        both = f"({given}\n) AND {pushed}" if given and pushed else given or pushed
+        session = Session.open(service, table, wanted or first.stored.names, both)
+    return _SessionFile(session, first.schema).open()
+
+
+def _of_named_columns(
+    service: Service, table: TableName, given: str | None, named: Sequence[str] | None
+) -> Session:
+    """Asks only for the columns that are named, since the user may have no right to the others."""
+    columns = list(dict.fromkeys(name.split("/")[0] for name in named or ()))
+    try:
+        return Session.open(service, table, columns, given)
+    except FileError as error:
+        if not columns or getattr(error.__cause__, "code", None) not in (400, 404):
+            raise
+    return Session.open(service, table, None, given)  # A name may be a feature's, or misspelt.
