@@ -85,9 +85,11 @@ $(NEWEST_TFX)/built: tools/tfx-venv requirements/test.txt pyproject.toml setup.p
 	tools/torch-venv .venv-torch
 	touch $@
 
-# An emulator of BigQuery for the tests. It needs Python 3.11, and an environment of its own.
+# An emulator of BigQuery for the tests. It needs Python 3.11 or later, and an environment of its own.
 build/bqemulator/built: | $(BIN)/uv
-	$(BIN)/uv venv --quiet --clear --python "$$(tools/find-python 3.11)" build/bqemulator
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/bqemulator
+	$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  $(BIN)/uv venv --quiet --clear --python "$$(tools/find-python 3.11)" build/bqemulator
 	$(BIN)/uv pip install --quiet --compile-bytecode --python build/bqemulator/bin/python bqemulator==1.4.0 numpy
 	touch $@
 

@@ -8,6 +8,7 @@ nav:
   - Recipes: recipes.md
   - Transforms: transforms.md
   - Inputs: inputs.md
+  - BigQuery: bigquery.md
   - Reading a data set: reading.md
   - Type mapping: mapping.md
   - Files: files.md

@@ -19,7 +19,6 @@ import beam_tfrecord as bt
 import inputs
 from avro_files import to_example
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.stores import store_of
 from beam_tfrecord._sources.bigquery.service import Service
 from beam_tfrecord.pipelines._cli import main
 from measuring import Table, count_records, fresh, in_turn, pipeline, ratio, two_digits, write_file
@@ -38,10 +37,9 @@ BIGQUERY_ROWS = 500_000
 def _s3() -> Iterator[str]:
     loopback_only.install()
     port = free_port()
-    words = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
+    words = [sys.executable, Path(__file__).with_name("s3_server.py"), port]
     endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
     with serving(words, port, Path("log")), mock.patch.dict(os.environ, endpoint):
-        store_of("s3://")._client.create_bucket(Bucket="bucket")
         yield "s3://bucket"
 
 
@@ -90,12 +88,12 @@ def _convert(rows: int, root: str) -> None:
 
 def _epoch(records: int, shuffle: bool, root: str) -> None:
     loader = bt.ExampleLoader(f"{root}/shards", 256, shuffle=shuffle)
-    assert sum(len(batch["label"]) for batch in loader) == records
+    assert sum(len(next(iter(batch.values()))) for batch in loader) == records
 
 
 def latency() -> Table:
     table = Table(["input", "job", "disk", "S3", "S3 with 50 ms", "times as long", "requests"])
-    for name in ("clicks", "blobs"):
+    for name in ("events", "blobs"):
         with _s3() as bucket:
             rows, records = _lay_out(name, bucket)
             jobs = {

@@ -118,8 +118,9 @@ def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
         work: list[Work] = [PassOn(shards)] if shards else []
         planner, planners = 0, 1
         if ordered and ordered[0].share_of:
-            planner, planners = ordered[0].share_of[0], job.planners
-        job = job.sized_for(planners * sum(int(handle.runs["size"].sum()) for handle in handles))
+            planner, planners = ordered[0].share_of.planner, job.planners
+        wholes = [receipt.whole for receipt in ordered]
+        job = job.sized_for(sum(whole.size for whole in wholes))
         if handles:
             sorting = handles[0].sorting
             is_shuffle = sorting is Sorting.SCATTERED
@@ -129,7 +130,7 @@ def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
             for own in _shared_out(groups, job):
                 runs = np.concatenate([group.runs for group in own])
                 work.append(GatherRuns(own, paths_for(runs, paths), sorting))
-        tasks = _numbered(work, ordered, job, sum(receipt.checksum for receipt in ordered))
+        tasks = _numbered(work, ordered, job, sum(whole.checksum for whole in wholes))
         return [replace(task, planner=planner, planners=planners) for task in tasks]
 
 

@@ -24,6 +24,14 @@ from .summary import Summary
 _LOG = logging.getLogger("beam_tfrecord")
 
 
+class Whole(NamedTuple):
+    """What each planner must know of a receipt's runs, though it gets only some of them."""
+
+    checksum: int  # the same for every receipt of the same runs
+    size: int  # as records
+    planner: int = 0  # that this share is for
+
+
 @dataclass(frozen=True)
 class Receipt:
     """The rows that some work took in, and the files that it put them in."""
@@ -39,8 +47,7 @@ class Receipt:
     # Which worker planned its task, and how many shared the planning of the round.
     planner: int = 0
     planners: int = 1
-    # For a share of a receipt: the planner that it is for, and the whole receipt's `checksum`.
-    share_of: tuple[int, int] | None = None
+    share_of: Whole | None = None  # if it is only one planner's share of a receipt
 
     def adding(self, routing: Routing) -> "Receipt":
         """Returns the receipt after one more batch's rows have been taken in."""
@@ -48,9 +55,9 @@ class Receipt:
         return replace(self, rows_read=rows, summary=Summary.total([self.summary, routing.summary]))
 
     @property
-    def checksum(self) -> int:
-        """It is the same for every receipt of the same runs, and for all the shares of one."""
-        return self.share_of[1] if self.share_of else plan_checksum(self.handles)
+    def whole(self) -> Whole:
+        size = sum(int(handle.runs["size"].sum()) for handle in self.handles)
+        return self.share_of or Whole(plan_checksum(self.handles), size)
 
     def shares(self, planners: int) -> list["Receipt"]:
         """Returns a receipt for each planner, with the runs of its keys. None is left out."""
@@ -61,14 +68,14 @@ class Receipt:
             of_keys = np.array([zlib.crc32(name) % planners for name in names])
             for planner in np.unique(of_keys).tolist():
                 by_planner[planner].append(handle.with_keys(of_keys == planner))
-        checksum = self.checksum
+        whole = self.whole
         first, *others = (
             replace(
                 self,
                 rows_read=sum(handle.records for handle in handles),
                 files=handles,
                 summary=Summary(),
-                share_of=(planner, checksum),
+                share_of=whole._replace(planner=planner),
             )
             for planner, handles in enumerate(by_planner)
         )

@@ -18,8 +18,8 @@ class ShardOptions(TypedDict, total=False):
     compression_threads: Annotated[
         int | None, Default(None), Flag("threads for each open file", "N")
     ]
-    """The threads for each open file. By default there is one for each core, up to 8. Pass 1
-    where workers use every core already. The bytes do not depend on it."""
+    """The threads for each open file. By default there is one for each core, up to 8, and on
+    Dataflow one. Pass 1 where workers use every core already. The bytes do not depend on it."""
     max_records_per_shard: Annotated[
         int | None, Default(None), Flag("start a new file after N records", "N")
     ]

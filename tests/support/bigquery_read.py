@@ -36,7 +36,10 @@ class BigQueryRead:
         if self.secret_columns.intersection(names):
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "Access Denied: a column has a tag")
         table, is_avro = self.table.select(names), request.read_session.data_format.name == "AVRO"
-        count, key = min(self.streams, len(table)), f"{is_avro}:{','.join(names)}"
+        count, key = (
+            min(self.streams, len(table)),
+            f"{'AVRO' if is_avro else 'ARROW'}:{','.join(names)}",
+        )
         for number in range(count):
             start, end = (len(table) * own // count for own in (number, number + 1))
             if (key, number) not in self._messages:
@@ -60,7 +63,8 @@ class BigQueryRead:
                     context.abort(code, "the stream broke")
                 yield message
             row += rows
-        yield b""  # A message need hold no rows.
+        if key.startswith("ARROW"):  # A message need hold no rows, though Beam's reader fails then.
+            yield b""
 
 
 def _message(batch, **rows):

@@ -55,9 +55,9 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def running(service):
+def running(service, port=0):
     """Yields the port where `service(request)` answers with a status, headers and a body."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", port), _Handler) as server:
         server.service, server.lock = service, threading.Lock()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

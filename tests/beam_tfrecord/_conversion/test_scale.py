@@ -78,13 +78,14 @@ def planned_apart(receipts, job):
     return [[task.run(job) for task in plan_gathering(own, job)] for own in shares]
 
 
-def test_planners_that_share_the_partitions_come_to_the_files_that_one_does():
+@pytest.mark.parametrize("sizes", [Sizes(shard=20_000), Sizes(shard=100, most_tasks=400)])
+def test_planners_that_share_the_partitions_come_to_the_files_that_one_does(sizes):
     rows(days=100)
-    receipts, job = converted("shared/x", Sizes(shard=20_000), partition_by="day")
+    receipts, job = converted("shared/x", sizes, partition_by="day")
     by_planner = planned_apart(receipts, job)
     assert sum(any(own.files for own in receipts) for receipts in by_planner) > 32
     publish_job([receipt for own in by_planner for receipt in own], job)
-    on_threads("x.parquet", "alone/x", Sizes(shard=20_000), partition_by="day")
+    on_threads("x.parquet", "alone/x", sizes, partition_by="day")
     assert tree("shared") == tree("alone") and ids("shared") == ids("alone")
 
 
