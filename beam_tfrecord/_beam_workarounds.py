@@ -75,19 +75,6 @@ def options() -> Any:
     return FileSystems._pipeline_options or RuntimeValueProvider.runtime_options or None
 
 
-def pipeline_project() -> str | None:
-    """Returns `--project` of the pipeline that is being built or run, if there is one."""
-    from apache_beam.options.pipeline_options import GoogleCloudOptions
-
-    given = options() or {}
-    project = (
-        given.get("project")
-        if isinstance(given, dict)
-        else given.view_as(GoogleCloudOptions).project
-    )
-    return cast(str | None, project)
-
-
 def google_credentials() -> Any:
     """Returns the credentials of Beam's own clients, which may impersonate a service account."""
     from apache_beam.internal.gcp import auth

@@ -21,6 +21,7 @@ from beam_tfrecord._sources.bigquery.service import Service, TableName, dataset_
 from beam_tfrecord._sources.bigquery.session import Session
 
 from ._beam.metrics import count
+from ._beam.opening import require_one_session
 from ._beam.outputs import apply_tagged, with_workarounds
 from ._beam.readers import drop_origins
 from ._beam.runners import distribute, turn_for
@@ -112,8 +113,7 @@ class ReadBigQueryBatches(beam.PTransform):
             batches=Batch,
             done=tuple[int, Any],
         )
-        if wanted.query is not None:
-            done | "AwaitStreams" >> beam.GroupByKey() | "DeleteTable" >> beam.Map(_delete)
+        done | "AwaitStreams" >> beam.GroupByKey() | "Finish" >> beam.Map(_finish)
         return with_workarounds(self, drop_origins(batches))
 
 
@@ -146,7 +146,7 @@ def _read(stream: _Stream, columns: Sequence[str] | None) -> Iterator[Batch | Ta
             count("rows_read", len(rows))
             ordered = record_batch([rows[name] for name in schema.names], schema, len(rows))
             yield from bounded_batches(Batch(ordered, origin))
-    yield TaggedOutput("done", (0, stream.result))
+    yield TaggedOutput("done", (0, (session.fingerprint, stream.result)))
 
 
 def _in_order(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
@@ -157,6 +157,8 @@ def _in_order(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
 
 
 @no_annotations
-def _delete(group: tuple[int, Iterable[QueryResult]]) -> None:
-    for result in set(group[1]):
+def _finish(group: tuple[int, Iterable[tuple[int, QueryResult | None]]]) -> None:
+    results = dict(group[1])
+    for result in filter(None, results.values()):
         result.delete()
+    require_one_session(results)

@@ -33,7 +33,7 @@ from beam_tfrecord._supervisor import Supervisor
 from ._beam.dead_letters import BAD, SettingAside
 from ._beam.deferred import Deferred, PathOrProvider
 from ._beam.metrics import count, report_read
-from ._beam.opening import Find, opened, scanned
+from ._beam.opening import Find, opened, require_one_session, scanned
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import FileReader, drop_origins
 from ._beam.runners import distribute, has_one_worker, is_local, turn_for
@@ -113,7 +113,7 @@ class ReadTableBatches(FileReader, SettingAside):
     def expand(self, begin: beam.pvalue.PBegin) -> SeveralOutputs:
         pipeline = self.pipeline_of(begin)
         finder = self._find.skipping_bad_lines() if self._sets_aside else self._find
-        pattern = beside_the_graph(pipeline, self._pattern)
+        pattern = beside_the_graph(pipeline, self.pattern_in(pipeline))
         find = partial(_find, pattern, finder, self._reader, self._mapping)
         start, findings = pipeline | "Start" >> beam.Impulse(), None
         is_remote = not is_local(pipeline.runner, pipeline.options)
@@ -126,8 +126,16 @@ class ReadTableBatches(FileReader, SettingAside):
         if self.may_be_tfrecord:  # Finding a file's ranges may read it, so the workers do that.
             cutting = beam.FlatMap(_cut).with_output_types(TableSource)
             sources = distribute(sources, "DistributeFiles", _size) | "Cut" >> cutting
-        reading = beam.FlatMap(_read).with_output_types(Batch)
-        batches = distribute(sources, "Distribute", _size) | "Read" >> reading
+        sources = distribute(sources, "Distribute", _size)
+        if self.reads_bigquery:
+            reading = beam.FlatMap(_read_streams)
+            batches, done = apply_tagged(
+                sources, "Read", reading, batches=Batch, done=tuple[int, int]
+            )
+            sessions = done | "AwaitStreams" >> beam.GroupByKey() | "Sessions" >> beam.Values()
+            sessions | "Finish" >> beam.Map(require_one_session)
+        else:
+            batches = sources | "Read" >> beam.FlatMap(_read).with_output_types(Batch)
         self._check_threshold(batches, bad)
         return self._outputs(with_workarounds(self, drop_origins(batches)), bad)
 
@@ -243,3 +251,9 @@ def _read(source: TableSource) -> Iterator[Batch]:
         for batch in read_ahead(source.read()):
             count("rows_read", len(batch))
             yield batch
+
+
+@no_annotations
+def _read_streams(source: TableSource) -> Iterator[Batch | TaggedOutput]:
+    yield from _read(source)
+    yield TaggedOutput("done", (0, source.fingerprint))

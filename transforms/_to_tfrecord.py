@@ -57,7 +57,7 @@ class TableToTFRecord(FileReader):
             self.note(found := files.find(self._pattern.get()))
             structure = files.structure(found, folder)
         self._job = GraphJob.of(data_set_names, [output], checked, structure.job)
-        self._find = partial(_find, files, structure, folder, self._pattern)
+        self._find = partial(_find, files, structure, folder)
         self._files = files
 
     def display_data(self) -> dict[str, object]:
@@ -71,7 +71,9 @@ class TableToTFRecord(FileReader):
         job = self._job.applied_to(pipeline)
         check_output(job)
         surveys = self.may_be_tfrecord or self._files.must_count_rows(job.job)
-        paths = pipeline | Convert(self._find, self._pattern, job, surveys, self.is_slow_to_open)
+        pattern = self.pattern_in(pipeline)
+        find = partial(self._find, pattern)
+        paths = pipeline | Convert(find, pattern, job, surveys, self.is_slow_to_open)
         return with_workarounds(self, paths)
 
 

@@ -65,14 +65,18 @@ class _Contents:
             self._small.append((start, data))
         return data
 
-    def _fetch_whole_if_small(self) -> None:
+    @property
+    def is_all_here(self) -> bool:
+        return self._whole is not None
+
+    def fetch_whole_if_small(self) -> None:
         most = WHOLE_BYTES if self._is_read_whole else 2 * LEAST_BYTES
         if self._size is None and self.listed_size is not None and self.listed_size <= most:
             self._fetch(0, self.listed_size + 1)  # The byte that does not come shows the end.
 
     def size(self) -> int:
         """Returns the size now. Whoever asks mostly reads the end next, so that is fetched."""
-        self._fetch_whole_if_small()
+        self.fetch_whole_if_small()
         if self._size is None and self.listed_size is not None:
             self._fetch(max(0, self.listed_size - LEAST_BYTES), LEAST_BYTES + 1)
         if self._size is None:
@@ -80,10 +84,13 @@ class _Contents:
                 if (found := store_of(self.url).find(self.url)) is None:
                     raise FileNotFoundError("No such file")
             self._size = found.size
+            # The size may be of another version, which only a fetch would show.
+            if self._version and not self._fetch(max(0, found.size - LEAST_BYTES), LEAST_BYTES):
+                raise changed_error(self.url)
         return self._size
 
     def read(self, start: int, size: int) -> bytes:
-        self._fetch_whole_if_small()
+        self.fetch_whole_if_small()
         if self._whole is not None:
             return self._whole[start : start + size]
         data = b""
@@ -91,6 +98,8 @@ class _Contents:
             data += more
         if missing := size - len(data):
             data += self._fetch(start + len(data), max(missing, LEAST_BYTES))[:missing]
+        if len(data) < size and self._size is None and self._version:
+            self.size()  # The end may be that of a shorter file which has replaced it.
         return data
 
     def _held(self, start: int, size: int) -> bytes:
@@ -216,13 +225,17 @@ def read_in_turn(
 
     def begin(number: int) -> tuple[Generator[_R, None, None], Iterator[_R]]:
         context, source = copy_context(), read(items[number])
-        context.run(_OPENED.set, _known(files[number], is_read_whole))
+        context.run(_OPENED.set, known := _known(files[number], is_read_whole))
 
         def results() -> Iterator[_R]:
             while (result := context.run(next, source, None)) is not None:
                 yield result
 
         rest = results()
+        for contents in list(known.values()):
+            contents.fetch_whole_if_small()
+            if contents.is_all_here:  # Its first result may be far larger than its bytes.
+                return source, rest
         return source, chain(list(islice(rest, 1)), rest)
 
     sizes = [file.size for file in files]

@@ -75,7 +75,8 @@ class FileSet:
     def has_split_folders(self) -> bool:
         """Whether the patterns took in a split's folder from above."""
         return any(
-            self.split_of.get(file.path) in map(split_name, _folders(file.path[len(file.root) :]))
+            self.split_of.get(file.path)
+            in set(map(split_name, _folders(file.path[len(file.root) :])))
             for file in self.files
         )
 

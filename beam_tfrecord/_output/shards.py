@@ -23,6 +23,7 @@ from .destination import Destination
 _ROW_GROUP_BYTES = 64 << 20
 _ARRAY_OVERHEAD_BYTES = 200
 _CLOSING_AT_ONCE = 16
+_SMALL_SHARD_BYTES = 8 << 20  # A larger one holds too much memory for many to close at once.
 _LOG = logging.getLogger("beam_tfrecord")
 
 
@@ -37,15 +38,15 @@ class ParquetFile(ChecksummedFile):
         self._thread = ThreadPoolExecutor(1, "parquet")
         self._writing: Future[None] | None = None
         self._group: list[pa.RecordBatch] = []
-        self._group_bytes = 0
+        self.group_bytes = 0
 
     def write(self, rows: pa.RecordBatch) -> None:
         self._group.append(rows)
         self.records += len(rows)
         # This counts a shared array once. The writer remembers each column of each row group
         # until the end, so a sparse table must not have many small ones.
-        self._group_bytes += rows.get_total_buffer_size() + _ARRAY_OVERHEAD_BYTES * rows.num_columns
-        if self._group_bytes >= _ROW_GROUP_BYTES:
+        self.group_bytes += rows.get_total_buffer_size() + _ARRAY_OVERHEAD_BYTES * rows.num_columns
+        if self.group_bytes >= _ROW_GROUP_BYTES:
             self._write_group()
 
     def _write_group(self) -> None:
@@ -53,7 +54,7 @@ class ParquetFile(ChecksummedFile):
         if self._writing:
             self._writing.result()
         if self._group:
-            table, self._group, self._group_bytes = pa.Table.from_batches(self._group), [], 0
+            table, self._group, self.group_bytes = pa.Table.from_batches(self._group), [], 0
             self._writing = self._thread.submit(self._writer.write_table, table)
 
     def close(self) -> None:
@@ -151,12 +152,15 @@ class ShardWriter:
         """Ends a key's open file, if it has one."""
         if (shard := self._open.get(key)) is None:
             return
+        size = shard.file.size + (
+            shard.file.group_bytes if isinstance(shard.file, ParquetFile) else 0
+        )
         if self._most_closing:
             self._closing.append((shard, self._closers.submit(shard.close)))
         else:
             self._note(shard, shard.close())
         del self._open[key]
-        self._wait_for_closing(self._most_closing)
+        self._wait_for_closing(self._most_closing if size < _SMALL_SHARD_BYTES else 1)
 
     def _wait_for_closing(self, most_left: int) -> None:
         while len(self._closing) > most_left:

@@ -104,7 +104,10 @@ class ParquetFile:
         known = known_values({name: constants[name] for name in schema.names if name in constants})
         tail = pa.BufferReader(self._tail)
         file = dataset.ParquetFileFormat().make_fragment(tail, partition_expression=known)
-        possible = {group.id for group in file.subset(condition, schema).row_groups}
+        try:
+            possible = {group.id for group in file.subset(condition, schema).row_groups}
+        except pa.ArrowInvalid:  # Its arithmetic may overflow here, and not in a wider type.
+            return range(self.metadata.num_row_groups)
         texts = self._leaf_indices({field.name for field in schema if compat.is_text(field.type)})
         return {
             index

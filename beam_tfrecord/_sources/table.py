@@ -143,7 +143,8 @@ class TableSource:
         self, table: TableFile, parts: Sequence[TablePart], columns: Sequence[str]
     ) -> Iterator[tuple[Origin, pa.RecordBatch]]:
         """Yields the batches of one file's parts as they are stored, with the rows to keep."""
-        file, row = parts[0].file, 0
+        # Where rows have no numbers, each task counts from its own start, or samples would agree.
+        file, row = parts[0].file, parts[0].piece << 40
         pieces = [part.piece for part in parts]
         for first_row, stored in table.batches(pieces, {*columns, *self.tested}):
             row = row if first_row == UNKNOWN_ROW else first_row

@@ -50,8 +50,9 @@ class _Described(NamedTuple):
     fingerprint: int
     constants: dict[str, pa.Scalar]  # but for those that it has a column of
     folder_names: Collection[str]
-    # The number, the rows and the size as records of each piece that may have rows to keep.
+    # The number, the rows and the size as records of each piece that may have rows.
     pieces: tuple[tuple[int, int, int], ...]
+    ruled_out: Collection[int]  # the pieces that the filter leaves nothing of, in these types
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,13 @@ class TableReader:
         selected = list(dict.fromkeys(self._selected(merged, *schemas.values())))
         absent = _absent_columns(schemas, set(selected))
         lacking = cache(lambda layout, *constants: (*absent[first_paths[layout]], *constants))
+        # Rows are tested in the merged types, in which arithmetic may come out otherwise.
+        rightly_pruned = {
+            layout
+            for layout in first_paths
+            if layout.pruning
+            and all(merged.field(own.name).type == own.type for own in layout.pruning[1])
+        }
         parts: list[TablePart] = []
         names: Counter[str] = Counter()
         for match, own in zip(files, found, strict=True):
@@ -118,7 +126,12 @@ class TableReader:
             file = DataFile(
                 match.path, own.opener, own.fingerprint, own.constants, others, match.size, name
             )
-            parts += [TablePart(match.path, rows, size, file, n) for n, rows, size in own.pieces]
+            skipped = own.ruled_out if own.layout in rightly_pruned else ()
+            parts += [
+                TablePart(match.path, rows, size, file, number)
+                for number, rows, size in own.pieces
+                if number not in skipped
+            ]
 
         tested: list[str] = []
         if self.condition is not None:
@@ -219,9 +232,10 @@ class TableReader:
         kept = tuple(
             (number, rows or 0, size + layout.row_overhead * (rows or 0))
             for number, (rows, size) in enumerate(pieces)
-            if rows != 0 and number in possible
+            if rows != 0
         )
-        return _Described(opener, layout, fingerprint, constants, folders, kept)
+        ruled_out = frozenset(range(len(pieces))).difference(possible) or ()
+        return _Described(opener, layout, fingerprint, constants, folders, kept, ruled_out)
 
     def _layout(
         self, key: tuple[object, ...], schema: pa.Schema, added: dict[str, pa.DataType]

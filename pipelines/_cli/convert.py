@@ -18,6 +18,7 @@ from beam_tfrecord._example.mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIE
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import shard_sets
 from beam_tfrecord._options import flags_of
+from beam_tfrecord._sources.bigquery.service import paid_by
 from beam_tfrecord._sources.conditions import Condition
 
 from .arguments import PATTERNS, Parser, add_flags, is_flag, pairs
@@ -96,7 +97,7 @@ def _paths_and_runner(arguments: Namespace) -> tuple[list[str], "OnBeam | None"]
 
         on_beam = OnBeam(words, arguments.parser)
         words = on_beam.paths
-    paths = [*words, *plain_paths]
+    paths = [paid_by(path, on_beam.project if on_beam else None) for path in (*words, *plain_paths)]
     if len(paths) < 2:
         raise OptionError(
             "convert needs an INPUT and an OUTPUT. See `beam-tfrecord convert --help`."

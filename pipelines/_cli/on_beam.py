@@ -56,6 +56,7 @@ class OnBeam:
 
     Attributes:
       paths: The words that are no flags of Beam's.
+      project: That of `--project`.
     """
 
     def __init__(self, words: list[str], ours: ArgumentParser) -> None:
@@ -76,6 +77,7 @@ class OnBeam:
                 "A local runner ignores --dry_run and --template_location, and would run the job."
             )
         FileSystems.set_options(options)
+        self.project: str | None = options.view_as(GoogleCloudOptions).project
 
     @contextmanager
     def _logging(self, verbose: bool) -> Iterator[None]:

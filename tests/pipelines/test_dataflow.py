@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
+from apache_beam.options.value_provider import NestedValueProvider, RuntimeValueProvider
 from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 
@@ -93,6 +94,16 @@ def test_the_graph_does_not_grow_with_the_number_of_files(way, graphs):
         root | (bt.TableToTFRecord(data, "o/x") if way == "Dataset" else getattr(bt, way)(data))
         root.run()
     assert abs(graphs[1].ByteSize() - graphs[0].ByteSize()) < 1000
+
+
+def test_a_template_takes_a_path_that_a_lambda_makes(graphs):
+    path = NestedValueProvider(RuntimeValueProvider("day", str, None), lambda day: f"in/{day}")
+    root = for_dataflow()
+    root | bt.ReadFromTFRecord(path)
+    root | bt.ReadTableBatches(path)
+    root | bt.TableToTFRecord(path, "o/x")
+    root.run()
+    assert {"ReadFromTFRecord", "ReadTableBatches", "TableToTFRecord"} <= set(steps(graphs[0]))
 
 
 def test_workers_read_a_list_that_lies_beside_the_graph(as_on_dataflow):

@@ -129,16 +129,19 @@ def test_small_files_are_fetched_before_their_turn(bucket, monkeypatch):
     assert pa.Table.from_batches(batches)["id"].to_pylist() == list(range(8)) and len(met) == 8
 
 
-def test_files_are_begun_only_as_far_as_they_fit():
+@only("s3")
+@pytest.mark.parametrize("is_small", [False, True])
+def test_files_are_begun_only_as_far_as_they_fit(bucket, is_small, monkeypatch):
+    monkeypatch.setattr(downloading, "WHOLE_BYTES", 100 * is_small)
     begun, sizes = [], [3, 3, 3, 20, 3, 3]
-    files = [storage.File(f"s3://b/{number}", size) for number, size in enumerate(sizes)]
+    files = [storage.File(put(f"{bucket}/{n}", bytes(size)), size) for n, size in enumerate(sizes)]
 
     def read(number):
         begun.append(number)
         yield number
 
     for number in downloading.read_in_turn(read, range(6), files, room=7):
-        assert max(begun) <= [1, 2, 2, 3, 5, 5][number]
+        assert max(begun) <= (number if is_small else [1, 2, 2, 3, 5, 5][number])
     assert sorted(begun) == list(range(6))
 
 
@@ -275,9 +278,8 @@ def test_any_seeks_and_reads_give_what_a_local_file_does(bucket, size, monkeypat
             assert b"".join(storage.read_through(file)) == data[start:]
 
 
-@each_store
-@pytest.mark.parametrize("new", [b"b" * 300_000, b"b" * 400_000, b"b"], ids=len)
-def test_a_file_that_is_replaced_between_two_reads_is_an_error(bucket, new, monkeypatch):
+@pytest.fixture
+def generations(monkeypatch):
     def with_generation(send, method, *_):  # GCS sends it, and its emulator does not.
         response = send()
         posts.extend([method] * (method == "POST"))
@@ -286,6 +288,26 @@ def test_a_file_that_is_replaced_between_two_reads_is_an_error(bucket, new, monk
 
     posts = []
     around_requests(monkeypatch, with_generation)
+
+
+@only("gs", "s3", "azfs")
+@pytest.mark.parametrize("new", [b"", b"b", b"b" * 100_000], ids=len)
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_a_shorter_file_in_its_place_is_not_taken_for_the_end(
+    bucket, generations, new, in_chunks, monkeypatch
+):
+    monkeypatch.setattr(downloading, "CHUNK_BYTES", 100_000)
+    file = downloading.RemoteFile(put(f"{bucket}/x", b"a" * 300_000))
+    reads = file.chunks(None) if in_chunks else iter(lambda: file.read(100_000), b"")
+    assert next(reads) == b"a" * 100_000
+    put(f"{bucket}/x", new)
+    with pytest.raises(bt.DataError, match="x: the file changed while the job ran"):
+        list(reads)
+
+
+@each_store
+@pytest.mark.parametrize("new", [b"b" * 300_000, b"b" * 400_000, b"b"], ids=len)
+def test_a_file_that_is_replaced_between_two_reads_is_an_error(bucket, generations, new):
     with storage.open_for_reading(put(f"{bucket}/x", b"a" * 300_000), 300_000) as file:
         assert file.seek(0, os.SEEK_END) == 300_000
         put(f"{bucket}/x", new)

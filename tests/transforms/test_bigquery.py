@@ -7,7 +7,6 @@ from decimal import Decimal
 import apache_beam as beam
 import pyarrow as pa
 import pytest
-from apache_beam.io.filesystems import FileSystems
 from grpc import StatusCode
 
 import beam_tfrecord as bt
@@ -31,7 +30,6 @@ ROWS = pa.table({"id": range(100), "text": [f"row {n}" for n in range(100)], "fa
 def service(monkeypatch):
     monkeypatch.setattr(session, "FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr(session, "PATIENCE_SECONDS", 0.05)
-    monkeypatch.setattr(FileSystems, "_pipeline_options", None)
     own = BigQueryRead(ROWS)
     with serving_tables(own) as own.endpoint:
         own.url = f"bq://p.d.t?endpoint={own.endpoint}"
@@ -70,7 +68,12 @@ def test_a_broken_stream_goes_on_at_its_offset(service, code):
 
 
 @pytest.mark.parametrize(
-    ("code", "advice"), [("UNAVAILABLE", "run the job again"), ("PERMISSION_DENIED", "roles")]
+    ("code", "advice"),
+    [
+        ("UNAVAILABLE", "run the job again"),
+        ("PERMISSION_DENIED", "roles"),
+        ("FAILED_PRECONDITION", "six hours"),
+    ],
 )
 def test_a_stream_that_stays_broken_fails_the_job_and_nothing_is_published(service, code, advice):
     service.fault = lambda stream, offset, row: (stream, row) == (2, 20) and StatusCode[code]
@@ -224,6 +227,39 @@ def test_a_conversion_on_several_workers_with_every_option(service):
     assert pa.Table.from_batches(batches).sort_by("id") == ROWS.select(["id"])
 
 
+def test_another_pipeline_does_not_decide_who_pays(service):
+    url = service.url.replace("p.d.t", "d.t")
+    with pipeline("--project=first") as root:
+        root | bt.ReadTableBatches(url)
+        root | bt.TableToTFRecord(url, "o/x")
+        root | "Own" >> bt.ReadTableBatches(f"{url}&project=own")
+        pipeline("--project=second")
+    bt.convert(service.url, "p/x")
+    assert main(["convert", url, "q/x", "--project=flag"]) == 0
+    payers = Counter(request.parent.removeprefix("projects/") for request in service.sessions)
+    assert payers == {"first": 2, "own": 1, "p": 1, "flag": 1}
+
+
+def test_each_stream_has_a_sample_of_its_own(service):
+    service.table, service.streams = pa.table({"id": range(1600)}), 16
+    reading = bt.ReadTableBatches(service.url, sample=0.1, seed=1)
+    kept = pa.Table.from_batches(collect(lambda root: root | reading))["id"].to_pylist()
+    assert 120 < len(kept) < 200 and len({own % 100 for own in kept}) > 60
+
+
+@pytest.mark.parametrize("by_url", [False, True])
+def test_a_reader_fails_if_the_runner_plans_twice(service, by_url, monkeypatch):
+    monkeypatch.setattr(beam, "Impulse", lambda: TwoStarts())
+    reading = bt.ReadBigQueryBatches("p.d.t", endpoint=service.endpoint)
+    with pytest.raises(Exception, match="started reading BigQuery twice"):
+        collect(lambda root: root | (bt.ReadTableBatches(service.url) if by_url else reading))
+
+
+class TwoStarts(beam.PTransform):
+    def expand(self, begin):
+        return begin | beam.transforms.core.Impulse() | beam.FlatMap(lambda own: [own, own])
+
+
 def test_the_tasks_of_two_sessions_are_not_mixed(service):
     def receipts():
         inputs, job = inputs_and_job(service.url, "o/x", Sizes(shard=1000))
@@ -274,6 +310,7 @@ def test_the_command_takes_settings_in_the_url(service, capsys):
     for words, message in [
         ([service.url, "--columns=txet"], 'Did you mean "text"?'),
         ([f"{service.url}&projct=x"], 'Did you mean "project"?'),
+        ([f"{service.url}&row_restriction=text LIKE '%dec%'"], "Write each % as %25"),
         ([service.url, "--delimiter=;"], "no effect on BigQuery"),
         ([service.url, service.url], "is read alone"),
     ]:

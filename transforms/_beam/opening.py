@@ -39,6 +39,15 @@ def opened(findings: Iterable[tuple[int, _Placed]]) -> list[Any]:
     ]
 
 
+def require_one_session(fingerprints: Iterable[int]) -> None:
+    """A runner may plan again after losing its work, and BigQuery then divides the rows anew."""
+    if len(set(fingerprints)) > 1:
+        raise Error(
+            "The runner started reading BigQuery twice, so rows may be lost or repeated. "
+            "Run the job again."
+        )
+
+
 @no_annotations
 def _match(_: bytes, find: Find, supervisor: Supervisor) -> Iterator[_Placed]:
     with supervisor.watching():

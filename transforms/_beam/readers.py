@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import apache_beam as beam
 import pyarrow as pa
+from apache_beam.options.pipeline_options import GoogleCloudOptions
 from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.origin import Batch
@@ -15,7 +16,7 @@ from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Patterns, match, paths_of
 from beam_tfrecord._output.earlier_runs import Describe, EarlierRuns
-from beam_tfrecord._sources.bigquery.service import SCHEME
+from beam_tfrecord._sources.bigquery.service import SCHEME, paid_by
 from beam_tfrecord._sources.formats import TFRECORD
 from beam_tfrecord._sources.schemas import with_common_types
 
@@ -54,10 +55,20 @@ class FileReader(beam.PTransform):
             bring_packages(begin.pipeline, paths_of(self._pattern.get()), self.extra)
         return begin.pipeline
 
+    @property
+    def reads_bigquery(self) -> bool:
+        paths = paths_of(self._pattern.get()) if self._pattern.is_known else ()
+        return any(path.startswith(SCHEME) for path in paths)
+
+    def pattern_in(self, pipeline: beam.Pipeline) -> Deferred[Patterns]:
+        if not self.reads_bigquery:
+            return self._pattern
+        project = pipeline.options.view_as(GoogleCloudOptions).project
+        return Deferred(unchanged, [paid_by(own, project) for own in paths_of(self._pattern.get())])
+
     def may_match_now(self, validate: bool) -> bool:
         """Naming a BigQuery table makes no request, so that is always done."""
-        paths = paths_of(self._pattern.get()) if self._pattern.is_known else None
-        return paths is not None and (validate or any(own.startswith(SCHEME) for own in paths))
+        return self._pattern.is_known and (validate or self.reads_bigquery)
 
     def note(self, found: FoundTable | Dataset) -> None:
         """Takes what the pattern matches while the pipeline is built."""

@@ -72,7 +72,11 @@ def beside_the_graph(pipeline: beam.Pipeline, value: Deferred[_T]) -> Deferred[_
     folder = cloud.staging_location or cloud.temp_location
     if not (folder and is_dataflow(pipeline.runner)):
         return value
-    if len(data := pickle.dumps(value)) <= _MOST_GRAPH_BYTES:
+    try:
+        data = pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return value  # A ValueProvider may hold a lambda, which only Beam's pickler takes.
+    if len(data) <= _MOST_GRAPH_BYTES:
         return value
     path = f"{folder.rstrip('/')}/beam-tfrecord-{hashlib.sha256(data).hexdigest()[:32]}.pickle"
     storage.write(path, data)

@@ -1,8 +1,10 @@
 """Azure's Blob Storage, through the client that Beam sets up."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 from typing import Any
 
 from beam_tfrecord import _beam_workarounds as workarounds
@@ -28,6 +30,8 @@ class Azure(Store):
                 f"{url}: cannot reach Azure: {first_line(error)}.\n"
                 "Set AZURE_STORAGE_CONNECTION_STRING, or pass --blob_service_endpoint."
             ) from None
+        version = [int(own) for own in re.findall(r"\d+", metadata.version("azure-storage-blob"))]
+        self._as_stored = {"decompress": False} if version >= [12, 25, 1] else {}  # Others fail.
 
     @staticmethod
     def _container_and_name(url: str) -> tuple[str, str]:
@@ -46,7 +50,7 @@ class Azure(Store):
 
     def fetch(self, url: str, start: int, size: int) -> Fetched:
         try:
-            download = self._blob(url).download_blob(start, size, decompress=False)
+            download = self._blob(url).download_blob(start, size, **self._as_stored)
         except Exception as error:
             if getattr(error, "status_code", None) != 416:  # The blob ends before the range starts.
                 raise

@@ -126,7 +126,8 @@ class _MultipartUpload:
 
     def finish(self, count: int) -> None:
         parts = [{"PartNumber": number + 1, "ETag": self._tags[number]} for number in range(count)]
-        self._client.complete_multipart_upload(**self._upload, MultipartUpload={"Parts": parts})
+        complete = self._client.complete_multipart_upload
+        _patiently(complete, **self._upload, MultipartUpload={"Parts": parts})
 
     def abort(self) -> None:
         self._client.abort_multipart_upload(**self._upload)

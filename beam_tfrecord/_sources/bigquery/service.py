@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from beam_tfrecord import _beam_workarounds as workarounds
 from beam_tfrecord._errors import FileError, OptionError, first_line
@@ -16,10 +17,11 @@ SCHEME = "bq://"
 _TABLE = re.compile(r"(?:([^/]+)[.:])?([^/.:]+)\.([^/.:]+)")
 _DATASET = re.compile(r"(?:([^/]+)[.:])?([^/.:]+)")
 _EMULATOR_VARIABLE = "BIGQUERY_EMULATOR_HOST"
+_CHECK_SQL = "Check the names and the SQL. A view must be read by a query."
 _ADVICE = {
-    400: "Check the names and the SQL. A view must be read by a query.",
     401: "Set up Google's default credentials.",
-    403: "Check the account's roles, and the project that pays (project).",
+    403: "Check the account's roles, and the project that pays (project). If some columns are "
+    "protected, name the others in columns.",
     404: "Check the names.",
 }
 
@@ -47,6 +49,14 @@ def dataset_name(text: object) -> tuple[str | None, str]:
     return found[1], found[2]
 
 
+def paid_by(path: str, project: str | None) -> str:
+    """Names a pipeline's project in a `bq://`, before any that it names itself, which wins."""
+    if not (project and path.startswith(SCHEME)):
+        return path
+    name, _, settings = path.partition("?")
+    return f"{name}?project={quote(project)}&{settings}".rstrip("&")
+
+
 def _bare(text: object) -> str:
     """Removes what comes along when a name is copied from a query."""
     return text.strip().strip("`") if isinstance(text, str) else ""
@@ -60,7 +70,7 @@ class Service:
     endpoint: str | None = None  # of plain gRPC, without credentials
 
     def payer(self, table: TableName | None = None) -> str:
-        project = self.project or workarounds.pipeline_project() or (table and table.project)
+        project = self.project or (table and table.project)
         if not project:
             raise OptionError(
                 f"{table or 'The query'} has no project to run in.\n"
@@ -101,7 +111,7 @@ class Service:
 
 
 @contextmanager
-def explaining(subject: object, action: str) -> Iterator[None]:
+def explaining(subject: object, action: str, if_refused: str = _CHECK_SQL) -> Iterator[None]:
     """Turns the errors of Google's clients in the block into ours."""
     try:
         from google.api_core.exceptions import GoogleAPIError
@@ -119,5 +129,6 @@ def explaining(subject: object, action: str) -> Iterator[None]:
         cause = re.sub(
             r"^\d+ ([A-Z]+ http\S+ )?", "", first_line(getattr(error, "cause", None) or error)
         )
-        advice = _ADVICE.get(status, "Check that it can be reached, and run the job again.")
+        otherwise = "Check that it can be reached, and run the job again."
+        advice = if_refused if status == 400 else _ADVICE.get(status, otherwise)
         raise FileError(f"{subject}: cannot {action}: {cause}.\n{advice}") from error

@@ -1,6 +1,7 @@
 """A read session: one snapshot of a table, in streams of Arrow batches that workers share."""
 
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,7 @@ class Session:
     # Estimates for one stream.
     stream_rows: int
     stream_bytes: int
+    fingerprint: int  # Another session divides the same rows otherwise.
 
     @classmethod
     def open(
@@ -65,7 +67,8 @@ class Session:
         streams = [stream.name for stream in made.streams]
         totals = made.estimated_row_count, made.estimated_total_bytes_scanned
         rows, size = (total // max(1, len(streams)) for total in totals)
-        return cls(service, table, stored, streams, rows, max(1, size))
+        fingerprint = zlib.crc32(" ".join(streams).encode())
+        return cls(service, table, stored, streams, rows, max(1, size), fingerprint)
 
     @property
     def schema(self) -> pa.Schema:
@@ -74,7 +77,8 @@ class Session:
     def read(self, stream: str) -> Iterator[pa.RecordBatch]:
         held: list[pa.RecordBatch] = []
         size = 0
-        with explaining(self.table, "read it"), self.service.reader() as client:
+        advice = "BigQuery ends a session after six hours. Run the job again."
+        with explaining(self.table, "read it", advice), self.service.reader() as client:
             for batch, own_size in self._received(client, stream):
                 held.append(batch)
                 if (size := size + own_size) >= _JOINED_BYTES:

@@ -1,6 +1,6 @@
 """`bq://project.dataset.table` as a table of one file, whose pieces are a session's streams."""
 
-import zlib
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -37,8 +37,7 @@ class _SessionFile(KnownFile):
 
     @property
     def fingerprint(self) -> int:
-        """Another session divides the same rows otherwise."""
-        return zlib.crc32(" ".join(self.session.streams).encode())
+        return self.session.fingerprint
 
     def pieces(self, columns: Collection[str]) -> list[Piece]:
         session = self.session
@@ -55,6 +54,8 @@ class _SessionFile(KnownFile):
 def bigquery_table(url: str) -> Table:
     """Takes `bq://project.dataset.table?setting=value&...`. It makes no request."""
     name, _, query = url.partition("?")
+    if re.search("%(?![0-9A-Fa-f]{2})", query) or "\ufffd" in unquote(query):
+        raise OptionError(f"{name}: its settings are not percent-encoded. Write each % as %25.")
     pairs = (pair.partition("=") for pair in query.split("&") if pair)
     settings = {key: unquote(value) for key, _, value in pairs}
     for key in settings.keys() - set(_SETTINGS):

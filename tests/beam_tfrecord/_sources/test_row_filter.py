@@ -35,6 +35,20 @@ def test_strings_of_ordinary_length_still_rule_row_groups_out():
     assert [part.piece for part in source(path, condition=pc.field("x") == "d").parts] == [1]
 
 
+@pytest.mark.parametrize(
+    "condition",
+    [
+        pc.multiply(pc.field("x"), pc.field("x")) > 2**33,
+        pc.field("x") * pc.field("x") > 2**33,
+        pc.negate(pc.field("u")) < 0,
+    ],
+)
+def test_a_files_narrower_type_rules_no_row_out(condition):
+    for name, x, u in [("a", pa.int32(), pa.uint8()), ("b", pa.int64(), pa.int64())]:
+        parquet(f"in/{name}.parquet", {"x": pa.array([100_000], x), "u": pa.array([5], u)})
+    assert len(source_rows("in", condition=condition)) == 2
+
+
 def calls_of(module, name, monkeypatch):
     calls, real = [], getattr(module, name)
     monkeypatch.setattr(module, name, lambda *given: calls.append(given) or real(*given))
