@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 
 import beam_tfrecord as bt
 import inputs
-from measuring import COMMAND, Table, in_turn, megabytes, ratio, two_digits
+from measuring import CODECS, COMMAND, Table, in_turn, megabytes, ratio, two_digits
 
 BATCH = 1024
 TORCH_ROWS = 30_000
 MEMORY_ROWS = (1_000_000, 10_000_000)
-READS = 500
+READS = 4000
 
 _ONE_PASS = """
 import sys, beam_tfrecord as bt
@@ -80,11 +80,47 @@ def loader_memory() -> Table:
     return table
 
 
+def _array_record(records: list[bytes], group_size: int) -> object:
+    from array_record.python import array_record_module
+
+    writer = array_record_module.ArrayRecordWriter(
+        "x.array_record", f"group_size:{group_size},zstd:3"
+    )
+    for record in records:
+        writer.write(record)
+    writer.close()
+    # Its options for random access. By default it would read ahead.
+    options = "readahead_buffer_size:0,max_parallelism:0"
+    return array_record_module.ArrayRecordReader("x.array_record", options)
+
+
 def record_source() -> Table:
-    table, batch = Table(["codec", "ms for a read"]), inputs.ints(1_000_000)
-    picks = np.random.default_rng(0).integers(len(batch), size=READS).tolist()
-    for codec, suffix in (("none", ""), ("zstd", ".zst")):
-        source = bt.RecordSource(save_shards(batch, f"{codec}/x{suffix}"))
-        [taken] = in_turn(lambda source=source: [source[pick] for pick in picks], rounds=3)
-        table.add(codec, two_digits(taken.wall * 1000 / READS))
+    header = ["input", "codec", "block", "reads a second", "size", "ArrayRecord's", "its size"]
+    table = Table([*header, "times as fast"])
+    for name in ("ints", "clicks"):
+        records = bt.encode_examples(inputs.INPUTS[name](200_000))
+        picks = np.random.default_rng(0).integers(len(records), size=READS).tolist()
+        record_bytes = records.nbytes // len(records) + 8  # with its framing
+        for codec, block in [("none", 0), ("zstd", 64), ("gzip", 64), ("zstd", 4096)]:
+            path = f"x{CODECS[codec]}"
+            with bt.TFRecordWriter(path, block_bytes=block << 10 or None) as writer:
+                writer.write_batch(records)
+            source = bt.RecordSource(path)
+            peer = _array_record(records.to_pylist(), max(1, (block << 10) // record_bytes))
+            own = picks[: READS // 20] if block > 64 else picks
+
+            def read_peer(peer=peer, own=own) -> list[bytes]:
+                return [peer.seek(pick) or peer.read() for pick in own]
+
+            def read_ours(source=source, own=own) -> list[bytes]:
+                return [source[pick] for pick in own]
+
+            assert read_ours() == read_peer()
+            ours, theirs = in_turn(read_ours, read_peer)
+            rates = [two_digits(len(own) / taken.wall) for taken in (ours, theirs)]
+            sizes = [megabytes(os.path.getsize(file)) for file in (path, "x.array_record")]
+            shown = f"{block:,} KiB" if block else "a record"
+            table.add(
+                name, codec, shown, rates[0], sizes[0], rates[1], sizes[1], ratio(ours, theirs)
+            )
     return table

@@ -3,6 +3,7 @@
 `python reading.py WAY FOLDER` reads one in that way, and prints its peak memory.
 """
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 
 import beam_tfrecord as bt
 import inputs
+from beam_tfrecord._tfrecord.ranges import stated_table
 from measuring import CODECS, Table, fresh, in_turn, megabytes, peak_bytes, ratio, two_digits
 
 ROWS = 500_000
@@ -95,6 +97,26 @@ def opening() -> Table:
         ]
         few, many = in_turn(*(partial(bt.describe, folder) for folder in folders))
         table.add(name, few, many, f"**{many.wall / few.wall:.1f}**")
+    return table
+
+
+def gzip_shares() -> Table:
+    table = Table(
+        ["input", "the file", "its table", "all records", "the last of 8 shares", "of all"]
+    )
+    for name in ("ints", "clicks"):
+        with bt.TFRecordWriter("x.gz") as writer:
+            writer.write_batch(bt.encode_examples(inputs.INPUTS[name](ROWS)))
+        size = os.path.getsize("x.gz")
+
+        def read(**share: int) -> int:
+            return sum(map(len, bt.read_record_batches("x.gz", **share)))
+
+        whole, last = in_turn(read, partial(read, worker_index=7, worker_count=8))
+        assert 0.1 < read(worker_index=7, worker_count=8) / read() < 0.15
+        listed = size - stated_table("x.gz", size).positions[-1]
+        share = f"**{last.cpu / whole.cpu:.2f}**"
+        table.add(name, megabytes(size), f"{listed / 1000:.0f} kB", whole, last, share)
     return table
 
 

@@ -26,6 +26,7 @@ MODULES = {
     "loader_memory": "loading",
     "record_source": "loading",
     "gzip": "kernels",
+    "gzip_shares": "reading",
     "codecs": "kernels",
     "convert": "commands",
     "ray_data": "commands",
@@ -47,6 +48,7 @@ MODULES = {
 }
 NEED_OTHER_STACKS = (
     "data_loader",
+    "record_source",
     "example_gen",
     "csv_example_gen",
     "runners_large",

@@ -4,10 +4,12 @@ Each takes any bytes, and raises only for a bug.
 """
 
 import csv
+import gzip
 import io
 import json
 import re
 import struct
+import tempfile
 import zlib
 from contextlib import suppress
 
@@ -19,13 +21,14 @@ from google.protobuf.message import DecodeError
 
 import beam_tfrecord as bt
 from beam_tfrecord._arrow.arrays import allocate, byte_strings
-from beam_tfrecord._codecs import CODECS, seek_table
+from beam_tfrecord._codecs import CODECS, block_table, seek_table
 from beam_tfrecord._codecs.byte_stream import ByteStream
 from beam_tfrecord._example.decode import KindConflict, as_list_array, parse
 from beam_tfrecord._example.messages import sequence_example_class
 from beam_tfrecord._example.split import key_bytes
 from beam_tfrecord._kernels import csv_rows, decoder, deflater, framing, json_rows
 from beam_tfrecord._tfrecord.index import parse_index
+from beam_tfrecord._tfrecord.reader import Reader
 
 SEPARATOR = b"\xfe\xfd"
 ROWS = pa.RecordBatch.from_pydict(
@@ -213,6 +216,32 @@ def zstd_seek_table(data):
             assert np.diff(table.records).tolist() == [frame[2] for frame in frames]
 
 
+def gzip_block_table(data):
+    if table := block_table.read(io.BytesIO(data), len(data)):
+        assert table.positions[-1] < len(data)
+        # Its ranges must fail, or give the records of the whole file.
+        with tempfile.NamedTemporaryFile() as file, suppress(bt.DamageError):
+            file.write(data)
+            file.flush()
+            ranges = Reader().split(file.name, len(data), 1)
+            found = [
+                record
+                for part in ranges
+                for own in Reader().read(part)
+                for record in own.to_pylist()
+            ]
+            assert b"".join(map(_frame, found)) == gzip.decompress(data)
+    limits = [4, 2**32, 2**20, 2**32]
+    words = np.frombuffer(data, "<u4", len(data) // 16 * 4).reshape(-1, 4) % limits
+    blocks = bytes(int(words[:, 0].sum()))
+    file = block_table.GZIP_HEADER + blocks + block_table.build(words.tolist())
+    table = block_table.read(io.BytesIO(file), len(file))
+    if all(0 < 16 * records <= size for _, size, records, _ in words.tolist()):
+        assert np.diff(table.records).tolist() == words[:, 2].tolist()
+    else:
+        assert table is None
+
+
 def _csv_rows(data):
     text = io.StringIO(data.decode("latin-1").replace("\0", "0"), newline="")
     return [row for row in csv.reader(text) if row]
@@ -261,9 +290,11 @@ def index(data):
                 end += length
 
 
-def _compressed(codec, records):
+def _compressed(codec, records, *block_bytes):
     output = io.BytesIO()
-    compressor = CODECS[codec].compressor(output.write, CODECS[codec].default_level, 1)
+    compressor = CODECS[codec].compressor(
+        output.write, CODECS[codec].default_level, 1, *block_bytes
+    )
     compressor.add(_tight(records))
     compressor.finish()
     return output.getvalue()
@@ -289,6 +320,7 @@ def seeds():
             snappy.StreamCompressor().compress(framed),
         ],
         zstd_seek_table: [_compressed("zstd", EXAMPLES), zstandard.compress(framed)],
+        gzip_block_table: [_compressed("gzip", EXAMPLES, 1), gzip.compress(framed)],
         csv_text: [b'a,b\r\n"x,""y""\n",5" disk\n\n"",\r"z" ,"open\n'],
         json_text: [b'{"a": [1, {"b": "}\\"\\\\"}]}\n {"c": "\\n]"} '],
         index: [b"0 16\n16 40\r\n" + SEPARATOR + b"56 100\n"],

@@ -54,8 +54,8 @@ class ReadFromTFRecord(FileReader):
       max_record_bytes: A longer record counts as damage. Default: 2 GiB.
       redistribute: Whether to spread batches over the workers after reading, so that one large
         gzip file does not pin the next steps to one worker. It costs a shuffle.
-      split_bytes: The size, before compression, of the ranges that large uncompressed and zstd
-        files are read in.
+      split_bytes: The size, before compression, of the ranges that large uncompressed files,
+        and our gzip and zstd files, are read in.
       split: The split to read. With None, it is an error if the files have several.
       allow_incomplete: Whether to read what is there of a data set that is not whole.
     """

@@ -1,6 +1,6 @@
 """The table of codecs. To add one, write its module and list it here."""
 
-from . import deflate, plain, seek_table, snappy, standard_library, zstd
+from . import block_table, deflate, plain, seek_table, snappy, standard_library, zstd
 from .codec import Codec, Compressor
 
 _SHORT_REACH, _LONG_REACH = 64 << 10, 8 << 20
@@ -15,7 +15,7 @@ NONE = Codec(
     decompress=plain.decompress,
     starts_like=plain.starts_like,
     tensorflow_name="",
-    decompress_range=plain.decompress,
+    decompress_range=lambda source, _: plain.decompress(source, 0),
 )
 GZIP = Codec(
     name="gzip",
@@ -28,6 +28,9 @@ GZIP = Codec(
     starts_like=deflate.starts_like_gzip,
     tensorflow_name="GZIP",
     copy_reach=_SHORT_REACH,
+    decompress_range=deflate.decompress_gzip_range,
+    decompress_block=deflate.decompress_gzip_block,
+    read_seek_table=block_table.read,
 )
 ZLIB = Codec(
     name="zlib",
@@ -52,6 +55,7 @@ ZSTD = Codec(
     starts_like=zstd.starts_like,
     copy_reach=_LONG_REACH,
     decompress_range=zstd.decompress_range,
+    decompress_block=zstd.decompress_block,
     read_seek_table=seek_table.read,
 )
 BZIP2 = Codec(

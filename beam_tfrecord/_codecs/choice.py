@@ -12,7 +12,7 @@ from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._options import check_count, suggest
 
 from . import CODECS, NONE, SNAPPY
-from .codec import Codec
+from .codec import Codec, Compressor, Write
 
 # How much of a file's start is read to detect its format.
 # Enough for the largest deflate header, and for the first block of a small Hadoop file.
@@ -20,6 +20,7 @@ HEAD_BYTES = 1 << 12
 
 _LOG = logging.getLogger("beam_tfrecord")
 _SHARDS = r"(?:@0*[1-9][0-9]*|-[0-9]+-of-[0-9]+)"
+_MAX_BLOCK_BYTES = 1 << 30
 _MAX_DEFAULT_THREADS = 8
 _SUFFIX = re.compile(rf"(?P<suffix>\.[A-Za-z0-9]+)?(?P<shards>{_SHARDS})?$")
 _BY_SUFFIX = {suffix: codec for codec in CODECS.values() for suffix in codec.suffixes}
@@ -130,10 +131,15 @@ class Compression:
     codec: str
     level: int
     threads: int | None  # None: decided on the machine that writes
+    block_bytes: int | None = None  # None: the usual size of a piece
 
     @property
     def threads_here(self) -> int:
         return self.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
+
+    def compressor(self, write: Write, threads: int) -> Compressor:
+        sizes = [self.block_bytes] if self.block_bytes else []  # Only some codecs take one.
+        return CODECS[self.codec].compressor(write, self.level, threads, *sizes)
 
     @classmethod
     def for_path(
@@ -143,6 +149,7 @@ class Compression:
         level: int | None = None,
         default: str = "none",
         threads: int | None = None,
+        block_bytes: int | None = None,
     ) -> "Compression":
         """Checks a user's options, and returns the settings for writing to `path`."""
         asked, by_suffix = codec_named(compression_type), _codec_of_suffix(path)
@@ -169,7 +176,18 @@ class Compression:
                 f"{path}: {codec.name} takes levels from {codec.levels[0]} to {codec.levels[-1]}, "
                 f"not {level!r}."
             )
-        return cls(codec.name, codec.default_level if level is None else int(level), threads)
+        level = codec.default_level if level is None else int(level)
+        return cls(codec.name, level, threads, _checked_block_bytes(path, codec, block_bytes))
+
+
+def _checked_block_bytes(path: str, codec: Codec, size: int | None) -> int | None:
+    check_count("block_bytes", size)
+    if size is not None and size > _MAX_BLOCK_BYTES:
+        raise OptionError(f"block_bytes (--block-bytes) may be at most 1 GiB, not {size:,}.")
+    if size is not None and codec.read_seek_table is None:
+        _LOG.warning("%s: only gzip and zstd list their blocks, so block_bytes is ignored.", path)
+        return None
+    return size and int(size)
 
 
 def _refuse_other_formats(path: str) -> None:

@@ -185,7 +185,10 @@ class Codec:
     starts_like: Callable[[bytes], bool]  # tests a file's first bytes
     tensorflow_name: str | None = None  # None if TensorFlow cannot read it
     copy_reach: int = 0  # how far back it usually copies bytes from, and so spreads damage
-    # For a codec whose files can be read in parts: decompresses one such part.
-    decompress_range: Callable[[ByteStream, int], Iterator[Bytes]] | None = None
+    # For a codec whose files can be read in parts: decompresses one such part, given its CRC-32
+    # if the table has that.
+    decompress_range: Callable[[ByteStream, int | None], Iterator[Bytes]] | None = None
+    # The quick way for one frame of a known size. It gives None in place of any error.
+    decompress_block: Callable[[Bytes, int], Bytes | None] | None = None
     # For a codec whose files list their frames: reads that list, given a file and its size.
     read_seek_table: Callable[[BinaryIO, int], SeekTable | None] | None = None

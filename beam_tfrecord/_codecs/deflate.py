@@ -1,11 +1,12 @@
 """The gzip and zlib codecs.
 
 We write one gzip member, because TensorFlow can lose records from a file with several. So that
-threads can share the work, it is made of pieces that are compressed separately.
+threads can share the work, it is made of pieces that are compressed separately. So that readers
+can, it ends in a table of them.
 """
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -18,11 +19,13 @@ from beam_tfrecord._arrow.arrays import allocate
 from beam_tfrecord._errors import first_line
 from beam_tfrecord._kernels import deflater
 
-from . import plain
+from . import block_table, plain
+from .block_table import GZIP_HEADER, LAST_BLOCK
 from .byte_stream import Bytes, ByteStream
 from .codec import (
     END_OF_MEMBER,
     OUTPUT_BYTES,
+    PIECE_BYTES,
     Piece,
     PieceCompressor,
     StreamError,
@@ -45,9 +48,6 @@ _WORTH_THE_LIBRARY = 0.94
 # A sample stands for the whole if their sizes, as shares of their input, are this close.
 _LIKE_THE_SAMPLE = 0.1
 _ZLIB, _GZIP = 15, 31
-_LAST_BLOCK = b"\x03\x00"
-# It has no flags, no timestamp and an unknown system, so that equal records give equal files.
-_GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _ZLIB_HEADER = b"\x78\x9c"
 _INPUT_BYTES = 1 << 17
 _ADLER_MODULUS = 65521
@@ -117,50 +117,48 @@ def _combine_adler32(first: int, second: int, second_size: int) -> int:
     return total_of_totals << 16 | total
 
 
-class _DeflateCompressor(PieceCompressor):
-    """What gzip and zlib share. They differ in their header, checksum and trailer."""
-
-    _header: bytes
-    _checksum_of: Callable[[Bytes], int]
-    _combine: Callable[[int, int, int], int]
-
-    def __init__(self, write: Write, level: int, threads: int) -> None:
-        super().__init__(write, level, threads)
-        self._checksum, self._size = type(self)._checksum_of(b""), 0
-        write(self._header)
+class GzipCompressor(PieceCompressor):
+    def __init__(
+        self, write: Write, level: int, threads: int, piece_bytes: int = PIECE_BYTES
+    ) -> None:
+        super().__init__(write, level, threads, piece_bytes)
+        self._blocks: list[tuple[int, int, int, int]] = []
+        write(GZIP_HEADER)
 
     @classmethod
     def compress_piece(cls, data: Bytes, records: int, level: int) -> Piece:
-        return Piece(deflate(data, level), len(data), records, cls._checksum_of(data))
+        return Piece(deflate(data, level), len(data), records, zlib_ng.crc32(data))
 
     def add_piece(self, piece: Piece) -> None:
         self._write(piece.data)
-        self._checksum = type(self)._combine(self._checksum, piece.checksum, piece.size)
-        self._size += piece.size
-
-
-class GzipCompressor(_DeflateCompressor):
-    _header = _GZIP_HEADER
-    _checksum_of = staticmethod(zlib_ng.crc32)
-    _combine = staticmethod(zlib_ng.crc32_combine)
+        self._blocks.append((len(piece.data), piece.size, piece.records, piece.checksum))
 
     def finish(self) -> None:
         super().finish()
-        self._write(_LAST_BLOCK + struct.pack("<II", self._checksum, self._size & 0xFFFFFFFF))
+        self._write(block_table.build(self._blocks))
 
 
-class ZlibCompressor(_DeflateCompressor):
-    _header = _ZLIB_HEADER
-    _checksum_of = staticmethod(zlib_ng.adler32)
-    _combine = staticmethod(_combine_adler32)
+class ZlibCompressor(PieceCompressor):
+    def __init__(self, write: Write, level: int, threads: int) -> None:
+        super().__init__(write, level, threads)
+        self._checksum = zlib_ng.adler32(b"")
+        write(_ZLIB_HEADER)
+
+    @classmethod
+    def compress_piece(cls, data: Bytes, records: int, level: int) -> Piece:
+        return Piece(deflate(data, level), len(data), records, zlib_ng.adler32(data))
+
+    def add_piece(self, piece: Piece) -> None:
+        self._write(piece.data)
+        self._checksum = _combine_adler32(self._checksum, piece.checksum, piece.size)
 
     def finish(self) -> None:
         super().finish()
-        self._write(_LAST_BLOCK + struct.pack(">I", self._checksum))
+        self._write(LAST_BLOCK + struct.pack(">I", self._checksum))
 
 
 def starts_like_gzip(head: bytes) -> bool:
-    return head.startswith(_GZIP_HEADER[:3])
+    return head.startswith(GZIP_HEADER[:3])
 
 
 def starts_like_zlib(head: bytes) -> bool:
@@ -181,6 +179,25 @@ def decompress_gzip(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes
     return _inflate(source, _GZIP, "gzip")
 
 
+def decompress_gzip_range(source: ByteStream, checksum: int | None) -> Iterator[Bytes]:
+    """Inflates whole blocks from the middle of a file, which must have this CRC-32."""
+    stream, found = zlib_ng.decompressobj(_RAW), 0
+    for output in _inflate_stream(source, stream, "gzip"):
+        found = zlib_ng.crc32(output, found)
+        yield output
+    if stream.eof or found != checksum:
+        raise StreamError("the gzip stream is damaged (it does not fit its table of blocks)")
+    yield END_OF_MEMBER
+
+
+def decompress_gzip_block(data: Bytes, size: int) -> Bytes | None:
+    """Returns the contents of one block at once, or None if it is damaged."""
+    try:
+        return bytes(isal_zlib.decompressobj(_RAW).decompress(data, size + 1))
+    except isal_zlib.error:
+        return None
+
+
 def decompress_zlib(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
     return _inflate(source, _ZLIB, "zlib")
 
@@ -188,21 +205,26 @@ def decompress_zlib(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes
 def _inflate(source: ByteStream, container: int, name: str) -> Iterator[Bytes]:
     while not source.at_end():
         stream = zlib_ng.decompressobj(container)
-        while not stream.eof:
-            data, before = source.peek(1)[:_INPUT_BYTES], stream.copy()
-            try:
-                output = stream.decompress(data, OUTPUT_BYTES)
-            except zlib_ng.error as error:
-                yield _salvage(before, data)
-                cause = first_line(error).rpartition(": ")[2]
-                raise StreamError(f"the {name} stream is damaged ({cause})") from None
-            if not (data or output or stream.eof):
-                raise cut_short(name)
-            source.skip(
-                len(data) - len(stream.unused_data if stream.eof else stream.unconsumed_tail)
-            )
-            yield output
+        yield from _inflate_stream(source, stream, name)
+        if not stream.eof:
+            raise cut_short(name)
         yield END_OF_MEMBER
+
+
+def _inflate_stream(source: ByteStream, stream: Any, name: str) -> Iterator[Bytes]:
+    """Inflates up to the stream's end or, if that comes first, the source's."""
+    while not stream.eof:
+        data, before = source.peek(1)[:_INPUT_BYTES], stream.copy()
+        try:
+            output = stream.decompress(data, OUTPUT_BYTES)
+        except zlib_ng.error as error:
+            yield _salvage(before, data)
+            cause = first_line(error).rpartition(": ")[2]
+            raise StreamError(f"the {name} stream is damaged ({cause})") from None
+        if not (data or output):
+            return
+        source.skip(len(data) - len(stream.unused_data if stream.eof else stream.unconsumed_tail))
+        yield output
 
 
 def _salvage(stream: Any, data: memoryview) -> bytes:

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from beam_tfrecord._arrow.arrays import Indices, offsets_of
 from beam_tfrecord._kernels import framing
@@ -34,12 +35,23 @@ _FOOTER = struct.Struct("<IBI")  # entries, flags, magic
 
 @dataclass(frozen=True)
 class SeekTable:
-    """Where each frame of a zstd file starts, and where the last one ends."""
+    """Where each zstd frame or gzip block of a file starts, and where the last one ends."""
 
+    codec: str
     positions: Indices  # in the file
     offsets: Indices  # after decompression
     records: Indices  # as a record number
     lengths_sizes: Indices | None = None  # how much of each frame's end holds its records' lengths
+    checksums: Indices | None = None  # the CRC-32 of each one's contents, if it has none itself
+
+    def checksum(self, first: int, last: int) -> int | None:
+        """Returns the CRC-32 of the contents from block `first` up to, but without, `last`."""
+        if self.checksums is None:
+            return None
+        total, sizes = 0, np.diff(self.offsets[first : last + 1]).tolist()
+        for own, size in zip(self.checksums[first:last].tolist(), sizes, strict=True):
+            total = zlib_ng.crc32_combine(total, own, size)
+        return total
 
 
 def build(frames: Sequence[Sequence[int]], padding: int = 0) -> bytes:
@@ -96,7 +108,7 @@ def take(source: ByteStream, frames: int) -> SeekTable | None:
         return None
     positions = offsets_of(stored + lengths_sizes.sum(axis=1))
     own = lengths_sizes[:, 0] if each > 1 else None
-    return SeekTable(positions, offsets_of(sizes), offsets_of(counts), own)
+    return SeekTable("zstd", positions, offsets_of(sizes), offsets_of(counts), own)
 
 
 def _words(data: Bytes, start: int, count: int) -> NDArray[np.uint32]:

@@ -4,7 +4,9 @@ A file cut between two frames is still valid zstd. So our first frame opens with
 blocks, which every decoder ignores and no encoder writes, to say that a table must follow.
 """
 
+import threading
 from collections.abc import Iterator
+from typing import cast
 
 import zstandard
 
@@ -36,6 +38,8 @@ _TABLE_FOLLOWS = 2 * _EMPTY_BLOCK
 _RUN_LENGTH_BLOCK = 1
 _HAS_CHECKSUM = 0x04
 
+_this_thread = threading.local()
+
 
 class ZstdCompressor(PieceCompressor):
     """Writes each piece as one frame, and one of its records' lengths."""
@@ -45,10 +49,10 @@ class ZstdCompressor(PieceCompressor):
         write: Write,
         level: int,
         threads: int,
-        frame_bytes: int = PIECE_BYTES,
+        piece_bytes: int = PIECE_BYTES,
         beam_read_bytes: int = BEAM_READ_BYTES,
     ) -> None:
-        super().__init__(write, level, threads, frame_bytes)
+        super().__init__(write, level, threads, piece_bytes)
         self._beam_read_bytes = beam_read_bytes
         self._frames: list[tuple[int, int, int, int]] = []
         self._position = 0
@@ -95,8 +99,20 @@ def decompress(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
     return _decompress_frames(source, whole_file=True)
 
 
-def decompress_range(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
+def decompress_range(source: ByteStream, checksum: int | None) -> Iterator[Bytes]:
     return _decompress_frames(source, whole_file=False)
+
+
+def decompress_block(data: Bytes, size: int) -> Bytes | None:
+    """Returns the contents of the first frame at once, or None if it is damaged."""
+    if not hasattr(_this_thread, "context"):  # A new one costs as much as a small frame.
+        _this_thread.context = zstandard.ZstdDecompressor()
+    try:
+        stated = zstandard.get_frame_parameters(data)
+        is_as_listed = stated.content_size == size and stated.has_checksum
+        return cast(bytes, _this_thread.context.decompress(data)) if is_as_listed else None
+    except zstandard.ZstdError:
+        return None
 
 
 def _decompress_frames(source: ByteStream, whole_file: bool) -> Iterator[Bytes]:

@@ -222,8 +222,8 @@ class RunWriter:
         parts: Sequence[Bytes]
         if self._scatter:
             form, parts = Form.PACKED, pack(records)
-        elif destination.max_bytes or size < self._job.sizes.least_piece:
-            # The limit must cut between records, and a small piece would compress badly.
+        elif not destination.takes_pieces or size < self._job.sizes.least_piece:
+            # A small piece would compress badly.
             form, parts = Form.QUICK, [quick.compress(b"".join(pack(records)))]
         else:
             data, _, _, checksum = compressed(records, destination.compression)
@@ -397,7 +397,7 @@ class Run:
             return unpack(zstandard.ZstdDecompressor().decompress(data) if is_quick else data, rows)
         # A piece is read as the file that has it alone.
         codec, chunks = CODECS[self._compression.codec], list[Bytes]()
-        file = codec.compressor(chunks.append, self._compression.level, 1)
+        file = self._compression.compressor(chunks.append, 1)
         file.add_piece(self.piece)
         file.finish()
         contents = ByteStream(codec.decompress(ByteStream(chunks), MAX_RECORD_BYTES)).read(size)

@@ -147,7 +147,7 @@ class GatherRuns:
         records: Iterable[Records] = (run.records for run in stored)
         if self.sorting is Sorting.SCATTERED:
             records = permuted(group.key, group.runs, stored, job)
-        elif not destination.max_bytes:
+        elif destination.takes_pieces:
             # Only a piece that holds the end of one shard and the start of the next is cut.
             pieces = positioned(group.span, parts, as_pieces(stored, destination.compression))
             yield from ((position, run.piece) for position, run in pieces)

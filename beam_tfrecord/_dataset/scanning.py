@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from beam_tfrecord._arrow.records import Records, framed_bytes
-from beam_tfrecord._codecs import CODECS, GZIP, NONE, SNAPPY, ZLIB, ZSTD, snappy
+from beam_tfrecord._codecs import CODECS, GZIP, NONE, SNAPPY, ZLIB, snappy
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._codecs.codec import END_OF_MEMBER, Codec
@@ -247,4 +247,6 @@ def _stated_facts(file: Match) -> FileFacts | None:
     if (table := stated_table(file.path, file.size)) is None:
         return None
     records, framed_bytes = int(table.records[-1]), int(table.offsets[-1])
-    return FileFacts(file.path, ZSTD, records=records, size=file.size, framed_bytes=framed_bytes)
+    return FileFacts(
+        file.path, CODECS[table.codec], records=records, size=file.size, framed_bytes=framed_bytes
+    )

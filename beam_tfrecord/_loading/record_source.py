@@ -4,14 +4,16 @@ import operator
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from beam_tfrecord._arrow.arrays import Indices, byte_strings, offsets_of
-from beam_tfrecord._arrow.records import FRAMING_BYTES, Records, join
-from beam_tfrecord._codecs import NONE, ZSTD, plain
+from beam_tfrecord._arrow.records import FRAMING_BYTES, MAX_RECORD_BYTES, join
+from beam_tfrecord._codecs import CODECS, NONE, plain
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading
 from beam_tfrecord._codecs.seek_table import SeekTable
 from beam_tfrecord._dataset.opening import open_records
@@ -26,7 +28,8 @@ from beam_tfrecord._tfrecord.reader import Reader, without_damage
 _CACHED_FRAMES = 4
 
 
-class _File(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _File:
     path: str
     places: Indices | SeekTable  # where each record of an uncompressed file starts, and the end
 
@@ -37,10 +40,10 @@ class _File(NamedTuple):
 
 
 class RecordSource:
-    """Gives `len()` and `[i]` over the records of uncompressed files, and of our zstd files.
+    """Gives `len()` and `[i]` over the records of uncompressed files, and of our gzip and zstd.
 
-    It pickles, and threads may share it, so it is a source for Grain. A random read of zstd
-    decompresses a frame of 4 MiB. For that use uncompressed files, or `ExampleLoader`.
+    It pickles, and threads may share it, so it is a source for Grain. A random read decompresses a
+    whole block, by default of 4 MiB. For that, write the files with `block_bytes=64 << 10`.
 
     Example:
       ```python
@@ -71,12 +74,14 @@ class RecordSource:
             raise IndexError(f"There are {len(self):,} records, and none of the number {position}.")
         position %= len(self)
         number = int(self._firsts.searchsorted(position, "right")) - 1
-        (path, places), row = self._files[number], position - int(self._firsts[number])
+        file, row = self._files[number], position - int(self._firsts[number])
+        path, places = file.path, file.places
         if not isinstance(places, SeekTable):
             return _read_record(path, row, *places[row : row + 2].tolist())
         frame = int(places.records.searchsorted(row, "right")) - 1
-        part = frame_range(path, ZSTD, places, frame, frame + 1)
-        return bytes(self._frame(part)[row - part.first_record].as_py())
+        offsets, payloads = self._frame(file, frame)
+        row -= int(places.records[frame])
+        return bytes(payloads[offsets[row] : offsets[row + 1]])
 
     def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[bytes]:
         """Returns several records, and decompresses each frame only once for them."""
@@ -101,10 +106,11 @@ def _opened(file: Match) -> _File:
         return _File(file.path, table)
     codec = codec_for_reading(file.path, storage.read_start(file.path, HEAD_BYTES), "auto")
     if codec is not NONE:
-        what = "another writer's zstd, or a cut file" if codec is ZSTD else codec.name
+        what = f"{codec.name} without our table of blocks" if codec.read_seek_table else codec.name
         raise DataError(
             f"{file.path}: {what} cannot be read by a record's number.\n"
-            "Convert it to an uncompressed or .zst file (beam-tfrecord convert)."
+            "If it is cut, restore it. Otherwise convert it to an uncompressed, .zst or .gz file "
+            "(beam-tfrecord convert)."
         )
     if index := find_index(file.path):
         with suppress(DataError):
@@ -120,8 +126,24 @@ def _joined(lengths: list[Indices]) -> Indices:
     return np.concatenate([np.zeros(0, np.int64), *lengths])
 
 
-def _read_frame(part: FileRange) -> Records:
-    return join(list(without_damage(Reader().read(part))))
+def _read_frame(file: _File, frame: int) -> tuple[Indices, memoryview]:
+    """Returns the offsets and the bytes of one block's records."""
+    table = file.places
+    assert isinstance(table, SeekTable)
+    start, end = table.positions[frame : frame + 2].tolist()
+    size, count = (int(own[frame + 1] - own[frame]) for own in (table.offsets, table.records))
+    with storage.open_for_reading(file.path) as stored, storage.reporting(file.path, "read it"):
+        data = storage.read_range(stored, start, end - start)
+    decompress = CODECS[table.codec].decompress_block
+    contents = decompress(data, size) if decompress else None
+    if contents and (table.checksums is None or zlib_ng.crc32(contents) == table.checksums[frame]):
+        found, used, _, offsets, payloads = framing.unframe(contents, MAX_RECORD_BYTES, bytearray)
+        if (found, used) == (count, len(contents)):
+            return np.frombuffer(offsets, np.int64, count + 1), memoryview(payloads)
+    # The usual reader is slower, and says what is wrong.
+    part = frame_range(file.path, table, frame, frame + 1)
+    offsets, payloads = byte_strings(join(list(without_damage(Reader().read(part)))))
+    return offsets, memoryview(payloads)
 
 
 def _read_record(path: str, row: int, start: int, end: int) -> bytes:

@@ -75,6 +75,11 @@ class Destination:
         return lock_path(self.root, self.set_name or self.names.name(0, 0)[len(self.root) :])
 
     @property
+    def takes_pieces(self) -> bool:
+        """Whether a shard can be joined from compressed pieces, which it could not cut."""
+        return not (self.max_bytes or self.compression.block_bytes)
+
+    @property
     def expected_keys(self) -> tuple[str, ...]:
         """The keys that are published even if no record goes to them."""
         return () if self.partition_by else self.splits
@@ -153,6 +158,7 @@ def destination_named(names: ShardNames, options: DataSetOptions) -> Destination
         options["compression_level"],
         options["default_compression"],
         options["compression_threads"],
+        options["block_bytes"],
     )
     names = replace(names, count=names.count or shards)
     max_records, max_bytes = options["max_records_per_shard"], options["max_bytes_per_shard"]

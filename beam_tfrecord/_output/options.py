@@ -20,6 +20,11 @@ class ShardOptions(TypedDict, total=False):
     ]
     """The threads for each open file. By default there is one for each core, up to 8, and on
     Dataflow one. Pass 1 where workers use every core already. The bytes do not depend on it."""
+    block_bytes: Annotated[
+        int | None, Default(None), Flag("of a zstd frame or gzip block (default: 4MiB)", "SIZE")
+    ]
+    """The size, before compression, of a zstd frame or a gzip block. The default, 4 MiB, is for
+    throughput. `RecordSource` decompresses a whole one for a read, and does well with 64 KiB."""
     max_records_per_shard: Annotated[
         int | None, Default(None), Flag("start a new file after N records", "N")
     ]

@@ -13,7 +13,7 @@ from beam_tfrecord._arrow.records import FRAMING_BYTES
 from beam_tfrecord._codecs import NONE, plain
 from beam_tfrecord._codecs.byte_stream import ByteStream, file_chunks
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_of_bytes
-from beam_tfrecord._codecs.codec import Codec, StreamError
+from beam_tfrecord._codecs.codec import StreamError
 from beam_tfrecord._codecs.seek_table import SeekTable
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
@@ -40,6 +40,7 @@ class FileRange:
     first_offset: int = 0  # after decompression
     records: int | None = None
     indexed: bool = False  # its bounds come from an index file
+    checksum: int | None = None  # the CRC-32 of its contents, if its codec has none for a part
 
 
 def split_file(
@@ -47,10 +48,10 @@ def split_file(
 ) -> list[FileRange]:
     """Splits a file into ranges of about `split_bytes`, counted after decompression.
 
-    Only uncompressed files, and zstd files with our seek table, can be split. Others give one
-    range.
+    Only uncompressed files, and gzip and zstd files with our table, can be split. Others give
+    one range.
     """
-    # Small files are not opened. The bar is low because zstd may hold far more than its size. It
+    # Small files are not opened. The bar is low because a file may hold far more than its size. It
     # also covers a pipe, which has no size and must not be read twice.
     if size <= split_bytes // 64:
         return [FileRange(path)]
@@ -59,7 +60,7 @@ def split_file(
         codec = codec_for_reading(path, head, compression_type, warn=False)
         ranges: list[FileRange] = []
         if codec.read_seek_table and (table := codec.read_seek_table(file, size)):
-            ranges = _frame_ranges(path, codec, table, split_bytes)
+            ranges = _frame_ranges(path, table, split_bytes)
         elif codec is NONE and size > split_bytes:
             starts = _indexed_starts(path, file, size, split_bytes) if use_index else None
             walked = starts or list(_walked_starts(path, file, size, split_bytes))
@@ -72,7 +73,7 @@ def split_file(
 
 
 def stated_table(path: str, size: int) -> SeekTable | None:
-    """Returns the table of frames and counts at a file's end, if it is one of our zstd files."""
+    """Returns the table of frames and counts at a file's end, if it is our gzip or zstd."""
     if not size:  # A pipe has no size, and must not be read twice.
         return None
     with storage.open_for_reading(path, size) as file, storage.reporting(path, "read it"):
@@ -98,24 +99,23 @@ def compression_ratio(path: str, compression_type: str) -> float:
     return max(1.0, size / max(1, stored.position))
 
 
-def _frame_ranges(path: str, codec: Codec, table: SeekTable, split_bytes: int) -> list[FileRange]:
+def _frame_ranges(path: str, table: SeekTable, split_bytes: int) -> list[FileRange]:
     frames = len(table.positions) - 1
     firsts = np.unique(table.offsets[:-1] // split_bytes, return_index=True)[1].tolist()
-    return [
-        frame_range(path, codec, table, first, last) for first, last in pairwise([*firsts, frames])
-    ]
+    return [frame_range(path, table, first, last) for first, last in pairwise([*firsts, frames])]
 
 
-def frame_range(path: str, codec: Codec, table: SeekTable, first: int, last: int) -> FileRange:
+def frame_range(path: str, table: SeekTable, first: int, last: int) -> FileRange:
     """Returns the range of the frames from `first` up to, but not including, `last`."""
     return FileRange(
         path,
-        codec.name,
+        table.codec,
         start=int(table.positions[first]),
         end=int(table.positions[last]),
         first_record=int(table.records[first]),
         first_offset=int(table.offsets[first]),
         records=int(table.records[last] - table.records[first]),
+        checksum=table.checksum(first, last),
     )
 
 

@@ -73,7 +73,7 @@ class Reader:
         if part.codec is not None:
             codec = CODECS[part.codec]
             assert codec.decompress_range is not None  # Only such codecs' files are split.
-            chunks = codec.decompress_range(source, self.max_record_bytes)
+            chunks = codec.decompress_range(source, part.checksum)
         else:
             head = bytes(source.peek(HEAD_BYTES)[:HEAD_BYTES])
             codec = codec_for_reading(part.path, head, self.compression_type)
@@ -129,7 +129,7 @@ class Reader:
             return None
         first = int(np.searchsorted(table.positions, error.position, side="right"))
         last = int(np.searchsorted(table.positions, part.end or table.positions[-1]))
-        return frame_range(part.path, codec, table, first, last) if first < last else None
+        return frame_range(part.path, table, first, last) if first < last else None
 
 
 def _stored_bytes(file: BinaryIO, part: FileRange) -> Iterator[bytes]:

@@ -20,7 +20,6 @@ from beam_tfrecord._arrow.records import (
     bytes_hint,
     framed_bytes,
 )
-from beam_tfrecord._codecs import CODECS
 from beam_tfrecord._codecs.choice import Compression
 from beam_tfrecord._codecs.codec import Piece
 from beam_tfrecord._errors import DataError, FileError, OptionError
@@ -48,8 +47,7 @@ class RecordFile(ChecksummedFile):
     def __init__(self, path: str, label: str, compression: Compression) -> None:
         super().__init__(path, label)
         self.records = self.framed_bytes = 0
-        compressor = CODECS[compression.codec].compressor
-        self._compressor = compressor(self.put, compression.level, compression.threads_here)
+        self._compressor = compression.compressor(self.put, compression.threads_here)
 
     def write(self, records: Records | Piece) -> None:
         """Adds records. A file takes either pieces, which are compressed already, or batches."""
@@ -90,6 +88,7 @@ class TFRecordWriter:
       default_compression: The codec when neither the suffix nor `compression_type` gives one.
       compression_threads: How many threads compress. Default: one for each core, up to 8. The
         file's bytes do not depend on it.
+      block_bytes: The size, before compression, of a zstd frame or a gzip block. Default: 4 MiB.
 
     Attributes:
       path: The file's final path.
@@ -104,10 +103,16 @@ class TFRecordWriter:
         *,
         default_compression: str = "none",
         compression_threads: int | None = None,
+        block_bytes: int | None = None,
     ) -> None:
         self.path = _shard_path(storage.as_path(path), shard)
         compression = Compression.for_path(
-            self.path, compression_type, compression_level, default_compression, compression_threads
+            self.path,
+            compression_type,
+            compression_level,
+            default_compression,
+            compression_threads,
+            block_bytes,
         )
         self._staged = StagedFile(self.path)
         self._file = RecordFile(self._staged.temporary_path, self.path, compression)

@@ -69,7 +69,8 @@ class GraphJob:
         if late.is_known:
             return cls(replace(late.get(), counter=count))
         stand_in = naming(*["output", ""][: len(paths)])
-        draft = make(stand_in, {**options, "compression_level": None})  # The codec is unknown.
+        # Its codec is not known yet.
+        draft = make(stand_in, {**options, "compression_level": None, "block_bytes": None})
         return cls(replace(draft, counter=count), late)
 
     def display_data(self) -> dict[str, object]:

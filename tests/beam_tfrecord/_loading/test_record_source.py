@@ -35,5 +35,7 @@ def test_damage_and_other_codecs():
         save(name, flip(data, 14))
         with pytest.raises(bt.DamageError, match="record 0"):
             source[0]
-    with pytest.raises(bt.DataError, match="gzip cannot be read by a record's number"):
-        bt.RecordSource(examples("x.gz", id=[1]))
+    with pytest.raises(bt.DataError, match="zlib cannot be read by a record's number"):
+        bt.RecordSource(examples("x.zlib", id=[1]))
+    with pytest.raises(bt.DataError, match="gzip without our table of blocks cannot be read"):
+        bt.RecordSource(ROOT / "tests/released/0.1.0/three.tfrecord.gz")
