@@ -12,6 +12,7 @@ import tensorflow_datasets as tfds
 import beam_tfrecord as bt
 import inputs
 from beam_tfrecord._rows.batches import rows_to_batch
+from beam_tfrecord._rows.values import Values
 from beam_tfrecord.tfdata import TFRecordDataset, feature_spec, load
 from loading import save_shards
 from measuring import Table, in_turn, pipeline, ratio, two_digits
@@ -62,7 +63,7 @@ def rows() -> Table:
     )
     serializer = tfds.core.example_serializer.ExampleSerializer(features.get_serialized_info())
     jobs = (
-        lambda: bt.encode_examples(rows_to_batch(some, SCHEMA)),
+        lambda: bt.encode_examples(rows_to_batch(Values.of(some), SCHEMA)),
         lambda: [serializer.serialize_example(features.encode_example(row)) for row in some],
     )
     assert bt.decode_examples(jobs[0]()).equals(bt.decode_examples(jobs[1]()))

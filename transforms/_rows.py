@@ -15,7 +15,8 @@ from beam_tfrecord._example.notices import warn_once
 from beam_tfrecord._rows.batches import rows_to_batch
 from beam_tfrecord._rows.inference import feature_forms, hinted_schema, infer_schema
 from beam_tfrecord._rows.shapes import row_bytes
-from beam_tfrecord._rows.sparse import within_cells
+from beam_tfrecord._rows.sparse import rows_within_cells
+from beam_tfrecord._rows.values import Values
 
 from ._beam.dead_letters import SettingAside, set_bad_rows_aside
 from ._beam.gather import GatherFn, batching_resolution
@@ -95,12 +96,13 @@ class ToBatchesFn(GatherFn):
         if self._has_untried_hints:
             self._has_untried_hints = False
             self._drop_false_hints(elements)
-        schema = self._schema_for(elements)
-        runs = within_cells(elements, schema)
+        whole = Values.of(elements)
+        schema = self._schema_for(whole)
+        runs = _runs(elements, whole, schema)
         if len(runs) > 1:  # A later run may be what widens a type.
             self._schema = schema
-        for rows in runs:
-            for output in self._outputs(rows, schema):
+        for rows, values in runs:
+            for output in self._outputs(rows, values, schema):
                 if not isinstance(output, TaggedOutput):
                     output = count_tally(*output)
                     count("rows_batched", len(output))
@@ -125,25 +127,26 @@ class ToBatchesFn(GatherFn):
             )
             self._schema = pa.schema([])
 
-    def _schema_for(self, rows: list[Any]) -> pa.Schema:
+    def _schema_for(self, rows: Values) -> pa.Schema:
         return infer_schema(rows, self._schema) if self._infers else self._schema
 
-    def _outputs(self, rows: list[Any], schema: pa.Schema) -> Iterable[Any]:
+    def _outputs(self, rows: list[Any], values: Values, schema: pa.Schema) -> Iterable[Any]:
         """Returns the good rows' batch with its tally, and then any bad rows, tagged."""
 
         def attempt(picks: Indices) -> object:
             if len(picks) == len(rows):
-                return tallied(self._batch, rows, schema)
+                return tallied(self._batch, rows, values, schema)
             chosen = list(map(rows.__getitem__, picks.tolist()))
-            return tallied(self._batch, chosen, self._schema_for(chosen))
+            own = Values.of(chosen)
+            return tallied(self._batch, chosen, own, self._schema_for(own))
 
         if self._sets_aside:
             return set_bad_rows_aside(len(rows), attempt, lambda i, reason: (rows[i], reason))
-        return [tallied(self._batch, rows, schema)]
+        return [tallied(self._batch, rows, values, schema)]
 
-    def _batch(self, rows: list[Any], schema: pa.Schema) -> pa.RecordBatch:
+    def _batch(self, rows: list[Any], values: Values, schema: pa.Schema) -> pa.RecordBatch:
         try:
-            return rows_to_batch(rows, schema, self._infers)
+            return rows_to_batch(values, schema, self._infers)
         except RowError as error:
             # No schema can mend a row that does not even fit the types that it shows itself.
             if not self._infers or _problem([rows[error.row]], pa.schema([])):
@@ -152,16 +155,24 @@ class ToBatchesFn(GatherFn):
             advice = "Types come from type hints, or the rows before it. "
             advice += f"Pass a schema to {self._owner}."
             if not self._sets_aside:
-                own = infer_schema([rows[error.row]], pa.schema([]))
+                own = infer_schema(Values.of([rows[error.row]]), pa.schema([]))
                 advice += schema_to_try(schema, own, {*schema.names})
             raise RowError(f"{problem}\n{advice}", error.row, error.subject) from None
 
 
+def _runs(rows: list[Any], whole: Values, schema: pa.Schema) -> list[tuple[list[Any], Values]]:
+    """Cuts sparse rows into even runs, whose batches have a bounded number of cells."""
+    step = rows_within_cells(whole, schema)
+    runs = [rows[start : start + step] for start in range(0, len(rows), step)]
+    return [(run, Values.of(run) if runs[1:] else whole) for run in runs]
+
+
 def _problem(rows: list[Any], known: pa.Schema) -> str | None:
     """Returns why the rows do not convert with these types and inferred ones, if they do not."""
-    schema = infer_schema(rows, known)
+    whole = Values.of(rows)
+    schema = infer_schema(whole, known)
     try:
-        for run in within_cells(rows, schema):
+        for _, run in _runs(rows, whole, schema):
             rows_to_batch(run, schema, is_inferred=True)
     except RowError as error:
         return error.without_position().split("\n")[0]

@@ -23,7 +23,8 @@ from .arrays import (
 )
 from .types import wrapped_type
 
-_PLAIN_NUMBERS = (pa.int64(), pa.float32())
+_PLAIN_NUMBERS = (pa.int64(), pa.float32(), pa.float64())
+_LARGE_BYTES = (pa.large_binary(), pa.large_string())
 
 
 def is_plain_list(data_type: pa.DataType) -> bool:
@@ -87,7 +88,7 @@ def spread(dense: pa.Array, present: Mask, positions: Indices | None = None) -> 
         return pa.Array.from_buffers(
             dense.type, len(present), [bitmap(present), pa.py_buffer(values)]
         )
-    if pa.types.is_large_binary(dense.type) and dense.null_count == 0:  # No need to copy bytes.
+    if dense.type in _LARGE_BYTES and dense.null_count == 0:  # No need to copy bytes.
         offsets, data = byte_strings(dense)
         buffers = [bitmap(present), pa.py_buffer(offsets.take(positions)), data]
         return pa.Array.from_buffers(dense.type, len(present), buffers)

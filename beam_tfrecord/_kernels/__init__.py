@@ -1,8 +1,8 @@
-"""The compiled loops that Arrow lacks. They take plain buffers and release the GIL."""
+"""The compiled loops that Arrow lacks. All but `python_rows` release the GIL."""
 
 from importlib.util import find_spec
 
-_NAMES = "csv_rows decoder deflater encoder framing gathering hashing json_rows"
+_NAMES = "csv_rows decoder deflater encoder framing gathering hashing json_rows python_rows"
 
 if not all(find_spec(f"{__name__}.{name}") for name in _NAMES.split()):
     raise ImportError(

@@ -1,12 +1,10 @@
 """Converts Python rows to a RecordBatch of a given schema, a column at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import chain, repeat
-from operator import is_not
-from types import NoneType
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +14,6 @@ from numpy.typing import NDArray
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import (
     Indices,
-    Mask,
     allocate,
     convert_or_locate,
     from_numbers,
@@ -43,8 +40,8 @@ from beam_tfrecord._example.rounding import is_small, tally_lost_digits
 from beam_tfrecord._options import suggest
 
 from .python_scalars import does_not_fit, scalar_array
-from .shapes import dict_maker, is_nan, null_classes
-from .sparse import sparse_columns
+from .shapes import LISTS, dict_maker
+from .values import Group, Values, items_of
 
 
 class _Place(NamedTuple):
@@ -58,7 +55,7 @@ class _Place(NamedTuple):
         return _Place(f"{self.path}/{name}" if self.path else str(name), self.parses)
 
 
-def rows_to_batch(rows: list[Any], schema: pa.Schema, is_inferred: bool = False) -> pa.RecordBatch:
+def rows_to_batch(rows: Values, schema: pa.Schema, is_inferred: bool = False) -> pa.RecordBatch:
     """Returns the rows as a RecordBatch. Raises RowError for a row that does not fit the schema.
 
     If the schema `is_inferred`, text is not parsed as a number, nor a number taken for a time.
@@ -90,7 +87,7 @@ def _renumbering(outer_index: Callable[[int], int]) -> Iterator[None]:
         raise
 
 
-def _field(values: list[Any], field: pa.Field, place: _Place) -> pa.Array:
+def _field(values: Values, field: pa.Field, place: _Place) -> pa.Array:
     if field.metadata == BASE64_TEXT:
         place = place._replace(is_base64=True)
     try:
@@ -110,92 +107,75 @@ def _field(values: list[Any], field: pa.Field, place: _Place) -> pa.Array:
     return array
 
 
-def _array(values: list[Any], target: pa.DataType, place: _Place) -> pa.Array:
+def _array(values: Values, target: pa.DataType, place: _Place) -> pa.Array:
     if not compat.is_tensor(target) and (inner := wrapped_type(target)) is not None:
         return wrap(_array(values, inner, place), target)
-    classes = set(map(type, values))
-    has_nulls = NoneType in classes
-    classes.discard(NoneType)
-    if classes.issubset(null_classes()):
-        return pa.nulls(len(values), target)
-    if len(classes) > 1:
-        return _by_group(values, list(map(type, values)), lambda part: _array(part, target, place))
-    [python_class] = classes
-    is_float = issubclass(python_class, float | np.floating)
-    if is_float and not pa.types.is_floating(target) and any(map(is_nan, values)):
-        return _array([None if is_nan(value) else value for value in values], target, place)
-    is_nested = (
-        compat.is_tensor(target) or pa.types.is_struct(target) or item_type(target) is not None
-    )
-    if not is_nested and not issubclass(python_class, np.ndarray):
-        return _scalars(values, python_class, target, place)
-    if not has_nulls:
-        return _dense(values, python_class, target, place)
-    present: Mask = np.fromiter(map(is_not, values, repeat(None)), np.bool_, len(values))
-    with _renumbering(np.flatnonzero(present).__getitem__):
-        dense = _dense(
-            [value for value in values if value is not None], python_class, target, place
-        )
+    if compat.is_binary_view(target):  # Arrow cannot put nulls between views.
+        plain = pa.large_string() if compat.is_text(target) else pa.large_binary()
+        return _array(values, plain, place).cast(target)
+    if not pa.types.is_floating(target) and any(group.has_floats for group in values.groups):
+        values = values.without_nans()
+    return _by_group(values, target, lambda group: _dense(group, target, place))
+
+
+def _by_group(
+    values: Values, target: pa.DataType, convert: Callable[[Group], pa.Array]
+) -> pa.Array:
+    """Converts each group by itself, and puts its values in their places, with nulls between."""
+    arrays = []
+    for group in values.groups:
+        with _renumbering(group.positions.__getitem__):
+            arrays.append(convert(group))
+    if not arrays:
+        return pa.nulls(values.length, target)
+    dense, positions = arrays[0], values.groups[0].positions
+    if len(arrays) > 1:
+        positions = np.concatenate([group.positions for group in values.groups])
+        dense = pa.concat_arrays(arrays).take(from_numbers(positions.argsort()))
+    if len(dense) == values.length:
+        return dense
+    present = np.zeros(values.length, np.bool_)
+    present[positions] = True
     return spread(dense, present)
 
 
-def _scalars(values: list[Any], python_class: type, target: pa.DataType, place: _Place) -> pa.Array:
-    if place.is_base64 and issubclass(python_class, str) and pa.types.is_binary(target):
-        return decoded_base64(pa.array(values, pa.large_string()))
-    array = scalar_array(values, python_class, target, place.parses)
+def _scalars(group: Group, target: pa.DataType, place: _Place) -> pa.Array:
+    if place.is_base64 and issubclass(group.python_class, str) and pa.types.is_binary(target):
+        return decoded_base64(scalar_array(group, pa.large_string(), place.parses))
+    array = scalar_array(group, target, place.parses)
     if pa.types.is_float32(target) and not is_small(numbers(array)):
-        wide = scalar_array(values, python_class, pa.float64(), place.parses)
+        wide = scalar_array(group, pa.float64(), place.parses)
         tally_lost_digits(numbers(wide), numbers(array), validity(array))
     return array
 
 
-def _by_group(
-    values: list[Any], keys: Sequence[Any], convert: Callable[[list[Any]], pa.Array]
-) -> pa.Array:
-    """Converts values of several classes, or dtypes, one group at a time."""
-    groups = defaultdict(list)
-    for index, key in enumerate(keys):
-        groups[key].append(index)
-    arrays = []
-    for indices in groups.values():
-        with _renumbering(indices.__getitem__):
-            arrays.append(convert(list(map(values.__getitem__, indices))))
-    order = np.argsort(np.concatenate(list(groups.values())))
-    return pa.concat_arrays(arrays).take(from_numbers(order))
-
-
-def _dense(values: list[Any], python_class: type, target: pa.DataType, place: _Place) -> pa.Array:
-    """Converts values that all have one class, and none of which is None."""
+def _dense(group: Group, target: pa.DataType, place: _Place) -> pa.Array:
+    python_class, is_struct = group.python_class, pa.types.is_struct(target)
     if issubclass(python_class, np.ndarray):
-        return _from_numpy(values, target, place)
+        return _from_numpy(group.objects, target, place)
+    if not (is_struct or compat.is_tensor(target) or item_type(target) is not None):
+        return _scalars(group, target, place)
     to_dict = dict_maker(python_class)
-    if pa.types.is_struct(target) and to_dict:
-        return _structs(
-            values if python_class is dict else list(map(to_dict, values)), target, place
-        )
+    if is_struct and to_dict:
+        return _structs(group, target, place)
     if pa.types.is_map(target) and (to_dict or issubclass(python_class, list | tuple)):
-        names = target.key_field.name, target.item_field.name
-        entries = [
-            [_entry(names, pair) for pair in (to_dict(value).items() if to_dict else value)]
-            for value in values
-        ]
-        return _lists(entries, target, place)
-    if pa.types.is_struct(target) or to_dict or not issubclass(python_class, list | tuple | range):
-        needed = (
-            "a dict, NamedTuple or beam.Row" if pa.types.is_struct(target) else "a list or an array"
-        )
+        entry = partial(_entry, (target.key_field.name, target.item_field.name))
+        pairs = (to_dict(value).items() if to_dict else value for value in group.objects)
+        return _lists(*items_of(map(entry, own) for own in pairs), target, place)
+    if is_struct or to_dict or not issubclass(python_class, LISTS):
+        needed = "a dict, NamedTuple or beam.Row" if is_struct else "a list or an array"
         raise BadValue(
-            0, f"{repr(values[0])[:60]} is not {needed}.\nCorrect the row or the schema."
+            0, f"{repr(group.first)[:60]} is not {needed}.\nCorrect the row or the schema."
         )
     if compat.is_tensor(target):
         # As objects, or NumPy would round integers that stand beside floats.
         arrays = convert_or_locate(
-            values,
+            group.objects,
             lambda part: [np.array(value, object) for value in part],
             lambda *_: "its lists have different lengths, so it is no tensor.",
         )
         return _from_numpy(arrays, target, place)
-    return _lists(values, target, place)
+    return _lists(*group.items, target, place)
 
 
 def _entry(names: tuple[str, str], pair: Any) -> Any:
@@ -203,58 +183,35 @@ def _entry(names: tuple[str, str], pair: Any) -> Any:
     return dict(zip(names, pair, strict=True)) if is_pair else pair
 
 
-def _structs(rows: list[Mapping[str, Any]], target: pa.DataType, place: _Place) -> pa.Array:
-    names = [child.name for child in target]
-    if unknown := set(chain.from_iterable(rows)).difference(names):
-        index, key = next((i, key) for i, row in enumerate(rows) for key in row if key in unknown)
-        problem = "it is not in the schema" if isinstance(key, str) else "a key must be a string"
-        raise _BadItem(index, f"{problem}.\n{suggest(key, names)}", place.child(key).path)
-    if (columns := sparse_columns(rows, names)) is not None:
-        children = _sparse_children(rows, columns, target, place)
-    else:
-        children = [_child(rows, child, place) for child in target]
+def _structs(rows: Group, target: pa.DataType, place: _Place) -> pa.Array:
+    names = dict.fromkeys(child.name for child in target)
+    columns = rows.columns(len(names))
+    for key, column in columns.items():
+        if key not in names:
+            problem = (
+                "it is not in the schema" if isinstance(key, str) else "a key must be a string"
+            )
+            reason = f"{problem}.\n{suggest(key, names)}"
+            raise _BadItem(column.first_row, reason, place.child(key).path)
+    children, absent = [], Values(len(rows))
+    all_null = cache(partial(pa.nulls, len(rows)))  # Sparse rows may lack thousands of columns.
+    for field in target:
+        column, data_type = columns.get(field.name, absent), field.type
+        if column.groups or not field.nullable or data_type.num_fields or wrapped_type(data_type):
+            children.append(_field(column, field, place.child(field.name)))
+        else:
+            children.append(all_null(data_type))
     return struct_array(target, len(rows), children, None)
 
 
-def _child(rows: list[Mapping[str, Any]], field: pa.Field, parent: _Place) -> pa.Array:
-    name = field.name
-    return _field([row.get(name) for row in rows], field, parent.child(name))
-
-
-def _sparse_children(
-    rows: list[Mapping[str, Any]],
-    columns: list[tuple[Indices, list[Any]]],
-    target: pa.DataType,
-    parent: _Place,
-) -> list[pa.Array]:
-    """Converts only the values that the rows have, and then puts nulls between them."""
-    children, all_null = [], cache(partial(pa.nulls, len(rows)))
-    for field, (owners, values) in zip(target, columns, strict=True):
-        data_type = field.type
-        # Arrow cannot spread every encoding, and a missing value may be an error.
-        if not field.nullable or wrapped_type(data_type) or compat.is_binary_view(data_type):
-            children.append(_child(rows, field, parent))
-        elif values:
-            present = np.zeros(len(rows), np.bool_)
-            present[owners] = True
-            with _renumbering(owners.__getitem__):
-                children.append(spread(_field(values, field, parent.child(field.name)), present))
-        else:
-            children.append(
-                pa.nulls(len(rows), data_type) if data_type.num_fields else all_null(data_type)
-            )
-    return children
-
-
-def _lists(values: list[Any], target: pa.DataType, place: _Place) -> pa.Array:
-    lengths = np.fromiter(map(len, values), np.int64, len(values))
-    offsets = _checked_offsets(lengths, target)
+def _lists(offsets: Indices, items: Values, target: pa.DataType, place: _Place) -> pa.Array:
+    _check_lengths(np.diff(offsets), target)
     with _renumbering(lambda index: outermost_index(index, [offsets])):
-        items = _field(list(chain.from_iterable(values)), item_field(target), place)
-    return list_array(target, offsets, items, None)
+        converted = _field(items, item_field(target), place)
+    return list_array(target, offsets, converted, None)
 
 
-def _checked_offsets(lengths: Indices, target: pa.DataType) -> Indices:
+def _check_lengths(lengths: Indices, target: pa.DataType) -> None:
     if pa.types.is_fixed_size_list(target):
         refuse_first(
             lengths != target.list_size,
@@ -264,18 +221,21 @@ def _checked_offsets(lengths: Indices, target: pa.DataType) -> Indices:
                 "Correct the row, or use a plain list."
             ),
         )
-    return offsets_of(lengths)
 
 
 def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, place: _Place) -> pa.Array:
-    forms = [(array.dtype, array.ndim) for array in arrays]
-    dtype, rank = forms[0]
-    if len(set(forms)) > 1:
-        return _by_group(arrays, forms, lambda part: _from_numpy(part, target, place))
+    forms = defaultdict(list)
+    for index, array in enumerate(arrays):
+        forms[array.dtype, array.ndim].append(index)
+    if len(forms) > 1:
+        whole = Group(np.ndarray, np.arange(len(arrays)), arrays)
+        values = Values(len(arrays), (whole.keeping(np.array(own)) for own in forms.values()))
+        return _by_group(values, target, lambda own: _from_numpy(own.objects, target, place))
+    [(dtype, rank)] = forms
     # Strings, objects and masks have no buffer to share.
     holds_objects = dtype.kind not in "biufmM" or isinstance(arrays[0], np.ma.MaskedArray)
     if holds_objects and not compat.is_tensor(target):
-        return _array([array.tolist() for array in arrays], target, place)
+        return _array(Values.of(array.tolist() for array in arrays), target, place)
     if holds_objects:
         flat = np.array(
             list(chain.from_iterable(array.ravel().tolist() for array in arrays)), object
@@ -312,7 +272,8 @@ def _shaped(
         raise BadValue(0, wrong_shape(0))
     if items is None:
         return _flat(flat, target, place)
-    offsets = _checked_offsets(shapes[:, 0], target)
+    _check_lengths(shapes[:, 0], target)
+    offsets = offsets_of(shapes[:, 0])
     with _renumbering(lambda index: outermost_index(index, [offsets])):
         inner_shapes = np.empty((offsets[-1], 0), np.int64)
         if shapes.shape[1] > 1:
@@ -323,7 +284,7 @@ def _shaped(
 
 def _flat(values: NDArray[Any], target: pa.DataType, place: _Place) -> pa.Array:
     if values.dtype == object:
-        return _array(values.tolist(), target, place._replace(parses=False))
+        return _array(Values.of(values.tolist()), target, place._replace(parses=False))
     if values.dtype in (np.float16, np.longdouble) and target != pa.float16():
         values = values.astype(np.float64)
     array = convert_or_locate(

@@ -9,7 +9,6 @@ import types
 import typing
 from collections import abc
 from collections.abc import Iterator
-from itertools import chain, filterfalse
 from numbers import Number
 from typing import Any
 
@@ -22,8 +21,8 @@ from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.leaves import MAX_NESTING, natural_kind
 
 from .python_scalars import natural_type
-from .shapes import dict_maker, is_list, is_nan, null_classes
-from .sparse import sparse_columns
+from .shapes import LISTS, dict_maker, is_list
+from .values import Group, Values, items_of
 
 # Keys are limited because each becomes a column, which takes room in every row.
 MAX_INFERRED_KEYS = 5_000
@@ -36,7 +35,7 @@ _WIDENING = (
 _LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
 
 
-def infer_schema(rows: list[Any], known: pa.Schema) -> pa.Schema:
+def infer_schema(rows: Values, known: pa.Schema) -> pa.Schema:
     """Returns the `known` schema with its gaps filled from these rows.
 
     A value that does not fit is ignored here. The conversion refuses it later, and can name its
@@ -45,36 +44,26 @@ def infer_schema(rows: list[Any], known: pa.Schema) -> pa.Schema:
     return pa.schema(list(_infer(rows, pa.struct(list(known)), 0)))
 
 
-def _infer(values: list[Any], known: pa.DataType, depth: int) -> pa.DataType:
+def _infer(values: Values, known: pa.DataType, depth: int) -> pa.DataType:
     if depth > MAX_NESTING or not _has_gaps(known):
         return known
-    nulls = null_classes()
-    classes = [item for item in dict.fromkeys(map(type, values)) if item not in nulls]
-    if _has_missing_as_nan(values, classes):
-        return _infer(list(filterfalse(is_nan, values)), known, depth)
-    if not classes:
+    # Beside values that are no numbers, a NaN is pandas' missing value.
+    if not all(issubclass(group.python_class, Number | np.bool_) for group in values.groups):
+        values = values.without_nans()
+    if not (groups := values.groups):
         return known
-    is_open = pa.types.is_null(known)
-    if pa.types.is_struct(known) or (is_open and dict_maker(classes[0])):
-        return _infer_struct(values, classes, [] if is_open else list(known), depth)
-    first = next(value for value in values if type(value) not in nulls)
-    if pa.types.is_large_list(known) or (is_open and is_list(first)):
+    is_open, first = pa.types.is_null(known), groups[0]
+    if pa.types.is_struct(known) or (is_open and dict_maker(first.python_class)):
+        rows = Group.joining([group for group in groups if dict_maker(group.python_class)])
+        return _infer_struct(rows, [] if is_open else list(known), depth)
+    if pa.types.is_large_list(known) or (is_open and is_list(first.first)):
         return pa.large_list(
-            _infer_items(values, pa.null() if is_open else known.value_type, depth)
+            _infer_items(groups, pa.null() if is_open else known.value_type, depth)
         )
-    if isinstance(first, np.ndarray):
-        return _dtype_type(first)
-    found = [item for item in map(natural_type, classes) if item is not None]
+    if issubclass(first.python_class, np.ndarray):
+        return _dtype_type(first.first)
+    found = [own for group in groups if (own := natural_type(group.python_class)) is not None]
     return _widest(found) if found else known
-
-
-def _has_missing_as_nan(values: list[Any], classes: list[type]) -> bool:
-    """Returns whether there are NaNs beside values that are no numbers, as pandas gives them."""
-    return (
-        any(issubclass(item, float | np.floating) for item in classes)
-        and not all(issubclass(item, Number | np.bool_) for item in classes)
-        and any(map(is_nan, values))
-    )
 
 
 def _has_gaps(known: pa.DataType) -> bool:
@@ -92,36 +81,30 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufmM"
 
 
-def _infer_struct(
-    values: list[Any], classes: list[type], known: list[pa.Field], depth: int
-) -> pa.DataType:
-    makers = {item: maker for item in classes if (maker := dict_maker(item))}
-    rows = values
-    if set(map(type, values)) != {dict}:
-        rows = [makers[type(value)](value) for value in values if type(value) in makers]
+def _infer_struct(rows: Group, known: list[pa.Field], depth: int) -> pa.DataType:
     types = {field.name: field.type for field in known}
-    keys = dict.fromkeys(chain.from_iterable(rows))
-    if len(keys.keys() | types.keys()) > MAX_INFERRED_KEYS:
+    columns = rows.columns(MAX_INFERRED_KEYS)
+    if len(columns.keys() | types.keys()) > MAX_INFERRED_KEYS:
         raise DataError(
             f"The rows have over {MAX_INFERRED_KEYS:,} different keys in one dict.\n"
             "Pass a schema; if the keys are data, give that column a pyarrow map type."
         )
-    gaps = [key for key in keys if _has_gaps(types.get(key, pa.null())) and _is_name(key)]
-    columns = sparse_columns(rows, list(keys)) if gaps else None
-    sparse = dict(zip(keys, columns or (), strict=False))
-    for key in gaps:
-        column = sparse[key][1] if sparse else [row.get(key) for row in rows]
-        types[key] = _infer(column, types.get(key, pa.null()), depth + 1)
+    for key, column in columns.items():
+        if _is_name(key):
+            types[key] = _infer(column, types.get(key, pa.null()), depth + 1)
     return pa.struct(list(types.items()))
 
 
-def _infer_items(values: list[Any], known: pa.DataType, depth: int) -> pa.DataType:
-    lists = [value for value in values if is_list(value)]
-    others = lists
+def _infer_items(groups: list[Group], known: pa.DataType, depth: int) -> pa.DataType:
+    groups = [group for group in groups if issubclass(group.python_class, (*LISTS, np.ndarray))]
+    joined = Group.joining(groups)
+    if not any(issubclass(group.python_class, np.ndarray) for group in groups):
+        return _infer(joined.items[1], known, depth + 1)
+    others = lists = list(filter(is_list, joined.objects))
     if pa.types.is_null(known):
         others = [item for item in lists if not _is_numeric(item)]
     plain = (item.tolist() if isinstance(item, np.ndarray) else item for item in others)
-    found = _infer(list(chain.from_iterable(plain)), known, depth + 1)
+    found = _infer(items_of(plain)[1], known, depth + 1)
     # np.array([]) is float64 whatever it stands for, so an empty array has no say.
     arrays = [item for item in lists if _is_numeric(item) and (item.size or item.dtype != float)]
     if not arrays or not pa.types.is_null(known):

@@ -3,7 +3,6 @@
 import datetime
 import decimal
 import uuid
-from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +12,8 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import convert_or_locate
 from beam_tfrecord._arrow.casts import cast, parse_decimals, time_array
 from beam_tfrecord._arrow.types import is_bytes, is_time
+
+from .values import Group, as_objects
 
 # Each class gets its widest type, so that later rows fit too. Order matters: a bool is an int.
 _INFERRED: list[tuple[Any, pa.DataType]] = [
@@ -37,18 +38,16 @@ def natural_type(python_class: type) -> pa.DataType | None:
     return next((found for known, found in _INFERRED if issubclass(python_class, known)), None)
 
 
-def scalar_array(
-    values: list[Any], python_class: type, target: pa.DataType, parses: bool
-) -> pa.Array:
-    """Converts values of `python_class`, or None, to an array of the type `target`.
+def scalar_array(group: Group, target: pa.DataType, parses: bool) -> pa.Array:
+    """Converts a group's values to an array of the type `target`.
 
     Text may stand for a number, or a number for a time, only if `parses` is true. Raises BadValue
     for a value that does not fit.
     """
     return convert_or_locate(
-        values,
-        lambda part: _convert(part, python_class, target, parses),
-        lambda i, _: does_not_fit(values[i], target),
+        group.held,
+        lambda part: _convert(part, group.python_class, target, parses),
+        lambda i, _: does_not_fit(group.objects[i], target),
     )
 
 
@@ -60,11 +59,9 @@ def does_not_fit(value: object, target: pa.DataType) -> str:
     )
 
 
-def _each(convert: Any, values: Sequence[Any]) -> list[Any]:
-    return [None if value is None else convert(value) for value in values]
-
-
-def _convert(values: list[Any], python_class: type, target: pa.DataType, parses: bool) -> pa.Array:
+def _convert(
+    values: list[Any] | pa.Array, python_class: type, target: pa.DataType, parses: bool
+) -> pa.Array:
     source, types = natural_type(python_class), pa.types
     if source is None:
         raise TypeError("not a scalar")
@@ -76,7 +73,7 @@ def _convert(values: list[Any], python_class: type, target: pa.DataType, parses:
     ):
         raise TypeError("only a schema can say what this stands for")
     if hasattr(python_class, "asm8"):  # pandas' times, whose nanoseconds Arrow would drop.
-        return _numpy_times(_each(attrgetter("asm8"), values), target)
+        return _numpy_times(list(map(attrgetter("asm8"), values)), target)
     if issubclass(python_class, np.datetime64 | np.timedelta64):
         return _numpy_times(values, target)
     if (
@@ -84,18 +81,20 @@ def _convert(values: list[Any], python_class: type, target: pa.DataType, parses:
         and not is_bytes(target)
         and (types.is_decimal(source) or types.is_decimal(target))
     ):
-        text = pa.array(_each(str, values), pa.string())
+        text = pa.array(map(str, as_objects(values)), pa.string())
         return cast(
             parse_decimals(text, pa.decimal128(38, 0)) if types.is_integer(target) else text, target
         )
+    if not isinstance(values, list):
+        return cast(values, target)
     if hasattr(python_class, "to_utc_datetime"):
-        values = _each(attrgetter("micros"), values)
+        values = list(map(attrgetter("micros"), values))
     elif issubclass(python_class, uuid.UUID):
-        values = _each(str, values)
+        values = list(map(str, values))
     elif issubclass(python_class, np.floating):
-        values = _each(float, values)
+        values = list(map(float, values))
     elif types.is_decimal(source) or (
-        types.is_time(source) and any(_each(attrgetter("tzinfo"), values))
+        types.is_time(source) and any(map(attrgetter("tzinfo"), values))
     ):
         raise TypeError("Arrow has no such cast, and no time with a zone")
     elif source == pa.int64() and target == pa.uint64():
@@ -104,11 +103,7 @@ def _convert(values: list[Any], python_class: type, target: pa.DataType, parses:
 
 
 def _numpy_times(values: list[Any], target: pa.DataType) -> pa.Array:
-    dtypes = {value.dtype for value in values if value is not None}
+    dtypes = set(map(attrgetter("dtype"), values))
     if len(dtypes) > 1:  # NumPy would take the finest unit for all, and overflow.
         return pa.concat_arrays([_numpy_times([value], target) for value in values])
-    return (
-        cast(time_array(np.array(values, *dtypes)), target)
-        if dtypes
-        else pa.nulls(len(values), target)
-    )
+    return cast(time_array(np.array(values, *dtypes)), target)

@@ -3,63 +3,56 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping
-from types import NoneType
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-_POINTER_BYTES = 16
+from beam_tfrecord._kernels import python_rows
+
+LISTS = (list, tuple, range)
+_NUMBER_BYTES = 16
 
 
 def null_classes() -> tuple[type, ...]:
-    """Returns the classes of None and, if pandas is in use, of its NA and NaT."""
+    """Returns the classes of pandas' NA and NaT, if pandas is in use."""
     pandas: Any = sys.modules.get("pandas")
-    return (NoneType, type(pandas.NA), type(pandas.NaT)) if hasattr(pandas, "NaT") else (NoneType,)
-
-
-def is_nan(value: Any) -> bool:
-    """Returns whether this is a NaN, which pandas puts for a missing value of any type."""
-    return isinstance(value, float | np.floating) and bool(value != value)
+    return (type(pandas.NA), type(pandas.NaT)) if hasattr(pandas, "NaT") else ()
 
 
 def is_list(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0
-    return isinstance(value, list | tuple | range)
+    return value.ndim > 0 if isinstance(value, np.ndarray) else isinstance(value, LISTS)
 
 
+@lru_cache(maxsize=256)
 def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, Any]] | None:
     """Returns a function that gives a row of this class as a mapping, or None if it is no row."""
     if issubclass(python_class, Mapping):
         return lambda row: row
     if dataclasses.is_dataclass(python_class):
-        return lambda row: {item.name: getattr(row, item.name) for item in dataclasses.fields(row)}
+        names = [field.name for field in dataclasses.fields(python_class)]
+        return lambda row: {name: getattr(row, name) for name in names}
     return getattr(python_class, "_asdict", None)  # NamedTuple and beam.Row
 
 
-def row_bytes(value: Any) -> int:
-    """Returns a rough size of a row or value in memory.
+def row_reader(python_class: type) -> tuple[str, ...] | Callable[[Any], Mapping[str, Any]] | None:
+    """Returns a NamedTuple's names, which spare making a dict, or else the `dict_maker`."""
+    to_dict = dict_maker(python_class)
+    if issubclass(python_class, tuple) and getattr(to_dict, "__module__", "") == "collections":
+        return tuple(python_class._fields)  # type: ignore[attr-defined]
+    return to_dict
 
-    To be quick, it does not visit the values of a numeric array or of a list of numbers.
-    """
-    kind = type(value)
-    if kind is int or kind is float or value is None:
-        return _POINTER_BYTES
-    if isinstance(value, str | bytes | bytearray):
-        return len(value) + _POINTER_BYTES
-    if isinstance(value, memoryview):
-        return value.nbytes
+
+def row_bytes(value: Any) -> int:
+    """Returns a rough size of a row or value in memory."""
+    return python_rows.size_of(value, _other_bytes)
+
+
+def _other_bytes(value: Any) -> int:
     if isinstance(value, np.ndarray):
-        return (
-            int(value.nbytes) + _POINTER_BYTES
-            if value.dtype != object
-            else row_bytes(value.tolist())
-        )
-    if kind is dict:
-        return sum(map(row_bytes, value.values())) + _POINTER_BYTES
-    if to_dict := dict_maker(kind):
+        return int(value.nbytes) if value.dtype != object else row_bytes(value.tolist())
+    if to_dict := dict_maker(value.__class__):
         return row_bytes(dict(to_dict(value)))
-    if isinstance(value, list | tuple | range) and value:
-        is_numbers = isinstance(value[0], int | float | np.number)
-        return len(value) * _POINTER_BYTES if is_numbers else sum(map(row_bytes, value))
-    return _POINTER_BYTES
+    if isinstance(value, memoryview | bytearray):
+        return memoryview(value).nbytes
+    return len(value) * _NUMBER_BYTES if isinstance(value, range) else 0

@@ -25,6 +25,7 @@ import numpy as np, pyarrow as pa, pyarrow.parquet
 import beam_tfrecord as bt
 from beam_tfrecord._files.matching import match_files
 from beam_tfrecord._rows.inference import infer_schema
+from beam_tfrecord._rows.values import Values
 from beam_tfrecord._sources.formats import PARQUET
 from beam_tfrecord._sources.table_reader import TableReader
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -174,7 +175,7 @@ def test_the_nesting_of_unknown_groups(depth, is_taken):
 @pytest.mark.parametrize(("keys", "result"), [(5000, "5000"), (10**6, "over 5,000 different keys")])
 def test_the_keys_of_rows_without_a_schema(keys, result):
     rows = f"[{{str(key): 1}} for key in range({keys})]"
-    assert result in capped(f"len(infer_schema({rows}, pa.schema([])))")
+    assert result in capped(f"len(infer_schema(Values.of({rows}), pa.schema([])))")
 
 
 def test_a_large_xz_dictionary_is_refused():

@@ -19,7 +19,8 @@ from beam_tfrecord._arrow.records import BATCH_BYTES
 from beam_tfrecord._arrow.schemas import as_arrow_schema
 from beam_tfrecord._rows.batches import rows_to_batch
 from beam_tfrecord._rows.inference import hinted_schema, infer_schema
-from beam_tfrecord._rows.sparse import MAX_BATCH_CELLS, within_cells
+from beam_tfrecord._rows.sparse import MAX_BATCH_CELLS, rows_within_cells
+from beam_tfrecord._rows.values import Values
 from helpers import collect, create, needs_arrow, through
 
 UTC = datetime.timezone.utc
@@ -31,8 +32,10 @@ class Point(NamedTuple):
 
 
 def encoded(rows, schema=None):
-    known = infer_schema(rows, pa.schema([])) if schema is None else as_arrow_schema(schema)
-    batch = rows_to_batch(rows, known, is_inferred=schema is None)
+    known = (
+        infer_schema(Values.of(rows), pa.schema([])) if schema is None else as_arrow_schema(schema)
+    )
+    batch = rows_to_batch(Values.of(rows), known, is_inferred=schema is None)
     batch.validate(full=True)
     return list(map(oracle.values, bt.encode_examples(batch).to_pylist()))
 
@@ -40,7 +43,7 @@ def encoded(rows, schema=None):
 @pytest.mark.parametrize("seed", range(200))
 def test_random_rows_give_what_arrow_gives(seed):
     rows, schema = oracle.random_rows(random.Random(seed), inner_nulls=0.2)
-    batch = rows_to_batch(rows, schema)
+    batch = rows_to_batch(Values.of(rows), schema)
     batch.validate(full=True)
     assert batch.schema == schema
     assert batch.to_pylist() == pa.RecordBatch.from_pylist(rows, schema).to_pylist()
@@ -249,7 +252,7 @@ def test_pandas_missing_values_are_nulls(missing):
     full = {"s": "a", "b": b"b", "t": pd.Timestamp(1000), "list": [1], "struct": {"x": 1}}
     expected = {"s": [b"a"], "b": [b"b"], "t": [1], "list": [1], "struct/x": [1]}
     rows = [dict.fromkeys(full, missing), full, {}]
-    schema = infer_schema([full], pa.schema([]))
+    schema = infer_schema(Values.of([full]), pa.schema([]))
     assert encoded(rows) == encoded(rows, schema) == [{}, expected, {}]
     assert encoded(rows[:1], schema) == [{}]
     numbers = [dict.fromkeys("ibn", 1.0), dict.fromkeys("ibn", missing)]
@@ -348,7 +351,7 @@ def test_sparse_rows_give_what_arrow_gives(seed):
         }
         for _ in range(20)
     ]
-    batch = rows_to_batch(rows, schema)
+    batch = rows_to_batch(Values.of(rows), schema)
     batch.validate(full=True)
     assert batch.to_pylist() == pa.RecordBatch.from_pylist(rows, schema).to_pylist()
     assert bt.encode_examples(batch, null_items="zero").to_pylist() == [
@@ -387,9 +390,8 @@ def test_cells_inside_structs_and_lists_count_too():
         (pa.list_(wide), [{"k1": 1}] * 4, 10),
         (pa.list_(pa.int64()), [1] * 100, 1),
     ]:
-        rows = [{"x": value}] * 10
-        found = within_cells(rows, pa.schema([("x", data_type)]), limit=500)
-        assert len(found) == runs and sum(map(len, found)) == 10
+        rows = Values.of([{"x": value}] * 10)
+        assert -(-10 // rows_within_cells(rows, pa.schema([("x", data_type)]), limit=500)) == runs
 
 
 def test_a_bigquery_schema_as_people_paste_it():

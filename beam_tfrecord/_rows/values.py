@@ -1,0 +1,129 @@
+"""Python values as the kernel takes them apart: a column of them, in a group for each class."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from beam_tfrecord._arrow.arrays import Indices, from_byte_strings, from_numbers, numbers
+from beam_tfrecord._kernels import python_rows
+
+from .shapes import null_classes, row_reader
+
+_DTYPES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
+
+
+class Group:
+    """Values of one class, and their positions in a column. Plain scalars are an Arrow array."""
+
+    def __init__(self, python_class: type, positions: Indices, held: list[Any] | pa.Array) -> None:
+        self.python_class, self.positions, self.held = python_class, positions, held
+        self._columns: dict[Any, Values] | None = None
+
+    @classmethod
+    def from_kernel(
+        cls, kind: type, positions: bytearray, objects: list[Any] | None, data: Any, offsets: Any
+    ) -> "Group":
+        if objects is not None:
+            held = objects
+        elif kind in _DTYPES:
+            held = from_numbers(np.frombuffer(data, _DTYPES[kind]))
+        else:
+            held = from_byte_strings(offsets, data)
+            held = held.view(pa.large_string()) if kind is str else held
+        return cls(kind, np.frombuffer(positions, np.int64), held)
+
+    @classmethod
+    def joining(cls, groups: Sequence["Group"]) -> "Group":
+        """Returns the rows or lists of several classes as one group, in their column's order."""
+        if len(groups) == 1:
+            return groups[0]
+        positions = np.concatenate([np.empty(0, np.int64), *(own.positions for own in groups)])
+        objects, order = [item for own in groups for item in own.objects], positions.argsort()
+        return cls(object, positions[order], list(map(objects.__getitem__, order.tolist())))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def objects(self) -> list[Any]:
+        return as_objects(self.held)
+
+    @property
+    def first(self) -> Any:
+        return as_objects(self.held[:1])[0]
+
+    @property
+    def has_floats(self) -> bool:
+        return issubclass(self.python_class, float | np.floating)
+
+    def keeping(self, places: Indices) -> "Group":
+        """Returns the group of only the values at these places in it."""
+        if isinstance(self.held, list):
+            held = list(map(self.held.__getitem__, places.tolist()))
+        else:
+            held = self.held.take(from_numbers(places))
+        return Group(self.python_class, self.positions[places], held)
+
+    def without_nans(self) -> "Group":
+        if not self.has_floats:
+            return self
+        floats = np.array(self.held) if isinstance(self.held, list) else numbers(self.held)
+        return self.keeping(np.flatnonzero(floats == floats))
+
+    def columns(self, most_keys: int) -> dict[Any, "Values"]:
+        """Returns the values of each key of these rows, in the order in which the keys were met.
+
+        If there are over `most_keys`, it returns just one more, which is enough to refuse them.
+        """
+        if self._columns is not None:
+            return self._columns
+        found = python_rows.split_rows(self.objects, row_reader, most_keys)
+        columns = {key: Values.from_kernel(len(self), own, first) for key, first, own in found}
+        if len(columns) <= most_keys:
+            self._columns = columns
+        return columns
+
+    @cached_property
+    def items(self) -> tuple[Indices, "Values"]:
+        """The offsets and the items of these lists."""
+        return items_of(self.objects)
+
+
+class Values:
+    """A column of `length` Python values. A null is in none of its groups.
+
+    It keeps what it has taken apart, so that inferring a schema and converting share the work.
+    `first_row` is the first row that has its key, even with a null.
+    """
+
+    def __init__(self, length: int, groups: Iterable[Group] = (), first_row: int = 0) -> None:
+        self.length, self.groups, self.first_row = length, list(groups), first_row
+
+    @classmethod
+    def of(cls, values: Iterable[Any]) -> "Values":
+        return items_of([values])[1]
+
+    @classmethod
+    def from_kernel(cls, length: int, groups: list[Any], first_row: int = 0) -> "Values":
+        nulls = null_classes()
+        kept = (Group.from_kernel(*own) for own in groups if own[0] not in nulls)
+        return cls(length, kept, first_row)
+
+    def without_nans(self) -> "Values":
+        """Returns the column with a null for each NaN, which pandas puts for any missing value."""
+        groups = filter(len, (group.without_nans() for group in self.groups))
+        return Values(self.length, sorted(groups, key=lambda group: group.positions[0]))
+
+
+def items_of(lists: Iterable[Iterable[Any]]) -> tuple[Indices, Values]:
+    """Returns the offsets and the items of some lists."""
+    data, groups = python_rows.join_lists(lists)
+    offsets = np.frombuffer(data, np.int64)
+    return offsets, Values.from_kernel(int(offsets[-1]), groups)
+
+
+def as_objects(held: list[Any] | pa.Array) -> list[Any]:
+    return held if isinstance(held, list) else list(held.to_pylist())
