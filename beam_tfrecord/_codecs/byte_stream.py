@@ -1,6 +1,6 @@
 """Reads a sequence of chunks as one stream of bytes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeAlias
 
 from beam_tfrecord._arrow.arrays import writable
@@ -66,6 +66,17 @@ class ByteStream:
 
     def at_end(self) -> bool:
         return not self.peek(1)
+
+
+class RewindableStream(ByteStream):
+    """A stream whose chunks can be asked for again, from its start."""
+
+    def __init__(self, chunks: Callable[[], Iterable[Bytes]], position: int = 0) -> None:
+        self._from_start, self._start = chunks, position
+        self.rewind()
+
+    def rewind(self) -> None:
+        super().__init__(self._from_start(), self._start)
 
 
 def file_chunks(

@@ -6,8 +6,9 @@ can, it ends in a table of them.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -21,7 +22,7 @@ from beam_tfrecord._kernels import deflater
 
 from . import block_table, plain
 from .block_table import GZIP_HEADER, LAST_BLOCK
-from .byte_stream import Bytes, ByteStream
+from .byte_stream import Bytes, ByteStream, RewindableStream
 from .codec import (
     END_OF_MEMBER,
     OUTPUT_BYTES,
@@ -36,15 +37,17 @@ from .codec import (
 DEFAULT_LEVEL = -1  # as in zlib
 # On Examples its files are as small as those of zlib's default, in up to half the time of level 6.
 _FALLBACK_LEVEL = 5
+# Bytes that shrink to under this share need long matches, which only the higher level finds.
+_REPETITIVE, _REPETITIVE_LEVEL = 1 / 16, 7
 _RAW = -15
 _STORED_BLOCK_BYTES = 0xFFFF
 
 _SAMPLE_BYTES = 32 << 10
 _MOST_SAMPLE_BYTES = 256 << 10
 # Below this the sample would be much of the work.
-_LEAST_KERNEL_BYTES = 4 * _SAMPLE_BYTES
+_LEAST_SAMPLED_BYTES = 4 * _SAMPLE_BYTES
 # The library is several times as slow, so its output must be under this share of ours.
-_WORTH_THE_LIBRARY = 0.94
+_WORTH_THE_LIBRARY = 0.95
 # A sample stands for the whole if their sizes, as shares of their input, are this close.
 _LIKE_THE_SAMPLE = 0.1
 _ZLIB, _GZIP = 15, 31
@@ -62,24 +65,31 @@ def deflate(data: Bytes, level: int) -> Bytes:
 
 
 def _deflate_part(data: memoryview, level: int) -> Bytes:
-    if level == 0 or _will_not_compress(data):
+    middle = data[len(data) // 2 :][: _SAMPLE_BYTES // 2]
+    share = _quick_share(middle)
+    if level == 0 or (share >= 0.97 and _quick_share(data) > 0.995):
         return _stored_blocks(data)
     if level != DEFAULT_LEVEL:
         return _by_library(data, level)
-    example = deflater.first_example(data) if len(data) >= _LEAST_KERNEL_BYTES else None
-    if example is None:
-        return _by_library(data, _FALLBACK_LEVEL)
+    is_repetitive = share < _REPETITIVE
+    by_library = partial(_by_library, level=_REPETITIVE_LEVEL if is_repetitive else _FALLBACK_LEVEL)
+    if (example := deflater.first_example(data)) is None:
+        return by_library(data)
+    if len(data) < _LEAST_SAMPLED_BYTES:
+        return min(deflater.deflate(data, allocate), by_library(data), key=len)
 
-    # The kernel knows only whole records, so the sample holds more than one if it can.
+    # The kernel knows only whole records, so the sample holds more than one if it can. If records
+    # repeat much, a short sample would show little but their first coming.
     start, end = example
-    sample = data[start:][: min(max(_SAMPLE_BYTES, (end - start) * 9 // 8), _MOST_SAMPLE_BYTES)]
+    least = _MOST_SAMPLE_BYTES if is_repetitive else _SAMPLE_BYTES
+    sample = data[start:][: min(max(least, (end - start) * 9 // 8), _MOST_SAMPLE_BYTES)]
     ours = len(deflater.deflate(sample, allocate))
-    if len(_by_library(sample, _FALLBACK_LEVEL)) < _WORTH_THE_LIBRARY * ours:
-        return _by_library(data, _FALLBACK_LEVEL)
+    if len(by_library(sample)) < _WORTH_THE_LIBRARY * ours:
+        return by_library(data)
     blocks = deflater.deflate(data, allocate)
     if abs(len(blocks) / len(data) - ours / len(sample)) <= _LIKE_THE_SAMPLE:
         return blocks
-    return min(blocks, _by_library(data, _FALLBACK_LEVEL), key=len)
+    return min(blocks, by_library(data), key=len)
 
 
 def _by_library(data: memoryview, level: int) -> Bytes:
@@ -88,16 +98,9 @@ def _by_library(data: memoryview, level: int) -> Bytes:
     return bytes(stream.compress(data) + stream.flush(library.Z_SYNC_FLUSH))
 
 
-def _will_not_compress(data: memoryview) -> bool:
-    """Returns whether the data is incompressible.
-
-    It asks zstd, which finds that out some fifty times as fast as zlib does.
-    """
-    probe = zstandard.ZstdCompressor(level=1)
-    sample = data[len(data) // 2 :][: _SAMPLE_BYTES // 2]
-    if len(probe.compress(sample)) < 0.97 * len(sample):
-        return False
-    return len(probe.compress(data)) > 0.995 * len(data)
+def _quick_share(data: memoryview) -> float:
+    """Returns the share that the data shrinks to. zstd finds that out far faster than zlib."""
+    return len(zstandard.ZstdCompressor(level=1).compress(data)) / max(1, len(data))
 
 
 def _stored_blocks(data: memoryview) -> bytes:
@@ -176,12 +179,16 @@ def starts_like_zlib(head: bytes) -> bool:
 
 
 def decompress_gzip(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
-    return _inflate(source, _GZIP, "gzip")
+    return _inflate(source, partial(_members, source, _GZIP, "gzip"))
 
 
 def decompress_gzip_range(source: ByteStream, checksum: int | None) -> Iterator[Bytes]:
     """Inflates whole blocks from the middle of a file, which must have this CRC-32."""
-    stream, found = zlib_ng.decompressobj(_RAW), 0
+    return _inflate(source, partial(_blocks, source, checksum))
+
+
+def _blocks(source: ByteStream, checksum: int | None, library: Any) -> Iterator[Bytes]:
+    stream, found = library.decompressobj(_RAW), 0
     for output in _inflate_stream(source, stream, "gzip"):
         found = zlib_ng.crc32(output, found)
         yield output
@@ -199,12 +206,34 @@ def decompress_gzip_block(data: Bytes, size: int) -> Bytes | None:
 
 
 def decompress_zlib(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
-    return _inflate(source, _ZLIB, "zlib")
+    return _inflate(source, partial(_members, source, _ZLIB, "zlib"))
 
 
-def _inflate(source: ByteStream, container: int, name: str) -> Iterator[Bytes]:
+def _inflate(source: ByteStream, by_library: Callable[[Any], Iterator[Bytes]]) -> Iterator[Bytes]:
+    """ISA-L is up to twice as fast, but only zlib-ng can give all the bytes before some damage.
+
+    So if ISA-L fails, zlib-ng starts again, and has the last word.
+    """
+    given = members = 0
+    if isinstance(source, RewindableStream):
+        with suppress(StreamError, isal_zlib.error):
+            for chunk in by_library(isal_zlib):
+                given, members = given + len(chunk), members + (chunk is END_OF_MEMBER)
+                yield chunk
+            return
+        source.rewind()
+    for chunk in by_library(zlib_ng):
+        if chunk is END_OF_MEMBER:
+            members -= 1
+            yield from [chunk] if members < 0 else []
+        elif given < len(chunk):
+            yield chunk[max(0, given) :]
+        given -= len(chunk)
+
+
+def _members(source: ByteStream, container: int, name: str, library: Any) -> Iterator[Bytes]:
     while not source.at_end():
-        stream = zlib_ng.decompressobj(container)
+        stream = library.decompressobj(container)
         yield from _inflate_stream(source, stream, name)
         if not stream.eof:
             raise cut_short(name)
@@ -214,7 +243,7 @@ def _inflate(source: ByteStream, container: int, name: str) -> Iterator[Bytes]:
 def _inflate_stream(source: ByteStream, stream: Any, name: str) -> Iterator[Bytes]:
     """Inflates up to the stream's end or, if that comes first, the source's."""
     while not stream.eof:
-        data, before = source.peek(1)[:_INPUT_BYTES], stream.copy()
+        data, before = source.peek(1)[:_INPUT_BYTES], hasattr(stream, "copy") and stream.copy()
         try:
             output = stream.decompress(data, OUTPUT_BYTES)
         except zlib_ng.error as error:

@@ -15,7 +15,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcpy, memset
 
-from .buffers cimport Records, borrow_new, borrow_records, copy_bytes, load64, store64
+from .buffers cimport Records, borrow_new, borrow_records, copy_bytes, load64, prefetch, store64
 from .columns cimport *
 from .entries cimport *
 from .grammar cimport *
@@ -528,6 +528,7 @@ def first_other_message(offsets, data):
     cdef int64_t row = 0
     with nogil:
         while row < records.count and not is_other_message(record_at(records, row)):
+            prefetch(records.data + records.offsets[min(row + 8, records.count)])
             row += 1
     return row if row < records.count else None
 

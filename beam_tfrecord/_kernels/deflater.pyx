@@ -15,17 +15,20 @@ entry does, and copy an earlier entry of the same key. So this looks once for ea
    extends the match both ways, over as many units as agree.
 4. `search` looks in what is left of a long unit, such as text, by a hash of every four bytes.
 
+Where records repeat much, as with a few flags, matches are nearly all of the output, and their
+length decides its size. There `longest_hint` tries the earlier places of the same three units too.
+
 A hint is only a guess, and a match is made of bytes that were compared. So any input is encoded
 rightly, and input that is not Examples is merely encoded less well.
 """
 
-from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from .buffers cimport Span, borrow, borrow_new, load32, load64
 from .deflate_blocks cimport (
-    MAX_DISTANCE, Bits, Blocks, add_literals, add_match, finish_blocks, most_output
+    MAX_DISTANCE, MAX_LENGTH, Bits, Blocks, add_literals, add_match, finish_blocks, most_output
 )
 from .wire cimport (
     ENTRY_TAG, FEATURE_LISTS_TAG, FEATURES_TAG, Cursor, leading_zeros, take_field
@@ -46,6 +49,11 @@ cdef enum:
     HINT_BITS = 15
     POSITION_BITS = 23
     SEARCH_BITS = 14
+    CHAIN_STEPS = 24
+    TINY_RECORD = 128
+    KEY_BYTES = 16  # of an entry's start, which holds most of its key
+    WORTH_SEARCHING = 16  # A search should match a byte in so many.
+    MOST_CREDIT = 1 << 12
 
 # Half of what positions can hold, so that two with different tags are never close: see `swap_in`.
 MAX_BYTES = 1 << POSITION_BITS - 1
@@ -69,6 +77,9 @@ cdef struct Deflater:
     Unit[UNITS + 2] units
     uint32_t[1 << HINT_BITS] seen_units
     uint16_t[1 << SEARCH_BITS] seen_words  # positions, modulo 2^16
+    int32_t[256] credits  # by a hash of a key's start: how well searching its values has paid
+    bint is_repetitive  # The last units took less than a token each.
+    uint16_t[1 << 16] chain  # by a unit's start, modulo 2^16: the distance to the same three units
     Blocks blocks
 
 
@@ -76,30 +87,39 @@ cdef inline uint64_t mix(uint64_t word) noexcept nogil:
     return word * 0x9E3779B97F4A7C15ULL
 
 
+cdef inline int64_t match_end(const uint8_t* data, int64_t at, int64_t distance, int64_t limit) noexcept nogil:
+    """Returns where the bytes from `at` stop repeating. It may pass `limit` by MARGIN."""
+    cdef int64_t step = 32
+    while step == 32 and at <= limit:
+        step = equal_of_32(data + at, data + at - distance)
+        at += step
+    return at
+
+
 cdef inline bint try_match(Deflater* state, int64_t at, int64_t distance) noexcept nogil:
     """Adds the match at this distance that reaches or covers `at`, if it is long enough."""
     cdef const uint8_t* data = state.data
-    cdef int64_t start = at, end = at, step = 32
-    while step == 32 and end <= state.size - MARGIN:
-        step = equal_of_32(data + end, data + end - distance)
-        end += step
+    cdef int64_t start = at, end = match_end(data, at, distance, state.size - MARGIN), step
     if at - distance >= 8:  # The 1 stops the count at seven bytes.
         step = leading_zeros(load64(data + at - 8) ^ load64(data + at - distance - 8) | 1) >> 3
         start = max(state.done, at - step)
     if end - start < MIN_MATCH:
         return False
+    if state.is_repetitive and end - start > MAX_LENGTH:  # A new match beats a short rest of this.
+        end -= (end - start) % MAX_LENGTH
     add_match(&state.blocks, data + state.done, start - state.done, end - start, distance)
     state.done = end
     return True
 
 
-cdef void search(Deflater* state, int64_t at, int64_t end) noexcept nogil:
-    """Looks for matches byte by byte. Its steps grow while it finds none, as in an image.
+cdef int64_t search(Deflater* state, int64_t at, int64_t end) noexcept nogil:
+    """Looks for matches byte by byte, and returns the bytes that they cover.
 
-    Calls must move forward through the data, so that no distance reaches before its start.
+    Its steps grow while it finds none, as in an image. Calls must move forward through the data,
+    so that no distance reaches before its start.
     """
     cdef const uint8_t* data = state.data
-    cdef int64_t misses = 0, distance
+    cdef int64_t misses = 0, matched = 0, distance
     cdef uint16_t* slot
     at, end = max(at, state.done), min(end - MIN_MATCH, state.size - MARGIN)
     while at <= end:
@@ -110,10 +130,25 @@ cdef void search(Deflater* state, int64_t at, int64_t end) noexcept nogil:
             and 0 < distance <= MAX_DISTANCE
             and try_match(state, at, distance)
         ):
-            at, misses = state.done, 0
+            at, misses, matched = state.done, 0, matched + state.done - at
         else:
             at += 1 + (misses >> 5)
             misses += 1
+    return matched
+
+
+cdef void search_unit(Deflater* state, const Unit* unit, int64_t at) noexcept nogil:
+    """Searches the rest of a unit. Where that seldom pays, as in floats, it does so only at times."""
+    cdef const uint8_t* start = state.data + unit.start
+    cdef int32_t* credit = &state.credits[mix(load32(start + 3 + (start[1] >> 7))) >> 56]
+    cdef int64_t size = unit.end - at, gain
+    if credit[0] >= 0:
+        gain = WORTH_SEARCHING * search(state, at, unit.end) - size
+    else:
+        gain = size // 8
+        if at < unit.start + 4:  # No hint has found the key.
+            search(state, at, min(unit.start + KEY_BYTES, unit.end))
+    credit[0] = max(-MOST_CREDIT, min(credit[0] + gain, <int64_t>MOST_CREDIT))
 
 
 cdef inline uint32_t swap_in(uint32_t* seen, uint32_t hash, uint32_t at, uint32_t otherwise) noexcept nogil:
@@ -134,31 +169,55 @@ cdef inline void give_hints(Deflater* state) noexcept nogil:
     """It is a loop of its own, so that no look-up has to wait for a hash."""
     cdef uint32_t* seen = state.seen_units
     cdef Unit* unit = state.units
-    cdef uint32_t start, one, two, three
+    cdef uint32_t start, one, two, three, far
     for _ in range(state.unit_count):
         # The last two take in hashes that are left from earlier, which only makes poorer hints.
         start, one = unit.start, unit.hash
         two = 3 * one + unit[1].hash
         three = 3 * two + unit[2].hash
         unit.hint = swap_in(seen, one, start, swap_in(seen, unit.key_hash, start, 0))
-        unit.run_hint = swap_in(seen, three, start, swap_in(seen, two, start, 0))
+        far = swap_in(seen, three, start, 0)
+        unit.run_hint = far | swap_in(seen, two, start, 0) & -<uint32_t>(far == 0)
+        if state.is_repetitive:
+            state.chain[<uint16_t>start] = far
         unit += 1
+
+
+cdef int64_t longest_hint(const Deflater* state, const Unit* unit, int64_t at) noexcept nogil:
+    """Returns the distance of the longest match from `at`, among the unit's last few places."""
+    cdef const uint8_t* data = state.data
+    cdef int64_t best = unit.run_hint, distance = best, step, end
+    cdef int64_t limit = min(at + MAX_LENGTH, state.size - 2 * MARGIN)
+    cdef int64_t longest = match_end(data, at, best, limit)
+    for _ in range(CHAIN_STEPS):
+        # A link may be left from earlier bytes, which only makes a poorer hint.
+        step = state.chain[<uint16_t>(unit.start - distance)]
+        distance += step
+        if not step or distance > min(<int64_t>MAX_DISTANCE, <int64_t>unit.start) or longest > limit:
+            break
+        if data[longest] == data[longest - distance] and (end := match_end(data, at, distance, limit)) > longest:
+            best, longest = distance, end
+    return best
 
 
 cdef void match_units(Deflater* state) noexcept nogil:
     cdef const Unit* unit = state.units
     cdef const Unit* end = unit + state.unit_count
-    cdef int64_t at, hint
+    cdef int64_t at, hint, tokens = state.blocks.count
     give_hints(state)
     while unit < end:
         if state.done < unit.end:
             at = max(state.done, <int64_t>unit.start)
             hint = unit.run_hint or (unit.hint if unit.end - at > CHEAP_LITERALS else 0)
+            if state.is_repetitive and unit.run_hint:
+                hint = longest_hint(state, unit, at)
             if hint and try_match(state, at, hint):
                 at = state.done
             if unit.end - at >= MIN_SEARCH:
-                search(state, at, unit.end)
+                search_unit(state, unit, at)
         unit += 1
+    if state.blocks.count >= tokens:  # Or else a block has ended, and the count says nothing.
+        state.is_repetitive = state.blocks.count - tokens < state.unit_count
     state.unit_count = 0
 
 
@@ -221,6 +280,9 @@ cdef void walk_records(Deflater* state) noexcept nogil:
             while take_field(&entries, &entry) == ENTRY_TAG:
                 add_unit(state, first - data, entry.end - data, min(entry.at + 2 + entry.at[1], entry.end) - first)
                 first = entry.end
+        # A tiny record may come again whole. A match that took in other values would end at its CRC.
+        if at - start <= TINY_RECORD and state.unit_count:
+            state.units[state.unit_count - 1].hash += load32(data + at - 4)
     match_units(state)
     search(state, at, state.size)
 

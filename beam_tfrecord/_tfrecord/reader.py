@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import BinaryIO, cast
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records
 from beam_tfrecord._arrow.sizing import decoding_bytes
 from beam_tfrecord._codecs import CODECS
-from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable
+from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable, RewindableStream
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_named
 from beam_tfrecord._codecs.codec import Codec
 from beam_tfrecord._errors import Damage, DamageError, OptionError
@@ -55,7 +56,10 @@ class Reader:
         with storage.open_for_reading(part.path) as file:
             rest: FileRange | None = part
             while rest is not None:
-                codec, unframer = self._open(_stored_bytes(file, rest), rest)
+                chunks = partial(_stored_bytes, file, rest, os.getpid())
+                is_pipe = not file.seekable()
+                source = ByteStream(chunks()) if is_pipe else RewindableStream(chunks, rest.start)
+                codec, unframer = self._open(source, rest)
                 yield from self._checked(unframer, rest)
                 rest = self._frames_after_damage(file, rest, codec, unframer)
 
@@ -64,11 +68,10 @@ class Reader:
         part = FileRange(os.fspath(name) if isinstance(name, str | os.PathLike) else "<stream>")
         if not isinstance(file.read(0), bytes):
             raise OptionError(f'{part.path}: the file is open as text. Open it with "rb".')
-        _, unframer = self._open(_chunks(cast(BinaryIO, file), part), part)
+        _, unframer = self._open(ByteStream(_chunks(cast(BinaryIO, file), part)), part)
         return self._checked(unframer, part)
 
-    def _open(self, stored: Iterable[bytes], part: FileRange) -> tuple[Codec, Unframer]:
-        source = ByteStream(stored, part.start)
+    def _open(self, source: ByteStream, part: FileRange) -> tuple[Codec, Unframer]:
         head = b""
         if part.codec is not None:
             codec = CODECS[part.codec]
@@ -132,20 +135,21 @@ class Reader:
         return frame_range(part.path, table, first, last) if first < last else None
 
 
-def _stored_bytes(file: BinaryIO, part: FileRange) -> Iterator[bytes]:
-    owner, position = os.getpid(), part.start
-    for chunk in _chunks(file, part):
+def _stored_bytes(file: BinaryIO, part: FileRange, owner: int) -> Iterator[bytes]:
+    """`owner` is the process that opened the file. A forked child shares its position in it."""
+    position, chunks = part.start, _chunks(file, part, seeks=file.seekable())
+    while os.getpid() == owner:
+        if (chunk := next(chunks, None)) is None:
+            return
         yield chunk
         position += len(chunk)
-        if os.getpid() != owner:  # A forked child shares its parent's position in the file.
-            with storage.open_for_reading(part.path) as own:
-                yield from _stored_bytes(own, replace(part, start=position))
-            return
+    with storage.open_for_reading(part.path) as own:
+        yield from _stored_bytes(own, replace(part, start=position), os.getpid())
 
 
-def _chunks(file: BinaryIO, part: FileRange) -> Iterator[bytes]:
+def _chunks(file: BinaryIO, part: FileRange, seeks: bool = False) -> Iterator[bytes]:
     with storage.reporting(part.path, "read it"):
-        if part.start:
+        if seeks or part.start:
             file.seek(part.start)
         limit = None if part.end is None else part.end - part.start
         yield from storage.read_through(file, limit)

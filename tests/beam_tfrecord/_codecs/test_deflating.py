@@ -120,6 +120,17 @@ def test_the_kernel_takes_tables_and_is_within_5_percent_of_zlib():
     assert len(by_default(data)) < 1.05 * len(zlib.compress(data, 6))
 
 
+@pytest.mark.parametrize("rows", [1000, 30_000])
+@pytest.mark.parametrize(("columns", "values"), [(1, 2), (2, 2), (2, 10), (3, 3), (4, 2), (20, 2)])
+@pytest.mark.parametrize("name", ["", "is_flagged_"])
+def test_records_that_repeat_much_are_within_10_percent_of_zlib(name, columns, values, rows):
+    picks = np.random.default_rng(0).integers(values, size=(columns, rows))
+    data = framed(pa.table({f"{name}{number}": own for number, own in enumerate(picks)}))
+    data = data[: deflater.MAX_BYTES]
+    assert inflate(by_kernel(data)) == inflate(by_default(data)) == data
+    assert len(by_default(data)) < (1.1 if columns < 20 else 1.05) * len(zlib.compress(data, 6))
+
+
 def test_the_kernel_takes_the_taxi_rides_and_is_within_5_percent_of_zlib(testdata):
     data = framed(
         pq.read_table(testdata / "taxi" / "taxi.parquet").drop(["dropoff_census_tract"])[:5000]

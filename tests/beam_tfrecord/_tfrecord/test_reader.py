@@ -238,9 +238,8 @@ def test_no_flipped_bit_in_a_compressed_file_changes_or_drops_a_record(suffix):
                 assert read(save("x" + suffix, flip(data, position, bit))) == THREE
             except bt.DamageError:
                 noticed += 1
-    assert noticed > 0.9 * 8 * len(
-        data
-    )  # The rest are in fields that mean nothing, such as a time.
+    # The rest are in bits that the records do not need, such as a time or gzip's table.
+    assert noticed > 0.85 * 8 * len(data)
 
 
 def test_a_wrong_gzip_trailer_comes_after_the_records():
