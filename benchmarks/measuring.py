@@ -33,6 +33,11 @@ class Time:
     wall: float
     cpu: float
 
+    @property
+    def as_cpu(self) -> "Time":
+        """The time that prints, and compares, as the CPU time."""
+        return Time(self.cpu, self.cpu)
+
     def __str__(self) -> str:
         return (
             f"{two_digits(self.wall * 1000)} ms"

@@ -20,6 +20,7 @@ MODULES = {
     "opening": "reading",
     "write_dataset": "data_sets",
     "write_dataset_memory": "data_sets",
+    "dict_rows": "training",
     "rows": "training",
     "tfdata": "training",
     "data_loader": "loading",

@@ -15,9 +15,9 @@ from beam_tfrecord._rows.batches import rows_to_batch
 from beam_tfrecord._rows.values import Values
 from beam_tfrecord.tfdata import TFRecordDataset, feature_spec, load
 from loading import save_shards
-from measuring import Table, in_turn, pipeline, ratio, two_digits
+from measuring import Table, fresh, in_turn, pipeline, ratio, two_digits
 
-ROWS = 5000
+ROWS, DICT_ROWS = 5000, 150_000
 TRAINING_ROWS, BATCH = 200_000, 1024
 # TensorFlow Datasets would take several minutes a round on all the rows.
 DATASETS_ROWS = 100
@@ -34,7 +34,7 @@ def _fill_example(row) -> bytes:
 
 
 def _each_row(_):
-    return _rows
+    return globals()["_rows"]  # Or Beam would walk all the rows, to infer their type.
 
 
 def _through(step: beam.PTransform) -> None:
@@ -71,6 +71,63 @@ def rows() -> Table:
     table.add(
         f"{DATASETS_ROWS} rows encoded, against TensorFlow Datasets", ours, peer, ratio(ours, peer)
     )
+    _rows.clear()
+    return table
+
+
+def _fill_any_example(kinds: list[tuple[str, str, bool]], row: dict) -> bytes:
+    """Fills the message in place, which is protobuf's fastest way. Each key's kind is known."""
+    example = tf.train.Example()
+    features = example.features.feature
+    for name, kind, is_list in kinds:
+        if (value := row[name]) is None:
+            continue
+        if kind == "text":
+            features[name].bytes_list.value.append(value.encode())
+            continue
+        feature = features[name]
+        values = (feature.float_list if kind == "float" else feature.int64_list).value
+        (values.extend if is_list else values.append)(value)
+    return example.SerializeToString()
+
+
+def _kinds(schema: pa.Schema) -> list[tuple[str, str, bool]]:
+    kinds = []
+    for field in schema:
+        item = getattr(field.type, "value_type", field.type)
+        kind = "text" if item == pa.string() else "float" if item == pa.float32() else "int"
+        kinds.append((field.name, kind, item != field.type))
+    return kinds
+
+
+def dict_rows() -> Table:
+    """Times dicts to Examples, alone and into gzip, against hand-written protobuf."""
+    table = Table(["input", "output", "CPU, ours", "peer", "times as fast"])
+    for name in ("clicks", "events"):
+        batch = inputs.INPUTS[name](DICT_ROWS)
+        _rows[:] = batch.to_pylist()
+        by_hand = partial(beam.Map, partial(_fill_any_example, _kinds(batch.schema)))
+
+        def ours() -> beam.PTransform:
+            return bt.RowsToRecordBatches() | bt.RecordBatchToExamples()
+
+        jobs = {
+            "gzip": (
+                lambda: _through(
+                    ours() | bt.WriteToTFRecord(fresh("ours") + "/x", file_name_suffix=".gz")
+                ),
+                lambda by_hand=by_hand: _through(
+                    by_hand()
+                    | beam.io.WriteToTFRecord(fresh("peer") + "/x", file_name_suffix=".gz")
+                ),
+            ),
+            "records": (lambda: _through(ours()), lambda by_hand=by_hand: _through(by_hand())),
+        }
+        for output, pair in jobs.items():
+            own, peer = in_turn(*pair, rounds=3)
+            table.add(name, output, own.as_cpu, peer.as_cpu, ratio(own.as_cpu, peer.as_cpu))
+        own, theirs = (bt.decode_examples(list(bt.read_records(f))) for f in ("ours", "peer"))
+        assert own.equals(theirs)
     _rows.clear()
     return table
 

@@ -18,6 +18,13 @@ _T = TypeVar("_T")
 _FLOAT_IDS = {pa.float16().id, pa.float32().id, pa.float64().id}
 _UNSIGNED_IDS = {pa.uint8().id, pa.uint16().id, pa.uint32().id, pa.uint64().id}
 
+OFFSET_TYPES = {
+    pa.string().id: np.int32,
+    pa.binary().id: np.int32,
+    pa.large_string().id: np.int64,
+    pa.large_binary().id: np.int64,
+}
+
 # Buffers come from Arrow's pool, which reuses memory: getting a fresh page from the system takes
 # longer than the kernels take to fill it.
 allocate: Callable[[int], pa.Buffer] = pa.allocate_buffer

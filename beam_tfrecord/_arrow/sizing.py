@@ -9,7 +9,7 @@ import pyarrow as pa
 from beam_tfrecord._kernels import decoder
 
 from . import compat
-from .arrays import byte_strings, numbers, record_batch, validity, view
+from .arrays import OFFSET_TYPES, byte_strings, numbers, record_batch, validity, view
 from .nested import flat_parts
 from .origin import Batch
 from .records import BATCH_BYTES, Records
@@ -19,13 +19,8 @@ FEATURE_OVERHEAD_BYTES = 10
 # Each column of a batch has a fixed cost, so a wide table's batches may be larger, up to a limit.
 _BYTES_PER_COLUMN = 16 << 10
 _WIDE_BATCH_BYTES = 4 * BATCH_BYTES
+_SHORT_BYTES = 32
 
-_OFFSET_TYPES = {
-    pa.string().id: np.int32,
-    pa.binary().id: np.int32,
-    pa.large_string().id: np.int64,
-    pa.large_binary().id: np.int64,
-}
 _T = TypeVar("_T")
 
 # Past either of these, a batch's fixed cost is less than that of copying it.
@@ -83,7 +78,7 @@ def array_bytes(array: pa.Array) -> int:
 
 def _flat_bytes(array: pa.Array) -> int:
     data_type = array.type
-    if offset_type := _OFFSET_TYPES.get(data_type.id):
+    if offset_type := OFFSET_TYPES.get(data_type.id):
         offsets = view(array, offset_type, extra=1)
         return int(offsets[-1] - offsets[0]) + offsets.nbytes
     if pa.types.is_dictionary(data_type):
@@ -101,11 +96,15 @@ def _flat_bytes(array: pa.Array) -> int:
 
 def _dictionary_bytes(array: pa.Array) -> int:
     entries = array.dictionary
-    offset_type = _OFFSET_TYPES.get(entries.type.id)
-    if offset_type is None:
+    offset_type = OFFSET_TYPES.get(entries.type.id)
+    if offset_type is None or not len(entries):
         return len(array) * array_bytes(entries) // max(1, len(entries))
-    offsets, used = view(entries, offset_type, extra=1), numbers(array.indices.drop_null())
-    return int((offsets[1:][used] - offsets[used]).sum()) + offsets.itemsize * len(array)
+    offsets = view(entries, offset_type, extra=1)
+    lengths = offsets[1:] - offsets[:-1]
+    if (longest := int(lengths.max())) <= _SHORT_BYTES:  # Looking each value up is not worth it.
+        return (longest + offsets.itemsize) * len(array)
+    used = lengths.take(numbers(array.indices.drop_null()).astype(np.int64), mode="clip")
+    return int(used.sum()) + offsets.itemsize * len(array)
 
 
 def bounded_batches(batch: Batch) -> Iterator[Batch]:

@@ -103,6 +103,7 @@ class TableInput:
             [*partition_by, *key, *columns_tested_by(splits.conditions.values())],
             Sample.of(options["sample"], options["seed"]),
             mapping.cast,
+            encodes=True,
         )
 
     def open(self, table: Table, patterns: Sequence[str] = ()) -> Input:

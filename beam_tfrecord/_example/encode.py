@@ -9,7 +9,12 @@ import pyarrow as pa
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow import compat
-from beam_tfrecord._arrow.arrays import allocate, byte_strings, from_byte_strings, numbers
+from beam_tfrecord._arrow.arrays import (
+    allocate,
+    byte_strings,
+    from_byte_strings,
+    numbers,
+)
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, is_data_frame, join
 from beam_tfrecord._arrow.sizing import batches_of
@@ -172,7 +177,7 @@ def serialize_bare(features: list[Feature], rows: int) -> Records:
     return from_byte_strings(*encoder.join_features(rows, columns, allocate))
 
 
-def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, bool]:
+def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, Any, bool]:
     byte_offsets, values = None, b""
     if feature.kind is Kind.BYTES:
         byte_offsets, values = byte_strings(feature.values)
@@ -180,7 +185,8 @@ def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, 
         values = numbers(feature.values).data  # type: ignore[assignment]
     steps = None if feature.steps is None else feature.steps.explicit_offsets()
     name, offsets, present = feature.name.encode(), feature.cells.offsets, feature.rows.present
-    return name, feature.kind, values, byte_offsets, offsets, present, steps, feature.keep_nulls
+    kind, picks = feature.kind, feature.picks
+    return name, kind, values, byte_offsets, picks, offsets, present, steps, feature.keep_nulls
 
 
 def is_tabular(value: object) -> bool:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from beam_tfrecord._arrow.arrays import Indices, Mask, unit_offsets
 
@@ -69,6 +70,7 @@ class Feature:
     steps: Level | None = None  # rows -> cells, in a feature list
     keep_nulls: bool = False  # write a null as a feature of no kind, instead of omitting it
     rounding: Rounding | None = None  # what the values showed before they became float32
+    picks: NDArray[np.uint32] | None = None  # if `values` is a dictionary, the entry of each value
 
     @property
     def rows(self) -> Level:

@@ -60,6 +60,9 @@ class _Items:
 
 def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Feature]:
     """Returns the features for one leaf of a column: its values, then any ragged row lengths."""
+    keep_nulls = mapping.nulls != "omit"
+    if _stays_dictionary(column, leaf) and mapping.nulls != TYPED_NULLS:
+        return [_from_dictionary(column, leaf, keep_nulls)]
     items, valid, levels, present = leaf_items(column, leaf)
     if leaf.has_pandas_nulls:
         valid = both(valid, not_missing(items))
@@ -87,7 +90,6 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
 
     if leaf.shape:
         levels = flattened_levels(leaf, levels, present)
-    keep_nulls = mapping.nulls != "omit"
     if not levels and leaf.kind is not Kind.NONE and not leaf.is_sequence:  # Most leaves.
         cells = Level(len(column), None, present)
         if mapping.nulls == TYPED_NULLS and present is not None:
@@ -123,6 +125,31 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         )
         for (name, kind), (values, above) in zip(leaf.features, contents, strict=True)
     ]
+
+
+def _stays_dictionary(column: pa.Array, leaf: Leaf) -> bool:
+    """Returns whether the encoder can copy a column's values straight from its dictionary."""
+    if leaf.kind is not Kind.BYTES or not pa.types.is_dictionary(column.type):
+        return False
+    entries = column.dictionary
+    is_changed = leaf.is_raw or leaf.is_sequence or leaf.shape or leaf.null_fill is not None
+    is_usable = is_bytes(entries.type) and not entries.null_count and 0 < len(entries) < 2**31
+    return is_usable and not is_changed
+
+
+def _from_dictionary(column: pa.DictionaryArray, leaf: Leaf, keep_nulls: bool) -> Feature:
+    entries, indices = as_large_binary(column.dictionary), column.indices
+    picks, present = (
+        numbers(indices).astype(np.int32, copy=False).view(np.uint32),
+        validity(indices),
+    )
+    if picks.max(initial=0) >= len(entries):
+        picks = picks if present is None else picks * present  # A null's index is arbitrary.
+        if (is_outside := picks >= len(entries)).any():
+            reason = "its index lies outside its dictionary.\nThe data is damaged. Restore it."
+            raise RowError(reason, int(is_outside.argmax()), leaf.subject)
+    cells = Level(len(column), None, present)
+    return Feature(leaf.name, leaf.kind, entries, cells, None, keep_nulls, picks=picks)
 
 
 def spanning(levels: list[Indices]) -> Indices | None:

@@ -3,8 +3,8 @@ from typing import Any, TypeAlias, TypeVar
 
 _Buffer = TypeVar("_Buffer")
 
-# name, kind, values, byte offsets, offsets, present, steps, keep_nulls: see Column in encoder.pyx
-_Feature: TypeAlias = tuple[bytes, int, Any, Any, Any, Any, Any, bool]
+# name, kind, values, byte offsets, picks, offsets, present, steps, keep_nulls: see encoder.pyx
+_Feature: TypeAlias = tuple[bytes, int, Any, Any, Any, Any, Any, Any, bool]
 
 class RecordTooLarge(Exception): ...
 

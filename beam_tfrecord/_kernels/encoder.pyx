@@ -8,11 +8,11 @@ Both passes go down one column at a time, so that their loops are short and pred
 store may run past its field: the next field overwrites the excess, or it lands in the slack.
 """
 
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
-from .buffers cimport Span, borrow, borrow_new, borrow_offsets, copy_bytes, load64, store64
+from .buffers cimport Span, borrow, borrow_new, borrow_offsets, load64, prefetch, store64
 from .varints cimport measure_varints, write_varint, write_varints
 from .wire cimport *
 
@@ -39,8 +39,10 @@ cdef struct Column:
     const uint8_t* present       # a byte for each row; NULL if all are
     const int64_t* steps         # row -> cells; NULL unless this is a feature list
     const int64_t* offsets       # cell -> values; NULL if each cell has one
-    const int64_t* byte_offsets  # value -> bytes
+    const uint32_t* picks        # value -> a dictionary's entry; NULL if each is its own
+    const int64_t* byte_offsets  # entry -> bytes
     const uint8_t* values
+    const uint8_t* values_end
     int64_t* payloads            # measured bytes of each cell's values; NULL for plain scalars
     const uint8_t* key           # the whole field, followed by WIDE_COPY spare bytes
     int64_t key_size
@@ -48,17 +50,35 @@ cdef struct Column:
     int64_t width                # the payload of every scalar, if they are alike; or else 0
 
 
+cdef const uint32_t* borrow_picks(source, int64_t entries, list keep) except NULL:
+    """Returns the indices into a dictionary, checked to lie among its entries."""
+    cdef Span span = borrow(source, keep)
+    cdef const uint32_t* picks = <const uint32_t*>span.start
+    cdef uint32_t most = min(entries, 0xFFFFFFFFLL), is_outside = 0
+    cdef int64_t i
+    if span.size != 4 * len(source) or span.size and <uintptr_t>picks % 4:
+        raise ValueError("the picks have the wrong size or alignment")
+    with nogil:
+        for i in range(span.size // 4):
+            is_outside |= picks[i] >= most
+    if is_outside:
+        raise IndexError("an index lies outside its dictionary")
+    return picks
+
+
 cdef int bind(Column* column, feature, int64_t rows, allocate, list keep) except -1:
     """Points a column at a feature's buffers, checking every size and offset."""
-    name, column.kind, values, byte_offsets, offsets, present, steps, column.keep_nulls = feature
+    name, column.kind, values, byte_offsets, picks, offsets, present, steps, column.keep_nulls = feature
     if not NO_KIND <= column.kind <= INT64:
         raise ValueError("unknown kind")
     cdef Span span = borrow(values, keep)
     cdef int64_t count = span.size // (8 if column.kind == INT64 else 4)
-    column.values = span.start
+    column.values, column.values_end = span.start, span.start + span.size
     if column.kind == BYTES:
         count = len(byte_offsets) - 1
         column.byte_offsets = borrow_offsets(byte_offsets, count, span.size, keep)
+        if picks is not None:
+            column.picks, count = borrow_picks(picks, count, keep), len(picks)
     if offsets is not None:
         column.offsets = borrow_offsets(offsets, len(offsets) - 1, count, keep)
         count = len(offsets) - 1
@@ -94,6 +114,18 @@ cdef inline bint is_null(const Column* column, int64_t row) noexcept nogil:
     return column.present != NULL and not column.present[row]
 
 
+cdef inline const int64_t* bounds_of(const Column* column, int64_t value) noexcept nogil:
+    return column.byte_offsets + (value if column.picks == NULL else column.picks[value])
+
+
+cdef inline const uint8_t* bytes_of(const Column* column, int64_t value) noexcept nogil:
+    return column.values + bounds_of(column, value)[0]
+
+
+cdef inline int64_t bytes_size(const Column* column, int64_t value) noexcept nogil:
+    return bounds_of(column, value)[1] - bounds_of(column, value)[0]
+
+
 # Measuring
 
 cdef inline int64_t scalar_payload(const Column* column, int64_t value) noexcept nogil:
@@ -101,7 +133,7 @@ cdef inline int64_t scalar_payload(const Column* column, int64_t value) noexcept
         return varint_size(load64(column.values + 8 * value))
     if column.kind == FLOAT:
         return 4
-    return column.byte_offsets[value + 1] - column.byte_offsets[value]
+    return bytes_size(column, value)
 
 
 cdef int64_t measure_cell(Column* column, int64_t cell) noexcept nogil:
@@ -115,7 +147,7 @@ cdef int64_t measure_cell(Column* column, int64_t cell) noexcept nogil:
         payload = 4 * (last - first)
     elif column.kind == BYTES:
         for i in range(first, last):
-            payload += field_size(column.byte_offsets[i + 1] - column.byte_offsets[i])
+            payload += field_size(bytes_size(column, i))
     column.payloads[cell] = payload
     return feature_size(column, payload)
 
@@ -207,8 +239,10 @@ cdef inline void write_value(
         write_varint(out, load64(column.values + 8 * row), payload)
     elif column.kind == FLOAT:
         memcpy(out, column.values + 4 * row, 4)
+    elif payload <= 16 and column.values_end - bytes_of(column, row) >= 16:
+        memcpy(out, bytes_of(column, row), 16)  # A branch on the size would be unpredictable.
     else:
-        copy_bytes(out, column.values + column.byte_offsets[row], payload)
+        memcpy(out, bytes_of(column, row), payload)
 
 
 cdef uint8_t* write_any_scalar(uint8_t* out, const Column* column, int64_t row) noexcept nogil:
@@ -237,6 +271,9 @@ cdef inline void write_scalars(const Column* shared, Tile* tile, int kind, int64
     )
     cdef int64_t i, row, payload, kept, first = tile.first, head = 2 + column.key_size + SHORT_HEADERS
     cdef uint8_t* out
+    if kind == BYTES and column.picks != NULL:  # In a loop this short, cache misses overlap.
+        for i in range(tile.count):
+            prefetch(bytes_of(&column, first + i))
     for i in range(tile.count):
         out, row = tile.ends[i], first + i
         payload = width if width else scalar_payload(&column, row)
@@ -264,9 +301,9 @@ cdef uint8_t* write_feature(uint8_t* out, const Column* column, int64_t cell) no
     out = put_header(out, kind_tag(column), list_size(column, payload))
     if column.kind == BYTES:
         for i in range(first, last):
-            size = column.byte_offsets[i + 1] - column.byte_offsets[i]
+            size = bytes_size(column, i)
             out = put_header(out, LIST_TAG, size)
-            memcpy(out, values + column.byte_offsets[i], size)
+            memcpy(out, bytes_of(column, i), size)
             out += size
     elif payload:
         out = put_header(out, LIST_TAG, payload)

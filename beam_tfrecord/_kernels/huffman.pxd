@@ -1,8 +1,7 @@
 # Builds deflate's Huffman codes (RFC 1951, 3.2.2).
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport qsort
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 
 cdef enum:
@@ -15,8 +14,25 @@ cdef struct Code:
     uint32_t[MAX_SYMBOLS] bits  # reversed, since deflate writes a code from its highest bit
 
 
-cdef inline int compare_words(const void* a, const void* b) noexcept nogil:
-    return 1 if (<const uint64_t*>a)[0] > (<const uint64_t*>b)[0] else -1
+cdef inline void sort_by_count(uint64_t* ranked, int used) noexcept nogil:
+    """A radix sort of the bits above the low 16. Comparing would take branches, and far longer."""
+    cdef uint64_t[MAX_SYMBOLS] moved
+    cdef uint32_t[65] starts
+    cdef uint64_t bits = 0
+    cdef int i, shift = 16
+    for i in range(used):
+        bits |= ranked[i]
+    while bits >> shift:
+        memset(starts, 0, sizeof(starts))
+        for i in range(used):
+            starts[(ranked[i] >> shift & 63) + 1] += 1
+        for i in range(64):
+            starts[i + 1] += starts[i]
+        for i in range(used):
+            moved[starts[ranked[i] >> shift & 63]] = ranked[i]
+            starts[ranked[i] >> shift & 63] += 1
+        memcpy(ranked, moved, used * sizeof(uint64_t))
+        shift += 6
 
 
 cdef inline int find_depths(uint64_t* weights, int leaves, int* depths) noexcept nogil:
@@ -61,7 +77,7 @@ cdef inline void build_code(const uint32_t* counts, int symbols, int max_bits, C
         if counts[symbol] or symbol < 2:  # Decoders refuse some codes of fewer than two symbols.
             ranked[used] = <uint64_t>max(counts[symbol], 1U) << 16 | symbol
             used += 1
-    qsort(ranked, used, sizeof(uint64_t), compare_words)
+    sort_by_count(ranked, used)
     for i in range(used):
         weights[i] = ranked[i] >> 16
     while find_depths(weights, used, depths) > max_bits:

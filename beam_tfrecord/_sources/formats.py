@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,7 +34,7 @@ from .ipc import FILE_MAGIC, FIRST_FEATHER_MAGIC, STREAM_MAGIC, open_ipc
 from .json_lines import scan_json
 from .options import DamageOptions, FormatOptions, ReadOptions
 from .parquet import open_parquet
-from .table_file import Scan, Table, TextScan, each_by_itself
+from .table_file import FileOpener, Request, Scan, Table, TextScan, each_by_itself
 from .text import TextFile
 from .text_options import TextOptions
 
@@ -111,7 +111,14 @@ class TableFormat:
 
 
 def _parquet(reading: Reading, **settings: Any) -> Scan:
-    return each_by_itself(partial(open_parquet, **settings))
+    return partial(_parquet_openers, settings)
+
+
+def _parquet_openers(
+    settings: dict[str, Any], files: Sequence[Match], request: Request
+) -> Iterable[FileOpener]:
+    opening = partial(open_parquet, plain_columns=request.plain_columns, **settings)
+    return each_by_itself(opening)(files, request)
 
 
 PARQUET = TableFormat(

@@ -39,7 +39,9 @@ class ParquetFile:
         source: pa.NativeFile | BinaryIO,
         with_index: bool,
         keeps_dictionaries: bool = False,
+        plain_columns: Collection[str] | None = None,  # as in `Request`
     ) -> None:
+        self._plain_columns = plain_columns
         self.path, self.source, self._keeps_dictionaries = path, source, keeps_dictionaries
         self._file = cast(BinaryIO, source)
         self._size = source.seek(0, os.SEEK_END)
@@ -147,12 +149,18 @@ class ParquetFile:
         fixed = parquet_types.with_fixed_sizes(self._stored_schema, columns)
         # pyarrow writes a null among fixed-size lists, but reads it only among ordinary ones.
         types = {name: without_fixed_sizes(data_type) for name, data_type in fixed.items()}
+        owners = {leaf: self._owners[leaf] for leaf in leaves}
         if not self._keeps_dictionaries:
-            owners = {leaf: self._owners[leaf] for leaf in leaves}
             types |= parquet_types.large_dictionaries(
                 self._stored_schema, self.metadata, pieces, owners
             )
-        reader = _open(self.source, self._metadata_with(types), buffer_size).reader
+        encoded = []
+        if self._plain_columns is not None:
+            free = {leaf: name for leaf, name in owners.items() if name not in self._plain_columns}
+            encoded = parquet_types.quick_dictionaries(
+                self._stored_schema, self.metadata, pieces, free
+            )
+        reader = _open(self.source, self._metadata_with(types), buffer_size, encoded).reader
         row_overhead = key_bytes([self._owners[leaf] for leaf in leaves])
         row_overhead += sum(map(parquet_types.null_bytes, fixed.values()))
         first_rows = [0]
@@ -229,12 +237,14 @@ def _open(
     source: pa.NativeFile | BinaryIO,
     metadata: pq.FileMetaData | None = None,
     buffer_size: int = 0,
+    as_dictionaries: Sequence[int] = (),
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
         metadata=metadata,
         buffer_size=buffer_size,
         pre_buffer=False,
+        read_dictionary=as_dictionaries,
         # As nanoseconds, Spark's timestamps overflow outside the years 1677 to 2262.
         coerce_int96_timestamp_unit="us",
         **compat.page_checksum_arguments(),
@@ -243,7 +253,11 @@ def _open(
 
 @contextmanager
 def open_parquet(
-    path: str, listed_size: int, with_index: bool = True, keeps_dictionaries: bool = False
+    path: str,
+    listed_size: int,
+    with_index: bool = True,
+    keeps_dictionaries: bool = False,
+    plain_columns: Collection[str] | None = None,
 ) -> Iterator[ParquetFile]:
     """Opens a Parquet file. Inside the block, pyarrow's errors become ours and name the file.
 
@@ -254,7 +268,7 @@ def open_parquet(
         size, parquet = current_size(path, file), None
         try:
             source = stack.enter_context(for_arrow(path, file))
-            parquet = ParquetFile(path, source, with_index, keeps_dictionaries)
+            parquet = ParquetFile(path, source, with_index, keeps_dictionaries, plain_columns)
             yield parquet
         except (Error, MemoryError):
             raise

@@ -1,14 +1,17 @@
-"""Finds the Parquet columns that pyarrow does not read as their writer meant them."""
+"""Finds the Parquet columns that are better read as another type than pyarrow would choose."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_tfrecord._arrow.arrays import record_batch
+from beam_tfrecord._arrow.arrays import OFFSET_TYPES, record_batch
 from beam_tfrecord._arrow.widening import widened, without_fixed_sizes
 
 from .parquet_batches import LARGE_BYTES
+
+# Each row group has its own dictionaries, so small ones are cheaper to join as plain strings.
+_LEAST_DICTIONARY_ROWS = 1 << 13
 
 
 def with_fixed_sizes(schema: pa.Schema, columns: Collection[str]) -> dict[str, pa.DataType]:
@@ -39,6 +42,32 @@ def large_dictionaries(
         for group in map(metadata.row_group, groups)
         if group.column(leaf).total_uncompressed_size > LARGE_BYTES
     }
+
+
+def quick_dictionaries(
+    schema: pa.Schema, metadata: pq.FileMetaData, groups: Sequence[int], owners: Mapping[int, str]
+) -> list[int]:
+    """Returns the leaves of string columns that are read faster as dictionaries.
+
+    A string that is stored outside the dictionary takes over four bytes, and pyarrow would have to
+    hash it. So a chunk with fewer bytes for each row has few of those.
+    """
+    strings = {field.name for field in schema if field.type.id in OFFSET_TYPES}
+    quick = [leaf for leaf, name in owners.items() if name in strings]
+    chosen = list(map(metadata.row_group, groups))
+    small = sum(group.num_rows < _LEAST_DICTIONARY_ROWS for group in chosen)
+    if small > 1 or small == len(chosen):  # A file's last row group is often small.
+        return []
+    for group in chosen:
+        is_small = group.num_rows < _LEAST_DICTIONARY_ROWS
+        most = LARGE_BYTES if is_small else min(4 * group.num_rows, LARGE_BYTES)
+        quick = [leaf for leaf in quick if _is_mostly_indices(group.column(leaf), most)]
+    return quick
+
+
+def _is_mostly_indices(chunk: pq.ColumnChunkMetaData, most_bytes: int) -> bool:
+    is_delta = any(name.startswith("DELTA") for name in chunk.encodings)  # pyarrow would fail.
+    return not is_delta and bool(chunk.total_uncompressed_size <= most_bytes)
 
 
 def null_bytes(data_type: pa.DataType) -> int:

@@ -97,12 +97,14 @@ OnBadLines: TypeAlias = Callable[[Sequence[BadLine]], object]
 
 
 class Request(NamedTuple):
-    """What a job will do with a table. It matters to text formats, and to BigQuery."""
+    """What a job will do with a table. A format may use it to save work."""
 
     is_wanted: IsWanted
     casts: Mapping[str, str]
     named_columns: Sequence[str] | None  # all that it reads, if they are known by name
     condition: RowFilter | None  # The job applies it in any case.
+    # The columns that must have their own types, if all the others may come as dictionaries.
+    plain_columns: Collection[str] | None = None
 
 
 # Returns an opener for each file of a data set. It reads nothing, and must pickle.

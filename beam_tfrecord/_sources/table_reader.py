@@ -67,6 +67,7 @@ class TableReader:
     needed: Sequence[str] = ()  # what is read whatever `columns` and `excluded` say, if it exists
     sample: Sample | None = None
     casts: Mapping[str, str] = field(default_factory=dict)  # what the job will make of columns
+    encodes: bool = False  # whether the rows go straight to the encoder, which takes dictionaries
 
     def shares(self, table: Table) -> Iterator[Share]:
         """Divides what `open` would read. Their findings, in the table, save it that."""
@@ -143,7 +144,11 @@ class TableReader:
 
     @property
     def _request(self) -> Request:
-        return Request(self._is_wanted, self.casts, self.named_columns, self.condition)
+        plain = None
+        if self.encodes and not isinstance(self.condition, pc.Expression):
+            used = [*self.needed, *self.casts, *(self.condition.names if self.condition else ())]
+            plain = {*used, *(name.replace("/", ".") for name in used)}
+        return Request(self._is_wanted, self.casts, self.named_columns, self.condition, plain)
 
     def _constants(self, table: Table) -> list[dict[str, pa.Scalar]]:
         wanted = None

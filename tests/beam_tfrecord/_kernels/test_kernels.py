@@ -39,7 +39,7 @@ def test_buckets_agree_with_hashlib(portable, modulus):
 @pytest.mark.parametrize("offsets", [[0, 5], [-1, 2], [3, 2], [0, 2**63 - 1, -(2**63), 4], []])
 def test_every_kernel_refuses_offsets_outside_its_data(offsets):
     offsets = np.array(offsets, np.int64)
-    feature = (b"a", 1, b"abcd", offsets, None, None, None, False)
+    feature = (b"a", 1, b"abcd", offsets, None, None, None, None, False)
     for call in (
         lambda: framing.frame(offsets, b"abcd", bytearray(20)),
         lambda: hashing.buckets(offsets, b"abcd", 3, allocate),
