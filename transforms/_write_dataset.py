@@ -1,6 +1,6 @@
 """Writes a collection of batches, frames or rows as a data set."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -140,22 +140,16 @@ class _CollectFn(ToBatchesFn):
 
     reading: ColumnMapping  # selects the columns that the job needs
 
-    @no_annotations
-    def process(
-        self,
-        element: Any,
-        window: Any = beam.DoFn.WindowParam,
-        time: Any = beam.DoFn.TimestampParam,
-    ) -> Iterable[Any]:
-        rows = [element]
+    def add(self, element: Any, windows: Sequence[object], micros: int) -> Iterable[Any]:
         if type(element) is not dict and is_tabular(element):
             if self._infers or not is_data_frame(element):
                 return [element]
             with suppress(DataError):
                 return [as_arrow(element, self.reading)]
             # A column mixes types. As rows, each value is parsed or set aside by itself.
-            rows = frame_rows(element)
-        return [batch for row in rows for batch in ToBatchesFn.process(self, row, window, time)]
+            add = partial(ToBatchesFn.add, self, windows=windows, micros=micros)
+            return [batch for row in frame_rows(element) for batch in add(row)]
+        return ToBatchesFn.add(self, element, windows, micros)
 
     def convert(self, elements: list[Any]) -> Iterator[Any]:
         if self.reading.columns or self.reading.exclude:

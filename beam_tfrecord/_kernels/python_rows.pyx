@@ -12,13 +12,15 @@ in no group, so a row costs only what it holds. This judges no value: the caller
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.dict cimport PyDict_Next
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
-from .buffers cimport copy_bytes, store64
+from .buffers cimport copy_bytes, prefetch, store64
 
 from numpy import number as numpy_number
 
@@ -170,6 +172,15 @@ cdef class Columns:
         return column.add(row, value)
 
 
+cdef inline void fetch_values(dict row) noexcept:
+    """Asks the memory for all of a row's values at once, or each would be waited for in turn."""
+    cdef Py_ssize_t place = 0
+    cdef PyObject* value
+    while PyDict_Next(row, &place, NULL, &value):
+        prefetch(value)
+        prefetch(<uint8_t*>value + 56)  # a short string's text
+
+
 def split_rows(list rows, reader_of, int64_t most_keys):
     cdef Columns columns = Columns(most_keys)
     cdef Column column
@@ -180,6 +191,7 @@ def split_rows(list rows, reader_of, int64_t most_keys):
             python_class = type(row)
             reader = reader_of(python_class)
         if python_class is dict:
+            fetch_values(<dict>row)
             for key, value in (<dict>row).items():
                 columns.add(position, key, value)
         elif type(reader) is tuple:
@@ -221,6 +233,7 @@ cdef inline int64_t value_size(value, size_of_other) except -1:
 cdef int64_t contents_size(value, size_of_other) except -1:
     cdef int64_t size = 0
     if type(value) is dict:
+        fetch_values(<dict>value)
         for item in (<dict>value).values():
             size += value_size(item, size_of_other)
         return size

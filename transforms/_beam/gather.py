@@ -1,6 +1,6 @@
 """Collects single elements into lists of bounded size, without mixing windows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -28,8 +28,8 @@ def batching_resolution(elements: beam.PCollection) -> int:
 class GatherFn(beam.DoFn):
     """A base for steps that `convert` many elements at once, in lists of about `limit` bytes.
 
-    The elements of a list share a window, and a span of `resolution` microseconds. What is made
-    of the list gets that window and the earliest of their timestamps.
+    The elements of a list share their windows, and a span of `resolution` microseconds. What is
+    made of the list gets those windows and the earliest of their timestamps.
     """
 
     def __init__(self, resolution: int, limit: int = BATCH_BYTES) -> None:
@@ -44,22 +44,34 @@ class GatherFn(beam.DoFn):
     def start_bundle(self) -> None:
         self._groups: dict[tuple[Any, int], tuple[list[Any], list[int]]] = {}
         self._bytes = 0
-        self._window = self._micros = None
+        self._windows: Sequence[object] = ()
+        self._micros: int | None = None
 
-    @no_annotations
-    def process(
-        self,
-        element: Any,
-        window: Any = beam.DoFn.WindowParam,
-        time: Any = beam.DoFn.TimestampParam,
-    ) -> Iterable[Any]:
-        micros = time.micros
+    if hasattr(beam.DoFn, "WindowedValueParam"):  # Beam passes it in a third of the time.
+
+        @no_annotations
+        def process(self, element: Any, whole: Any = beam.DoFn.WindowedValueParam) -> Iterable[Any]:
+            return self.add(element, whole.windows, whole.timestamp_micros)
+
+    else:
+
+        @no_annotations
+        def process(  # type: ignore[misc]
+            self,
+            element: Any,
+            window: Any = beam.DoFn.WindowParam,
+            time: Any = beam.DoFn.TimestampParam,
+        ) -> Iterable[Any]:
+            return self.add(element, (window,), time.micros)
+
+    def add(self, element: Any, windows: Sequence[object], micros: int) -> Iterable[Any]:
+        """Takes an element, and returns any outputs that are due."""
         # Hashing a window is slow, and neighbours mostly share theirs.
-        if micros != self._micros or (window is not self._window and window != self._window):
-            span = micros // self._resolution if self._resolution else 0
-            self._current, times = self._groups.setdefault((window, span), ([], [micros]))
+        if micros != self._micros or (windows is not self._windows and windows != self._windows):
+            place = tuple(windows), micros // self._resolution if self._resolution else 0
+            self._current, times = self._groups.setdefault(place, ([], [micros]))
             times[0] = min(times[0], micros)
-            self._window, self._micros = window, micros
+            self._windows, self._micros = windows, micros
         self._current.append(element)
         self._bytes += self.size_of(element)
         return self.finish_bundle() if self._bytes >= self._limit else ()
@@ -70,10 +82,10 @@ class GatherFn(beam.DoFn):
         return self._emit(groups)
 
     def _emit(self, groups: dict[tuple[Any, int], tuple[list[Any], list[int]]]) -> Iterator[Any]:
-        for (window, _), (elements, [micros]) in groups.items():
+        for (windows, _), (elements, [micros]) in groups.items():
             time = Timestamp(micros=micros)
             for output in self.convert(elements):
                 if isinstance(output, TaggedOutput):
-                    yield TaggedOutput(output.tag, WindowedValue(output.value, time, (window,)))
+                    yield TaggedOutput(output.tag, WindowedValue(output.value, time, windows))
                 else:
-                    yield WindowedValue(output, time, (window,))
+                    yield WindowedValue(output, time, windows)
