@@ -3,15 +3,15 @@
 import os
 from functools import partial
 
+import apache_beam as beam
 import pyarrow as pa
 import pyarrow.parquet as pq
+from apache_beam.options.pipeline_options import PipelineOptions
 from tfx import v1 as tfx
 from tfx.components import FileBasedExampleGen
 from tfx.components.example_gen.custom_executors import parquet_executor
-from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
 from tfx.types import standard_artifacts
 
-import beam_tfrecord as bt
 import inputs
 from beam_tfrecord.pipelines.example_gen import CsvExampleGen, Executor, ParquetExampleGen
 from measuring import (
@@ -25,7 +25,6 @@ from measuring import (
     megabytes,
     pipeline,
     ratio,
-    write_file,
 )
 
 
@@ -36,36 +35,30 @@ def do(executor, component, folder: str, make_pipeline=pipeline) -> None:
     executor(context).Do({}, {"examples": [artifact]}, dict(component.exec_properties))
 
 
-def _run_dag(executor) -> None:
-    root = fresh("root")
-    component = FileBasedExampleGen("in", custom_executor_spec=BeamExecutorSpec(executor))
-    metadata = tfx.orchestration.metadata.sqlite_metadata_connection_config(f"{root}/metadata.db")
-    flags = [LOCAL_RUNNER, "--sdk_container_image=none"]
-    tfx.orchestration.LocalDagRunner().run(
-        tfx.dsl.Pipeline("p", root, metadata, [component], beam_pipeline_args=flags)
-    )
+def _on_every_core() -> beam.Pipeline:
+    flags = ["--direct_running_mode=multi_processing", f"--direct_num_workers={os.cpu_count()}"]
+    return beam.Pipeline(options=PipelineOptions([LOCAL_RUNNER, *flags]))
 
 
 def example_gen() -> Table:
-    os.mkdir("in")
-    pq.write_table(pa.Table.from_batches([inputs.ints()]), "in/ints.parquet")
-    records = bt.encode_examples(inputs.ints())
-    floors = ["floor: codec and file", "floor: empty pipeline"]
-    table = Table(["measure", "ours", "stock", "times as fast", "size, ours / stock", *floors])
-    empty, codec, ours, our_run, stock, stock_run = in_turn(
-        empty_pipeline,
-        partial(write_file, "floor.gz", records, threads=None),
-        partial(do, Executor, ParquetExampleGen("in"), "ours"),
-        partial(_run_dag, Executor),
-        partial(do, parquet_executor.Executor, FileBasedExampleGen("in"), "stock"),
-        partial(_run_dag, parquet_executor.Executor),
-        rounds=3,
-    )
-    assert count_records("ours/Split-eval") == count_records("stock/Split-eval")
-    sizes = " / ".join(megabytes(folder_bytes(folder)) for folder in ("ours", "stock"))
-    table.add("`Do`", ours, stock, ratio(ours, stock), sizes, codec, empty)
-    whole = "the whole `LocalDagRunner` run"
-    table.add(whole, our_run, stock_run, ratio(our_run, stock_run), *[""] * 3)
+    """TFX runs as it does by default, and in its best case: with a process for each core."""
+    stock_ways = ["TFX", "times as fast", "TFX, on every core", "times as fast"]
+    table = Table(["rows", "ours", *stock_ways, "size, ours / TFX", "floor: empty pipeline"])
+    for rows, rounds in ((100_000, 3), (1_000_000, 1)):
+        os.mkdir(fresh("in"))
+        # Several row groups let the processes share the file.
+        whole = pa.Table.from_batches([inputs.ints(rows)])
+        pq.write_table(whole, "in/ints.parquet", row_group_size=rows // 2)
+        own = partial(do, Executor, ParquetExampleGen("in"), "ours")
+        stock = partial(do, parquet_executor.Executor, FileBasedExampleGen("in"), "stock")
+        # Ours is short, so it runs between the others, and its median is taken.
+        jobs = own, stock, own, partial(stock, _on_every_core), own, empty_pipeline
+        first, alone, second, shared, third, empty = in_turn(*jobs, rounds=rounds)
+        ours = sorted([first, second, third], key=lambda taken: taken.wall)[1]
+        assert count_records("ours/Split-eval") == count_records("stock/Split-eval")
+        sizes = " / ".join(megabytes(folder_bytes(folder)) for folder in ("ours", "stock"))
+        ways = alone, ratio(ours, alone), shared, ratio(ours, shared)
+        table.add(f"{rows:,}", ours, *ways, sizes, empty)
     return table
 
 

@@ -85,6 +85,12 @@ def wide(rows: int = 2_000, seed: int = 6) -> pa.RecordBatch:
     return pa.RecordBatch.from_pydict({f"c{index}": column for index, column in enumerate(values)})
 
 
+def flags(rows: int = 400_000, seed: int = 7) -> pa.RecordBatch:
+    """Returns two columns of 0 or 1, which make only four different records."""
+    values = np.random.default_rng(seed).integers(2, size=(2, rows))
+    return pa.RecordBatch.from_pydict({"a": values[0], "b": values[1]})
+
+
 INPUTS: dict[str, Callable[[], pa.RecordBatch]] = {
     "ints": ints,
     "clicks": clicks,

@@ -16,23 +16,22 @@ import inputs
 from measuring import (
     CODECS,
     Table,
-    Time,
     count_records,
-    cpu_per_gigabyte,
     folder_bytes,
     fresh,
     in_turn,
     megabytes,
     pipeline,
     ratio,
+    two_digits,
     write_file,
 )
 
 # Each input's rows, and its codecs.
 CASES = {
-    "ints": (300_000, list(CODECS)),
-    "clicks": (150_000, list(CODECS)),
-    "events": (300_000, ["gzip"]),
+    "ints": (500_000, ["gzip"]),
+    "clicks": (500_000, list(CODECS)),
+    "events": (500_000, ["gzip"]),
     "blobs": (1_000, ["gzip"]),
 }
 
@@ -60,11 +59,11 @@ def _our_write(suffix: str) -> None:
         root | bt.ParquetToTFRecord("input.parquet", f"{fresh('ours')}/x{suffix}")
 
 
-def _our_three_steps(suffix: str, path: str = "input.parquet") -> None:
+def _our_three_steps(suffix: str) -> None:
     with pipeline() as root:
         (
             root
-            | bt.ReadParquetBatches(path)
+            | bt.ReadParquetBatches("input.parquet")
             | bt.RecordBatchToExamples()
             | bt.WriteToTFRecord(fresh("steps") + "/x", file_name_suffix=suffix)
         )
@@ -72,33 +71,15 @@ def _our_three_steps(suffix: str, path: str = "input.parquet") -> None:
 
 def write() -> Table:
     """Times Parquet to TFRecord, against Beam's own transforms with tfx-bsl's encoder."""
-    table = Table(
-        [
-            "input",
-            "codec",
-            "three transforms",
-            "`ParquetToTFRecord`",
-            "peer",
-            "times as fast",
-            "CPU s/GB, three / peer",
-            "size, ours / peer",
-            "floor: codec and file",
-            "floor: no rows",
-        ]
-    )
+    ways = ["`ParquetToTFRecord`", "times as fast", "three transforms", "times as fast"]
+    table = Table(["input", "codec", "peer", *ways, "in wall time", "size, ours / peer"])
     for name, (rows, codecs) in CASES.items():
         batch = inputs.INPUTS[name](rows)
         pq.write_table(pa.Table.from_batches([batch]), "input.parquet")
-        pq.write_table(pa.Table.from_batches([batch[:0]]), "empty.parquet")
         pq.write_table(pa.Table.from_batches([inputs.for_tfx_bsl(batch)]), "prepared.parquet")
-        records = bt.encode_examples(batch)
         for codec in codecs:
             suffix = CODECS[codec]
-            empty, floor, steps, ours, peer = in_turn(
-                partial(_our_three_steps, suffix, "empty.parquet"),
-                lambda suffix=suffix, records=records: write_file(
-                    f"{fresh('floor')}/x{suffix}", records, threads=None
-                ),
+            steps, ours, peer = in_turn(
                 partial(_our_three_steps, suffix),
                 partial(_our_write, suffix),
                 partial(_peer_write, suffix),
@@ -108,20 +89,15 @@ def write() -> Table:
             table.add(
                 name,
                 codec,
-                steps,
-                ours,
-                peer,
-                f"{ratio(steps, peer)} and {ratio(ours, peer)}",
-                _cpu_costs(steps, peer, records),
+                peer.as_cpu,
+                ours.as_cpu,
+                ratio(ours.as_cpu, peer.as_cpu),
+                steps.as_cpu,
+                two_digits(peer.cpu / steps.cpu),
+                f"{two_digits(peer.wall / ours.wall)} and {two_digits(peer.wall / steps.wall)}",
                 " / ".join(megabytes(folder_bytes(folder)) for folder in ("ours", "peer")),
-                floor,
-                empty,
             )
     return table
-
-
-def _cpu_costs(ours: Time, peer: Time, records: pa.Array) -> str:
-    return " / ".join(cpu_per_gigabyte(taken, records.nbytes) for taken in (ours, peer))
 
 
 class _PeerDecode(beam.DoFn):
@@ -154,9 +130,7 @@ def read_in_pipeline(reader: Callable[[str], beam.PTransform], path: str, rows: 
 def read() -> Table:
     """Times TFRecord to RecordBatches, against Beam's own reader with tfx-bsl's decoder."""
     floors = ["floor: codec and CRCs", "floor: one row"]
-    table = Table(
-        ["input", "codec", "ours", "peer", "times as fast", "CPU s/GB, ours / peer", *floors]
-    )
+    table = Table(["input", "codec", "peer", "ours", "times as fast", "in wall time", *floors])
     for name, (rows, codecs) in CASES.items():
         records = bt.encode_examples(inputs.INPUTS[name](rows))
         for codec in codecs:
@@ -170,6 +144,7 @@ def read() -> Table:
                 partial(read_in_pipeline, peer_reader, path, rows),
                 rounds=3,
             )
-            costs = _cpu_costs(ours, peer, records)
-            table.add(name, codec, ours, peer, ratio(ours, peer), costs, floor, empty)
+            own, theirs, in_wall = ours.as_cpu, peer.as_cpu, two_digits(peer.wall / ours.wall)
+            cells = theirs, own, ratio(own, theirs), in_wall, floor.as_cpu, empty.as_cpu
+            table.add(name, codec, *cells)
     return table

@@ -11,7 +11,7 @@ from tfx_bsl.coders import example_coder
 from zlib_ng import zlib_ng
 
 import beam_tfrecord as bt
-from inputs import INPUTS, for_tfx_bsl
+from inputs import INPUTS, flags, for_tfx_bsl
 from measuring import Table, Time, count_records, in_turn, ratio, two_digits, write_file
 
 CODEC_SETTINGS = [
@@ -74,7 +74,7 @@ def gzip() -> Table:
     table = Table(
         ["input", "ours, MB/s", "zlib-ng, MB/s", "times as fast", "size, against zlib's level 6"]
     )
-    samples = {name: _sample(make()) for name, make in INPUTS.items()}
+    samples = {name: _sample(make()) for name, make in {**INPUTS, "flags": flags}.items()}
     if folder := os.environ.get("BEAM_TFRECORD_TESTDATA"):
         # Repeated, to be as large as the others. deflate looks back only 32 KiB, so it cannot tell.
         samples["taxi"] = _sample(

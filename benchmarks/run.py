@@ -60,8 +60,8 @@ CHARTED = {
     "decode": "decode {0}",
     "write": "write pipeline: {0}, {1}",
     "read": "read pipeline: {0}, {1}",
-    "example_gen": "ExampleGen: {0}",
-    "csv_example_gen": "CsvExampleGen: {0}",
+    "example_gen": "ExampleGen: {0} rows",
+    "csv_example_gen": "CsvExampleGen",
 }
 
 

@@ -1,8 +1,9 @@
 """A route turns a batch into records, and says which split and partition each goes to."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple, Protocol
 
@@ -25,6 +26,7 @@ from beam_tfrecord._example.split import Splitter, check_split_names, key_bytes
 from beam_tfrecord._example.vectors import within_bounds
 from beam_tfrecord._files.folder_columns import folder_value
 from beam_tfrecord._output.destination import ONLY_OUTPUT, partition_columns
+from beam_tfrecord._read_ahead import map_ahead
 from beam_tfrecord._sources.conditions import Condition
 from beam_tfrecord._sources.row_filter import passing_rows
 from beam_tfrecord._sources.tfrecord import RECORD
@@ -224,11 +226,19 @@ class Routed(NamedTuple):
     tally: Mapping[str, int]  # what the encoder has counted
 
 
-def routed(batches: Iterable[tuple[int, Batch]], route: Route) -> Iterator[Routed]:
-    """Routes batches that come with the positions of their shards. Small ones go together."""
-    for (position, *_), alike in groupby(batches, _likeness):
-        for run in small_runs((batch for _, batch in alike), lambda batch: batch.data):
-            yield from _together(position, run, route)
+def routed(
+    batches: Iterable[tuple[int, Batch]], route: Route, threads: int
+) -> Generator[Routed, None, None]:
+    """Routes batches that come with the positions of their shards, on threads and in order."""
+    calls = (
+        call
+        for (position, *_), alike in groupby(batches, _likeness)
+        for run in small_runs((batch for _, batch in alike), lambda batch: batch.data)
+        for call in _calls(position, run, route)
+    )
+    with closing(map_ahead(lambda call: call(), calls, threads)) as results:
+        for some in results:
+            yield from some
 
 
 def _likeness(item: tuple[int, Batch]) -> tuple[int, tuple[str, ...], bool]:
@@ -238,14 +248,22 @@ def _likeness(item: tuple[int, Batch]) -> tuple[int, tuple[str, ...], bool]:
     return position, batch.absent_columns, b"pandas" in (metadata or {})
 
 
-def _together(position: int, batches: Sequence[Batch], route: Route) -> Iterator[Routed]:
-    def send(batch: Batch) -> Routed:
-        return Routed(position, *tallied(route, batch))
+def _calls(
+    position: int, batches: Sequence[Batch], route: Route
+) -> Iterator[Callable[[], list[Routed]]]:
+    """Yields calls that each route a bounded number of rows. Small batches go together."""
+
+    def send(*some: Batch) -> list[Routed]:
+        return [Routed(position, *tallied(route, batch)) for batch in some]
+
+    def send_together(whole: Batch) -> list[Routed]:
+        with suppress(DataError):
+            return send(whole)
+        return send(*batches)  # One by one, so that the error names its file and row.
 
     if (rows := joined([batch.data for batch in batches])) is not None:
         whole = Batch(rows, None, batches[0].absent_columns)
-        # After an error they go one by one, so that it names its file and row.
         with suppress(DataError):
             if len(next(within_bounds(whole, route.mapping))) == len(whole):
-                return iter([send(whole)])
-    return (send(some) for batch in batches for some in within_bounds(batch, route.mapping))
+                return iter([partial(send_together, whole)])
+    return (partial(send, own) for batch in batches for own in within_bounds(batch, route.mapping))

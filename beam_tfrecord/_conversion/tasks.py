@@ -24,6 +24,8 @@ from .shuffle import Scatterer, permuted
 from .spans import Span, positioned
 from .summary import Summary
 
+_MOST_ROUTING_THREADS = 2  # Each holds a batch, and more would outrun the one that reads.
+
 
 class RoutedWriter:
     """Writes what routes have made of some batches, for a planned task or for a runner's bundle.
@@ -86,11 +88,12 @@ class ConvertRows:
             return writer.close()
 
     def routings(self, job: Job) -> Generator[tuple[int, Routing], None, None]:
-        """Yields each batch's shard and routing. Reading and routing each have a thread."""
+        """Yields each batch's shard and routing. Reading and routing have their own threads."""
         source = self.input.source
+        threads = min(job.destination.compression.threads_here, _MOST_ROUTING_THREADS)
         with closing(read_ahead(source.read())) as batches:
             own = positioned(self.span, source.parts, batches)
-            with closing(read_ahead(routed(own, self.input.route))) as results:
+            with closing(routed(own, self.input.route, threads)) as results:
                 for position, routing, tally in results:
                     for name, amount in {"rows_read": routing.rows, **tally}.items():
                         job.count(name, amount)

@@ -9,7 +9,7 @@ from .buffers cimport Records, borrow_new, borrow_records
 
 cdef extern from "sha256.h" nogil:
     void sha256_init()
-    void sha256(const uint8_t* data, size_t size, uint32_t* digest, int portable)
+    void sha256_pair(const uint8_t** messages, const size_t* sizes, uint32_t* digests, int portable)
 
 sha256_init()
 
@@ -21,14 +21,22 @@ def buckets(offsets, data, uint32_t modulus, allocate, bint portable=False):
     cdef Records keys = borrow_records(offsets, data, keep)
     result = allocate(8 * keys.count)
     cdef int64_t* out = <int64_t*>borrow_new(result, 8 * keys.count, keep)
-    cdef uint32_t[8] digest
+    cdef const uint8_t* messages[2]
+    cdef size_t[2] sizes
+    cdef uint32_t[16] digests
     cdef uint64_t remainder
-    cdef int64_t i, word
+    cdef int64_t pair, lane, word
+    cdef int64_t[2] rows
     with nogil:
-        for i in range(keys.count):
-            sha256(keys.data + keys.offsets[i], keys.offsets[i + 1] - keys.offsets[i], digest, portable)
-            remainder = 0
-            for word in range(8):
-                remainder = (remainder << 32 | digest[word]) % modulus
-            out[i] = remainder
+        for pair in range((keys.count + 1) // 2):
+            for lane in range(2):
+                rows[lane] = min(2 * pair + lane, keys.count - 1)  # An odd last key is hashed twice.
+                messages[lane] = keys.data + keys.offsets[rows[lane]]
+                sizes[lane] = keys.offsets[rows[lane] + 1] - keys.offsets[rows[lane]]
+            sha256_pair(messages, sizes, digests, portable)
+            for lane in range(2):
+                remainder = 0
+                for word in range(8):
+                    remainder = (remainder << 32 | digests[8 * lane + word]) % modulus
+                out[rows[lane]] = remainder
     return result

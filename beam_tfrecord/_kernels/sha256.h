@@ -44,38 +44,70 @@ static void sha_blocks_portable(uint32_t state[8], const uint8_t *p, size_t bloc
     }
 }
 
+static void sha_pair_portable(uint32_t *const states[2], const uint8_t *const messages[2],
+                              const size_t blocks[2]) {
+    for (int n = 0; n < 2; n++) sha_blocks_portable(states[n], messages[n], blocks[n]);
+}
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <immintrin.h>
 
-__attribute__((target("sha,sse4.1")))
-static void sha_blocks_hardware(uint32_t state[8], const uint8_t *p, size_t blocks) {
+#define SHA_TARGET __attribute__((target("sha,sse4.1")))
+
+/* Adds as many blocks of each of one or two messages. A round waits for the one before it, so two
+ * messages take little longer than one. */
+SHA_TARGET static inline __attribute__((always_inline))
+void sha_lanes(int lanes, uint32_t *const states[], const uint8_t *const messages[], size_t blocks) {
     const __m128i big_endian = _mm_set_epi8(12, 13, 14, 15, 8, 9, 10, 11, 4, 5, 6, 7, 0, 1, 2, 3);
-    /* The instructions keep the eight words in these two groups. */
-    __m128i abef = _mm_set_epi32(state[0], state[1], state[4], state[5]);
-    __m128i cdgh = _mm_set_epi32(state[2], state[3], state[6], state[7]);
-    for (; blocks; blocks--, p += 64) {
-        __m128i abef_before = abef, cdgh_before = cdgh, w[16];
+    __m128i abef[2], cdgh[2]; /* The instructions keep the eight words in these two groups. */
+    for (int n = 0; n < lanes; n++) {
+        abef[n] = _mm_set_epi32(states[n][0], states[n][1], states[n][4], states[n][5]);
+        cdgh[n] = _mm_set_epi32(states[n][2], states[n][3], states[n][6], states[n][7]);
+    }
+    for (size_t at = 0; at < 64 * blocks; at += 64) {
+        __m128i abef_before[2], cdgh_before[2], words[2][16];
+        for (int n = 0; n < lanes; n++) abef_before[n] = abef[n], cdgh_before[n] = cdgh[n];
 #pragma GCC unroll 16
         for (int i = 0; i < 16; i++) { /* four rounds each */
-            if (i < 4) {
-                w[i] = _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)(p + 16 * i)), big_endian);
-            } else {
-                __m128i sum = _mm_add_epi32(_mm_sha256msg1_epu32(w[i - 4], w[i - 3]),
-                                            _mm_alignr_epi8(w[i - 1], w[i - 2], 4));
-                w[i] = _mm_sha256msg2_epu32(sum, w[i - 1]);
+#pragma GCC unroll 2
+            for (int n = 0; n < lanes; n++) {
+                __m128i *w = words[n];
+                if (i < 4) {
+                    w[i] = _mm_loadu_si128((const __m128i *)(messages[n] + at + 16 * i));
+                    w[i] = _mm_shuffle_epi8(w[i], big_endian);
+                } else {
+                    __m128i sum = _mm_add_epi32(_mm_sha256msg1_epu32(w[i - 4], w[i - 3]),
+                                                _mm_alignr_epi8(w[i - 1], w[i - 2], 4));
+                    w[i] = _mm_sha256msg2_epu32(sum, w[i - 1]);
+                }
+                __m128i input = _mm_add_epi32(w[i], _mm_loadu_si128((const __m128i *)(SHA_ROUNDS + 4 * i)));
+                cdgh[n] = _mm_sha256rnds2_epu32(cdgh[n], abef[n], input);
+                abef[n] = _mm_sha256rnds2_epu32(abef[n], cdgh[n], _mm_srli_si128(input, 8));
             }
-            __m128i input = _mm_add_epi32(w[i], _mm_loadu_si128((const __m128i *)(SHA_ROUNDS + 4 * i)));
-            cdgh = _mm_sha256rnds2_epu32(cdgh, abef, input);
-            abef = _mm_sha256rnds2_epu32(abef, cdgh, _mm_srli_si128(input, 8));
         }
-        abef = _mm_add_epi32(abef, abef_before);
-        cdgh = _mm_add_epi32(cdgh, cdgh_before);
+        for (int n = 0; n < lanes; n++) {
+            abef[n] = _mm_add_epi32(abef[n], abef_before[n]);
+            cdgh[n] = _mm_add_epi32(cdgh[n], cdgh_before[n]);
+        }
     }
-    state[0] = _mm_extract_epi32(abef, 3), state[1] = _mm_extract_epi32(abef, 2);
-    state[4] = _mm_extract_epi32(abef, 1), state[5] = _mm_extract_epi32(abef, 0);
-    state[2] = _mm_extract_epi32(cdgh, 3), state[3] = _mm_extract_epi32(cdgh, 2);
-    state[6] = _mm_extract_epi32(cdgh, 1), state[7] = _mm_extract_epi32(cdgh, 0);
+    for (int n = 0; n < lanes; n++) {
+        uint32_t *state = states[n];
+        state[0] = _mm_extract_epi32(abef[n], 3), state[1] = _mm_extract_epi32(abef[n], 2);
+        state[4] = _mm_extract_epi32(abef[n], 1), state[5] = _mm_extract_epi32(abef[n], 0);
+        state[2] = _mm_extract_epi32(cdgh[n], 3), state[3] = _mm_extract_epi32(cdgh[n], 2);
+        state[6] = _mm_extract_epi32(cdgh[n], 1), state[7] = _mm_extract_epi32(cdgh[n], 0);
+    }
+}
+
+/* Adds `blocks[n]` blocks of each of two messages. */
+SHA_TARGET static void sha_pair_hardware(uint32_t *const states[2], const uint8_t *const messages[2],
+                                         const size_t blocks[2]) {
+    int longer = blocks[1] > blocks[0];
+    size_t both = blocks[!longer];
+    const uint8_t *rest = messages[longer] + 64 * both;
+    if (both) sha_lanes(2, states, messages, both);
+    if (blocks[longer] > both) sha_lanes(1, states + longer, &rest, blocks[longer] - both);
 }
 
 static void sha256_init(void) {
@@ -84,20 +116,27 @@ static void sha256_init(void) {
                        __builtin_cpu_supports("sse4.1");
 }
 #else
-#define sha_blocks_hardware sha_blocks_portable
+#define sha_pair_hardware sha_pair_portable
 static void sha256_init(void) {}
 #endif
 
-/* Writes the SHA-256 of the bytes to `digest`, as eight words, the most significant first. */
-static void sha256(const uint8_t *p, size_t size, uint32_t digest[8], int portable) {
-    void (*add_blocks)(uint32_t *, const uint8_t *, size_t) =
-        sha_has_hardware && !portable ? sha_blocks_hardware : sha_blocks_portable;
-    size_t rest = size % 64, padded = rest < 56 ? 64 : 128;
-    uint8_t tail[128] = {0};
-    memcpy(tail, p + size - rest, rest);
-    tail[rest] = 0x80;
-    store64(tail + padded - 8, __builtin_bswap64((uint64_t)size * 8));
-    memcpy(digest, SHA_START, sizeof SHA_START);
-    add_blocks(digest, p, size / 64);
-    add_blocks(digest, tail, padded / 64);
+/* Writes the SHA-256 of two messages to `digests`: eight words each, the most significant first. */
+static void sha256_pair(const uint8_t *messages[2], const size_t sizes[2], uint32_t digests[16],
+                        int portable) {
+    void (*add_blocks)(uint32_t *const[2], const uint8_t *const[2], const size_t[2]) =
+        sha_has_hardware && !portable ? sha_pair_hardware : sha_pair_portable;
+    uint8_t padded[2][128] = {{0}};
+    uint32_t *const states[2] = {digests, digests + 8};
+    const uint8_t *const tails[2] = {padded[0], padded[1]};
+    size_t blocks[2], tail_blocks[2];
+    for (int n = 0; n < 2; n++) {
+        size_t rest = sizes[n] % 64;
+        blocks[n] = sizes[n] / 64, tail_blocks[n] = rest < 56 ? 1 : 2;
+        memcpy(padded[n], messages[n] + sizes[n] - rest, rest);
+        padded[n][rest] = 0x80;
+        store64(padded[n] + 64 * tail_blocks[n] - 8, __builtin_bswap64((uint64_t)sizes[n] * 8));
+        memcpy(states[n], SHA_START, sizeof SHA_START);
+    }
+    add_blocks(states, messages, blocks);
+    add_blocks(states, tails, tail_blocks);
 }
