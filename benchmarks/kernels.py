@@ -17,10 +17,10 @@ from measuring import Table, Time, count_records, in_turn, ratio, two_digits, wr
 CODEC_SETTINGS = [
     ("none", "", None),
     ("snappy", ".snappy", None),
-    *(("zstd", ".zst", level) for level in (-5, 1, 3, 5, 9, 19)),
-    *(("gzip", ".gz", level) for level in (None, 0, 1, 2, 4, 6, 9)),
+    *(("zstd", ".zst", level) for level in (1, 3, 9, 19)),
+    *(("gzip", ".gz", level) for level in (None, 1, 6, 9)),
     ("bzip2", ".bz2", 9),
-    *(("xz", ".xz", level) for level in (0, 6)),
+    ("xz", ".xz", 6),
 ]
 CODEC_SAMPLE_BYTES = 16 << 20
 

@@ -38,9 +38,9 @@ def _hidden_size(size: int) -> int:
 def _hidden(data: bytes) -> bytes:
     """Returns empty blocks that carry these bytes, the highest bits first."""
     bits = np.unpackbits(np.frombuffer(data, np.uint8))
-    bits = np.pad(bits, (0, -len(bits) % _FREE_BITS)).reshape(-1, _FREE_BITS)
-    blocks = np.tile(_EMPTY_BLOCK, (len(bits), 1))
-    blocks[:, :1] = np.packbits(bits, axis=1)
+    groups = np.pad(bits, (0, -len(bits) % _FREE_BITS)).reshape(-1, _FREE_BITS)
+    blocks = np.tile(_EMPTY_BLOCK, (len(groups), 1))
+    blocks[:, :1] = np.packbits(groups, axis=1)
     return blocks.tobytes()
 
 

@@ -54,6 +54,7 @@ _ZLIB, _GZIP = 15, 31
 _ZLIB_HEADER = b"\x78\x9c"
 _INPUT_BYTES = 1 << 17
 _ADLER_MODULUS = 65521
+_ISAL_ERROR: Any = isal_zlib.error  # Its stub takes it for an instance.
 
 
 def deflate(data: Bytes, level: int) -> Bytes:
@@ -201,7 +202,7 @@ def decompress_gzip_block(data: Bytes, size: int) -> Bytes | None:
     """Returns the contents of one block at once, or None if it is damaged."""
     try:
         return bytes(isal_zlib.decompressobj(_RAW).decompress(data, size + 1))
-    except isal_zlib.error:
+    except _ISAL_ERROR:
         return None
 
 
@@ -216,7 +217,7 @@ def _inflate(source: ByteStream, by_library: Callable[[Any], Iterator[Bytes]]) -
     """
     given = members = 0
     if isinstance(source, RewindableStream):
-        with suppress(StreamError, isal_zlib.error):
+        with suppress(StreamError, _ISAL_ERROR):
             for chunk in by_library(isal_zlib):
                 given, members = given + len(chunk), members + (chunk is END_OF_MEMBER)
                 yield chunk

@@ -142,8 +142,8 @@ def _read_frame(file: _File, frame: int) -> tuple[Indices, memoryview]:
             return np.frombuffer(offsets, np.int64, count + 1), memoryview(payloads)
     # The usual reader is slower, and says what is wrong.
     part = frame_range(file.path, table, frame, frame + 1)
-    offsets, payloads = byte_strings(join(list(without_damage(Reader().read(part)))))
-    return offsets, memoryview(payloads)
+    ends, records = byte_strings(join(list(without_damage(Reader().read(part)))))
+    return ends, memoryview(records)
 
 
 def _read_record(path: str, row: int, start: int, end: int) -> bytes:

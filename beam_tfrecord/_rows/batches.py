@@ -155,7 +155,7 @@ def _dense(group: Group, target: pa.DataType, place: _Place) -> pa.Array:
         return _from_numpy(group.objects, target, place)
     if not (is_struct or compat.is_tensor(target) or item_type(target) is not None):
         return _scalars(group, target, place)
-    to_dict = dict_maker(python_class)
+    to_dict = dict_maker(group.python_class)
     if is_struct and to_dict:
         return _structs(group, target, place)
     if pa.types.is_map(target) and (to_dict or issubclass(python_class, list | tuple)):

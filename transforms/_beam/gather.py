@@ -56,7 +56,7 @@ class GatherFn(beam.DoFn):
     else:
 
         @no_annotations
-        def process(  # type: ignore[misc]
+        def process(
             self,
             element: Any,
             window: Any = beam.DoFn.WindowParam,
