@@ -1,6 +1,8 @@
 """Reads TFRecord files as a PyTorch `IterableDataset` of batches."""
 
 import os
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,16 +12,17 @@ import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from beam_tfrecord._options import check_worker
-
 from ._errors import OptionError
 from ._files.matching import Patterns
 from ._loading.batching import Arrays
-from ._loading.loader import ExampleLoader
+from ._loading.feed import Feed
+from ._loading.loader import feed_of
+from ._loading.passes import Passes, first_shared
+from ._loading.places import Layout, Part
 
 __all__ = ["ExampleDataset"]
 
-_ALIGNMENT = 16
+_AGREEMENT_ROWS = 1 << 13  # enough for DataLoaders of every size up to 127 workers
 _RESUMING = "To resume with workers, use torchdata's StatefulDataLoader."
 
 
@@ -37,48 +40,47 @@ class ExampleDataset(IterableDataset):
       ```
 
     Args:
-      pattern: A file, glob, folder, comma list or `name@N.ext`, or a list of them.
+      pattern: A file, glob, folder, comma list or `name@N.ext`, a list of them, or a mix by weight.
       batch_size: The records in a batch.
-      drop_remainder: Whether to give only full batches, and equally many to every rank. By default
-        that is done if there are several ranks, which would otherwise wait for each other forever.
+      drop_remainder: Whether to give only full batches. By default that is done if several ranks
+        shuffle. All ranks get equally many batches in any case.
       **options: The other keywords of `ExampleLoader`. `worker_index` and `worker_count` replace
         the rank and the number of ranks.
     """
 
     def __init__(
         self,
-        pattern: Patterns,
+        pattern: Patterns | Mapping[Any, float],
         batch_size: int,
         *,
         drop_remainder: bool | None = None,
         **options: Any,
     ) -> None:
-        self._loader = ExampleLoader(pattern, batch_size, **options)
+        self._feed = feed_of(pattern, batch_size, options)
         self._drops_remainder, self._finds_rank = drop_remainder, "worker_count" not in options
-        # Shared, so that workers which persist between epochs see it change.
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        # In shared memory, since a DataLoader's workers are other processes.
+        shared: Any = torch.tensor(first_shared(self._feed)).share_memory_()
+        self._passes = Passes(shared)
+        self._agreements = torch.zeros((_AGREEMENT_ROWS, 3), dtype=torch.int64).share_memory_()
         self._is_read_by_workers = torch.zeros((), dtype=torch.bool).share_memory_()
-        self._resumed_by: tuple[int, int] | None = None  # until a loaded state is used
+        self._is_loaded_in_worker = False
         self._set_rank(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
     def _set_rank(self, rank: int, ranks: int) -> None:
-        loader = self._loader
-        if self._finds_rank:
-            check_worker(rank, ranks)
-            loader._order = replace(loader._order, worker_index=rank, worker_count=ranks)
-        is_shared = loader._order.worker_count > 1
-        loader._drops_remainder = (
-            is_shared if self._drops_remainder is None else self._drops_remainder
-        )
+        feed, drops = self._feed, self._drops_remainder
+        if not self._finds_rank:
+            rank, ranks = feed.rank, feed.layout.ranks
+        drops = ranks > 1 and bool(feed.shuffle_bytes) if drops is None else bool(drops)
+        self._feed = replace(feed, rank=rank, layout=Layout(ranks, feed.layout.batch_size, drops))
 
-    def _current(self) -> ExampleLoader:
+    def _current(self) -> Feed:
         """The process group may have been made after this data set."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self._set_rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
-        return self._loader
+        return self._feed
 
     def __getstate__(self) -> dict[str, Any]:
-        self._current()  # A spawned worker has no process group to ask.
+        _refuse_second_sharding(self, self._current())  # A spawned worker has nobody to ask.
         return dict(vars(self))
 
     def __len__(self) -> int:
@@ -86,52 +88,79 @@ class ExampleDataset(IterableDataset):
         return len(self._current())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        loader, (index, count) = self._current(), _worker()
-        if self._resumed_by is None:
-            loader.set_epoch(int(self._epoch))
-        elif loader._resume_at and self._resumed_by != (index, count):
-            raise OptionError(
-                f"A state was loaded outside the DataLoader's workers, or for others.\n{_RESUMING}"
-            )
-        self._resumed_by = None
-        self._is_read_by_workers.fill_(get_worker_info() is not None)
-        if get_worker_info() is not None:
-            loader._threads = loader._threads or 1
-        share = range(len(loader) * index // count, len(loader) * (index + 1) // count)
-        return map(_in_one_storage if get_worker_info() else _as_tensors, loader._iterate(share))
+        feed, is_worker = self._current(), get_worker_info() is not None
+        _refuse_second_sharding(self, feed)
+        if is_worker and self._passes.resumed and not self._is_loaded_in_worker:
+            raise OptionError(f"A state was loaded outside the DataLoader's workers.\n{_RESUMING}")
+        self._is_read_by_workers.fill_(is_worker)
+        if not is_worker:
+            return self._passes.begin(feed, _as_tensors)
+        feed = replace(feed, threads=feed.threads or 1)
+        return self._passes.begin(feed, _in_few_storages, _part(), self._agreed)
+
+    def _agreed(self, next_epoch: int) -> int:
+        """Returns the epoch of this worker's pass. A quicker worker may have counted it already.
+
+        Each worker has a row: the DataLoader's seed, its passes with that seed, and their epoch.
+        """
+        worker = get_worker_info()
+        first = worker.num_workers * (worker.num_workers - 1) // 2
+        first = min(first, _AGREEMENT_ROWS - worker.num_workers)
+        rows, seed = self._agreements[first : first + worker.num_workers], worker.seed - worker.id
+        known = rows.tolist()
+        number = known[worker.id][1] + 1 if known[worker.id][0] == seed else 1
+        epoch: int = next((row[2] for row in known if row[:2] == [seed, number]), next_epoch)
+        rows[worker.id, 2] = epoch  # First, since the others read it once the rest fits.
+        rows[worker.id, :2] = torch.tensor([seed, number])
+        return epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of a shuffle. Call it before each epoch.
+        """Chooses the order of every pass from now on. Otherwise each pass is the next epoch.
 
         Args:
           epoch: The epoch's number, from 0.
         """
-        self._loader.set_epoch(epoch)
-        self._epoch.fill_(int(epoch))
+        self._passes.set_epoch(epoch)
         self._is_read_by_workers.fill_(False)
 
     def state_dict(self) -> dict[str, int]:
         """Returns the place that this process has reached. Each DataLoader worker has its own."""
         if get_worker_info() is None and self._is_read_by_workers:
             raise OptionError(f"Only the DataLoader's workers know their places.\n{_RESUMING}")
-        index, count = _worker()
-        return {**self._current().state_dict(), "worker": index, "workers": count}
+        return self._passes.state(self._current(), _part())
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Makes the next iteration go on from a state.
+        """Makes the next iteration give the rest of a state's epoch.
 
         Args:
-          state: What `state_dict` gave in the same worker.
+          state: What `state_dict` gave on any rank, in the same worker of its DataLoader.
         """
-        self._current().load_state_dict(state)
-        # A StatefulDataLoader passes its state on late, when the user may have set the next epoch.
-        self._epoch.fill_(max(int(self._epoch), state["epoch"]))
-        self._resumed_by = state["worker"], state["workers"]
+        feed = self._current()
+        if (
+            "order" in state and self._drops_remainder is None
+        ):  # Release 0.2.0 dropped unshuffled too.
+            feed = replace(feed, layout=feed.layout._replace(drops_remainder=feed.layout.ranks > 1))
+        self._passes.load(feed, state)
+        self._is_loaded_in_worker = get_worker_info() is not None
 
 
-def _worker() -> tuple[int, int]:
+def _part() -> Part:
     worker = get_worker_info()
-    return (0, 1) if worker is None else (worker.id, worker.num_workers)
+    return Part() if worker is None else Part(worker.id, worker.num_workers)
+
+
+def _refuse_second_sharding(dataset: ExampleDataset, feed: Feed) -> None:
+    """A DataLoader that Accelerate has prepared shares out what it is given, once more."""
+    if feed.layout.ranks == 1 or (accelerate := sys.modules.get("accelerate.state")) is None:
+        return
+    inner = accelerate.GradientState().active_dataloader
+    while inner is not None and inner is not dataset:
+        inner = getattr(inner, "dataset", None)
+    if inner is not None:
+        raise OptionError(
+            "Both Accelerate and this data set would share the records out, and most would be lost."
+            "\nLeave the DataLoader out of accelerator.prepare, or pass worker_count=1."
+        )
 
 
 def _as_tensors(batch: Arrays) -> dict[str, Any]:
@@ -141,13 +170,19 @@ def _as_tensors(batch: Arrays) -> dict[str, Any]:
     }
 
 
-def _in_one_storage(batch: Arrays) -> dict[str, Any]:
-    """Each storage that leaves a worker costs a file descriptor, and far more than its copy."""
-    tensors = _as_tensors(batch)
-    sizes = {name: array.nbytes for name, array in batch.items() if isinstance(array, np.ndarray)}
-    rooms = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values()]
-    parts = torch.empty(sum(rooms), dtype=torch.uint8).split(rooms) if rooms else ()
-    for (name, size), part in zip(sizes.items(), parts, strict=True):
-        own = tensors[name]
-        tensors[name] = part[:size].view(own.dtype).view(own.shape).copy_(own)
+def _in_few_storages(batch: Arrays) -> dict[str, Any]:
+    """Each storage that leaves a worker costs a file descriptor, and far more than its copy.
+
+    There is one for each type, because `torch.save` refuses a storage that holds several.
+    """
+    tensors, by_type = dict(batch), defaultdict(list)
+    for name, array in batch.items():
+        if isinstance(array, np.ndarray):
+            by_type[array.dtype].append(name)
+    for names in by_type.values():
+        whole = torch.from_numpy(np.concatenate([batch[name] for name in names], axis=None))
+        parts = whole.split([batch[name].size for name in names])
+        tensors |= {
+            name: own.view(batch[name].shape) for name, own in zip(names, parts, strict=True)
+        }
     return tensors

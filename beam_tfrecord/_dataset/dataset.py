@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 
 import pyarrow as pa
 
@@ -251,6 +252,12 @@ class Dataset:
         files = pruned.file_set if set(own.names) == set(folders.names) else data.file_set
         pruned.file_set = with_possible_partitions(files, row_filter, own, known.schema)
         return pruned
+
+    def keeping(self, is_kept: Iterable[bool]) -> "Dataset":
+        """Returns the data set of only some of its files."""
+        data = copy.copy(self)
+        data.file_set = replace(self.file_set, files=list(compress(self.matches, is_kept)))
+        return data
 
     def whole(self) -> "Dataset":
         """Returns the data set, unless a flaw of the selected files must stop the read."""

@@ -13,7 +13,7 @@ from beam_tfrecord._files.flaws import Cause
 from beam_tfrecord._files.matching import Match, Matched
 from beam_tfrecord._files.splits import FileSet
 from beam_tfrecord._output.catalog import Catalog, refreshing, shown
-from beam_tfrecord._output.manifest import Manifest
+from beam_tfrecord._output.manifest import Manifest, schema_of
 
 from .tfds_folders import TfdsFolders
 
@@ -131,16 +131,6 @@ def _set_of(path: str) -> tuple[str, str]:
     """Returns what the paths of one set's shards share: all but the shard's number."""
     start, _, end = path.rpartition("-of-")
     return start.rstrip("0123456789"), end
-
-
-def schema_of(manifest: Manifest) -> pa.Schema:
-    encoding = Encoding(
-        manifest.mapping,
-        manifest.sequence_columns,
-        manifest.partition_by,
-        manifest.complete_features,
-    )
-    return encoding.attached_to(manifest.schema)
 
 
 def manifest_for(path: str, described: pa.Schema, partition_by: Sequence[str]) -> Manifest:

@@ -14,6 +14,7 @@ from beam_tfrecord._files.matching import Matched, Patterns, match, no_data_file
 from beam_tfrecord._files.splits import ALL, FileSet
 from beam_tfrecord._sources.formats import PARQUET, TableFinder, TableFormat
 from beam_tfrecord._sources.options import ReadOptions
+from beam_tfrecord._sources.row_filter import RowFilter
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
 from beam_tfrecord._sources.tfrecord import damage_reader
@@ -53,11 +54,13 @@ def open_dataset(
     *,
     split: str | None,
     allow_incomplete: bool = False,
+    row_filter: RowFilter | None = None,
 ) -> Dataset:
     """Returns one split or `ALL`, having read no shard. With None, several are an error."""
     if isinstance(patterns, Dataset):
-        return patterns.select(split).reopened(reader)
-    return _opened(match(patterns, allow_gaps=allow_incomplete), reader, split, allow_incomplete)
+        return patterns.select(split, row_filter).reopened(reader)
+    found = unchecked(match(patterns, allow_gaps=allow_incomplete), reader, allow_incomplete)
+    return found.select(split, row_filter).whole()
 
 
 def open_records(
@@ -79,10 +82,6 @@ def open_records(
     if matched.is_one_named_file and split in (ALL, None):
         refuse_flaws(matched.flaws, allow_incomplete=True)
         return Dataset(FileSet(matched.files), reader=reader)
-    return _opened(matched, reader, split, allow_incomplete)
-
-
-def _opened(matched: Matched, reader: Reader, split: str | None, allow_incomplete: bool) -> Dataset:
     return unchecked(matched, reader, allow_incomplete).select(split).whole()
 
 

@@ -59,20 +59,28 @@ def tensor_shape(leaf: Leaf) -> list[int]:
 
 
 def fixed_shape(schema: pa.Schema, leaf: Leaf) -> tuple[list[int] | None, bool]:
-    """Returns the leaf's shape in a row (None if it varies), and whether a row may lack it."""
+    """Returns the leaf's shape in a cell (None if it varies), and whether a row may lack it."""
     if leaf.shape:
         return list(leaf.shape), False
     if leaf.is_vector:
         return None, True
     field, route = schema.field(leaf.route[0]), list(leaf.route[1:])
-    data_type, nullable = field.type, field.nullable
-    while item_type(data_type) is None and data_type not in (leaf.type, leaf.tensor or leaf.type):
-        if (inner := wrapped_type(data_type)) is None:
+    data_type, nullable, has_steps = field.type, field.nullable, leaf.is_sequence and leaf.depth
+    while data_type not in (leaf.type, leaf.tensor or leaf.type):
+        if (inner := item_type(data_type)) is not None:
+            if not has_steps:
+                break
+            has_steps = False
+        elif (inner := wrapped_type(data_type)) is None:
             field = data_type[route.pop(0)]
             inner, nullable = field.type, nullable or field.nullable
         data_type = inner
-    if leaf.depth == 0:
+    if leaf.cell_depth <= 0:
         return tensor_shape(leaf), nullable and leaf.null_fill is None
-    if leaf.depth == 1 and pa.types.is_fixed_size_list(data_type) and leaf.null_items != "drop":
+    if (
+        leaf.cell_depth == 1
+        and pa.types.is_fixed_size_list(data_type)
+        and leaf.null_items != "drop"
+    ):
         return [data_type.list_size, *tensor_shape(leaf)], nullable
     return None, nullable

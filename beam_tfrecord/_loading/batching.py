@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,12 +16,16 @@ from beam_tfrecord._arrow.arrays import (
     from_byte_strings,
     numbers,
     offsets_of,
+    outermost_index,
+    refuse_first,
 )
 from beam_tfrecord._arrow.records import Records, gather
 from beam_tfrecord._errors import BadValue, RowError
 from beam_tfrecord._example import raw
 from beam_tfrecord._example.decode import first_other_message, parse
-from beam_tfrecord._example.features import Feature, Level
+from beam_tfrecord._example.features import Feature, Kind, Level
+from beam_tfrecord._example.mapping import ColumnMapping
+from beam_tfrecord._example.values import to_values
 
 from .forms import Form
 
@@ -89,60 +94,82 @@ def _from_lengths(
 
 
 def batches_of(
-    records: Records, forms: Sequence[Form], batch_size: int, ragged: str, sequences: bool
+    records: Records, forms: Sequence[Form], bounds: Sequence[int], ragged: str, sequences: bool
 ) -> list[Arrays]:
-    """Raises RowError for a record that does not fit the forms."""
+    """Returns a batch from each of the bounds to the next.
+
+    Raises RowError for a record that does not fit the forms.
+    """
     if error := first_other_message(records):
         raise error
-    features = parse(records, [(form.name, False, form.kind) for form in forms], sequences)
-    cuts = [_cut(form, feature, ragged) for form, feature in zip(forms, features, strict=True)]
+    features = parse(records, [form.stored for form in forms], sequences)
+    cuts = []
+    for form, feature in zip(forms, features, strict=True):
+        try:
+            cuts.append(_cut(form, feature, ragged))
+        except BadValue as bad:  # Its index is that of a cell.
+            steps = [feature.steps.explicit_offsets()] if feature.steps else []
+            raise _error(form, outermost_index(bad.index, steps), bad.reason) from None
     names = [name for form in forms for name in form.arrays(ragged)]
-    bounds = [
-        (start, min(start + batch_size, len(records)))
-        for start in range(0, len(records), batch_size)
-    ]
     return [
         dict(zip(names, [array for cut in cuts for array in cut(*rows)], strict=True))
-        for rows in bounds
+        for rows in pairwise(bounds)
     ]
+
+
+def _values(form: Form, feature: Feature) -> tuple[pa.Array, Level]:
+    """Returns the values in the form's type, and the cells that hold them."""
+    if form.raw_type is not None:
+        return raw.unpacked(feature.values, feature.cells, form.raw_type)
+    if feature.kind in (form.kind, Kind.NONE):
+        return feature.values, feature.cells
+    try:
+        return to_values(feature.values, None, form.kind, ColumnMapping.of({})), feature.cells
+    except BadValue as bad:
+        cell = outermost_index(bad.index, [feature.cells.explicit_offsets()])
+        raise BadValue(cell, bad.reason) from None
 
 
 def _cut(form: Form, feature: Feature, ragged: str) -> _Cut:
-    values, cells = feature.values, feature.cells
-    if form.raw_type is not None:
-        try:
-            values, cells = raw.unpacked(values, cells, form.raw_type)
-        except BadValue as bad:
-            raise _error(form, bad.index, bad.reason) from None
-    present = np.ones(cells.length, np.bool_) if cells.present is None else cells.present
-    if form.shape is not None and cells.offsets is not None:
-        present = _with_all_values(form, cells, present)
-    elif form.shape is not None and math.prod(form.shape) != 1:
-        _with_all_values(form, cells, present)
+    (values, cells), rows = _values(form, feature), feature.rows
+    present = np.ones(rows.length, np.bool_) if rows.present is None else rows.present
+    if form.shape is not None and (cells.offsets is not None or math.prod(form.shape) != 1):
+        has_all = _with_all_values(form, cells)
+        present = present if form.is_list else has_all
     is_whole = bool(present.all())
     if not is_whole and not form.may_be_missing and form.default is None:
-        reason = "it is missing, though the schema says that no record lacks it.\nPass defaults."
-        raise _error(form, int(present.argmin()), reason)
+        reason = "it is missing, but required by the options or the schema.\n"
+        advice = "Pass defaults." if form.is_dense else "Take it out of required and shapes."
+        raise _error(form, int(present.argmin()), reason + advice)
     masks = [np.array(present)] * form.has_mask
-    if form.shape is None:
-        return _ragged_cut(_flat(values), cells.explicit_offsets(), masks, ragged)
+    if not form.is_dense:
+        levels = [feature.steps] * form.is_list + [cells] * (form.shape is None)
+        flat = _flat(values)
+        items = flat if form.shape is None else _shaped(flat, (cells.length, *form.shape))
+        return _ragged_cut(items, [own.explicit_offsets() for own in levels if own], masks, ragged)
     dense = (
-        _shaped(_flat(values), (cells.length, *form.shape))
+        _shaped(_flat(values), (cells.length, *(form.shape or ())))
         if is_whole
         else _filled(form, values, present)
     )
-    return lambda start, end: [array[start:end] for array in (dense, *masks)]
+    if masks:
+        return lambda start, end: [dense[start:end], masks[0][start:end]]
+    return lambda start, end: [dense[start:end]]
 
 
-def _with_all_values(form: Form, cells: Level, present: Mask) -> Mask:
-    """Returns which rows have a dense feature. TFX writes a missing one as an empty list."""
+def _with_all_values(form: Form, cells: Level) -> Mask:
+    """Returns which cells have a shape's values. TFX writes a missing feature as an empty list."""
     counts, size = np.diff(cells.explicit_offsets()), math.prod(form.shape or ())
     has_all: Mask = counts == size
-    if (wrong := ~has_all & (counts != 0)).any():
-        row = int(wrong.argmax())
-        reason = f"it holds {counts[row]} values, but the schema needs {size}.\nCorrect the schema."
-        raise _error(form, row, reason)
-    return has_all & present
+    refuse_first(
+        ~has_all & ((counts != 0) | form.is_list),
+        None,
+        lambda cell: (
+            f"{'a step' if form.is_list else 'it'} holds {counts[cell]} values, but its shape "
+            f"{list(form.shape or ())} needs {size}.\nCorrect shapes, or the schema."
+        ),
+    )
+    return has_all if cells.present is None else has_all & cells.present
 
 
 def _error(form: Form, row: int, reason: str) -> RowError:
@@ -164,9 +191,11 @@ def _shaped(flat: Any, shape: tuple[int, ...]) -> Any:
 
 def _spread(flat: Any, places: Mask) -> Any:
     """Puts the values where `places` is true, with zeros or empty strings elsewhere."""
+    shape = (*places.shape, *flat.shape[1:])
     if isinstance(flat, ByteStrings):
-        return ByteStrings(flat.data, flat.offsets[offsets_of(places.ravel())], places.shape)
-    spread = np.zeros(places.shape, flat.dtype)
+        each = places.ravel() if places.shape == shape else places.repeat(math.prod(flat.shape[1:]))
+        return ByteStrings(flat.data, flat.offsets[offsets_of(each)], shape)
+    spread = np.zeros(shape, flat.dtype)
     spread[places] = flat
     return spread
 
@@ -185,13 +214,22 @@ def _filled(form: Form, values: pa.Array, present: Mask) -> Any:
     return spread
 
 
-def _ragged_cut(flat: Any, offsets: Indices, masks: list[Mask], ragged: str) -> _Cut:
+def _ragged_cut(items: Any, levels: list[Indices], masks: list[Mask], ragged: str) -> _Cut:
+    """`levels` are the offsets of the lists around the items, outermost first."""
+
     def cut(start: int, end: int) -> list[Any]:
-        own, mask = offsets[start : end + 1], [mask[start:end] for mask in masks]
-        values = flat[int(own[0]) : int(own[-1])]
+        mask, offsets = [own[start:end] for own in masks], []
+        for level in levels:
+            own = level[start : end + 1]
+            start, end = int(own[0]), int(own[-1])
+            offsets.append(own - start)
         if ragged == "offsets":
-            return [values, own - own[0], *mask]
-        lengths = np.diff(own)
-        return [_spread(values, np.arange(lengths.max()) < lengths[:, None]), lengths, *mask]
+            return [items[start:end], *offsets, *mask]
+        arrays = [items[start:end]]  # and then the lengths of each level
+        for lengths in map(np.diff, reversed(offsets)):
+            places = np.arange(lengths.max(initial=0)) < lengths[:, None]
+            values, *inner = (_spread(array, places) for array in arrays)
+            arrays = [values, lengths, *inner]
+        return [*arrays, *mask]
 
     return cut

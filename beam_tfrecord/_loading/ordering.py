@@ -1,7 +1,7 @@
 """The order in which a worker gets its records. Any position in it can be found without reading.
 
 Unshuffled, a worker's share is one run of the rows. A shuffle cuts all rows into a few strata, puts
-each one's files and blocks in a random order, and gives every worker a run of each: a lane. A
+each one's files and blocks in a random order, and deals every worker a run of each: a lane. A
 window takes equally many records from every lane, and is permuted. So each part of an epoch draws
 evenly on all of the input, even if that is sorted.
 """
@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._arrow.records import Records, gather
 from beam_tfrecord._codecs.codec import PIECE_BYTES
 from beam_tfrecord._errors import DamageError, DataError
@@ -117,6 +118,11 @@ def positions_in(sizes: Iterable[int], wanted: range) -> Iterator[tuple[int, ran
         start += size
 
 
+def shares_of(total: int, workers: int) -> Indices:
+    """Returns how many of some records each worker gets. The first get the odd ones."""
+    return total // workers + (np.arange(workers) < total % workers)
+
+
 class Cursor:
     """Takes any number of records at a time from a stream of batches."""
 
@@ -146,6 +152,7 @@ class Order:
     worker_count: int
     seed: int | None  # None: not shuffled
     window_rows: int
+    deals_anew: bool = True  # In an epoch that 0.2.0 began, worker n has the nth run of each lane.
 
     @property
     def total(self) -> int:
@@ -154,10 +161,9 @@ class Order:
     @property
     def rows(self) -> int:
         """The number of this worker's records."""
-        share, rest = divmod(self.total, self.worker_count)
-        return share + (self.worker_index < rest)
+        return int(shares_of(self.total, self.worker_count)[self.worker_index])
 
-    def _lanes(self) -> list[tuple[range, range]]:
+    def _lanes(self, epoch: int) -> list[tuple[range, range]]:
         """Returns each stratum's rows, and this worker's positions in its order."""
         is_small = self.worker_count == 1 and self.total <= self.window_rows
         count = 1 if self.seed is None or is_small else LANES
@@ -165,12 +171,17 @@ class Order:
         lanes, start, index = [], 0, self.worker_index
         for lane in range(count):
             each, extra = (share + lane) // count, rest if lane == 0 else 0
-            first, end = index * each + min(index, extra), start + self.worker_count * each + extra
+            turns = np.arange(self.worker_count)
+            if self.deals_anew and (random := self.random(epoch, 3, lane)) is not None:
+                random.shuffle(turns)
+            before = turns[: int(np.flatnonzero(turns == index)[0])]
+            first = len(before) * each + int((before < extra).sum())
+            end = start + self.worker_count * each + extra
             lanes.append((range(start, end), range(first, first + each + (index < extra))))
             start = end
         return lanes
 
-    def _random(self, epoch: int, *place: int) -> np.random.Generator | None:
+    def random(self, epoch: int, *place: int) -> np.random.Generator | None:
         if self.seed is None:
             return None
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(epoch, *place)))
@@ -179,13 +190,13 @@ class Order:
         self, epoch: int, stratum: range, wanted: range
     ) -> Generator[Records, None, None]:
         parts = list(positions_in((file.records for file in self.files), stratum))
-        if (random := self._random(epoch, 0, stratum.start)) is not None:
+        if (random := self.random(epoch, 0, stratum.start)) is not None:
             parts = [parts[number] for number in random.permutation(len(parts))]
 
         def read(place: tuple[int, range]) -> Generator[Records, None, None]:
             file, rows = parts[place[0]]
             # A small input is one window, and needs no order of blocks.
-            blocks = self._random(epoch, 1, file, rows.start) if len(stratum) < self.total else None
+            blocks = self.random(epoch, 1, file, rows.start) if len(stratum) < self.total else None
             return self.files[file].read(rows, place[1], blocks)
 
         places = list(positions_in((len(rows) for _, rows in parts), wanted))
@@ -199,7 +210,7 @@ class Order:
         self, epoch: int, wanted: range, piece_rows: int, threads: int
     ) -> Generator[Records, None, None]:
         """Yields the records at the `wanted` positions of this worker's order."""
-        lanes = self._lanes()
+        lanes = self._lanes(epoch)
         if self.seed is None:
             [(stratum, own)] = lanes
             yield from self._read_lane(epoch, stratum, own[wanted.start : wanted.stop])
@@ -221,7 +232,7 @@ class Order:
                 window = [
                     part for own in pool.map(lambda lane: lane.take(step), cursors) for part in own
                 ]
-                random = self._random(epoch, 2, self.worker_index, number)
+                random = self.random(epoch, 2, self.worker_index, number)
                 assert random is not None
                 picks = random.permutation(sum(map(len, window)))[positions.start : positions.stop]
                 for start in range(0, len(picks), piece_rows):

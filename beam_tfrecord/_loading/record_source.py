@@ -1,7 +1,6 @@
 """Reads single records by their number, as Grain and PyTorch's map-style data sets do."""
 
 import operator
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +23,8 @@ from beam_tfrecord._kernels import framing
 from beam_tfrecord._tfrecord.index import find_index, index_entries
 from beam_tfrecord._tfrecord.ranges import FileRange, frame_range, stated_table
 from beam_tfrecord._tfrecord.reader import Reader, without_damage
+
+from .identity import checksum_of, listed_checksum, sampled_checksum
 
 _CACHED_FRAMES = 4
 
@@ -60,7 +61,9 @@ class RecordSource:
     def __init__(
         self, pattern: Patterns, *, split: str | None = None, allow_incomplete: bool = False
     ) -> None:
-        matches = open_records(pattern, split=split, allow_incomplete=allow_incomplete).matches
+        data = open_records(pattern, split=split, allow_incomplete=allow_incomplete)
+        matches = data.matches
+        self._checksum = listed_checksum(data) or sampled_checksum(matches)
         self._files = storage.map_files(_opened, matches, matches[0].path) if matches else []
         self._firsts = offsets_of(np.array([file.records for file in self._files], np.int64))
         self._frame = lru_cache(_CACHED_FRAMES)(_read_frame)
@@ -97,8 +100,10 @@ class RecordSource:
 
     def __repr__(self) -> str:
         """Grain compares this when it restores a checkpoint, so it depends on the files alone."""
-        facts = ascii([(storage.split(file.path)[1], file.records) for file in self._files])
-        return f"RecordSource(records={len(self)}, files={zlib.crc32(facts.encode()):08x})"
+        facts = [(storage.split(file.path)[1], file.records) for file in self._files]
+        return (
+            f"RecordSource(records={len(self)}, files={checksum_of((facts, self._checksum)):08x})"
+        )
 
 
 def _opened(file: Match) -> _File:

@@ -33,7 +33,7 @@ from beam_tfrecord._tfrecord.index import delete_indexes, index_names
 from .catalog import manifests_of, shown
 from .destination import Destination
 from .earlier_runs import Describe, EarlierRuns
-from .manifest import ListedFile, Manifest
+from .manifest import ListedFile, Manifest, changed_features
 from .shards import Shard, empty_shard
 
 _LOG = logging.getLogger("beam_tfrecord")
@@ -67,6 +67,7 @@ def publish(
             for step in publication.steps():
                 confirm_lock()
                 step()
+        publication.warn_of_changed_features()
         destination.discard_staging()  # Last, because a retry needs what is there.
     return files
 
@@ -192,6 +193,19 @@ class _Publication:
             self._finish_manifest,
             self._unmark,
         ]
+
+    def warn_of_changed_features(self) -> None:
+        old, new = self._earlier.manifest, self._rerun.manifest
+        if old is None or new is None or not any(file.records for file in old.files):
+            return
+        has_records = any(file.shard.records for file in self._files)
+        if has_records and (changes := changed_features(old, new)):
+            _LOG.warning(
+                "%s: %s. That may change the keys and shapes of a loader's batches, and "
+                "feature_spec. To pin them, pass required, shapes or defaults there.",
+                shown(new.path),
+                "; ".join(changes[:10]) + f"; and {len(changes) - 10} more" * (len(changes) > 10),
+            )
 
     def _mark(self) -> None:
         destination, root = self._destination, self._destination.root

@@ -1,7 +1,7 @@
 """A data set of parsed batches, which our decoder makes and hands over in a few flat tensors."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,18 @@ import tensorflow as tf
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._loading.batching import Arrays, ByteStrings
-from beam_tfrecord._loading.loader import ExampleLoader
+from beam_tfrecord._loading.feed import LOOK_BATCHES
+from beam_tfrecord._loading.forms import ArrayTypes
+from beam_tfrecord._loading.loader import feed_of
 from beam_tfrecord._options import name_list, suggest
 
 from .generators import cut, from_generator
 
-_Layout = dict[str, tuple[np.dtype[Any], tuple[int | None, ...]]]
+_OPEN_AXES = 3  # the most whose sizes vary: rows, steps and values
 
 
 def load(
-    pattern: Patterns,
+    pattern: Patterns | Mapping[Any, float],
     batch_size: int,
     *,
     label: str | Sequence[str] | None = None,
@@ -36,44 +38,44 @@ def load(
       ```
 
     Args:
-      pattern: A file, glob, folder, comma list or `name@N.ext`, or a list of them.
-      batch_size: The records in a batch. The last may have fewer.
+      pattern: A file, glob, folder, comma list or `name@N.ext`, a list of them, or a mix by weight.
+      batch_size: The records in a batch. The last two may have fewer.
       label: The feature to predict, or a list of them for a dict. It must be dense, and have a
         default if a record may lack it.
-      shuffle: Whether to mix the records, differently on each pass over the data set. With several
-        workers only whole passes count.
+      shuffle: Whether to mix the records, differently on each pass over the data set.
       **options: The other keywords of `ExampleLoader`, such as `columns`, `defaults` and `seed`.
     """
     labels = () if label is None else name_list(label)
     if options.get("columns") is not None:
         options["columns"] = [*name_list(options["columns"]), *labels]
-    loader = ExampleLoader(pattern, batch_size, shuffle=shuffle, **options)
-    forms = {form.name: form for form in loader._forms}
+    feed = feed_of(pattern, batch_size, {**options, "shuffle": shuffle})
+    forms = {form.name: form for form in feed.forms}
     for name in labels:
         if name not in forms:
             raise OptionError(
                 f'label names "{name}", which is not a feature. {suggest(name, forms)}'
             )
-        if forms[name].shape is None or forms[name].has_mask:
+        if not forms[name].is_dense or forms[name].has_mask:
             raise OptionError(
                 f'The label "{name}" may be missing, or vary in length.\n'
-                "Pass defaults for it, or leave such rows out when you convert (filters)."
+                "Pass defaults, required or shapes, or leave such rows out when you convert."
             )
-    layout = {
-        name: own for form in forms.values() for name, own in form.arrays(loader._ragged).items()
-    }
-    packing, passes = _Packing(layout), 0
-    rows = batch_size if options.get("drop_remainder") and loader._ragged == "padded" else None
+    is_shared = feed.layout.ranks > 1 or _is_in_cluster()
+    if is_shared:
+        feed.require_shared_seed()
+    packing, begun, next_epoch = _Packing(feed.arrays), feed.initial_epoch, feed.initial_epoch
+    rows = batch_size if feed.layout.drops_remainder and feed.ragged == "padded" else None
 
     def generate() -> Iterator[tuple[Any, ...]]:
-        nonlocal passes
-        # Workers' shares fit together only within one epoch. So for them a pass counts when it
-        # reaches its last batch, and one worker's look at the first changes nothing.
-        epoch, counted_at = passes, len(loader) if loader._order.worker_count > 1 else 1
-        for number, batch in enumerate(loader._batches(epoch, range(len(loader))), 1):
-            if number == counted_at:
-                passes = epoch + 1
-            yield packing.packed(batch)
+        nonlocal begun, next_epoch
+        begun = next_epoch
+        next_epoch += not is_shared
+        return feed.batches(feed.start(begun), packing.packed)
+
+    def count_pass() -> Iterator[int]:
+        nonlocal next_epoch
+        next_epoch = begun + 1
+        yield 0
 
     def unpack(*tensors: tf.Tensor) -> Any:
         batch = packing.unpacked(tensors, rows)
@@ -82,15 +84,36 @@ def load(
         targets = {name: batch.pop(name) for name in labels}
         return batch, targets[label] if isinstance(label, str) else targets
 
-    handed_over = from_generator(generate, packing.signature)
-    batches = handed_over.prefetch(4).map(tf.autograph.experimental.do_not_convert(unpack))
-    return batches.apply(tf.data.experimental.assert_cardinality(len(loader))).prefetch(2)
+    as_it_is, steps = tf.autograph.experimental.do_not_convert, len(feed)
+    batches = (
+        from_generator(generate, packing.signature).prefetch(4).map(as_it_is(unpack)).prefetch(2)
+    )
+    if is_shared and shuffle and steps:
+        # Workers' shares fit together only within one epoch, so one worker's look at a few batches
+        # must not count. Counting comes after our prefetching, which would take a look for more.
+        look = min(LOOK_BATCHES, steps - 1)
+        ticks = tf.data.Dataset.range(look)
+        ticks = ticks.concatenate(from_generator(count_pass, ticks.element_spec))
+        ticks = ticks.concatenate(tf.data.Dataset.range(steps - look - 1))
+        batches = tf.data.Dataset.zip((batches, ticks)).map(as_it_is(lambda batch, _: batch))
+    settings = tf.data.Options()
+    if feed.layout.ranks > 1:  # Or a strategy would share this worker's share out again.
+        settings.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.OFF
+        )
+    return batches.apply(tf.data.experimental.assert_cardinality(steps)).with_options(settings)
+
+
+def _is_in_cluster() -> bool:
+    """Returns whether a strategy may share the batches out among several workers."""
+    cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec()
+    return bool(sum(cluster.num_tasks(job) for job in {"chief", "worker"} & {*cluster.jobs}) > 1)
 
 
 class _Packing:
     """Joins a batch's arrays of each type, since every tensor that crosses has a cost."""
 
-    def __init__(self, layout: _Layout) -> None:
+    def __init__(self, layout: ArrayTypes) -> None:
         self._layout = layout
         self._by_type: dict[np.dtype[Any], list[str]] = {}
         for name, (dtype, _) in layout.items():
@@ -113,7 +136,7 @@ class _Packing:
         lengths = [np.zeros(0, np.int64), *(own.offsets[1:] - own.offsets[:-1] for own in strings)]
         return (
             np.array(list(map(math.prod, shapes))),
-            np.array([size for shape in shapes for size in (*shape, 0)[:2]]),
+            np.array([size for shape in shapes for size in (*shape, 0, 0)[:_OPEN_AXES]]),
             np.concatenate(data),
             np.concatenate(lengths),
             *(
@@ -138,8 +161,9 @@ class _Packing:
         for number, (name, part) in enumerate(zip(names, parts, strict=True)):
             rest = self._layout[name][1][1:]
             if rest:
-                is_padded = rest == (None,)
-                part = tf.reshape(part, dimensions[2 * number :][:2] if is_padded else [-1, *rest])
+                fixed = [size for size in rest if size is not None]
+                own = dimensions[_OPEN_AXES * number :][: 1 + len(rest) - len(fixed)]
+                part = tf.reshape(part, tf.concat([own, fixed], 0) if fixed else own)
             part.set_shape([rows, *rest])
             batch[name] = part
         return {name: batch[name] for name in self._layout}

@@ -69,7 +69,7 @@ def feature_spec(
     for name in (*named, *defaults):
         if name not in names:
             raise OptionError(f'"{name}" is not a feature. {suggest(name, names)}')
-    spec = {}
+    spec, shaped = {}, set(mapping.get("shapes") or ())
     for leaf in leaves:
         dtype, (shape, nullable) = _DTYPES[leaf.kind], fixed_shape(schema, leaf)
         if leaf.is_raw:
@@ -88,7 +88,7 @@ def feature_spec(
                 _LOG.warning(_REQUIRED_WITH_DEFAULT, leaf.name)
             default = np.broadcast_to(np.array(defaults[leaf.name], object), shape).tolist()
             spec[leaf.name] = tf.io.FixedLenFeature(shape, dtype, default)
-        elif required is True or leaf.name in named or not nullable:
+        elif required is True or leaf.name in named or not nullable or shaped & {*leaf.paths}:
             spec[leaf.name] = tf.io.FixedLenFeature(shape, dtype)
         else:
             spec[leaf.name] = tf.io.VarLenFeature(dtype)

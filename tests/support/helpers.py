@@ -1,6 +1,7 @@
 """What many tests need: pipelines, files, and TFRecord framing that shares no code with ours."""
 
 import glob
+import json
 import os
 import struct
 import subprocess
@@ -194,3 +195,17 @@ def assert_round_trip(*flags):
         )
         batches | bt.RecordBatchToExamples() | bt.WriteToTFRecord(f"{here}/back/x@3.gz")
     assert sorted(by_tensorflow("back/*", "GZIP")) == expected and len(tree("back")) == 3
+
+
+def side_by_side(script, environments):
+    """Runs a script once for each environment, and returns the JSON that each prints last."""
+    path, pipe = save("script.py", script.encode()), subprocess.PIPE
+    started = [
+        subprocess.Popen([sys.executable, path], env=os.environ | own, stdout=pipe, text=True)
+        for own in environments
+    ]
+    try:
+        return [json.loads(own.communicate(timeout=200)[0].splitlines()[-1]) for own in started]
+    finally:
+        for own in started:
+            own.kill()

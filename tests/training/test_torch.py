@@ -1,8 +1,12 @@
 """These run on real PyTorch, by `make test-torch`."""
 
+import copy
 import json
 import subprocess
 import sys
+import time
+import zlib
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -13,9 +17,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import beam_tfrecord as bt
 from beam_tfrecord.torchdata import ExampleDataset
 from conversions import on_threads
-from helpers import examples, parquet, save
+from helpers import ROOT, examples, parquet, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+RELEASED = ROOT / "tests/released/0.2.0-loader"
 
 
 def ids(batches):
@@ -145,3 +150,65 @@ def test_from_parquet_to_a_trained_model():
             torch.nn.functional.mse_loss(model(batch["x"])[:, 0], batch["y"]).backward()
             optimizer.step()
     assert model.weight[0].tolist() == pytest.approx([3, -2], abs=0.01)
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_each_pass_is_the_next_epoch(uneven, workers, persistent):
+    dataset = ExampleDataset("o", 50, shuffle=True, initial_epoch=3)
+    loader = DataLoader(dataset, None, num_workers=workers, persistent_workers=persistent)
+    for epoch in (3, 4, 5):
+        torch.manual_seed(0)  # The DataLoader's own seed is then the same in every pass.
+        expected = bt.ExampleLoader("o", 50, shuffle=True, initial_epoch=epoch)
+        assert sorted(ids([own]) for own in loader) == sorted(ids([own]) for own in expected)
+
+
+def slow_start(worker):
+    time.sleep(worker)
+
+
+def test_a_slow_worker_keeps_the_epoch_that_a_quick_one_has_counted(uneven):
+    dataset = ExampleDataset("o", 50, shuffle=True)
+    loader = DataLoader(dataset, None, num_workers=2, worker_init_fn=slow_start, prefetch_factor=9)
+    assert sorted(ids(loader)) == list(range(603))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_data_loader_resumes_on_other_ranks_twice(uneven, workers):
+    state, seen = None, []
+    for ranks, batch_size, steps in [(3, 20, 3), (2, 30, 3), (4, 7, None)]:
+        counts = set()
+        for rank in range(ranks):
+            options = {"worker_index": rank, "worker_count": ranks, "drop_remainder": False}
+            dataset = ExampleDataset("o", batch_size, shuffle=True, **options)
+            loader = StatefulDataLoader(dataset, None, num_workers=workers)
+            if state:
+                loader.load_state_dict(copy.deepcopy(state))
+            batches = list(islice(loader, steps))
+            counts.add(len(batches))
+            seen += ids(batches)
+        state = loader.state_dict()
+        assert len(counts) == 1
+    assert sorted(seen) == list(range(603))
+
+
+@pytest.mark.parametrize("saved", json.loads((RELEASED / "states.json").read_text())["torch"])
+def test_a_state_of_0_2_0_finishes_its_epoch_in_its_order(saved):
+    dataset = ExampleDataset(RELEASED / "data", 50, columns=["id"], **saved["options"])
+    dataset.load_state_dict(saved["state"])
+    assert zlib.crc32(json.dumps(ids(dataset)).encode()) == saved["crc32"]
+
+
+def test_evaluation_on_many_ranks_loses_no_record(uneven, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    shares = []
+    for rank in range(4):
+        monkeypatch.setenv("RANK", str(rank))
+        shares.append(list(DataLoader(ExampleDataset("o", 50), None, num_workers=2)))
+    assert set(map(len, shares)) == {4}
+    assert sorted(row for share in shares for row in ids(share)) == list(range(603))
+
+
+def test_a_workers_batch_can_be_saved():
+    dataset = ExampleDataset(examples("x", id=[1, None], x=[[1.5], []]), 2)
+    torch.save(batch := next(iter(DataLoader(dataset, None, num_workers=1))), "batch")
+    assert all(torch.equal(own, batch[name]) for name, own in torch.load("batch").items())

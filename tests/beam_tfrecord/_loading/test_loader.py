@@ -211,6 +211,7 @@ def test_shares_hold_each_record_once_and_len_is_exact(suffix, shuffle, workers)
     assert sorted(found) == everything and (found != everything) == shuffle
     assert [len(loader) for loader in loaders] == [len(list(loader)) for loader in loaders]
     for index, whole in enumerate(loaders):
+        whole.set_epoch(0)
         even = bt.ExampleLoader("o", 67, worker_index=index, drop_remainder=True, **options)
         assert len(even) == 1003 // workers // 67 and ids(even) == ids(whole)[: 67 * len(even)]
 
@@ -255,8 +256,6 @@ def test_a_state_continues_with_exactly_the_next_batch(suffix, shuffle):
         resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
         resumed.set_epoch(4)
         assert ids(resumed) == whole[50 * taken :] and ids(resumed) == whole
-    with pytest.raises(bt.OptionError, match="of other files, or of another batch_size"):
-        bt.ExampleLoader("o", 51).load_state_dict(loader.state_dict())
 
 
 @pytest.mark.parametrize("suffix", ["", ".zst"])

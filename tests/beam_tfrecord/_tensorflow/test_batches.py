@@ -1,11 +1,15 @@
+import json
+
 import numpy as np
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 
 import beam_tfrecord as bt
-from beam_tfrecord.tfdata import load
+from beam_tfrecord.tfdata import feature_spec, load
 from conversions import on_threads
-from helpers import examples, parquet
+from helpers import examples, parquet, side_by_side
+from servers import free_port
 
 
 @pytest.mark.parametrize("ragged", ["padded", "offsets"])
@@ -17,8 +21,11 @@ def test_the_batches_are_the_loaders(ragged):
         "words": [["x"], ["y", "zz"], []],
         "items": [[7, 8], [], None],
         "image": [np.arange(6, dtype=np.uint8)] * 3,
+        "steps": [[["a", "b"], []], [["c"]], None],
+        "pairs": pa.array([[[1, 2], [3, 4]], [], []], pa.list_(pa.list_(pa.int64(), 2))),
     }
     options = {"cast": {"image": "raw"}, "shapes": {"image": [2, 3]}}
+    options["sequence_columns"] = ["steps", "pairs"]
     on_threads(parquet("in.parquet", columns), "o/x.gz", manifest=True, **options)
     dataset = load("o", 2, ragged=ragged)
     assert len(dataset) == 2 and dataset.element_spec["image"] == tf.TensorSpec(
@@ -70,3 +77,54 @@ def test_from_parquet_to_a_fitted_keras_model():
     history = model.fit(load("o", 32, label="y", shuffle=True), epochs=3, verbose=0)
     assert history.params["steps"] == 16
     assert model.get_weights()[0].ravel() == pytest.approx([3, -2], abs=0.01)
+
+
+def test_a_restart_goes_on_with_the_next_epoch_of_a_mix():
+    mix = {examples("a", id=range(90)): 0.9, examples("b", id=range(100, 200)): 0.1}
+    passes = load(mix, 100, shuffle=True)
+    [first], [second] = passes, passes
+    [restarted] = load(mix, 100, shuffle=True, initial_epoch=1)
+    assert first["id"].numpy().tolist() != second["id"].numpy().tolist()
+    assert np.array_equal(second["id"], restarted["id"]) and sum(first["id"].numpy() >= 100) == 10
+
+
+def test_an_empty_batch_has_the_usual_keys_and_ranks():
+    path = examples("x", id=[1], words=[["a"]], pair=[[1, 2]])
+    [batch] = load(path, 4, worker_index=1, worker_count=2, shapes={"words": [None]})
+    shapes = {name: list(tensor.shape) for name, tensor in batch.items()}
+    assert shapes == {"id": [0], "words": [0, 0], "words_lengths": [0], "pair": [0, 2]}
+
+
+def test_a_shape_pins_the_spec_whatever_the_data_holds():
+    on_threads(parquet("in.parquet", {"x": [[1, 2], None]}), "o/x", manifest=True)
+    assert feature_spec("o", shapes={"x": [2]}) == {"x": tf.io.FixedLenFeature([2], tf.int64)}
+
+
+WORKER = """
+import json, tensorflow as tf
+from beam_tfrecord import tfdata
+
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+index = strategy.cluster_resolver.task_id
+
+def epochs(**options):
+    dataset = tfdata.load("x.zst", 10, shuffle=True, **options).map(lambda batch: batch["id"])
+    if index == 0:
+        next(iter(dataset))
+    shared = strategy.experimental_distribute_dataset(dataset)
+    local = strategy.experimental_local_results
+    return [[int(row) for batch in shared for row in local(batch)[0]] for _ in range(2)]
+
+print(json.dumps(epochs() + epochs(worker_index=index, worker_count=2)))
+"""
+
+
+@pytest.mark.system
+def test_the_workers_of_a_strategy_see_each_record_once():
+    examples("x.zst", id=range(401))
+    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+    settings = ({"cluster": cluster, "task": {"type": "worker", "index": n}} for n in range(2))
+    first, second = side_by_side(WORKER, [{"TF_CONFIG": json.dumps(own)} for own in settings])
+    for own, other in zip(first, second, strict=True):
+        assert sorted(own + other) == list(range(401))
+    assert first[0] != first[1] and first[2] != first[3]

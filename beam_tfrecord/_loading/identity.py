@@ -1,0 +1,37 @@
+"""Numbers that tell one data set's files from another's, wherever they lie."""
+
+import zlib
+from collections.abc import Sequence
+
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.matching import Match
+
+_SAMPLED_FILES = 64
+_SAMPLED_BYTES = 16 << 10
+
+
+def checksum_of(facts: object) -> int:
+    return zlib.crc32(ascii(facts).encode())
+
+
+def listed_checksum(data: Dataset) -> int:
+    """Returns a checksum of all the files' bytes, if manifests give it, or else 0."""
+    listed = [data.evidence.catalog.listed.get(file.path) for file in data.matches]
+    return checksum_of([own[1].crc32 for own in listed if own]) if all(listed) else 0
+
+
+def sampled_checksum(files: Sequence[Match]) -> int:
+    """Returns a checksum of both ends of some of the files. gzip's end covers all its contents."""
+
+    def of_ends(file: Match) -> int:
+        with (
+            storage.open_for_reading(file.path, file.size) as opened,
+            storage.reporting(file.path, "read it"),
+        ):
+            starts = 0, max(0, file.size - _SAMPLED_BYTES)
+            ends = (storage.read_range(opened, start, _SAMPLED_BYTES) for start in starts)
+            return zlib.crc32(b"".join(ends))
+
+    sample = files[:: -(-len(files) // _SAMPLED_FILES) or 1]
+    return checksum_of(storage.map_files(of_ends, sample, sample[0].path) if sample else [])
