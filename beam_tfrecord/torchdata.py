@@ -17,13 +17,68 @@ from ._files.matching import Patterns
 from ._loading.batching import Arrays
 from ._loading.feed import Feed
 from ._loading.loader import feed_of
-from ._loading.passes import Passes, first_shared
-from ._loading.places import Layout, Part
+from ._loading.passes import Passes, Worker, first_shared
+from ._loading.places import Dropping, Layout, Part
 
 __all__ = ["ExampleDataset"]
 
-_AGREEMENT_ROWS = 1 << 13  # enough for DataLoaders of every size up to 127 workers
+_RANKS_ON_HOST = 64
+_WORKER_ROWS = 512
 _RESUMING = "To resume with workers, use torchdata's StatefulDataLoader."
+
+
+class _SharedMemory:
+    """What a rank shares with its DataLoader's workers, which are other processes.
+
+    Ranks that are forked or spawned from one process share it too, so each has its own row. The
+    last row is in use until there is a process group.
+    """
+
+    def __init__(self, first: list[int]) -> None:
+        rows = _RANKS_ON_HOST + 1
+        self._of_passes = torch.tensor([first] * rows).share_memory_()
+        self._is_in_use = torch.zeros(rows, dtype=torch.bool).share_memory_()
+        self._has_workers = torch.zeros(rows, dtype=torch.bool).share_memory_()
+        self._agreements = torch.zeros((rows, _WORKER_ROWS, 3), dtype=torch.int64).share_memory_()
+        self._row = -1
+
+    def use_row_of(self, rank: int) -> None:
+        self._row = rank % _RANKS_ON_HOST
+        if not self._is_in_use[self._row]:
+            self._of_passes[self._row], self._is_in_use[self._row] = self._of_passes[-1], True
+
+    def hand_down(self) -> None:
+        """Makes a change outside any process group hold for the ranks of the next one."""
+        if self._row < 0:
+            self._is_in_use.fill_(False)
+
+    @property
+    def of_passes(self) -> Any:
+        return self._of_passes[self._row]
+
+    @property
+    def has_workers(self) -> torch.Tensor:
+        return self._has_workers[self._row]
+
+    def agreed(self, next_epoch: int) -> int:
+        """Returns the epoch of this worker's pass. A quicker worker may have counted it already.
+
+        Each worker has a row: the DataLoader's seed, its passes with that seed, and their epoch.
+        """
+        worker = get_worker_info()
+        # DataLoaders of different sizes have different rows, as far as there is room.
+        first = worker.num_workers * (worker.num_workers - 1) // 2
+        first = min(first, _WORKER_ROWS - worker.num_workers)
+        rows, seed = (
+            self._agreements[self._row, first : first + worker.num_workers],
+            worker.seed - worker.id,
+        )
+        known = rows.tolist()
+        number = known[worker.id][1] + 1 if known[worker.id][0] == seed else 1
+        epoch: int = next((row[2] for row in known if row[:2] == [seed, number]), next_epoch)
+        rows[worker.id, 2] = epoch  # First, since the others read it once the rest fits.
+        rows[worker.id, :2] = torch.tensor([seed, number])
+        return epoch
 
 
 class ExampleDataset(IterableDataset):
@@ -58,11 +113,8 @@ class ExampleDataset(IterableDataset):
     ) -> None:
         self._feed = feed_of(pattern, batch_size, options)
         self._drops_remainder, self._finds_rank = drop_remainder, "worker_count" not in options
-        # In shared memory, since a DataLoader's workers are other processes.
-        shared: Any = torch.tensor(first_shared(self._feed)).share_memory_()
-        self._passes = Passes(shared)
-        self._agreements = torch.zeros((_AGREEMENT_ROWS, 3), dtype=torch.int64).share_memory_()
-        self._is_read_by_workers = torch.zeros((), dtype=torch.bool).share_memory_()
+        self._memory = _SharedMemory(first_shared(self._feed))
+        self._passes = Passes(self._memory.of_passes)
         self._is_loaded_in_worker = False
         self._set_rank(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
@@ -70,13 +122,18 @@ class ExampleDataset(IterableDataset):
         feed, drops = self._feed, self._drops_remainder
         if not self._finds_rank:
             rank, ranks = feed.rank, feed.layout.ranks
-        drops = ranks > 1 and bool(feed.shuffle_bytes) if drops is None else bool(drops)
-        self._feed = replace(feed, rank=rank, layout=Layout(ranks, feed.layout.batch_size, drops))
+        by_default = Dropping.ONE_STEP if ranks > 1 and feed.shuffle_bytes else Dropping.NEVER
+        dropping = by_default if drops is None else Dropping(bool(drops))
+        self._feed = replace(
+            feed, rank=rank, layout=Layout(ranks, feed.layout.batch_size, dropping)
+        )
 
     def _current(self) -> Feed:
         """The process group may have been made after this data set."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self._set_rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
+            self._memory.use_row_of(torch.distributed.get_rank())
+            self._passes.shared = self._memory.of_passes
         return self._feed
 
     def __getstate__(self) -> dict[str, Any]:
@@ -92,27 +149,11 @@ class ExampleDataset(IterableDataset):
         _refuse_second_sharding(self, feed)
         if is_worker and self._passes.resumed and not self._is_loaded_in_worker:
             raise OptionError(f"A state was loaded outside the DataLoader's workers.\n{_RESUMING}")
-        self._is_read_by_workers.fill_(is_worker)
+        self._memory.has_workers.fill_(is_worker)
         if not is_worker:
             return self._passes.begin(feed, _as_tensors)
         feed = replace(feed, threads=feed.threads or 1)
-        return self._passes.begin(feed, _in_few_storages, _part(), self._agreed)
-
-    def _agreed(self, next_epoch: int) -> int:
-        """Returns the epoch of this worker's pass. A quicker worker may have counted it already.
-
-        Each worker has a row: the DataLoader's seed, its passes with that seed, and their epoch.
-        """
-        worker = get_worker_info()
-        first = worker.num_workers * (worker.num_workers - 1) // 2
-        first = min(first, _AGREEMENT_ROWS - worker.num_workers)
-        rows, seed = self._agreements[first : first + worker.num_workers], worker.seed - worker.id
-        known = rows.tolist()
-        number = known[worker.id][1] + 1 if known[worker.id][0] == seed else 1
-        epoch: int = next((row[2] for row in known if row[:2] == [seed, number]), next_epoch)
-        rows[worker.id, 2] = epoch  # First, since the others read it once the rest fits.
-        rows[worker.id, :2] = torch.tensor([seed, number])
-        return epoch
+        return self._passes.begin(feed, _in_few_storages, Worker(_part(), self._memory.agreed))
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of every pass from now on. Otherwise each pass is the next epoch.
@@ -120,14 +161,17 @@ class ExampleDataset(IterableDataset):
         Args:
           epoch: The epoch's number, from 0.
         """
+        self._current()
         self._passes.set_epoch(epoch)
-        self._is_read_by_workers.fill_(False)
+        self._memory.hand_down()
+        self._memory.has_workers.fill_(False)
 
     def state_dict(self) -> dict[str, int]:
         """Returns the place that this process has reached. Each DataLoader worker has its own."""
-        if get_worker_info() is None and self._is_read_by_workers:
+        feed = self._current()
+        if get_worker_info() is None and self._memory.has_workers:
             raise OptionError(f"Only the DataLoader's workers know their places.\n{_RESUMING}")
-        return self._passes.state(self._current(), _part())
+        return self._passes.state(feed, _part())
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Makes the next iteration give the rest of a state's epoch.
@@ -136,11 +180,11 @@ class ExampleDataset(IterableDataset):
           state: What `state_dict` gave on any rank, in the same worker of its DataLoader.
         """
         feed = self._current()
-        if (
-            "order" in state and self._drops_remainder is None
-        ):  # Release 0.2.0 dropped unshuffled too.
-            feed = replace(feed, layout=feed.layout._replace(drops_remainder=feed.layout.ranks > 1))
+        if "order" in state and self._drops_remainder is None and feed.layout.ranks > 1:
+            # Release 0.2.0 dropped the remainder of an unshuffled epoch too.
+            feed = replace(feed, layout=feed.layout._replace(dropping=Dropping.ONE_STEP))
         self._passes.load(feed, state)
+        self._memory.hand_down()
         self._is_loaded_in_worker = get_worker_info() is not None
 
 

@@ -19,7 +19,7 @@ from beam_tfrecord._rows.sparse import rows_within_cells
 from beam_tfrecord._rows.values import Values
 
 from ._beam.dead_letters import SettingAside, set_bad_rows_aside
-from ._beam.gather import GatherFn, batching_resolution
+from ._beam.gather import GatherFn, batching_resolution, is_in_global_window
 from ._beam.metrics import count, count_tally
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.user_batches import compare_workers
@@ -75,7 +75,7 @@ class ToBatchesFn(GatherFn):
         resolution: int,
         owner: str,
     ) -> None:
-        super().__init__(resolution)
+        super().__init__(resolution, is_global=is_in_global_window(rows))
         self._infers, self._sets_aside, self._owner = schema is None, sets_aside, owner
         self._schema = hinted_schema(rows.element_type) if schema is None else schema
         self._has_untried_hints = self._infers and len(self._schema) > 0

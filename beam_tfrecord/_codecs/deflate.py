@@ -52,6 +52,7 @@ _WORTH_THE_LIBRARY = 0.95
 _LIKE_THE_SAMPLE = 0.1
 _ZLIB, _GZIP = 15, 31
 _ZLIB_HEADER = b"\x78\x9c"
+_RESERVED_FLAGS = 0xE0  # in the fourth byte of gzip's header
 _INPUT_BYTES = 1 << 17
 _ADLER_MODULUS = 65521
 _ISAL_ERROR: Any = isal_zlib.error  # Its stub takes it for an instance.
@@ -234,6 +235,9 @@ def _inflate(source: ByteStream, by_library: Callable[[Any], Iterator[Bytes]]) -
 
 def _members(source: ByteStream, container: int, name: str, library: Any) -> Iterator[Bytes]:
     while not source.at_end():
+        head = source.peek(4)[:4] if container == _GZIP and library is isal_zlib else b""
+        if any(flags & _RESERVED_FLAGS for flags in head[3:]):  # ISA-L alone would take it.
+            raise StreamError("unknown header flags")
         stream = library.decompressobj(container)
         yield from _inflate_stream(source, stream, name)
         if not stream.eof:

@@ -139,16 +139,13 @@ def _stays_dictionary(column: pa.Array, leaf: Leaf) -> bool:
 
 def _from_dictionary(column: pa.DictionaryArray, leaf: Leaf, keep_nulls: bool) -> Feature:
     entries, indices = as_large_binary(column.dictionary), column.indices
-    picks, present = (
-        numbers(indices).astype(np.int32, copy=False).view(np.uint32),
-        validity(indices),
-    )
+    picks, present = view(indices, f"u{indices.type.bit_width // 8}"), validity(indices)
     if picks.max(initial=0) >= len(entries):
         picks = picks if present is None else picks * present  # A null's index is arbitrary.
         if (is_outside := picks >= len(entries)).any():
             reason = "its index lies outside its dictionary.\nThe data is damaged. Restore it."
             raise RowError(reason, int(is_outside.argmax()), leaf.subject)
-    cells = Level(len(column), None, present)
+    cells, picks = Level(len(column), None, present), picks.astype(np.uint32, copy=False)
     return Feature(leaf.name, leaf.kind, entries, cells, None, keep_nulls, picks=picks)
 
 

@@ -197,6 +197,8 @@ def split_rows(list rows, reader_of, int64_t most_keys):
         elif type(reader) is tuple:
             index = 0
             for value in row:
+                if index == len(<tuple>reader):
+                    break
                 columns.add(position, (<tuple>reader)[index], value)
                 index += 1
         else:

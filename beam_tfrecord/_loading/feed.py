@@ -28,8 +28,6 @@ from .training_set import TrainingSet
 
 _T = TypeVar("_T")
 _MOST_CHUNK_BATCHES = 64
-# One of several ranks may look at so many batches, with what is fetched ahead, and stay in step.
-LOOK_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -182,7 +180,8 @@ class Feed:
     def batches(self, place: Place, prepare: Callable[[Arrays], _T]) -> Generator[_T, None, None]:
         """Yields the batches after a place. `prepare` is given each, on a thread that decodes."""
         left, threads = self._remainder(place), self.threads or min(usable_cores(), 8)
-        usual = max(READ_BATCH_BYTES, len(self.forms) << 14)  # Each feature has a cost in a chunk.
+        features = len(self.forms)  # Each has a cost in a chunk, so many make the chunks larger.
+        usual = max(READ_BATCH_BYTES, min(features << 18, 2 * READ_BATCH_BYTES), features << 14)
         size = self.layout.batch_size
         step = min(_MOST_CHUNK_BATCHES, max(1, usual // (self._record_bytes * size)))
 

@@ -8,7 +8,8 @@ from beam_tfrecord._files import storage
 from beam_tfrecord._files.matching import Match
 
 _SAMPLED_FILES = 64
-_SAMPLED_BYTES = 16 << 10
+_SAMPLED_BYTES = 8 << 10
+_SAMPLES_IN_FILE = 4
 
 
 def checksum_of(facts: object) -> int:
@@ -22,16 +23,17 @@ def listed_checksum(data: Dataset) -> int:
 
 
 def sampled_checksum(files: Sequence[Match]) -> int:
-    """Returns a checksum of both ends of some of the files. gzip's end covers all its contents."""
+    """Returns a checksum of a few places in some of the files. gzip's end covers all of it."""
 
-    def of_ends(file: Match) -> int:
+    def of_file(file: Match) -> int:
         with (
             storage.open_for_reading(file.path, file.size) as opened,
             storage.reporting(file.path, "read it"),
         ):
-            starts = 0, max(0, file.size - _SAMPLED_BYTES)
-            ends = (storage.read_range(opened, start, _SAMPLED_BYTES) for start in starts)
-            return zlib.crc32(b"".join(ends))
+            last = max(0, file.size - _SAMPLED_BYTES)
+            starts = sorted({last * n // (_SAMPLES_IN_FILE - 1) for n in range(_SAMPLES_IN_FILE)})
+            samples = (storage.read_range(opened, start, _SAMPLED_BYTES) for start in starts)
+            return zlib.crc32(b"".join(samples))
 
     sample = files[:: -(-len(files) // _SAMPLED_FILES) or 1]
-    return checksum_of(storage.map_files(of_ends, sample, sample[0].path) if sample else [])
+    return checksum_of(storage.map_files(of_file, sample, sample[0].path) if sample else [])

@@ -12,7 +12,7 @@ from .feed import Feed
 from .forms import common_forms, pinned
 from .mixing import proportions
 from .passes import Passes, first_shared
-from .places import Layout
+from .places import Dropping, Layout
 from .training_set import Selection, TrainingSet
 
 
@@ -111,7 +111,7 @@ class ExampleLoader:
         mix = list(pattern.items()) if isinstance(pattern, Mapping) else [(pattern, 1)]
         shares = proportions([weight for _, weight in mix])
         patterns = [own for (own, _), share in zip(mix, shares, strict=True) if share]
-        sets = [TrainingSet.open(own, selection) for own in patterns]
+        sets = TrainingSet.open_all(patterns, selection)
         forms = common_forms(
             [(str(name), own.forms) for name, own in zip(patterns, sets, strict=True)]
         )
@@ -120,7 +120,7 @@ class ExampleLoader:
             list(filter(None, shares)),
             pinned(forms, required, selection.shapes, defaults or {}, ragged),
             ragged,
-            Layout(int(worker_count), int(batch_size), bool(drop_remainder)),
+            Layout(int(worker_count), int(batch_size), Dropping(bool(drop_remainder))),
             int(worker_index),
             int(shuffle_bytes) if shuffle else 0,
             None if seed is None else int(seed),

@@ -32,9 +32,13 @@ def proportions(weights: Sequence[object]) -> list[Fraction]:
 
 
 def records_taken(totals: Sequence[int], weights: Sequence[Fraction], workers: int) -> list[int]:
-    """Returns how many records a worker takes of each data set, before the first one runs out."""
+    """Returns how many records a worker takes of each data set, before the first one runs out.
+
+    That is at least one, or a small weight would count for nothing.
+    """
     whole = min(total // workers / weight for total, weight in zip(totals, weights, strict=True))
-    return [int(whole * weight) for weight in weights]
+    pairs = zip(totals, weights, strict=True)
+    return [min(total // workers, max(1, round(whole * weight))) for total, weight in pairs]
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,32 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableSequence
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._options import check_count
 
 from .batching import Arrays
-from .feed import LOOK_BATCHES, Feed
+from .feed import Feed
 from .places import WHOLE, Part, Place
 
 _T = TypeVar("_T")
+# One of several ranks may look at so many batches, and stay in the others' epoch.
+_LOOK_BATCHES = 4
+_FETCHED_AHEAD = 2  # by a DataLoader, from each of its workers
 # The places in `Passes.shared`.
 NEXT_EPOCH, IS_SET_BY_USER, DRAWN_SEED = range(3)
 
 
 def first_shared(feed: Feed) -> list[int]:
     return [feed.initial_epoch, 0, feed.seed if feed.given_seed is None else 0]
+
+
+class Worker(NamedTuple):
+    """One of the processes that share a rank's passes, and whose batches are fetched ahead."""
+
+    part: Part
+    agreed: Callable[[int], int]  # turns the next epoch into the one that all use for this pass
 
 
 class Passes:
@@ -36,13 +46,9 @@ class Passes:
         return feed.start(epoch, part, drawn)
 
     def begin(
-        self,
-        feed: Feed,
-        prepare: Callable[[Arrays], _T],
-        part: Part = WHOLE,
-        agreed: Callable[[int], int] = int,
+        self, feed: Feed, prepare: Callable[[Arrays], _T], worker: Worker | None = None
     ) -> Iterator[_T]:
-        """Begins a pass. `agreed` turns the next epoch into the one that all its parts use."""
+        part, agreed = worker or (WHOLE, int)
         place, self.resumed = self.resumed, None
         if place is None:
             place = self._start(feed, agreed(int(self.shared[NEXT_EPOCH])), part)
@@ -52,18 +58,28 @@ class Passes:
                 f"{place.part.parts}.\nResume with torchdata's StatefulDataLoader, and as many."
             )
         self._reached = place, 0
-        return self._following(feed, place, prepare)
+        return self._following(feed, place, prepare, worker is not None)
 
-    def _following(self, feed: Feed, place: Place, prepare: Callable[[Arrays], _T]) -> Iterator[_T]:
-        look = LOOK_BATCHES if feed.layout.ranks > 1 else 1
-        counted_at, shared = min(look + 1, feed.steps_left(place)), self.shared
+    def _following(
+        self, feed: Feed, place: Place, prepare: Callable[[Arrays], _T], is_worker: bool
+    ) -> Iterator[_T]:
+        look, part = _LOOK_BATCHES if feed.layout.ranks > 1 else 1, place.part
+        counted_at = min(look + 1, feed.steps_left(place))  # A trainer may never ask past the last.
+        if is_worker:  # It is always asked past the last.
+            counted_at = max(1, look // part.parts) + _FETCHED_AHEAD + 1
         with closing(feed.batches(place, prepare)) as batches:
             for number, batch in enumerate(batches, 1):
-                if number == counted_at and not shared[IS_SET_BY_USER]:
-                    shared[NEXT_EPOCH] = max(int(shared[NEXT_EPOCH]), place.epoch + 1)
-                if self._is_in(place.epoch) or not shared[IS_SET_BY_USER]:
+                if number == counted_at:
+                    self._count(place.epoch)
+                if self._is_in(place.epoch) or not self.shared[IS_SET_BY_USER]:
                     self._reached = place, number
                 yield batch
+        if part.number + 1 == part.parts:  # A look takes the least from the last worker.
+            self._count(place.epoch)
+
+    def _count(self, epoch: int) -> None:
+        if not self.shared[IS_SET_BY_USER]:
+            self.shared[NEXT_EPOCH] = max(int(self.shared[NEXT_EPOCH]), epoch + 1)
 
     def _is_in(self, epoch: int) -> bool:
         return self._reached is not None and self._reached[0].epoch == epoch
@@ -86,6 +102,7 @@ class Passes:
         is_begun |= (
             place.began_in_0_2_0 and feed.layout.ranks > 1
         )  # It deals the records otherwise.
+        is_begun |= bool(shared[IS_SET_BY_USER] and shared[NEXT_EPOCH] > place.epoch)
         self.resumed, self._reached = (place, (place, 0)) if is_begun else (None, None)
         if feed.given_seed is None:
             shared[DRAWN_SEED] = place.seed

@@ -9,6 +9,7 @@ follows its own order. A later one lays what the ranks had left end to end, and 
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from itertools import count, takewhile
 from typing import NamedTuple
 
@@ -19,10 +20,18 @@ from beam_tfrecord._arrow.arrays import Indices, offsets_of
 from .ordering import positions_in, shares_of
 
 
+class Dropping(IntEnum):
+    """What becomes of records that do not fill a batch on every rank."""
+
+    NEVER = 0
+    ALWAYS = 1
+    ONE_STEP = 2  # They are dropped, unless other parts of the epoch drop theirs too.
+
+
 class Layout(NamedTuple):
     ranks: int
     batch_size: int
-    drops_remainder: bool
+    dropping: Dropping
 
 
 class Part(NamedTuple):
@@ -70,7 +79,7 @@ class Place:
         """Undoes `as_numbers`. Raises KeyError if a number is missing."""
         earlier = takewhile(lambda keys: keys[0] in numbers, map(_stage_keys, count(1)))
         rows = [[numbers[key] for key in keys] for keys in (_stage_keys(0), *earlier)][::-1]
-        stages = tuple((Layout(ranks, size, bool(drops)), n) for n, ranks, size, drops in rows)
+        stages = tuple((Layout(ranks, size, Dropping(drops)), n) for n, ranks, size, drops in rows)
         epoch, seed, window_rows = (numbers[key] for key in ("epoch", "seed", "window_rows"))
         part = Part(numbers["worker"], numbers["workers"])
         return cls(epoch, seed, window_rows, stages, part, bool(numbers["began_in_0_2_0"]))
@@ -88,8 +97,8 @@ class Stage:
         self, rows: Indices, layout: Layout, part: Part = WHOLE, evens_out: bool = True
     ) -> None:
         self.rows, self._size = rows, layout.batch_size
-        self._evens_out = evens_out and not layout.drops_remainder
-        if layout.drops_remainder:
+        self._evens_out = evens_out and not layout.dropping
+        if layout.dropping:
             self._steps = np.full_like(rows, rows.min() // self._size)
         else:
             self._steps = -(-(np.full_like(rows, rows.max()) if evens_out else rows) // self._size)
@@ -106,7 +115,7 @@ class Stage:
         """
         rows, full = self.rows[rank], steps * self._size
         is_short = self._evens_out & (full == rows) & (steps + 1 == self._steps[rank]) & (steps > 0)
-        return np.minimum(rows, full) - is_short * (self._size // 2)
+        return np.where(is_short, full - self._size // 2, np.minimum(rows, full))
 
 
 class Remainder:
@@ -119,7 +128,8 @@ class Remainder:
         for (_, steps), (layout, _) in zip(place.stages, place.stages[1:], strict=False):
             starts = stage.position(np.minimum(stage.first + steps, stage.last))
             self._left.append((starts, stage.ends - starts))
-            stage = Stage(shares_of(int((stage.ends - starts).sum()), layout.ranks), layout)
+            rows = shares_of(int((stage.ends - starts).sum()), layout.ranks)
+            stage = Stage(rows, _later_layout(layout, place.part, rows))
         self._stage, self._ranks = stage, [layout.ranks for layout, _ in place.stages]
         self.steps = range(int(stage.first[rank]), int(stage.last[rank]))[place.steps :]
 
@@ -140,6 +150,13 @@ class Remainder:
         first = int(offsets_of(shares_of(int(lengths.sum()), self._ranks[stage]))[rank])
         for earlier, own in positions_in(lengths.tolist(), _moved(positions, first)):
             yield from self._spans(stage - 1, earlier, _moved(own, int(starts[earlier])))
+
+
+def _later_layout(layout: Layout, part: Part, rows: Indices) -> Layout:
+    """After the first stage each part has a remainder. All but the last keep it, if they may."""
+    would_be_empty = rows.min() == 0 or layout.batch_size == 1  # That could spoil a mean loss.
+    keeps = layout.dropping is Dropping.ONE_STEP and part.number + 1 < part.parts
+    return layout._replace(dropping=Dropping.NEVER) if keeps and not would_be_empty else layout
 
 
 def _moved(positions: range, by: int) -> range:

@@ -1,7 +1,7 @@
 """Opens one data set for a loader: its files, their counts, and the forms of its features."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._dataset.opening import open_dataset
 from beam_tfrecord._dataset.partitions import FolderColumns
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._example.contents import described_leaves
 from beam_tfrecord._example.described import Encoding, is_described, with_carried
 from beam_tfrecord._example.encode import checked_leaves, encode
 from beam_tfrecord._example.inferred import Description
@@ -28,6 +29,7 @@ from .identity import listed_checksum
 from .ordering import RecordFile
 
 _SAMPLED_FILES = 4
+_BY_COLUMN = ("rename", "cast")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,18 @@ class Selection:
     exclude: Sequence[str]
     mapping: Mapping[str, Any]  # `separator`, `rename` and `cast`, where they are given
     shapes: Shapes
+
+    def without(self, names: Collection[str]) -> "Selection":
+        """Returns the options for a data set that lacks these columns."""
+        mapping = {
+            option: {key: own[key] for key in own if key not in names}
+            if option in _BY_COLUMN
+            else own
+            for option, own in self.mapping.items()
+        }
+        columns = self.columns and [name for name in self.columns if name not in names]
+        exclude = [name for name in self.exclude if name not in names]
+        return replace(self, columns=columns, exclude=exclude, mapping=mapping)
 
 
 @dataclass(frozen=True)
@@ -58,9 +72,19 @@ class TrainingSet:
         return sum(file.records for file in self.files)
 
     @classmethod
-    def open(cls, pattern: Patterns, selection: Selection) -> "TrainingSet":
-        data = _selected(pattern, selection)
-        description = _description(data, selection)
+    def open_all(cls, patterns: Sequence[Patterns], selection: Selection) -> list["TrainingSet"]:
+        """In a mix, an option may name a column that only some of the data sets have."""
+        sets = [_selected(pattern, selection) for pattern in patterns]
+        descriptions = [_description(data, selection) for data in sets]
+        known = [_names(own.schema, selection) for own in descriptions] if sets[1:] else [set()]
+        anywhere = set[str]().union(*known)
+        return [
+            cls._of(data, description, selection.without(anywhere - names))
+            for data, description, names in zip(sets, descriptions, known, strict=True)
+        ]
+
+    @classmethod
+    def _of(cls, data: Dataset, description: Description, selection: Selection) -> "TrainingSet":
         schema, is_users = description.schema, selection.schema is not None
         stored, given = _leaves(schema, selection, is_users and not data.is_described)
         chosen = chosen_leaves(list(zip(stored, given, strict=True)), selection.columns)
@@ -102,7 +126,7 @@ def _selected(pattern: Patterns, selection: Selection) -> Dataset:
 def _description(data: Dataset, selection: Selection) -> Description:
     """Reads records only for what neither the user nor a manifest tells."""
     if selection.schema is None:
-        named = [name for key in ("rename", "cast") for name in selection.mapping.get(key, ())]
+        named = [name for key in _BY_COLUMN for name in selection.mapping.get(key, ())]
         columns = selection.columns
         return data.description(None if columns is None else [*columns, *selection.exclude, *named])
     # A field of the user's own knows of no renamed column, and of none that folders hold.
@@ -111,6 +135,14 @@ def _description(data: Dataset, selection: Selection) -> Description:
     as_known = Encoding.of(known.schema).with_complete(None).attached_to(schema)
     pairs = zip(schema, as_known, strict=True)
     return Description(pa.schema(own if is_described(own) else other for own, other in pairs))
+
+
+def _names(schema: pa.Schema, selection: Selection) -> set[str]:
+    """Returns every name that the options may use for a column or a feature."""
+    leaves, rename = described_leaves(schema), selection.mapping.get("rename", {})
+    names = {name for leaf in leaves for name in (*leaf.paths, leaf.name)}
+    joined = {name.replace("/", selection.mapping.get("separator", "/")) for name in names}
+    return names | joined | {rename[name] for name in names if name in rename}
 
 
 def _leaves(
@@ -127,7 +159,7 @@ def _leaves(
         return checked_leaves(schema, encoding.mapping(own))
 
     stored, options = leaves({}), dict(selection.mapping)
-    by_column = [key for key in ("rename", "cast") if key in options]
+    by_column = [key for key in _BY_COLUMN if key in options]
     paths = {leaf.name: leaf.paths[-1] for leaf in stored} | {
         path: path for leaf in stored for path in leaf.paths
     }

@@ -112,7 +112,10 @@ def _array(values: Values, target: pa.DataType, place: _Place) -> pa.Array:
         return wrap(_array(values, inner, place), target)
     if compat.is_binary_view(target):  # Arrow cannot put nulls between views.
         plain = pa.large_string() if compat.is_text(target) else pa.large_binary()
-        return _array(values, plain, place).cast(target)
+        try:
+            return _array(values, plain, place).cast(target)
+        except BadValue as bad:
+            raise BadValue(bad.index, bad.reason.replace(f" {plain}", f" {target}")) from None
     if not pa.types.is_floating(target) and any(group.has_floats for group in values.groups):
         values = values.without_nans()
     return _by_group(values, target, lambda group: _dense(group, target, place))

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
+from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files.matching import Patterns
 from beam_tfrecord._loading.batching import Arrays, ByteStrings
-from beam_tfrecord._loading.feed import LOOK_BATCHES
 from beam_tfrecord._loading.forms import ArrayTypes
 from beam_tfrecord._loading.loader import feed_of
 from beam_tfrecord._options import name_list, suggest
 
 from .generators import cut, from_generator
 
+_LOOK_BATCHES = 8  # with those that TensorFlow fetches ahead
 _OPEN_AXES = 3  # the most whose sizes vary: rows, steps and values
 
 
@@ -48,6 +50,8 @@ def load(
     labels = () if label is None else name_list(label)
     if options.get("columns") is not None:
         options["columns"] = [*name_list(options["columns"]), *labels]
+    if options.get("threads") is None:  # TensorFlow's own threads need the other cores.
+        options["threads"] = min(max(1, usable_cores() // 2), 8)
     feed = feed_of(pattern, batch_size, {**options, "shuffle": shuffle})
     forms = {form.name: form for form in feed.forms}
     for name in labels:
@@ -64,7 +68,7 @@ def load(
     if is_shared:
         feed.require_shared_seed()
     packing, begun, next_epoch = _Packing(feed.arrays), feed.initial_epoch, feed.initial_epoch
-    rows = batch_size if feed.layout.drops_remainder and feed.ragged == "padded" else None
+    rows = batch_size if feed.layout.dropping and feed.ragged == "padded" else None
 
     def generate() -> Iterator[tuple[Any, ...]]:
         nonlocal begun, next_epoch
@@ -85,13 +89,14 @@ def load(
         return batch, targets[label] if isinstance(label, str) else targets
 
     as_it_is, steps = tf.autograph.experimental.do_not_convert, len(feed)
-    batches = (
-        from_generator(generate, packing.signature).prefetch(4).map(as_it_is(unpack)).prefetch(2)
-    )
+    packed = from_generator(generate, packing.signature).prefetch(4)
+    packed = packed.apply(tf.data.experimental.assert_cardinality(steps))
+    # Nothing follows by default, because each later step would measure every string.
+    batches = packed.map(as_it_is(unpack), num_parallel_calls=2, deterministic=True)
     if is_shared and shuffle and steps:
         # Workers' shares fit together only within one epoch, so one worker's look at a few batches
         # must not count. Counting comes after our prefetching, which would take a look for more.
-        look = min(LOOK_BATCHES, steps - 1)
+        look = min(_LOOK_BATCHES, steps - 1)
         ticks = tf.data.Dataset.range(look)
         ticks = ticks.concatenate(from_generator(count_pass, ticks.element_spec))
         ticks = ticks.concatenate(tf.data.Dataset.range(steps - look - 1))
@@ -101,7 +106,7 @@ def load(
         settings.experimental_distribute.auto_shard_policy = (
             tf.data.experimental.AutoShardPolicy.OFF
         )
-    return batches.apply(tf.data.experimental.assert_cardinality(steps)).with_options(settings)
+    return batches.with_options(settings)
 
 
 def _is_in_cluster() -> bool:
@@ -129,33 +134,31 @@ class _Packing:
         """Returns the arrays' sizes and first dimensions, the strings, and each type's numbers."""
         shapes = [batch[name].shape for names in self._groups() for name in names]
         strings: list[ByteStrings] = [batch[name] for name in self._strings]
-        data = [
-            np.zeros(0, np.uint8),
-            *(own.data[own.offsets[0] : own.offsets[-1]] for own in strings),
-        ]
-        lengths = [np.zeros(0, np.int64), *(own.offsets[1:] - own.offsets[:-1] for own in strings)]
+        data = [own.data[own.offsets[0] : own.offsets[-1]] for own in strings]
+        ends = np.cumsum([0, *map(len, data)])[1:] - sum(map(len, data))
+        # The strings' offsets are counted from the end of all the bytes, as `cut` takes them.
+        shifts = np.append(ends - np.array([own.offsets[-1] for own in strings], np.int64), 0)
+        starts = [*(own.offsets[:-1] for own in strings), np.zeros(1, np.int64)]
         return (
             np.array(list(map(math.prod, shapes))),
             np.array([size for shape in shapes for size in (*shape, 0, 0)[:_OPEN_AXES]]),
-            np.concatenate(data),
-            np.concatenate(lengths),
+            _joined(data, np.dtype(np.uint8)),
+            _joined(starts, np.dtype(np.int64)) + shifts.repeat(list(map(len, starts))),
             *(
-                np.concatenate([batch[name] for name in names], axis=None)
-                for names in self._by_type.values()
+                _joined([batch[name] for name in own], dtype)
+                for dtype, own in self._by_type.items()
             ),
         )
 
     def unpacked(self, tensors: Sequence[tf.Tensor], rows: int | None) -> dict[str, tf.Tensor]:
-        sizes, dimensions, data, lengths, *flats = tensors
+        sizes, dimensions, data, offsets, *flats = tensors
         groups = self._groups()
         counts = tf.split(sizes, list(map(len, groups)))
+        if self._strings:
+            flats.append(cut(data, offsets[:-1], offsets[1:] - offsets[:-1]))
         parts = [
             part for number, flat in enumerate(flats) for part in tf.split(flat, counts[number])
         ]
-        if self._strings:
-            # Each column is cut out by itself, since splitting strings would copy them again.
-            starts = tf.cumsum(lengths, exclusive=True) - tf.size(data, tf.int64)
-            parts += cut(data, tf.split(starts, counts[-1]), tf.split(lengths, counts[-1]))
         batch = {}
         names = [name for group in groups for name in group]
         for number, (name, part) in enumerate(zip(names, parts, strict=True)):
@@ -167,3 +170,8 @@ class _Packing:
             part.set_shape([rows, *rest])
             batch[name] = part
         return {name: batch[name] for name in self._layout}
+
+
+def _joined(arrays: list[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`np.concatenate` would give up the GIL for each array, and wait to get it back."""
+    return np.frombuffer(bytearray().join(arrays), dtype)  # type: ignore[arg-type]

@@ -8,7 +8,6 @@ before that, generators are made to fail, and TensorFlow gets a moment to stop c
 import atexit
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -75,13 +74,11 @@ def from_generator(
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def cut(data: tf.Tensor, starts: Any, lengths: Any) -> Any:
-    """Returns the strings in a buffer of bytes, as a tensor for each tensor of `starts`.
+def cut(data: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """Returns the strings in a buffer of bytes.
 
     Bytes cross from Python far faster as a uint8 tensor than as a string. Serializing that tensor
     gives a string again, but with a header in front. So `starts` are negative, counted from the
     end.
     """
-    return tf.nest.map_structure(
-        partial(tf.strings.substr, tf.io.serialize_tensor(data)), starts, lengths
-    )
+    return tf.strings.substr(tf.io.serialize_tensor(data), starts, lengths)

@@ -65,9 +65,8 @@ def TFRecordDataset(
 
     opening = partial(open_records, split=split, allow_incomplete=allow_incomplete)
     files = _matched(filenames, opening)
-    read = zstd_ops.file_reader(files) if files and may_be_zstd else None
-    if files and read:
-        sources = tf.data.Dataset.from_tensor_slices(tf.range(len(files), dtype=tf.int64))
+    if files and may_be_zstd and (by_ops := zstd_ops.file_reader(files)):
+        sources, read = by_ops
     else:
         sources = _names(filenames if files is None else [os.fsencode(file.path) for file in files])
         codec, size = "auto" if codec is None else codec, buffer_size or _BATCH_BYTES

@@ -2,11 +2,15 @@
 
 The files' tables are read beforehand, and become constants. zstd's checksums cover every record and
 its framing, and the lengths.
+
+TensorFlow prepares every op anew for each pass, which takes as long as reading many frames. So all
+that can be is worked out here, in NumPy.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -24,6 +28,14 @@ from beam_tfrecord._tfrecord.ranges import stated_table
 _as_it_is = tf.autograph.experimental.do_not_convert
 _FRAMES_AT_ONCE = 2
 _LEAST_BLOCK_BYTES = 256
+_WORD_BYTES = 8
+_MAGIC_BYTES = 4
+# Bits of the byte that follows a zstd frame's magic.
+_HAS_CHECKSUM, _IS_SINGLE_SEGMENT = 0x04, 0x20
+# The columns of `_frame_rows`.
+_ROW = {"starts": 2, "sizes": 2, "words": 5, "masks": 5, "expected": 5, "size": 1, "place": 2}
+
+FileReading: TypeAlias = tuple[tf.data.Dataset, Callable[[Any], tf.data.Dataset]]
 
 
 def can_decode_zstd() -> bool:
@@ -39,29 +51,46 @@ def _decodes_a_sample() -> bool:
         return False
 
 
-def file_reader(files: Sequence[Match]) -> Callable[[tf.Tensor], tf.data.Dataset] | None:
-    """Returns what reads the file of a number as batches, if the ops can read them all."""
+def file_reader(files: Sequence[Match]) -> FileReading | None:
+    """Returns an element for each file and what reads one as batches, if the ops can read all."""
     if not files or not _has_lengths(_table(files[0])) or not can_decode_zstd():
         return None
     tables = storage.map_files(_table, files, files[0].path)
     if not all(map(_has_lengths, tables)):
         return None
-    rows = [_frames(table) for table in tables if table]
-    frames = tf.constant(np.concatenate(rows))
-    firsts = tf.constant(offsets_of(np.array(list(map(len, rows)))))
-    paths = tf.constant(
-        [storage.absolute(file.path).encode(errors="surrogateescape") for file in files]
-    )
-    sizes = tf.constant([file.size for file in files], tf.int64)
+    paths = [storage.absolute(file.path).encode(errors="surrogateescape") for file in files]
+    own = [table for table in tables if table]
+    blocks = [_Blocks.of(table, file.size) for table, file in zip(own, files, strict=True)]
+    counts = np.array([len(file.frame_counts) for file in blocks])
+    first_frames = tf.constant(offsets_of(np.concatenate([file.frame_counts for file in blocks])))
+    frame_starts = tf.constant(np.concatenate([file.frame_starts for file in blocks]))
+    frame_sizes = tf.constant(np.concatenate([np.diff(table.positions) for table in own]))
+    rows = tf.constant(np.concatenate([_frame_rows(table, n) for n, table in enumerate(own)]))
+    all_paths = tf.constant(paths)
+    facts = {
+        "path": all_paths,
+        "first_size": np.array([file.first_size for file in blocks]),
+        "rest": np.array(
+            [file.size - its.first_size for file, its in zip(files, blocks, strict=True)]
+        ),
+        "block_size": np.array([file.size for file in blocks]),
+        "blocks": counts,
+        "first_block": offsets_of(counts)[:-1],
+    }
 
-    def read(number: tf.Tensor) -> tf.data.Dataset:
-        path = tf.gather(paths, number)
-        stored = _stored(path, sizes[number], frames[firsts[number] : firsts[number + 1]])
-        return stored.map(
-            _as_it_is(lambda data, frame: _records(data, frame, path)), _FRAMES_AT_ONCE, True
-        )
+    def cut_frames(state: tuple[tf.Tensor, tf.Tensor], block: tf.Tensor) -> tuple[Any, Any]:
+        previous, number = state
+        frames = tf.range(*tf.unstack(tf.gather(first_frames, number + np.arange(2)), 2))
+        starts, sizes = tf.gather(frame_starts, frames), tf.gather(frame_sizes, frames)
+        stored = tf.strings.substr(previous + block, starts, sizes)
+        return (block, number + 1), (stored, tf.gather(rows, frames))
 
-    return read
+    def read(file: dict[str, tf.Tensor]) -> tf.data.Dataset:
+        first_state = tf.constant(b""), file["first_block"]
+        stored = _unbatched(_read_blocks(file).scan(first_state, _as_it_is(cut_frames)))
+        return stored.map(_as_it_is(lambda *own: _records(*own, all_paths)), _FRAMES_AT_ONCE, True)
+
+    return tf.data.Dataset.from_tensor_slices(facts), read
 
 
 def _table(file: Match) -> SeekTable | None:
@@ -74,78 +103,103 @@ def _has_lengths(table: SeekTable | None) -> bool:
     return table is not None and table.lengths_sizes is not None
 
 
-def _frames(table: SeekTable) -> Indices:
-    """Returns a row for each frame: its position and size in the file, and its contents' sizes."""
-    stored = table.positions[:-1], np.diff(table.positions)
-    contents = table.lengths_sizes, np.diff(table.offsets), np.diff(table.records)
-    return np.column_stack([*stored, *contents])  # type: ignore[list-item]
+class _Blocks(NamedTuple):
+    """How a file is read. No op can seek: each reads all that it skips.
 
-
-def _stored(path: tf.Tensor, file_size: tf.Tensor, frames: tf.Tensor) -> tf.data.Dataset:
-    """Pairs each frame's bytes with its row.
-
-    No op can seek: each reads all that it skips. So the file is read once, in blocks as large as
-    its largest frame. A frame then lies within the block where it ends and the one before.
+    So it is read once, in blocks as large as its largest frame. A frame then lies within the block
+    where it ends and the one before.
     """
-    ends = frames[:, 0] + frames[:, 1]
-    block_size = tf.maximum(tf.reduce_max(frames[:, 1]), _LEAST_BLOCK_BYTES)
-    first_size = (file_size - 1) % block_size + 1
 
-    def cut_frames(state: tuple[tf.Tensor, tf.Tensor], block: tf.Tensor) -> tuple[Any, Any]:
-        previous, end = state
-        bounds = tf.searchsorted(ends, tf.stack([end - block_size, end]), "right")
-        own = frames[bounds[0] : bounds[1]]
-        # A negative position counts from the end.
-        stored = tf.strings.substr(previous + block, own[:, 0] - end, own[:, 1])
-        return (block, end + block_size), (stored, own)
+    size: int
+    first_size: int  # The first is the short one.
+    frame_counts: Indices  # of the frames that end in each block
+    frame_starts: Indices  # negative, from the end of that block
 
-    blocks = _blocks(path, file_size, first_size, block_size)
-    return blocks.scan((tf.constant(b""), first_size), _as_it_is(cut_frames)).unbatch()
-
-
-def _blocks(
-    path: tf.Tensor, file_size: tf.Tensor, first_size: tf.Tensor, block_size: tf.Tensor
-) -> tf.data.Dataset:
-    """Reads a file in blocks, and fails if its size has changed."""
-    rest = file_size - first_size
-    first = tf.data.FixedLengthRecordDataset(path, first_size, 0, rest, buffer_size=first_size)
-    later = tf.data.FixedLengthRecordDataset(path, block_size, first_size, buffer_size=block_size)
-    counted = tf.data.experimental.assert_cardinality(1 + rest // block_size)
-    return first.concatenate(later).apply(counted)
+    @classmethod
+    def of(cls, table: SeekTable, file_size: int) -> "_Blocks":
+        size = max(int(np.diff(table.positions).max(initial=0)), _LEAST_BLOCK_BYTES)
+        ends = np.arange((file_size - 1) % size + 1, file_size + 1, size)
+        owners = np.searchsorted(ends, table.positions[1:])
+        counts = np.bincount(owners, minlength=len(ends))
+        return cls(size, int(ends[0]), counts, table.positions[:-1] - ends[owners])
 
 
-def _records(stored: tf.Tensor, frame: tf.Tensor, path: tf.Tensor) -> tf.Tensor:
-    position, size, lengths_size, framed_size, count = tf.unstack(frame, 5)
-    message = [path, "has a damaged zstd frame at this offset. Restore the file.", position]
-    end, header_size = size - lengths_size, tf.constant(record_lengths.HEADER.size, tf.int64)
-    header = tf.io.decode_raw(tf.strings.substr(stored, end, header_size), tf.int32)
-    expected = tf.stack([record_lengths.MAGIC, tf.cast(lengths_size - header_size, tf.int32)])
-    with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(header == expected), message)]):
-        inner = tf.strings.substr(stored, end + header_size, lengths_size)
-    lengths = tf.cast(tf.io.decode_raw(_decoded(inner, 4 * count, message), tf.int32), tf.int64)
-    lengths = tf.reshape(lengths, [-1])
-    framed = _decoded(tf.strings.substr(stored, tf.zeros_like(end), end), framed_size, message)
+def _read_blocks(file: dict[str, tf.Tensor]) -> tf.data.Dataset:
+    """Fails if the file's size has changed."""
+
+    def blocks(header: object, size: tf.Tensor, footer: object) -> tf.data.Dataset:
+        # The class of this name would wrap the op in two more functions.
+        variant = tf.raw_ops.FixedLengthRecordDataset(
+            filenames=file["path"],
+            header_bytes=header,
+            record_bytes=size,
+            footer_bytes=footer,
+            buffer_size=size,
+        )
+        return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+
+    first = blocks(0, file["first_size"], file["rest"])
+    whole = first.concatenate(blocks(file["first_size"], file["block_size"], 0))
+    return whole.apply(tf.data.experimental.assert_cardinality(file["blocks"]))
+
+
+def _unbatched(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Does as the method `unbatch`, which would add a function to prepare."""
+    specs = tuple(tf.TensorSpec(own.shape[1:], own.dtype) for own in batches.element_spec)
+    variant = tf.raw_ops.UnbatchDataset(
+        input_dataset=tf.data.experimental.to_variant(batches),
+        output_types=[own.dtype for own in specs],
+        output_shapes=[own.shape for own in specs],
+    )
+    return tf.data.experimental.from_variant(variant, specs)
+
+
+def _frame_rows(table: SeekTable, file_number: int) -> Indices:
+    """Returns what `_records` must know of each frame, with its frame of lengths.
+
+    That is where the two zstd frames lie, and five words to test: two for the header of each, and
+    the header of the lengths. TensorFlow would allocate any size that a damaged header states.
+    """
+    stored, sizes, counts = map(np.diff, (table.positions, table.offsets, table.records))
+    assert table.lengths_sizes is not None
+    inner_size = table.lengths_sizes - record_lengths.HEADER.size
+    end, inner = stored - table.lengths_sizes, stored - inner_size
+    tests = [
+        *((_MAGIC_BYTES, *own) for own in _header_words(sizes)),
+        *((inner + _MAGIC_BYTES, *own) for own in _header_words(4 * counts)),
+        (end, -1, record_lengths.MAGIC | inner_size << 32),
+    ]
+    columns = 0, inner, end, inner_size, *chain(*zip(*tests, strict=True)), sizes
+    return np.column_stack(np.broadcast_arrays(*columns, file_number, table.positions[:-1]))
+
+
+def _header_words(sizes: Indices) -> list[tuple[Indices, Indices]]:
+    """Returns a mask and its bits for each header that states a size: with no window, or one."""
+    wide = (sizes >= 256).astype(np.int64) + (sizes >= 256 + (1 << 16))
+    stated, size_mask = sizes - 256 * (wide == 1), (1 << (8 << wide)) - 1
+    flags = wide << 6 | _HAS_CHECKSUM
+    return [
+        (0xFF | size_mask << 8, flags | _IS_SINGLE_SEGMENT | stated << 8),
+        (0xFF | size_mask << 16, np.where(wide > 0, flags | stated << 16, -1)),
+    ]
+
+
+def _records(stored: tf.Tensor, row: tf.Tensor, paths: tf.Tensor) -> tf.Tensor:
+    frame = dict(zip(_ROW, tf.split(row, list(_ROW.values())), strict=True))
+    file_number, position = tf.unstack(frame["place"])
+    problem = "has a damaged zstd frame at this offset. Restore the file."
+    message = [tf.gather(paths, file_number), tf.constant(problem), position]
+
+    def requiring(condition: tf.Tensor) -> Any:
+        return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=message)])
+
+    words = tf.strings.substr(stored, frame["words"], np.full(_ROW["words"], _WORD_BYTES))
+    bits = tf.bitwise.bitwise_and(tf.squeeze(tf.io.decode_raw(words, tf.int64), 1), frame["masks"])
+    # At most one of a header's two tests can pass.
+    with requiring(tf.reduce_sum(tf.cast(bits == frame["expected"], tf.int32)) == 3):
+        both = tf.strings.substr(stored, frame["starts"], frame["sizes"])
+    framed, raw_lengths = tf.unstack(tf.io.decode_compressed(both, "ZSTD"), 2)
+    lengths = tf.cast(tf.io.decode_raw(raw_lengths, tf.int32), tf.int64)
     spans = lengths + FRAMING_BYTES
-    with tf.control_dependencies(
-        [tf.debugging.Assert(tf.reduce_sum(spans) == framed_size, message)]
-    ):
+    with requiring(tf.reduce_sum(spans) == tf.squeeze(frame["size"])):
         return tf.strings.substr(framed, tf.cumsum(spans, exclusive=True) + HEADER_BYTES, lengths)
-
-
-def _decoded(frame: tf.Tensor, size: tf.Tensor, message: list[object]) -> tf.Tensor:
-    """Decompresses a frame, if it has a checksum and states this size.
-
-    TensorFlow would allocate any size that a damaged header states, and crash.
-    """
-    head = tf.cast(
-        tf.io.decode_raw(tf.strings.substr(frame, 0, 10), tf.uint8, fixed_length=10), tf.int64
-    )
-    # The fifth byte tells how wide the size is, whether a window's byte precedes it, and more.
-    wide, is_single = head[4] // 64, head[4] // 32 % 2
-    weights = tf.constant(
-        [[1, 0, 0, 0], [1, 1 << 8, 0, 0], [1, 1 << 8, 1 << 16, 1 << 24], [0] * 4], tf.int64
-    )
-    stated = tf.reduce_sum(head[6 - is_single :][:4] * weights[wide]) + 256 * (wide % 2)
-    is_usual = (head[4] % 8 == 4) & (wide < 3) & (wide + is_single > 0)
-    with tf.control_dependencies([tf.debugging.Assert(is_usual & (stated == size), message)]):
-        return tf.io.decode_compressed(tf.identity(frame), "ZSTD")

@@ -212,3 +212,31 @@ def test_a_workers_batch_can_be_saved():
     dataset = ExampleDataset(examples("x", id=[1, None], x=[[1.5], []]), 2)
     torch.save(batch := next(iter(DataLoader(dataset, None, num_workers=1))), "batch")
     assert all(torch.equal(own, batch[name]) for name, own in torch.load("batch").items())
+
+
+def test_with_workers_a_short_pass_is_an_epoch_but_one_ranks_look_is_none(uneven):
+    def loaders(batch_size):
+        options = {"shuffle": True, "worker_count": 2, "drop_remainder": False}
+        sets = (ExampleDataset("o", batch_size, worker_index=rank, **options) for rank in (0, 1))
+        return [DataLoader(own, None, num_workers=2) for own in sets]
+
+    first, second = loaders(80)
+    next(iter(first))
+    assert sorted(ids(first) + ids(second)) == list(range(603))
+    first, _ = loaders(5)
+    assert ids(islice(first, 10)) != ids(islice(first, 10))
+
+
+def test_workers_that_resume_on_other_ranks_drop_less_than_one_step_in_all(uneven):
+    state, seen = None, []
+    for ranks, batch_size, steps in [(2, 10, 3), (3, 35, None)]:
+        for rank in range(ranks):
+            dataset = ExampleDataset(
+                "o", batch_size, shuffle=True, worker_index=rank, worker_count=ranks
+            )
+            loader = StatefulDataLoader(dataset, None, num_workers=3)
+            if state:
+                loader.load_state_dict(copy.deepcopy(state))
+            seen += ids(islice(loader, steps))
+        state = loader.state_dict()
+    assert 603 - 3 * 35 < len(seen) == len(set(seen))

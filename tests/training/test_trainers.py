@@ -80,3 +80,27 @@ def test_accelerate_may_share_the_records_out_or_leave_that_to_us_but_not_both()
     assert first[0] + second[0] == list(range(403))
     assert sorted(first[1] + second[1]) == list(range(400))
     assert first[2] == second[2] and "Leave the DataLoader out of accelerator.prepare" in first[2]
+
+
+FORKED = """
+import json, multiprocessing, os, time, torch
+from beam_tfrecord.torchdata import ExampleDataset
+
+def train(rank):
+    torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/g", rank=rank, world_size=2)
+    time.sleep(rank)
+    found.put([[row for batch in dataset for row in batch["id"].tolist()] for _ in range(3)])
+
+dataset, forking = ExampleDataset("x.zst", 10, shuffle=True), multiprocessing.get_context("fork")
+found = forking.Queue()
+for rank in (0, 1):
+    forking.Process(target=train, args=[rank]).start()
+print(json.dumps([found.get(timeout=100), found.get(timeout=100)]))
+"""
+
+
+def test_ranks_that_are_forked_count_their_own_epochs():
+    examples("x.zst", id=range(400))
+    [shares] = side_by_side(FORKED, [{"GLOO_SOCKET_IFNAME": "lo"}])
+    for first, second in zip(*shares, strict=True):
+        assert sorted(first + second) == list(range(400))

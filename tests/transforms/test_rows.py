@@ -527,3 +527,26 @@ def test_tensorflow_datasets_reads_our_output():
         0,
         [1.5],
     )
+
+
+def test_rows_in_several_windows_come_once_in_each_however_many_batches_they_fill():
+    def build(root):
+        rows = create(root, range(100)) | beam.Map(lambda n: {"n": n, "pad": bytes(100_000)})
+        timed = rows | beam.Map(lambda row: beam.window.TimestampedValue(row, 5))
+        batches = (
+            timed | beam.WindowInto(beam.window.SlidingWindows(30, 10)) | bt.RowsToRecordBatches()
+        )
+        return batches | beam.FlatMap(lambda own, w=beam.DoFn.WindowParam: own["n"].to_pylist())
+
+    assert sorted(collect(build)) == sorted([*range(100)] * 3)
+
+
+def test_values_that_the_kernel_keeps_as_objects_join_those_that_it_does_not():
+    class Whole(int):
+        pass
+
+    rows = [{"n": 1}, {"n": 2**63}, {"n": Whole(3)}, {}, {"n": True}]
+    batch = rows_to_batch(Values.of(rows), pa.schema([("n", pa.uint64())]))
+    assert batch["n"].to_pylist() == [1, 2**63, 3, None, 1]
+    with pytest.raises(bt.DataError, match=r'"s", row 1: .* cannot be stored as large_string'):
+        encoded([{"s": "é"}, {"s": "\ud800"}])

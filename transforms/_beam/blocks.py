@@ -35,7 +35,7 @@ from beam_tfrecord._conversion.routes import Routing
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._output.destination import ONLY_OUTPUT
 
-from .gather import GatherFn
+from .gather import GatherFn, is_in_global_window
 
 BYTES_CODER = beam.coders.BytesCoder()
 
@@ -170,8 +170,8 @@ class _ToBlocksFn(GatherFn):
     Beam could gather them itself, but would hold thousands at a time, whatever their size.
     """
 
-    def __init__(self, resolution: int, key: str | None) -> None:
-        super().__init__(resolution)
+    def __init__(self, records: beam.PCollection, resolution: int, key: str | None) -> None:
+        super().__init__(resolution, is_global=is_in_global_window(records))
         self._key = key
 
     def _block(self, records: Records) -> Block | KeyedBlock:
@@ -197,12 +197,14 @@ class _ToBlocksFn(GatherFn):
 
 def to_blocks(records: beam.PCollection, resolution: int) -> beam.PCollection:
     """Returns the records as blocks. `resolution` is as for `GatherFn`."""
-    return records | "Batch" >> beam.ParDo(_ToBlocksFn(resolution, None)).with_output_types(Block)
+    return records | "Batch" >> beam.ParDo(
+        _ToBlocksFn(records, resolution, None)
+    ).with_output_types(Block)
 
 
 def to_keyed_blocks(records: beam.PCollection, resolution: int) -> beam.PCollection:
     """Returns them for a shuffle or a sink, which can serve several outputs but here has one."""
-    batching = beam.ParDo(_ToBlocksFn(resolution, ONLY_OUTPUT))
+    batching = beam.ParDo(_ToBlocksFn(records, resolution, ONLY_OUTPUT))
     return records | "Batch" >> batching.with_output_types(KeyedBlock)
 
 

@@ -1,6 +1,6 @@
 """Collects single elements into lists of bounded size, without mixing windows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -14,6 +14,7 @@ from beam_tfrecord._arrow.records import BATCH_BYTES
 # Resolutions, in microseconds: only elements of the same timestamp may share a list, or any may.
 EXACT_TIMES = 1
 ANY_TIME = 0
+_WINDOWED_VALUE = getattr(beam.DoFn, "WindowedValueParam", None)  # Beam 2.59 lacks it.
 
 
 def batching_resolution(elements: beam.PCollection) -> int:
@@ -21,19 +22,22 @@ def batching_resolution(elements: beam.PCollection) -> int:
 
     In the global window they must stay exact, because a later step may assign windows by them.
     """
-    is_global = isinstance(elements.windowing.windowfn, beam.window.GlobalWindows)
-    return EXACT_TIMES if is_global else ANY_TIME
+    return EXACT_TIMES if is_in_global_window(elements) else ANY_TIME
+
+
+def is_in_global_window(elements: beam.PCollection) -> bool:
+    return isinstance(elements.windowing.windowfn, beam.window.GlobalWindows)
 
 
 class GatherFn(beam.DoFn):
     """A base for steps that `convert` many elements at once, in lists of about `limit` bytes.
 
-    The elements of a list share their windows, and a span of `resolution` microseconds. What is
-    made of the list gets those windows and the earliest of their timestamps.
+    The elements of a list share a window, and a span of `resolution` microseconds. What is made
+    of the list gets that window and the earliest of their timestamps.
     """
 
-    def __init__(self, resolution: int, limit: int = BATCH_BYTES) -> None:
-        self._resolution, self._limit = resolution, limit
+    def __init__(self, resolution: int, limit: int = BATCH_BYTES, is_global: bool = False) -> None:
+        self._resolution, self._limit, self._is_global = resolution, limit, is_global
 
     def size_of(self, element: Any) -> int:
         raise NotImplementedError
@@ -47,22 +51,27 @@ class GatherFn(beam.DoFn):
         self._windows: Sequence[object] = ()
         self._micros: int | None = None
 
-    if hasattr(beam.DoFn, "WindowedValueParam"):  # Beam passes it in a third of the time.
+    @property
+    def process(self) -> Callable[..., Iterable[Any]]:
+        """Beam passes a whole windowed value in a third of the time.
 
-        @no_annotations
-        def process(self, element: Any, whole: Any = beam.DoFn.WindowedValueParam) -> Iterable[Any]:
-            return self.add(element, whole.windows, whole.timestamp_micros)
+        That suits only the global window. For an element in several, Beam would repeat the outputs.
+        """
+        is_quick = self._is_global and _WINDOWED_VALUE is not None
+        return self._process_globally if is_quick else self._process_in_window
 
-    else:
+    @no_annotations
+    def _process_globally(self, element: Any, whole: Any = _WINDOWED_VALUE) -> Iterable[Any]:
+        return self.add(element, whole.windows, whole.timestamp_micros)
 
-        @no_annotations
-        def process(
-            self,
-            element: Any,
-            window: Any = beam.DoFn.WindowParam,
-            time: Any = beam.DoFn.TimestampParam,
-        ) -> Iterable[Any]:
-            return self.add(element, (window,), time.micros)
+    @no_annotations
+    def _process_in_window(
+        self,
+        element: Any,
+        window: Any = beam.DoFn.WindowParam,
+        time: Any = beam.DoFn.TimestampParam,
+    ) -> Iterable[Any]:
+        return self.add(element, (window,), time.micros)
 
     def add(self, element: Any, windows: Sequence[object], micros: int) -> Iterable[Any]:
         """Takes an element, and returns any outputs that are due."""

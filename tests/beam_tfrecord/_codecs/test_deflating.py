@@ -14,7 +14,7 @@ import oracle
 from beam_tfrecord._arrow.arrays import allocate
 from beam_tfrecord._codecs.deflate import DEFAULT_LEVEL, deflate
 from beam_tfrecord._kernels import deflater
-from helpers import ROOT, by_tensorflow, frame
+from helpers import ROOT, by_tensorflow, flip, frame, save
 
 
 def inflate(blocks):
@@ -173,3 +173,8 @@ def test_the_released_file_of_the_kernel_still_opens():
     assert list(map(oracle.values, records)) == [
         {"day": [row % 7], "word": [b"word %d" % (row * row % 11)]} for row in range(4000)
     ]
+
+
+def test_a_header_that_zlib_refuses_is_damage():
+    with pytest.raises(bt.DamageError, match="unknown header flags"):
+        list(bt.read_records(save("x.gz", flip(gzip.compress(frame([b"a"])), 3, 5))))

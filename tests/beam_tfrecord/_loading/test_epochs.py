@@ -90,6 +90,15 @@ def test_each_pass_is_another_epoch_but_a_look_is_none():
     assert ids(loader) == ids(loader) == orders[0]
 
 
+def test_a_state_leads_back_to_an_earlier_epoch():
+    loader = bt.ExampleLoader(numbered("x.zst", range(50)), 10, shuffle=True)
+    loader.set_epoch(1)
+    state, order = loader.state_dict(), ids(loader)
+    loader.set_epoch(4)
+    loader.load_state_dict(state)
+    assert ids(loader) == order
+
+
 def test_a_resumed_epoch_is_followed_by_the_next():
     path = numbered("x.zst", range(200))
     loader, resumed = (bt.ExampleLoader(path, 10, shuffle=True, seed=None) for _ in range(2))
@@ -106,7 +115,7 @@ def test_one_ranks_look_keeps_the_ranks_in_one_epoch_and_each_meets_other_record
     for number in range(8):
         examples(f"o/{number}.gz", id=range(100 * number, 100 * number + 100))
     loaders, met = ranks("o", 4, 10, shuffle=True), set()
-    list(islice(loaders[1], 5))
+    list(islice(loaders[1], 4))
     for _ in range(6):
         shares = list(map(ids, loaders))
         assert sorted(row for share in shares for row in share) == list(range(800))
@@ -207,6 +216,10 @@ def test_a_mix_has_the_forms_that_hold_all_its_data_sets():
         "y": [0, 1.5],
         "y_mask": [False, True],
     }
+    [chosen] = bt.ExampleLoader({first: 1, second: 1e-9}, 2, columns=["z"], rename={"y": "z"})
+    assert chosen["z"].tolist() == [0, 1.5] and set(chosen) == {"z", "z_mask"}
+    with pytest.raises(bt.OptionError, match='exclude names "w"'):
+        bt.ExampleLoader({first: 1, second: 1}, 2, exclude=["y", "w"])
     with pytest.raises(bt.DataError, match='"id" is stored in one way in a, and in another in c'):
         bt.ExampleLoader({first: 1, examples("c", id=["1"]): 1}, 2)
     for weights in ({}, {first: 0}, {first: -1, second: 2}, {first: "1"}, {first: float("nan")}):
