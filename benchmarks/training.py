@@ -2,6 +2,7 @@
 
 import glob
 from functools import partial
+from itertools import islice
 
 import apache_beam as beam
 import numpy as np
@@ -132,8 +133,14 @@ def dict_rows() -> Table:
     return table
 
 
-def _drain(batches) -> None:
-    assert sum(1 for _ in batches) == -(-TRAINING_ROWS // BATCH)
+def _drain(batches) -> object:
+    """Returns the iterator, so that it is deleted outside the time.
+
+    Deleting it waits for TensorFlow's tuning thread, whose sleeps double in length.
+    """
+    iterator, count = iter(batches), -(-TRAINING_ROWS // BATCH)
+    assert sum(1 for _ in islice(iterator, count)) == count
+    return iterator
 
 
 def _best_spec(batch: pa.RecordBatch) -> dict:
@@ -156,6 +163,17 @@ def _side_by_side(batch: pa.RecordBatch) -> list[tf.data.Dataset]:
     return pair
 
 
+def _interleaved() -> list[tf.data.Dataset]:
+    """Reads the files of `_side_by_side`. Their names come as tensors, so ours is fed by Python."""
+
+    def read(end: str, reader) -> tf.data.Dataset:
+        names = tf.data.Dataset.list_files(f"four{end}/x-*", shuffle=False)
+        return names.interleave(reader, 4, num_parallel_calls=4).batch(BATCH)
+
+    of_gzip = partial(tf.data.TFRecordDataset, compression_type="GZIP")
+    return [read(".zst", TFRecordDataset), read(".gz", of_gzip)]
+
+
 def tfdata() -> Table:
     table = Table(["ours", "input", "time", "peer", "times as fast", "CPU time, ours / peer"])
     for name in ("ints", "clicks", "events"):
@@ -170,6 +188,7 @@ def tfdata() -> Table:
             pairs["`ExampleLoader`"] = bt.ExampleLoader(ours, BATCH), parsed
             pairs["`TFRecordDataset`"] = TFRecordDataset(ours).batch(BATCH), records
             pairs["`TFRecordDataset`, 4 files at once"] = _side_by_side(batch)
+            pairs["`TFRecordDataset` in `interleave`"] = _interleaved()
         for label, pair in pairs.items():
             own, peer = in_turn(*(partial(_drain, batches) for batches in pair))
             cpu = f"{two_digits(own.cpu)} s / {two_digits(peer.cpu)} s"

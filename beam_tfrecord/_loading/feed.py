@@ -177,8 +177,10 @@ class Feed:
         ]
         return Mix(orders, self._taken(ranks)) if orders[1:] else orders[0]
 
-    def batches(self, place: Place, prepare: Callable[[Arrays], _T]) -> Generator[_T, None, None]:
-        """Yields the batches after a place. `prepare` is given each, on a thread that decodes."""
+    def chunks(
+        self, place: Place, prepare: Callable[[list[Arrays]], _T]
+    ) -> Generator[_T, None, None]:
+        """Yields the batches after a place, some at a time, as `prepare` makes them on a thread."""
         left, threads = self._remainder(place), self.threads or min(usable_cores(), 8)
         features = len(self.forms)  # Each has a cost in a chunk, so many make the chunks larger.
         usual = max(READ_BATCH_BYTES, min(features << 18, 2 * READ_BATCH_BYTES), features << 14)
@@ -191,15 +193,13 @@ class Feed:
                     place.epoch, positions, size * step, threads
                 )
 
-        def decode(chunk: tuple[list[Records], Indices]) -> list[_T]:
-            return list(map(prepare, self._decode(*chunk)))
+        def decode(chunk: tuple[list[Records], Indices]) -> _T:
+            return prepare(self._decode(*chunk))
 
         with closing(Cursor(read_ahead(records()))) as cursor:
             each = (left.bounds(left.steps[n : n + step]) for n in range(0, len(left.steps), step))
             chunks = ((cursor.take(int(own[-1] - own[0])), own - own[0]) for own in each)
-            with closing(map_ahead(decode, chunks, threads)) as decoded:
-                for batches in decoded:
-                    yield from batches
+            yield from map_ahead(decode, chunks, threads)
 
     def _decode(self, parts: list[Records], bounds: Indices) -> list[Arrays]:
         records, sequences = join(parts), all(own.may_be_sequences for own in self.sets)

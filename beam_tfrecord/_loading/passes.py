@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableSequence
 from contextlib import closing
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from beam_tfrecord._errors import OptionError
@@ -67,8 +68,8 @@ class Passes:
         counted_at = min(look + 1, feed.steps_left(place))  # A trainer may never ask past the last.
         if is_worker:  # It is always asked past the last.
             counted_at = max(1, look // part.parts) + _FETCHED_AHEAD + 1
-        with closing(feed.batches(place, prepare)) as batches:
-            for number, batch in enumerate(batches, 1):
+        with closing(feed.chunks(place, lambda some: list(map(prepare, some)))) as chunks:
+            for number, batch in enumerate(chain.from_iterable(chunks), 1):
                 if number == counted_at:
                     self._count(place.epoch)
                 if self._is_in(place.epoch) or not self.shared[IS_SET_BY_USER]:

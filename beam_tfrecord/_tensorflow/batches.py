@@ -74,7 +74,7 @@ def load(
         nonlocal begun, next_epoch
         begun = next_epoch
         next_epoch += not is_shared
-        return feed.batches(feed.start(begun), packing.packed)
+        return feed.chunks(feed.start(begun), packing.stacked)
 
     def count_pass() -> Iterator[int]:
         nonlocal next_epoch
@@ -89,7 +89,7 @@ def load(
         return batch, targets[label] if isinstance(label, str) else targets
 
     as_it_is, steps = tf.autograph.experimental.do_not_convert, len(feed)
-    packed = from_generator(generate, packing.signature).prefetch(4)
+    packed = from_generator(generate, packing.signature).prefetch(1).unbatch()
     packed = packed.apply(tf.data.experimental.assert_cardinality(steps))
     # Nothing follows by default, because each later step would measure every string.
     batches = packed.map(as_it_is(unpack), num_parallel_calls=2, deterministic=True)
@@ -125,12 +125,22 @@ class _Packing:
             self._by_type.setdefault(dtype, []).append(name)
         self._strings = self._by_type.pop(np.dtype(object), [])
         types = [np.int64, np.int64, np.uint8, np.int64, *self._by_type]
-        self.signature = tuple(tf.TensorSpec([None], tf.as_dtype(dtype)) for dtype in types)
+        self.signature = tuple(tf.TensorSpec([None, None], tf.as_dtype(dtype)) for dtype in types)
 
     def _groups(self) -> list[list[str]]:
         return [*self._by_type.values(), *[self._strings] * bool(self._strings)]
 
-    def packed(self, batch: Arrays) -> tuple[Any, ...]:
+    def stacked(self, batches: list[Arrays]) -> tuple[NDArray[Any], ...]:
+        """Packs several batches, since each crossing waits for the GIL. Zeros pad their fronts."""
+        stacks = []
+        for parts in zip(*map(self._packed, batches), strict=True):
+            width = max(1, *map(len, parts))  # TensorFlow crashes on rows of no width.
+            stacks.append(stack := np.zeros((len(parts), width), parts[0].dtype))
+            for row, part in zip(stack, parts, strict=True):
+                memoryview(row[len(row) - len(part) :])[:] = memoryview(part)
+        return tuple(stacks)
+
+    def _packed(self, batch: Arrays) -> tuple[Any, ...]:
         """Returns the arrays' sizes and first dimensions, the strings, and each type's numbers."""
         shapes = [batch[name].shape for names in self._groups() for name in names]
         strings: list[ByteStrings] = [batch[name] for name in self._strings]
@@ -155,9 +165,12 @@ class _Packing:
         groups = self._groups()
         counts = tf.split(sizes, list(map(len, groups)))
         if self._strings:
+            offsets = offsets[-1 - tf.reduce_sum(counts[-1]) :]
             flats.append(cut(data, offsets[:-1], offsets[1:] - offsets[:-1]))
         parts = [
-            part for number, flat in enumerate(flats) for part in tf.split(flat, counts[number])
+            part
+            for flat, own in zip(flats, counts, strict=True)
+            for part in tf.split(flat, tf.concat([[-1], own], 0), num=own.shape[0] + 1)[1:]
         ]
         batch = {}
         names = [name for group in groups for name in group]

@@ -128,3 +128,16 @@ def test_the_workers_of_a_strategy_see_each_record_once():
     for own, other in zip(first, second, strict=True):
         assert sorted(own + other) == list(range(401))
     assert first[0] != first[1] and first[2] != first[3]
+
+
+@pytest.mark.parametrize(
+    "columns", [{}, {"text": [""] * 300}, {"text": ["a" * n for n in range(300)]}]
+)
+def test_many_batches_of_any_sizes_cross_whole(columns):
+    path = examples("x", id=range(300), items=[[1.5] * (n % 50) for n in range(300)], **columns)
+    for ours, expected in zip(
+        load(path, 3).as_numpy_iterator(), bt.ExampleLoader(path, 3), strict=True
+    ):
+        assert {name: ours[name].tolist() for name in ours} == {
+            name: expected[name].tolist() for name in expected
+        }
