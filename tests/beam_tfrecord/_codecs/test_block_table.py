@@ -99,8 +99,8 @@ def test_a_loader_resumes_and_shuffles_by_block():
     for _ in zip(range(25), loader, strict=False):
         state = loader.state_dict()
     data = Path(path).read_bytes()
-    save(path, data[:100] + bytes(3_000_000) + data[3_000_100:])  # It must not inflate these.
     again.load_state_dict(state)
+    save(path, data[:100] + bytes(3_000_000) + data[3_000_100:])  # It must not inflate these.
     assert np.concatenate([batch["id"] for batch in again]).tolist() == list(range(2500, 3000))
 
 
