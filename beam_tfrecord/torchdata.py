@@ -69,10 +69,8 @@ class _SharedMemory:
         # DataLoaders of different sizes have different rows, as far as there is room.
         first = worker.num_workers * (worker.num_workers - 1) // 2
         first = min(first, _WORKER_ROWS - worker.num_workers)
-        rows, seed = (
-            self._agreements[self._row, first : first + worker.num_workers],
-            worker.seed - worker.id,
-        )
+        rows = self._agreements[self._row, first : first + worker.num_workers]
+        seed = worker.seed - worker.id
         known = rows.tolist()
         number = known[worker.id][1] + 1 if known[worker.id][0] == seed else 1
         epoch: int = next((row[2] for row in known if row[:2] == [seed, number]), next_epoch)

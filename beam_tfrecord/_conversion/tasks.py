@@ -24,8 +24,6 @@ from .shuffle import Scatterer, permuted
 from .spans import Span, positioned
 from .summary import Summary
 
-_MOST_ROUTING_THREADS = 2  # Each holds a batch, and more would outrun the one that reads.
-
 
 class RoutedWriter:
     """Writes what routes have made of some batches, for a planned task or for a runner's bundle.
@@ -90,7 +88,8 @@ class ConvertRows:
     def routings(self, job: Job) -> Generator[tuple[int, Routing], None, None]:
         """Yields each batch's shard and routing. Reading and routing have their own threads."""
         source = self.input.source
-        threads = min(job.destination.compression.threads_here, _MOST_ROUTING_THREADS)
+        # A shuffle compresses later, which leaves cores idle now. Otherwise a second only costs.
+        threads = min(job.destination.compression.threads_here, 2) if job.shuffles else 1
         with closing(read_ahead(source.read())) as batches:
             own = positioned(self.span, source.parts, batches)
             with closing(routed(own, self.input.route, threads)) as results:
