@@ -88,7 +88,9 @@ def file_reader(files: Sequence[Match]) -> FileReading | None:
     def read(file: dict[str, tf.Tensor]) -> tf.data.Dataset:
         first_state = tf.constant(b""), file["first_block"]
         stored = _unbatched(_read_blocks(file).scan(first_state, _as_it_is(cut_frames)))
-        return stored.map(_as_it_is(lambda *own: _records(*own, all_paths)), _FRAMES_AT_ONCE, True)
+        return stored.map(
+            _as_it_is(lambda data, row: _records(data, row, all_paths)), _FRAMES_AT_ONCE, True
+        )
 
     return tf.data.Dataset.from_tensor_slices(facts), read
 
@@ -169,7 +171,7 @@ def _frame_rows(table: SeekTable, file_number: int) -> Indices:
         *((inner + _MAGIC_BYTES, *own) for own in _header_words(4 * counts)),
         (end, -1, record_lengths.MAGIC | inner_size << 32),
     ]
-    columns = 0, inner, end, inner_size, *chain(*zip(*tests, strict=True)), sizes
+    columns: list[Any] = [0, inner, end, inner_size, *chain(*zip(*tests, strict=True)), sizes]
     return np.column_stack(np.broadcast_arrays(*columns, file_number, table.positions[:-1]))
 
 

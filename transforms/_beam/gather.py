@@ -1,6 +1,6 @@
 """Collects single elements into lists of bounded size, without mixing windows."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -52,7 +52,7 @@ class GatherFn(beam.DoFn):
         self._micros: int | None = None
 
     @property
-    def process(self) -> Callable[..., Iterable[Any]]:
+    def process(self) -> Any:
         """Beam passes a whole windowed value in a third of the time.
 
         That suits only the global window. For an element in several, Beam would repeat the outputs.
