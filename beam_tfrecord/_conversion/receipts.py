@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from beam_tfrecord._dataset.evidence import changed_features
 from beam_tfrecord._errors import Error
+from beam_tfrecord._output.catalog import shown
 from beam_tfrecord._output.earlier_runs import Describe
+from beam_tfrecord._output.manifest import Manifest
 from beam_tfrecord._output.publishing import PublishedFile, publish
 from beam_tfrecord._output.shards import Shard
 
@@ -143,12 +146,22 @@ def publish_job(receipts: Iterable[Receipt], job: Job) -> Published:
         shards = [shard for receipt in ordered for shard in receipt.shards]
         if len({shard.key for shard in shards}) > MAX_PARTITIONS:  # No planner need have seen all.
             raise too_many_partitions(job.destination.partition_by)
-        files = publish(job.destination, shards, describer(summary, job))
+        files = publish(job.destination, shards, describer(summary, job), _warn_of_changed_forms)
         if job.shuffles:
             job.spill_folder.discard()
         job.count("files_written", len(files))
         _warn_of_left_out(summary.left_out)
         return Published(files, summary)
+
+
+def _warn_of_changed_forms(old: Manifest, new: Manifest) -> None:
+    if changes := changed_features(old, new):
+        _LOG.warning(
+            "%s: %s. That may change the keys and shapes of a loader's batches, and feature_spec. "
+            "To pin them, pass required, shapes or defaults there.",
+            shown(new.path),
+            "; ".join(changes[:10]) + f"; and {len(changes) - 10} more" * (len(changes) > 10),
+        )
 
 
 def _warn_of_left_out(rows: int) -> None:

@@ -28,13 +28,12 @@ from beam_tfrecord._output.manifest import (
     lock_path,
     manifest_path,
     read_manifest,
-    schema_of,
 )
 from beam_tfrecord._output.publishing import stored_crc
 from beam_tfrecord._tfrecord.reader import Reader
 
 from .dataset import Dataset
-from .evidence import Evidence, manifest_for
+from .evidence import Evidence, manifest_for, schema_of
 from .opening import unchecked
 from .scanning import read_all
 

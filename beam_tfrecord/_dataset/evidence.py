@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._example.contents import merged_description
+from beam_tfrecord._example.contents import described_leaves, merged_description
 from beam_tfrecord._example.described import Encoding, schema_of_records, without_encoding
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.flaws import Cause
 from beam_tfrecord._files.matching import Match, Matched
 from beam_tfrecord._files.splits import FileSet
 from beam_tfrecord._output.catalog import Catalog, refreshing, shown
-from beam_tfrecord._output.manifest import Manifest, schema_of
+from beam_tfrecord._output.manifest import Manifest
 
 from .tfds_folders import TfdsFolders
 
@@ -131,6 +131,43 @@ def _set_of(path: str) -> tuple[str, str]:
     """Returns what the paths of one set's shards share: all but the shard's number."""
     start, _, end = path.rpartition("-of-")
     return start.rstrip("0123456789"), end
+
+
+def schema_of(manifest: Manifest) -> pa.Schema:
+    encoding = Encoding(
+        manifest.mapping,
+        manifest.sequence_columns,
+        manifest.partition_by,
+        manifest.complete_features,
+    )
+    return encoding.attached_to(manifest.schema)
+
+
+def changed_features(old: Manifest, new: Manifest) -> list[str]:
+    """Says of each feature of both what has changed that decides its form in a loader's batch."""
+
+    def forms(manifest: Manifest) -> dict[str, str]:
+        leaves = described_leaves(schema_of_records(schema_of(manifest)))
+        lengths = manifest.complete_features
+        return {
+            name: "missing from some records"
+            if name not in lengths
+            else "in every record" + ("" if leaf.is_scalar else _of_length(lengths[name]))
+            for leaf in leaves
+            if leaf.kind and not leaf.is_sequence
+            for name, _ in leaf.features
+        }
+
+    before = forms(old)
+    return [
+        f'"{name}" was {before[name]}, and is now {form}'
+        for name, form in forms(new).items()
+        if before.get(name, form) != form
+    ]
+
+
+def _of_length(length: int | None) -> str:
+    return ", with lengths that vary" if length is None else f", with {length} values"
 
 
 def manifest_for(path: str, described: pa.Schema, partition_by: Sequence[str]) -> Manifest:

@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from beam_tfrecord._errors import DataError, first_line
-from beam_tfrecord._example.contents import described_leaves
-from beam_tfrecord._example.described import Encoding, schema_of_records
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import is_pair, unescape, values_of
 from beam_tfrecord._files.side_files import MANIFEST_SUFFIX
@@ -96,43 +94,6 @@ class Manifest:
         }
         text = json.dumps({**facts, "crc32": _checksum(facts)}, indent=1) + "\n"
         write_whole(self.path, text.encode())
-
-
-def schema_of(manifest: Manifest) -> pa.Schema:
-    encoding = Encoding(
-        manifest.mapping,
-        manifest.sequence_columns,
-        manifest.partition_by,
-        manifest.complete_features,
-    )
-    return encoding.attached_to(manifest.schema)
-
-
-def changed_features(old: Manifest, new: Manifest) -> list[str]:
-    """Says of each feature of both what has changed that decides its form in a loader's batch."""
-
-    def forms(manifest: Manifest) -> dict[str, str]:
-        leaves = described_leaves(schema_of_records(schema_of(manifest)))
-        lengths = manifest.complete_features
-        return {
-            name: "missing from some records"
-            if name not in lengths
-            else "in every record" + ("" if leaf.is_scalar else _of_length(lengths[name]))
-            for leaf in leaves
-            if leaf.kind and not leaf.is_sequence
-            for name, _ in leaf.features
-        }
-
-    before = forms(old)
-    return [
-        f'"{name}" was {before[name]}, and is now {form}'
-        for name, form in forms(new).items()
-        if before.get(name, form) != form
-    ]
-
-
-def _of_length(length: int | None) -> str:
-    return ", with lengths that vary" if length is None else f", with {length} values"
 
 
 def manifest_path(root: str, name: str) -> str:

@@ -33,7 +33,7 @@ from beam_tfrecord._tfrecord.index import delete_indexes, index_names
 from .catalog import manifests_of, shown
 from .destination import Destination
 from .earlier_runs import Describe, EarlierRuns
-from .manifest import ListedFile, Manifest, changed_features
+from .manifest import ListedFile, Manifest
 from .shards import Shard, empty_shard
 
 _LOG = logging.getLogger("beam_tfrecord")
@@ -51,11 +51,15 @@ class PublishedFile(NamedTuple):
 
 
 def publish(
-    destination: Destination, shards: Sequence[Shard], describe: Describe | None = None
+    destination: Destination,
+    shards: Sequence[Shard],
+    describe: Describe | None = None,
+    compare: Callable[[Manifest, Manifest], None] | None = None,
 ) -> list[PublishedFile]:
     """Publishes staged shards and any empty ones that are due, and returns all the files.
 
     It may run again after it failed, or at the same time. After it succeeded, it changes nothing.
+    If records have been added or replaced, `compare` is shown the old manifest and the new.
     """
     if destination.skip_if_empty and not any(shard.records for shard in shards):
         destination.discard_staging()
@@ -67,8 +71,11 @@ def publish(
             for step in publication.steps():
                 confirm_lock()
                 step()
-        publication.warn_of_changed_features()
         destination.discard_staging()  # Last, because a retry needs what is there.
+    old, new = publication.manifests
+    has_records = old and any(file.records for file in old.files)
+    if compare and old and new and has_records and any(file.shard.records for file in files):
+        compare(old, new)
     return files
 
 
@@ -111,6 +118,7 @@ class _Publication:
         self._earlier = earlier = EarlierRuns(destination)
         counts = Counter(file.shard.key for file in files)
         self._rerun = earlier.rerun(counts.keys(), describe)
+        self.manifests = earlier.manifest, self._rerun.manifest
         paths = [file.path for file in files]
         storage.map_files(check_replaceable, paths, destination.root)
         sets = {
@@ -193,19 +201,6 @@ class _Publication:
             self._finish_manifest,
             self._unmark,
         ]
-
-    def warn_of_changed_features(self) -> None:
-        old, new = self._earlier.manifest, self._rerun.manifest
-        if old is None or new is None or not any(file.records for file in old.files):
-            return
-        has_records = any(file.shard.records for file in self._files)
-        if has_records and (changes := changed_features(old, new)):
-            _LOG.warning(
-                "%s: %s. That may change the keys and shapes of a loader's batches, and "
-                "feature_spec. To pin them, pass required, shapes or defaults there.",
-                shown(new.path),
-                "; ".join(changes[:10]) + f"; and {len(changes) - 10} more" * (len(changes) > 10),
-            )
 
     def _mark(self) -> None:
         destination, root = self._destination, self._destination.root
