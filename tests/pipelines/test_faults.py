@@ -161,7 +161,7 @@ def test_a_retried_finalization_does_not_take_its_own_files_for_an_earlier_runs(
     parquet("x.parquet", {"id": [0, 1]})
     fail_once(monkeypatch, os, "replace", 2)
 
-    def stubborn(destination, shards, describe):
+    def stubborn(destination, shards, *_):
         with pytest.raises(bt.FileError, match="injected"):
             publish(destination, shards)
         publish(destination, shards)
@@ -175,7 +175,7 @@ def test_a_retried_finalization_does_not_take_its_own_files_for_an_earlier_runs(
 
 
 def test_a_lost_temporary_file_fails_the_job_before_any_rename(earlier, monkeypatch):
-    def lossy(destination, shards, describe):
+    def lossy(destination, shards, *_):
         os.remove(shards[-1].path)
         return publish(destination, shards)
 
@@ -188,7 +188,7 @@ def test_a_lost_temporary_file_fails_the_job_before_any_rename(earlier, monkeypa
 def test_an_earlier_shard_of_equal_size_does_not_pass_for_a_lost_new_one(monkeypatch):
     run(lambda: bt.ParquetToTFRecord(parquet("x.parquet", {"id": [1]}), "o/x"))
 
-    def lossy(destination, shards, describe):
+    def lossy(destination, shards, *_):
         destination.discard_staging()
         return publish(destination, shards)
 
