@@ -169,7 +169,7 @@ def test_late_records_are_written(runner):
     with runner.pipeline("--streaming") as root:
         (
             root
-            | events.advance_watermark_to_infinity()
+            | events.advance_watermark_to_infinity().with_output_types(bytes)
             | bt.WriteToTFRecord("o/x", triggering_frequency=10)
         )
     assert sorted(map(int, bt.read_records("o"))) == [1, 2, 3, 16] and 0 not in counts("o")

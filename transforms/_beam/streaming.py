@@ -137,7 +137,8 @@ class _WriteWindowFn(beam.DoFn):
         if job.get().destination.names.count != self._shards:
             refuse_late_count(job.get())
         is_late = pane.timing == PaneInfoTiming.LATE
-        if is_late and not any(len(block.records) for block in blocks):
+        # Flink ends each window with a pane of no blocks, and does not say that it is late.
+        if not any(len(block.records) or not is_late for block in blocks):
             return []
         own = self._for_pane(job.get().destination, window, pane.index, shard)
         try:
