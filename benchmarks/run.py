@@ -92,9 +92,9 @@ def recorded_headlines() -> dict[str, float]:
     for name, label in CHARTED.items():
         table = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)[1]
         for line in table.splitlines():
-            if ratio := re.search(r"\*\*([\d.]+)\*\*", line):
+            if ratios := re.findall(r"\*\*([\d.]+)\*\*", line):
                 cells = [cell.strip().replace("`", "") for cell in line.split("|")[1:]]
-                headlines[label.format(*cells)] = float(ratio[1])
+                headlines[label.format(*cells)] = min(map(float, ratios))  # the peer's best case
     return headlines
 
 
