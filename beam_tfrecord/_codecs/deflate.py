@@ -67,9 +67,10 @@ def deflate(data: Bytes, level: int) -> Bytes:
 
 
 def _deflate_part(data: memoryview, level: int) -> Bytes:
-    middle = data[len(data) // 2 :][: _SAMPLE_BYTES // 2]
-    share = _quick_share(middle)
-    if level == 0 or (share >= 0.97 and _quick_share(data) > 0.995):
+    if level == 0:
+        return _stored_blocks(data)
+    share = _quick_share(data[len(data) // 2 :][: _SAMPLE_BYTES // 2])
+    if share >= 0.97 and _quick_share(data) > 0.995:  # It will not compress.
         return _stored_blocks(data)
     if level != DEFAULT_LEVEL:
         return _by_library(data, level)

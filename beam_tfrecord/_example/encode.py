@@ -9,12 +9,7 @@ import pyarrow as pa
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow import compat
-from beam_tfrecord._arrow.arrays import (
-    allocate,
-    byte_strings,
-    from_byte_strings,
-    numbers,
-)
+from beam_tfrecord._arrow.arrays import allocate, byte_strings, from_byte_strings, numbers
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, is_data_frame, join
 from beam_tfrecord._arrow.sizing import batches_of

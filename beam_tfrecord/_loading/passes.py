@@ -100,9 +100,8 @@ class Passes:
         place, shared = feed.place_of(state), self.shared
         # An epoch that nobody has begun needs only its number, and so suits any workers.
         is_begun = place.part != WHOLE or any(steps for _, steps in place.stages)
-        is_begun |= (
-            place.began_in_0_2_0 and feed.layout.ranks > 1
-        )  # It deals the records otherwise.
+        # Release 0.2.0 dealt records to ranks otherwise, and a later epoch may have been set.
+        is_begun |= place.began_in_0_2_0 and feed.layout.ranks > 1
         is_begun |= bool(shared[IS_SET_BY_USER] and shared[NEXT_EPOCH] > place.epoch)
         self.resumed, self._reached = (place, (place, 0)) if is_begun else (None, None)
         if feed.given_seed is None:
