@@ -24,7 +24,7 @@ from ._checkout import find_folders_beside
 from ._codecs.choice import codec_for_path, with_codec_suffix
 from ._conversion.conversion import convert
 from ._dataset.dataset import Dataset
-from ._dataset.opening import describe
+from ._dataset.finder import describe
 from ._dataset.records import read_record_batches, read_records
 from ._errors import Damage, DamageError, DataError, Error, FileError, OptionError
 from ._example.decode import decode_examples, decode_sequence_examples

@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from typing import TypeVar
 
 from beam_tfrecord._codecs.choice import usable_cores
-from beam_tfrecord._counting import Count, count_nothing
+from beam_tfrecord._counters import Count, count_nothing
 from beam_tfrecord._errors import Error, FileError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.staging import Staging, new_token

@@ -12,15 +12,15 @@ from tfx_bsl.coders import batch_util
 from tfx_bsl.tfxio import dataset_options, tensor_representation_util, tf_example_record
 
 import beam_tfrecord
+from beam_tfrecord._dataset.finder import open_records
 from beam_tfrecord._example.decode import in_slices
+from beam_tfrecord._files.patterns import Patterns, paths_of
 
 from ._arrow.arrays import record_batch, unit_offsets
 from ._arrow.nested import list_array
 from ._arrow.records import Records, as_records
-from ._dataset.opening import open_records
 from ._example.decode import Decoder
 from ._example.mapping import ColumnMapping
-from ._files.matching import Patterns, paths_of
 from .tfdata import TFRecordDataset
 
 __all__ = ["TFExampleRecord"]
@@ -77,9 +77,9 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
         decoding = beam.FlatMap(decoder.in_slices) if batch_size is None else beam.Map(decoder)
         return "Batch" >> batch | "Decode" >> decoding.with_output_types(pa.RecordBatch)
 
-    def _decoder(self) -> "_Decoder":
+    def _decoder(self) -> "_BatchDecoder":
         schema = None if self._schema is None else self._ArrowSchemaNoRawRecordColumn()
-        return _Decoder(schema, self.raw_record_column_name)
+        return _BatchDecoder(schema, self.raw_record_column_name)
 
     def _ProjectImpl(self, tensor_names: list[str]) -> "TFExampleRecord":
         schema = tensor_representation_util.ProjectTensorRepresentationsInSchema(
@@ -145,7 +145,7 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
         return records.repeat(options.num_epochs).batch(options.batch_size, is_full)
 
 
-class _Decoder:
+class _BatchDecoder:
     """Decodes a batch of records, and adds the records themselves as `raw_column`, if given."""
 
     def __init__(self, schema: pa.Schema | None, raw_column: str | None) -> None:

@@ -12,13 +12,14 @@ import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
+from beam_tfrecord._files.patterns import Patterns
+from beam_tfrecord._loading.batches import Arrays
+
 from ._errors import OptionError
-from ._files.matching import Patterns
-from ._loading.batching import Arrays
 from ._loading.feed import Feed
 from ._loading.loader import feed_of
 from ._loading.passes import Passes, Worker, first_shared
-from ._loading.places import Dropping, Layout, Part
+from ._loading.places import Dropping, Portion, RankSetup
 
 __all__ = ["ExampleDataset"]
 
@@ -123,7 +124,7 @@ class ExampleDataset(IterableDataset):
         by_default = Dropping.ONE_STEP if ranks > 1 and feed.shuffle_bytes else Dropping.NEVER
         dropping = by_default if drops is None else Dropping(bool(drops))
         self._feed = replace(
-            feed, rank=rank, layout=Layout(ranks, feed.layout.batch_size, dropping)
+            feed, rank=rank, layout=RankSetup(ranks, feed.layout.batch_size, dropping)
         )
 
     def _current(self) -> Feed:
@@ -186,9 +187,9 @@ class ExampleDataset(IterableDataset):
         self._is_loaded_in_worker = get_worker_info() is not None
 
 
-def _part() -> Part:
+def _part() -> Portion:
     worker = get_worker_info()
-    return Part() if worker is None else Part(worker.id, worker.num_workers)
+    return Portion() if worker is None else Portion(worker.id, worker.num_workers)
 
 
 def _refuse_second_sharding(dataset: ExampleDataset, feed: Feed) -> None:

@@ -24,9 +24,9 @@ import inputs
 from beam_tfrecord._conversion.file_input import FileInput, Structure
 from beam_tfrecord._conversion.job import Sorting
 from beam_tfrecord._conversion.options import ConvertOptions
-from beam_tfrecord._conversion.planning import checked_inputs, plan_first, plan_gathering
+from beam_tfrecord._conversion.plans import checked_inputs, plan_first, plan_gathering
 from beam_tfrecord._conversion.receipts import Receipt, Whole, publish_job
-from beam_tfrecord._conversion.runs import RUN, Form, Handle
+from beam_tfrecord._conversion.runs import RUN, Handle, RunFormat
 from beam_tfrecord._files import stores
 from beam_tfrecord._files.staging import new_token
 from beam_tfrecord._files.stores.store import Fetched, File, Store
@@ -34,7 +34,7 @@ from beam_tfrecord._options import with_defaults
 from beam_tfrecord._output.destination import data_set_names
 from beam_tfrecord._output.shards import Shard
 from beam_tfrecord._supervisor import Supervisor
-from beam_tfrecord.transforms._beam import opening
+from beam_tfrecord.transforms._beam import input_scans
 from measuring import Table, megabytes, peak_bytes, two_digits
 
 FILE_BYTES, ROW_BYTES = 100_000_000, 800  # as records
@@ -126,7 +126,7 @@ class _Simulation:
         self.job, self._total = replace(job, sizes=sizes).on_remote_workers(), files * FILE_BYTES
 
     def match(self) -> None:
-        _saved("shares", opening._match(b"", self._find, Supervisor()))
+        _saved("shares", input_scans._match(b"", self._find, Supervisor()))
 
     def scan(self) -> None:
         """Reads one footer of each share, and takes it for all, as two row groups."""
@@ -150,12 +150,12 @@ class _Simulation:
         _saved("findings", ((0, (place, found(share))) for place, share in _loaded("shares")))
 
     def plan(self) -> None:
-        opened = checked_inputs(lambda: opening.opened(_loaded("findings"))[0], self.job)
+        opened = checked_inputs(lambda: input_scans.opened(_loaded("findings"))[0], self.job)
         _saved("tasks", plan_first(opened, self.job, surveys=False))
 
     def _handle(self, keys: list[str], lists: int, size: int) -> Handle:
         runs = np.zeros(len(keys) * lists, RUN)
-        runs["key"], runs["form"] = np.repeat(range(len(keys)), lists), Form.LIST
+        runs["key"], runs["form"] = np.repeat(range(len(keys)), lists), RunFormat.LIST
         runs["size"], runs["rows"], runs["stored_size"] = size, size // ROW_BYTES, 16 * RUN.itemsize
         return Handle(self.job.destination.stagings[0].new_path(), keys, runs, Sorting.IN_ORDER, 1)
 

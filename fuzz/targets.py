@@ -25,7 +25,7 @@ from beam_tfrecord._codecs import CODECS, block_table, seek_table
 from beam_tfrecord._codecs.byte_stream import ByteStream
 from beam_tfrecord._example.decode import KindConflict, as_list_array, parse
 from beam_tfrecord._example.messages import sequence_example_class
-from beam_tfrecord._example.split import key_bytes
+from beam_tfrecord._example.splitter import key_bytes
 from beam_tfrecord._kernels import csv_rows, decoder, deflater, framing, json_rows
 from beam_tfrecord._tfrecord.index import parse_index
 from beam_tfrecord._tfrecord.reader import Reader

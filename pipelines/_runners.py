@@ -11,7 +11,7 @@ from apache_beam.runners.runner import PipelineRunner, PipelineState
 
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord.transforms._beam.runners import is_dask, is_interactive, is_local
-from beam_tfrecord.transforms._beam.shipping import extra_packages
+from beam_tfrecord.transforms._beam.worker_files import extra_packages
 
 DASK_REFUSAL = (
     "DaskRunner is not supported: it merges tagged outputs and skips sinks, silently.\n"

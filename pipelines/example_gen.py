@@ -21,23 +21,24 @@ from typing_extensions import Unpack
 
 from beam_tfrecord._conversion.inputs import FindInputs, TableInput
 from beam_tfrecord._conversion.job import Job, new_job
+from beam_tfrecord._conversion.local_jobs import launched
 from beam_tfrecord._conversion.options import ConversionOptions
 from beam_tfrecord._conversion.routes import Splits
-from beam_tfrecord._conversion.running import launched
 from beam_tfrecord._errors import Error, FileError, OptionError
 from beam_tfrecord._example.mapping import FALLBACKS
-from beam_tfrecord._example.split import Splitter
+from beam_tfrecord._example.splitter import Splitter
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import is_pair
-from beam_tfrecord._files.matching import Match, NoMatch, Patterns, match_files
+from beam_tfrecord._files.patterns import Match, NoMatch, Patterns, match_files
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._options import lists_options, part_of, with_defaults
 from beam_tfrecord.transforms._beam.convert import Convert
 from beam_tfrecord.transforms._beam.deferred import Deferred, known
 from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
-from beam_tfrecord.transforms._beam.shipping import bring_packages
+from beam_tfrecord.transforms._beam.worker_files import bring_packages
 
-from ._example_gen_options import (
+from ._example_gen.inputs import count_for_tfx, find_parquet
+from ._example_gen.options import (
     DEFAULTS,
     CsvExampleGenOptions,
     ExampleGenOptions,
@@ -45,9 +46,8 @@ from ._example_gen_options import (
     pack_options,
     unpack_options,
 )
-from ._example_gen_workers import count_for_tfx, find_parquet
+from ._example_gen.stock_csv import find_csv
 from ._runners import check_runner, may_still_run
-from ._stock_csv import find_csv
 
 __all__ = ["CsvExampleGen", "Executor", "ParquetExampleGen"]
 _MARK = "lake:"

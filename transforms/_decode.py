@@ -20,7 +20,7 @@ from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
 
 from ._beam.blocks import Block, KeyedBlock, to_blocks
 from ._beam.dead_letters import SettingAside, set_bad_rows_aside
-from ._beam.gather import batching_resolution
+from ._beam.element_lists import batching_resolution
 from ._beam.metrics import count
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import blocks_with_paths

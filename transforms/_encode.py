@@ -13,9 +13,9 @@ from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records
-from beam_tfrecord._example.described import FeatureWatch, with_carried
 from beam_tfrecord._example.encode import checked_leaves, encode_batch
 from beam_tfrecord._example.features import Kind
+from beam_tfrecord._example.field_metadata import FeatureWatch, with_carried
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
 from beam_tfrecord._example.rounding import Rounding
 

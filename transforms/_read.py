@@ -11,9 +11,9 @@ from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, as_list, framed_bytes
-from beam_tfrecord._dataset.opening import open_records
+from beam_tfrecord._dataset.finder import open_records
 from beam_tfrecord._errors import Damage
-from beam_tfrecord._files.matching import Patterns
+from beam_tfrecord._files.patterns import Patterns
 from beam_tfrecord._files.splits import ALL
 from beam_tfrecord._options import check_count
 from beam_tfrecord._read_ahead import read_ahead
@@ -27,7 +27,7 @@ from ._beam.metrics import count, report_read
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import FileReader, link_paths
 from ._beam.runners import distribute
-from ._beam.shipping import beside_the_graph
+from ._beam.worker_files import beside_the_graph
 
 _Sized: TypeAlias = tuple[FileRange, int]  # with its bytes as stored
 _Matching: TypeAlias = Callable[[Patterns], list[tuple[str, int]]]

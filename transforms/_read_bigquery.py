@@ -12,7 +12,7 @@ from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.origin import UNKNOWN_ROW, Batch, Origin
-from beam_tfrecord._arrow.sizing import bounded_batches
+from beam_tfrecord._arrow.sizes import bounded_batches
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._options import name_list
 from beam_tfrecord._read_ahead import read_ahead
@@ -20,8 +20,8 @@ from beam_tfrecord._sources.bigquery.query import QueryResult
 from beam_tfrecord._sources.bigquery.service import Service, TableName, dataset_name
 from beam_tfrecord._sources.bigquery.session import Session
 
+from ._beam.input_scans import require_one_session
 from ._beam.metrics import count
-from ._beam.opening import require_one_session
 from ._beam.outputs import apply_tagged, with_workarounds
 from ._beam.readers import drop_origins
 from ._beam.runners import distribute, turn_for
@@ -37,7 +37,7 @@ class _Wanted:
     temp_dataset: str | None
 
 
-class _Stream(NamedTuple):
+class _SessionStream(NamedTuple):
     session: Session  # with this stream alone or, if there are no rows, with none
     result: QueryResult | None
 
@@ -118,7 +118,7 @@ class ReadBigQueryBatches(beam.PTransform):
 
 
 @no_annotations
-def _plan(_: bytes, wanted: _Wanted) -> list[_Stream]:
+def _plan(_: bytes, wanted: _Wanted) -> list[_SessionStream]:
     table, result = wanted.table, None
     if table is None:
         result = QueryResult.of(wanted.service, str(wanted.query), wanted.temp_dataset)
@@ -130,15 +130,15 @@ def _plan(_: bytes, wanted: _Wanted) -> list[_Stream]:
             result.delete()
         raise
     sessions = [replace(session, streams=[stream]) for stream in session.streams]
-    return [_Stream(own, result) for own in sessions or [session]]
+    return [_SessionStream(own, result) for own in sessions or [session]]
 
 
-def _size(stream: _Stream) -> int:
+def _size(stream: _SessionStream) -> int:
     return stream.session.stream_bytes
 
 
 @no_annotations
-def _read(stream: _Stream, columns: Sequence[str] | None) -> Iterator[Batch | TaggedOutput]:
+def _read(stream: _SessionStream, columns: Sequence[str] | None) -> Iterator[Batch | TaggedOutput]:
     session = stream.session
     origin, schema = Origin(str(session.table), UNKNOWN_ROW), _in_order(session.schema, columns)
     with turn_for(session.stream_bytes):

@@ -13,31 +13,31 @@ from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._conversion.file_input import for_records, names_to_describe
 from beam_tfrecord._conversion.spans import spans_by_size
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import FoundTable, InputFinder, unopened
+from beam_tfrecord._dataset.finder import FoundTable, InputFinder, unopened
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.mapping import ColumnMapping
-from beam_tfrecord._files.matching import Patterns
+from beam_tfrecord._files.patterns import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._read_ahead import read_ahead
+from beam_tfrecord._sources.filters.row_filter import Filters, as_filter
+from beam_tfrecord._sources.filters.sample import Sample
 from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES
 from beam_tfrecord._sources.options import ReadOptions
-from beam_tfrecord._sources.row_filter import Filters, as_filter
-from beam_tfrecord._sources.sampling import Sample
 from beam_tfrecord._sources.schemas import check_alike
-from beam_tfrecord._sources.table import TableSource
+from beam_tfrecord._sources.shares import Unopened
 from beam_tfrecord._sources.table_file import BadLine, log_bad_lines
 from beam_tfrecord._sources.table_reader import TableReader, given_types
-from beam_tfrecord._sources.unopened import Unopened
+from beam_tfrecord._sources.table_source import TableSource
 from beam_tfrecord._supervisor import Supervisor
 
 from ._beam.dead_letters import BAD, SettingAside
 from ._beam.deferred import Deferred, PathOrProvider
+from ._beam.input_scans import Find, opened, require_one_session, scanned
 from ._beam.metrics import count, report_read
-from ._beam.opening import Find, opened, require_one_session, scanned
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import FileReader, drop_origins
 from ._beam.runners import distribute, has_one_worker, is_local, turn_for
-from ._beam.shipping import beside_the_graph
+from ._beam.worker_files import beside_the_graph
 
 _TASK_BYTES = 64 << 20
 # Even a small input is shared out, because the user's next steps may be slow.
@@ -206,7 +206,7 @@ def _find(
 
 
 def _size(source: TableSource) -> int:
-    return sum(part.size for part in source.parts)
+    return sum(section.size for section in source.sections)
 
 
 @no_annotations
@@ -233,16 +233,16 @@ def _plan(
     else:
         log_bad_lines(bad)
     size = min(_TASK_BYTES, _size(source) // _TASKS_FOR_SMALL_INPUTS)
-    for span in spans_by_size(source.parts, size):
-        yield source.with_parts(source.parts[span.start : span.end])
+    for span in spans_by_size(source.sections, size):
+        yield source.with_sections(source.sections[span.start : span.end])
 
 
 @no_annotations
 def _cut(source: TableSource) -> list[TableSource]:
     cut = source.surveyed(exact_rows=False, raise_if_stopped=lambda: None)
-    if len(cut.parts) == len(source.parts):
+    if len(cut.sections) == len(source.sections):
         return [cut]
-    return [cut.with_parts([part]) for part in cut.parts]
+    return [cut.with_sections([section]) for section in cut.sections]
 
 
 @no_annotations

@@ -9,17 +9,17 @@ from apache_beam.pvalue import TaggedOutput
 
 from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._arrow.schemas import as_arrow_schema, schema_to_try
-from beam_tfrecord._counting import tallied
+from beam_tfrecord._counters import tallied
 from beam_tfrecord._errors import RowError
 from beam_tfrecord._example.notices import warn_once
 from beam_tfrecord._rows.batches import rows_to_batch
 from beam_tfrecord._rows.inference import feature_forms, hinted_schema, infer_schema
-from beam_tfrecord._rows.shapes import row_bytes
 from beam_tfrecord._rows.sparse import rows_within_cells
+from beam_tfrecord._rows.value_kinds import row_bytes
 from beam_tfrecord._rows.values import Values
 
 from ._beam.dead_letters import SettingAside, set_bad_rows_aside
-from ._beam.gather import GatherFn, batching_resolution, is_in_global_window
+from ._beam.element_lists import GatherFn, batching_resolution, is_in_global_window
 from ._beam.metrics import count, count_tally
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.user_batches import compare_workers

@@ -21,11 +21,11 @@ from beam_tfrecord._conversion.runs import (
     Runs,
     RunWriter,
     bucket_bounds,
-    parts_between,
     paths_for,
     plan_checksum,
     read_runs,
     runs_by_key,
+    sections_between,
 )
 from beam_tfrecord._conversion.shuffle import Scatterer, buckets_by_key, permuted
 from beam_tfrecord._conversion.spans import spans_by_size
@@ -37,7 +37,7 @@ from beam_tfrecord._options import with_defaults
 
 from ._beam.blocks import Block, from_blocks, to_blocks, to_keyed_blocks
 from ._beam.deferred import known
-from ._beam.gather import ANY_TIME
+from ._beam.element_lists import ANY_TIME
 from ._beam.grouped_shuffle import measured, scatter_and_permute
 from ._beam.metrics import count
 from ._beam.outputs import apply_tagged, with_workarounds
@@ -121,7 +121,7 @@ def shuffle_in_files(blocks: beam.PCollection, job: Job) -> beam.PCollection:
         atexit.register(_discard_at_exit, job.spill_folder, os.getpid())
     tasks = (
         blocks
-        | "Scatter" >> beam.ParDo(_ScatterFn(job)).with_output_types(tuple[int, Handle])
+        | "Scatter" >> beam.ParDo(_ScatterToFilesFn(job)).with_output_types(tuple[int, Handle])
         | "GatherHandles" >> beam.GroupByKey()
         | "Plan" >> beam.FlatMap(_plan, job).with_output_types(_KeyedBuckets)
         | "Distribute" >> beam.GroupByKey()
@@ -138,7 +138,7 @@ def shuffle_in_files(blocks: beam.PCollection, job: Job) -> beam.PCollection:
     return mixed
 
 
-class _ScatterFn(beam.DoFn):
+class _ScatterToFilesFn(beam.DoFn):
     """Writes a bundle's records to one file, and emits a handle in each of their windows."""
 
     def __init__(self, job: Job) -> None:
@@ -175,7 +175,7 @@ def _plan(group: tuple[int, Iterable[Handle]], job: Job) -> Iterator[_KeyedBucke
     handles = sorted(group[1], key=lambda handle: handle.fingerprint)  # They come in any order.
     paths, by_key = buckets_by_key(handles, job)
     runs, bounds, plan = by_key[""], bucket_bounds(by_key[""]), plan_checksum(handles)
-    for span in spans_by_size(parts_between(runs, bounds), job.sizes.shard):
+    for span in spans_by_size(sections_between(runs, bounds), job.sizes.shard):
         own = runs[bounds[span.start] : bounds[span.end]]
         yield span.position, _Buckets(plan, paths_for(own, paths), own)
 

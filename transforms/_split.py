@@ -7,10 +7,10 @@ import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 
-from beam_tfrecord._example.split import Splitter
+from beam_tfrecord._example.splitter import Splitter
 
 from ._beam.blocks import Block, from_blocks, to_blocks
-from ._beam.gather import EXACT_TIMES
+from ._beam.element_lists import EXACT_TIMES
 from ._beam.metrics import count
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 

@@ -10,10 +10,10 @@ from beam_tfrecord._conversion.file_input import FileInput, Structure, before_ma
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.options import ConversionOptions, ConvertOptions
 from beam_tfrecord._example.mapping import MappingOptions
-from beam_tfrecord._files.matching import Patterns
+from beam_tfrecord._files.patterns import Patterns
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._output.destination import data_set_names
-from beam_tfrecord._sources.unopened import Unopened
+from beam_tfrecord._sources.shares import Unopened
 
 from ._beam.convert import Convert
 from ._beam.deferred import Deferred, PathOrProvider

@@ -17,7 +17,7 @@ from beam_tfrecord._output.options import OutputOptions, WriteOptions
 
 from ._beam.blocks import BYTES_CODER, is_plain_bytes, to_keyed_blocks
 from ._beam.deferred import PathOrProvider
-from ._beam.gather import ANY_TIME
+from ._beam.element_lists import ANY_TIME
 from ._beam.outputs import with_workarounds
 from ._beam.readers import check_output
 from ._beam.rounds import GraphJob

@@ -27,12 +27,12 @@ from beam_tfrecord._example.frames import frame_rows, is_selected
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._output.destination import data_set_names
-from beam_tfrecord._rows.shapes import dict_maker
-from beam_tfrecord._rows.tables import cast_to_schema
+from beam_tfrecord._rows.schema_casts import cast_to_schema
+from beam_tfrecord._rows.value_kinds import dict_maker
 
 from ._beam.dead_letters import SettingAside
 from ._beam.deferred import PathOrProvider
-from ._beam.gather import ANY_TIME, EXACT_TIMES
+from ._beam.element_lists import ANY_TIME, EXACT_TIMES
 from ._beam.metrics import count
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import check_output, with_origins

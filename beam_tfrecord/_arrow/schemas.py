@@ -11,8 +11,8 @@ from beam_tfrecord._errors import OptionError
 from beam_tfrecord._options import suggest
 
 from . import compat
+from .common_types import common_type
 from .types import is_bytes, item_type, wrapped_type
-from .widening import common_type
 
 # The metadata of a BYTES field, whose values BigQuery's JSON and CSV hold as base64.
 BASE64_TEXT = {b"beam_tfrecord:text": b"base64"}

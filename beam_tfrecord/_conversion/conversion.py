@@ -7,16 +7,16 @@ from functools import partial
 
 from typing_extensions import Unpack
 
-from beam_tfrecord._counting import Count, count_nothing
+from beam_tfrecord._counters import Count, count_nothing
 from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._dataset.evidence import Evidence
-from beam_tfrecord._dataset.opening import FoundTable
+from beam_tfrecord._dataset.finder import FoundTable
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.described import schema_of_records
-from beam_tfrecord._example.inferred import WrongGuess
+from beam_tfrecord._example.field_metadata import schema_of_records
+from beam_tfrecord._example.inferred_schema import WrongGuess
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match, Patterns, paths_of
+from beam_tfrecord._files.patterns import Match, Patterns, paths_of
 from beam_tfrecord._files.splits import FileSet
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 from beam_tfrecord._output.destination import data_set_names
@@ -25,11 +25,11 @@ from beam_tfrecord._sources.formats import PARQUET
 from .file_input import FileInput, Structure, before_matching
 from .inputs import FindInputs, Input
 from .job import Job
+from .local_jobs import launched, run_job
 from .options import ConvertOptions
-from .planning import checked_inputs
+from .parquet_output import open_for_parquet, parquet_job
+from .plans import checked_inputs
 from .receipts import Published
-from .running import launched, run_job
-from .to_parquet import open_for_parquet, parquet_job
 
 _DEFAULTS = {"if_exists": "error"}
 

@@ -9,24 +9,24 @@ from itertools import takewhile
 import pyarrow as pa
 
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import FoundTable, InputFinder, unopened
+from beam_tfrecord._dataset.finder import FoundTable, InputFinder, unopened
 from beam_tfrecord._errors import DataError, OptionError, RowError
-from beam_tfrecord._example.contents import described_leaves
-from beam_tfrecord._example.described import Encoding, as_rows, schema_of_records
-from beam_tfrecord._example.inferred import Description, WrongGuess
+from beam_tfrecord._example.descriptions import described_leaves
+from beam_tfrecord._example.field_metadata import Encoding, as_rows, schema_of_records
+from beam_tfrecord._example.inferred_schema import Description, WrongGuess
 from beam_tfrecord._example.mapping import ColumnMapping
-from beam_tfrecord._example.split import check_split_names
+from beam_tfrecord._example.splitter import check_split_names
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import folder_values, is_pair, values_of
-from beam_tfrecord._files.matching import Patterns, paths_of
+from beam_tfrecord._files.patterns import Patterns, paths_of
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.splits import ALL, FileSet
 from beam_tfrecord._options import part_of
+from beam_tfrecord._sources.filters.row_filter import filtered_columns
 from beam_tfrecord._sources.options import ReadOptions
-from beam_tfrecord._sources.row_filter import filtered_columns
+from beam_tfrecord._sources.shares import Unopened
 from beam_tfrecord._sources.table_reader import TableReader
 from beam_tfrecord._sources.tfrecord import RECORD
-from beam_tfrecord._sources.unopened import Unopened
 
 from .inputs import Input, TableInput, columns_tested_by
 from .job import Job, new_job
@@ -145,13 +145,15 @@ class FileInput:
         else:
             whole = self._open_records(found, table, structure, guesses)
             whole = replace(whole, patterns=paths_of(patterns))
-        split_of, parts = found.file_set.split_of, whole.source.parts
+        split_of, sections = found.file_set.split_of, whole.source.sections
         route = whole.route
         assert isinstance(route, TableRoute)
         return [
             replace(
                 whole,
-                source=whole.source.with_parts([p for p in parts if split_of.get(p.path) == name]),
+                source=whole.source.with_sections(
+                    [p for p in sections if split_of.get(p.path) == name]
+                ),
                 route=replace(route, splits=Splits(only=name)),
             )
             for name in structure.splits

@@ -12,22 +12,22 @@ from beam_tfrecord._arrow.arrays import numbers
 from beam_tfrecord._arrow.nested import flat_parts
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._errors import DataError, OptionError
-from beam_tfrecord._example.contents import described_schema, merged_description
-from beam_tfrecord._example.described import check_carried_agree, with_carried
+from beam_tfrecord._example.descriptions import described_schema, merged_description
 from beam_tfrecord._example.encode import checked_leaves
+from beam_tfrecord._example.field_metadata import check_carried_agree, with_carried
 from beam_tfrecord._example.leaves import Leaf, column_paths, leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping, MappingOptions
 from beam_tfrecord._example.notices import idle_options, warn_once
 from beam_tfrecord._options import part_of, suggest
 from beam_tfrecord._output.destination import partition_columns
-from beam_tfrecord._sources.conditions import Condition
-from beam_tfrecord._sources.row_filter import as_filter, filtered_columns, passing_rows
-from beam_tfrecord._sources.sampling import Sample
+from beam_tfrecord._sources.filters.conditions import Condition
+from beam_tfrecord._sources.filters.row_filter import as_filter, filtered_columns, passing_rows
+from beam_tfrecord._sources.filters.sample import Sample
 from beam_tfrecord._sources.schemas import FileSchemas, check_encodable
+from beam_tfrecord._sources.shares import Unopened
 from beam_tfrecord._sources.source import Source
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader, given_types
-from beam_tfrecord._sources.unopened import Unopened
 
 from .options import ConversionOptions
 from .partition_keys import check_partition_type
@@ -52,7 +52,7 @@ class Input:
 
     @property
     def paths(self) -> list[str]:
-        return list(dict.fromkeys(part.path for part in self.source.parts))
+        return list(dict.fromkeys(section.path for section in self.source.sections))
 
 
 OpenInputs: TypeAlias = Callable[[], Sequence[Input]]

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from beam_tfrecord._counting import Count, count_nothing
+from beam_tfrecord._counters import Count, count_nothing
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.split import check_split_names
+from beam_tfrecord._example.splitter import check_split_names
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import Staging, new_token

@@ -7,8 +7,8 @@ from typing import Annotated, TypedDict
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._options import Default, Flag
 from beam_tfrecord._output.options import DataSetOptions
+from beam_tfrecord._sources.filters.row_filter import Filters
 from beam_tfrecord._sources.options import FolderOptions, IncompleteOptions, ReadOptions
-from beam_tfrecord._sources.row_filter import Filters
 
 
 class ShuffleOptions(TypedDict, total=False):

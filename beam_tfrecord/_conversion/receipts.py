@@ -14,7 +14,7 @@ from beam_tfrecord._errors import Error
 from beam_tfrecord._output.catalog import shown
 from beam_tfrecord._output.earlier_runs import Describe
 from beam_tfrecord._output.manifest import Manifest
-from beam_tfrecord._output.publishing import PublishedFile, publish
+from beam_tfrecord._output.publication import PublishedFile, publish
 from beam_tfrecord._output.shards import Shard
 
 from .inputs import Input

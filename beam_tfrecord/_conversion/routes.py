@@ -13,22 +13,22 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, partition
-from beam_tfrecord._arrow.sizing import joined, small_runs
+from beam_tfrecord._arrow.sizes import joined, small_runs
 from beam_tfrecord._arrow.types import wrapped_type
-from beam_tfrecord._counting import tallied
+from beam_tfrecord._counters import tallied
 from beam_tfrecord._errors import DataError, OptionError
-from beam_tfrecord._example.described import FeatureWatch, Lengths
 from beam_tfrecord._example.encode import encode, encode_batch
+from beam_tfrecord._example.field_metadata import FeatureWatch, Lengths
 from beam_tfrecord._example.leaves import leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._example.rounding import Rounding
-from beam_tfrecord._example.split import Splitter, check_split_names, key_bytes
+from beam_tfrecord._example.splitter import Splitter, check_split_names, key_bytes
 from beam_tfrecord._example.vectors import within_bounds
 from beam_tfrecord._files.folder_columns import folder_value
 from beam_tfrecord._output.destination import ONLY_OUTPUT, partition_columns
 from beam_tfrecord._read_ahead import map_ahead
-from beam_tfrecord._sources.conditions import Condition
-from beam_tfrecord._sources.row_filter import passing_rows
+from beam_tfrecord._sources.filters.conditions import Condition
+from beam_tfrecord._sources.filters.row_filter import passing_rows
 from beam_tfrecord._sources.tfrecord import RECORD
 
 from .options import JobOptions, RowOptions

@@ -57,7 +57,7 @@ from beam_tfrecord._errors import FileError, advising
 from beam_tfrecord._files import storage
 from beam_tfrecord._kernels import framing
 from beam_tfrecord._read_ahead import read_ahead
-from beam_tfrecord._sources.source import Part
+from beam_tfrecord._sources.source import Section
 from beam_tfrecord._tfrecord.writer import check_record_sizes
 
 from .job import Job, Sizes, Sorting
@@ -90,7 +90,7 @@ class Scatter(Protocol):
     def __call__(self, batches: Sequence[Records]) -> Indices: ...
 
 
-class Form(IntEnum):
+class RunFormat(IntEnum):
     """How a run is stored."""
 
     PIECE = 0  # compressed as the output is, so that a shard takes it as it is
@@ -221,13 +221,13 @@ class RunWriter:
         destination, size, checksum, crc = self._job.destination, framed_bytes(records), 0, 0
         parts: Sequence[Bytes]
         if self._scatter:
-            form, parts = Form.PACKED, pack(records)
+            form, parts = RunFormat.PACKED, pack(records)
         elif not destination.takes_pieces or size < self._job.sizes.least_piece:
             # A small piece would compress badly.
-            form, parts = Form.QUICK, [quick.compress(b"".join(pack(records)))]
+            form, parts = RunFormat.QUICK, [quick.compress(b"".join(pack(records)))]
         else:
             data, _, _, checksum = compressed(records, destination.compression)
-            form, parts = Form.PIECE, [data]
+            form, parts = RunFormat.PIECE, [data]
         for part in parts:
             crc = zlib_ng.crc32(part, crc)
         return (
@@ -304,7 +304,7 @@ def _as_lists(runs: Runs, position: int, sizes: Sizes) -> tuple[Runs, bytes]:
     lists = runs[firsts]
     for name in ("rows", "size"):
         lists[name] = np.add.reduceat(runs[name], firsts)
-    lists["form"], lists["position"] = Form.LIST, position + RUN.itemsize * firsts
+    lists["form"], lists["position"] = RunFormat.LIST, position + RUN.itemsize * firsts
     lists["stored_size"] = RUN.itemsize * np.diff(firsts, append=len(runs))
     lists["crc"] = [zlib_ng.crc32(own.tobytes()) for own in np.split(runs, firsts[1:])]
     return lists, runs.tobytes()
@@ -316,7 +316,9 @@ def run_count(runs: Runs) -> int:
 
 
 def _run_counts(runs: Runs) -> Indices:
-    return np.where(runs["form"] == Form.LIST, runs["stored_size"] // RUN.itemsize, 1).astype(int)
+    return np.where(runs["form"] == RunFormat.LIST, runs["stored_size"] // RUN.itemsize, 1).astype(
+        int
+    )
 
 
 def _run_bounds(offsets: Indices, group_bounds: Indices) -> Indices:
@@ -358,12 +360,12 @@ def bucket_bounds(runs: Runs) -> Indices:
     return np.concatenate([[0], starts, [len(runs)]])
 
 
-def parts_between(runs: Runs, bounds: Indices) -> list[Part]:
+def sections_between(runs: Runs, bounds: Indices) -> list[Section]:
     """Returns a part, to plan by, for the runs from each of the bounds to the next."""
     rows, sizes = (
         np.add.reduceat(runs[name], bounds[:-1], dtype=np.int64) for name in ("rows", "size")
     )
-    return [Part("", *part) for part in zip(rows.tolist(), sizes.tolist(), strict=True)]
+    return [Section("", *part) for part in zip(rows.tolist(), sizes.tolist(), strict=True)]
 
 
 def plan_checksum(handles: Sequence[Handle]) -> int:
@@ -374,7 +376,7 @@ def plan_checksum(handles: Sequence[Handle]) -> int:
 class Run:
     """A run that has been read. A slice of it is again a run."""
 
-    def __init__(self, form: Form, piece: Piece, compression: Compression) -> None:
+    def __init__(self, form: RunFormat, piece: Piece, compression: Compression) -> None:
         self.form, self.piece, self._compression = form, piece, compression
 
     def __len__(self) -> int:
@@ -387,13 +389,13 @@ class Run:
 
     @classmethod
     def of(cls, records: Records, compression: Compression) -> "Run":
-        return cls(Form.PIECE, compressed(records, compression), compression)
+        return cls(RunFormat.PIECE, compressed(records, compression), compression)
 
     @cached_property
     def records(self) -> Records:
         data, size, rows, _ = self.piece
-        if self.form is not Form.PIECE:
-            is_quick = self.form is Form.QUICK
+        if self.form is not RunFormat.PIECE:
+            is_quick = self.form is RunFormat.QUICK
             return unpack(zstandard.ZstdDecompressor().decompress(data) if is_quick else data, rows)
         # A piece is read as the file that has it alone.
         codec, chunks = CODECS[self._compression.codec], list[Bytes]()
@@ -410,10 +412,10 @@ def as_pieces(runs: Iterable[Run], compression: Compression) -> Iterator[Run]:
     waiting: list[Records] = []
     size = 0
     for run in runs:
-        if waiting and (run.form is Form.PIECE or size + run.piece.size > PIECE_BYTES):
+        if waiting and (run.form is RunFormat.PIECE or size + run.piece.size > PIECE_BYTES):
             yield Run.of(join(waiting), compression)
             waiting, size = [], 0
-        if run.form is Form.PIECE:
+        if run.form is RunFormat.PIECE:
             yield run
         else:
             waiting.append(run.records)
@@ -444,7 +446,7 @@ def read_runs(paths: Paths, runs: Runs, job: Job) -> Generator[Run, None, None]:
 
 
 def _without_lists(paths: Paths, runs: Runs, job: Job) -> Runs:
-    if not (is_list := runs["form"] == Form.LIST).any():
+    if not (is_list := runs["form"] == RunFormat.LIST).any():
         return runs
     listed = np.frombuffer(
         b"".join(own.piece.data for own in _fetched(paths, job, runs[is_list])), RUN
@@ -476,7 +478,7 @@ def _fetched(paths: Paths, job: Job, runs: Runs) -> deque[Run]:
                     if not is_whole or zlib_ng.crc32(data) != crc:
                         raise FileError(f"{path}: this temporary file has changed.")
                     piece = Piece(data, size, rows, checksum)
-                    found[index] = Run(Form(form), piece, job.destination.compression)
+                    found[index] = Run(RunFormat(form), piece, job.destination.compression)
 
     by_file = np.split(np.arange(len(order)), np.flatnonzero(files[1:] != files[:-1]) + 1)
     with advising("Run the job again. All workers must see the folder of that file."):

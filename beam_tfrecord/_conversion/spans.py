@@ -1,4 +1,4 @@
-"""Divides an input's parts into spans: the runs of rows that one task reads, in order."""
+"""Divides an input's sections into spans: the runs of rows that one task reads, in order."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,12 +10,12 @@ from typing_extensions import Self
 
 from beam_tfrecord._arrow.arrays import offsets_of
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._sources.source import Part
+from beam_tfrecord._sources.source import Section
 
 
 @dataclass(frozen=True)
 class Span:
-    """The rows of `parts[start:end]`, or some of them, and the shards that they go to."""
+    """The rows of `sections[start:end]`, or some of them, and the shards that they go to."""
 
     start: int
     end: int
@@ -27,19 +27,19 @@ class Span:
     shares: int = 1
 
 
-def spans_by_size(parts: Sequence[Part], size: int) -> list[Span]:
-    """Returns spans of whole parts, as even and as near `size` as the parts allow."""
-    sizes = np.array([part.size for part in parts], np.int64)
+def spans_by_size(sections: Sequence[Section], size: int) -> list[Span]:
+    """Returns spans of whole sections, as even and as near `size` as the sections allow."""
+    sizes = np.array([section.size for section in sections], np.int64)
     starts = offsets_of(sizes).tolist()
     total = starts[-1]
     count = max(1, -(-total // max(1, size)))
-    # A part belongs to the span that its middle falls in.
+    # A section belongs to the span that its middle falls in.
     slots = [
-        (start + part.size // 2) * count // (total + 1)
-        for part, start in zip(parts, starts[:-1], strict=True)
+        (start + section.size // 2) * count // (total + 1)
+        for section, start in zip(sections, starts[:-1], strict=True)
     ]
     firsts = np.unique(slots, return_index=True)[1].tolist()
-    bounds = pairwise([*firsts, len(parts)])
+    bounds = pairwise([*firsts, len(sections)])
     return [Span(start, end, position) for position, (start, end) in enumerate(bounds)]
 
 
@@ -55,14 +55,16 @@ def full_counts(rows: int, most: int) -> list[int]:
     return [most] * full + [rest] * bool(rest)
 
 
-def spans_by_shard(parts: Sequence[Part], shard_rows: Sequence[int], size: int) -> list[Span]:
+def spans_by_shard(sections: Sequence[Section], shard_rows: Sequence[int], size: int) -> list[Span]:
     """Returns spans near `size` that fill shards with exactly these numbers of rows."""
-    starts = offsets_of(np.array([part.rows for part in parts], np.int64))
+    starts = offsets_of(np.array([section.rows for section in sections], np.int64))
     bounds = offsets_of(np.array(shard_rows, np.int64))
-    # A task that starts inside a part must read and discard the rows before its own. With spans
-    # no smaller than any part, that at most doubles the reading.
-    wanted = max([size, *(part.size for part in parts)])
-    step = max(1, round(wanted * len(shard_rows) / max(1, sum(part.size for part in parts))))
+    # A task that starts inside a section must read and discard the rows before its own. With spans
+    # no smaller than any section, that at most doubles the reading.
+    wanted = max([size, *(section.size for section in sections)])
+    step = max(
+        1, round(wanted * len(shard_rows) / max(1, sum(section.size for section in sections)))
+    )
     spans = []
     for first in range(0, len(shard_rows), step):
         last = min(first + step, len(shard_rows))
@@ -73,14 +75,16 @@ def spans_by_shard(parts: Sequence[Part], shard_rows: Sequence[int], size: int) 
     return spans
 
 
-def spans_within_shards(parts: Sequence[Part], shard_rows: Sequence[int], size: int) -> list[Span]:
+def spans_within_shards(
+    sections: Sequence[Section], shard_rows: Sequence[int], size: int
+) -> list[Span]:
     """Does as `spans_by_shard`, but shares out each shard if one task would get far more."""
-    shard_size = sum(part.size for part in parts) // max(1, len(shard_rows))
-    shares = min([shard_size // max([size, *(part.size for part in parts)]), *shard_rows])
+    shard_size = sum(section.size for section in sections) // max(1, len(shard_rows))
+    shares = min([shard_size // max([size, *(section.size for section in sections)]), *shard_rows])
     if shares < 2:
-        return spans_by_shard(parts, shard_rows, size)
+        return spans_by_shard(sections, shard_rows, size)
     share_rows = [count for rows in shard_rows for count in even_counts(rows, shares)]
-    return [replace(span, shares=shares) for span in spans_by_shard(parts, share_rows, size)]
+    return [replace(span, shares=shares) for span in spans_by_shard(sections, share_rows, size)]
 
 
 class _Rows(Protocol):
@@ -93,17 +97,17 @@ _R = TypeVar("_R", bound=_Rows)
 
 
 def positioned(
-    span: Span, parts: Sequence[Part], batches: Iterable[_R]
+    span: Span, sections: Sequence[Section], batches: Iterable[_R]
 ) -> Iterator[tuple[int, _R]]:
     """Yields a span's own rows as `(position of their shard, batch)` pairs.
 
-    `parts` are the span's own, and `batches` hold all of their rows.
+    `sections` are the span's own, and `batches` hold all of their rows.
     """
     if span.shard_rows is None:
         yield from ((span.position, batch) for batch in batches)
         return
     bounds = (offsets_of(np.array(span.shard_rows)) + span.skipped_rows).tolist()
-    planned = sum(part.rows for part in parts)
+    planned = sum(section.rows for section in sections)
     start = shard = 0
     for batch in batches:
         end = start + len(batch)
@@ -116,6 +120,6 @@ def positioned(
             shard += 1
         start = end
         if bounds[-1] <= start and bounds[-1] < planned:
-            return  # The rest of the part belongs to the next span.
+            return  # The rest of the section belongs to the next span.
     if start != planned:
-        raise DataError(f"{parts[-1].path}: the input changed while the job ran. Run it again.")
+        raise DataError(f"{sections[-1].path}: the input changed while the job ran. Run it again.")

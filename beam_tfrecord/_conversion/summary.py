@@ -8,8 +8,8 @@ import pyarrow as pa
 from beam_tfrecord._arrow.schemas import schema_to_try
 from beam_tfrecord._dataset.evidence import manifest_for, schema_of
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._example.contents import described_leaves, merged_description
-from beam_tfrecord._example.described import Encoding, Lengths, common_lengths
+from beam_tfrecord._example.descriptions import described_leaves, merged_description
+from beam_tfrecord._example.field_metadata import Encoding, Lengths, common_lengths
 from beam_tfrecord._example.rounding import Rounding
 from beam_tfrecord._output.catalog import refreshing
 from beam_tfrecord._output.destination import Destination

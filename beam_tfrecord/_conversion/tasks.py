@@ -13,7 +13,7 @@ from beam_tfrecord._codecs.codec import Piece
 from beam_tfrecord._files.staging import abandoning
 from beam_tfrecord._output.shards import Shard, ShardWriter
 from beam_tfrecord._read_ahead import read_ahead
-from beam_tfrecord._sources.source import Part
+from beam_tfrecord._sources.source import Section
 
 from .inputs import Input
 from .job import Job, Sizes, Sorting
@@ -59,7 +59,7 @@ class RoutedWriter:
 
 
 @dataclass(frozen=True)
-class Survey:
+class SurveySections:
     """Reads what planning must know of a span of an input."""
 
     input: Input  # with only the span's parts
@@ -91,7 +91,7 @@ class ConvertRows:
         # A shuffle compresses later, which leaves cores idle now. Otherwise a second only costs.
         threads = min(job.destination.compression.threads_here, 2) if job.shuffles else 1
         with closing(read_ahead(source.read())) as batches:
-            own = positioned(self.span, source.parts, batches)
+            own = positioned(self.span, source.sections, batches)
             with closing(routed(own, self.input.route, threads)) as results:
                 for position, routing, tally in results:
                     for name, amount in {"rows_read": routing.rows, **tally}.items():
@@ -101,7 +101,7 @@ class ConvertRows:
                     yield position, routing
 
 
-class Group(NamedTuple):
+class ShardRuns(NamedTuple):
     """A span of one key's shards, and the runs that hold its records."""
 
     key: str
@@ -118,7 +118,7 @@ class Group(NamedTuple):
 class GatherRuns:
     """Writes the shards of several small keys, or a span of a large one's."""
 
-    groups: Sequence[Group]
+    groups: Sequence[ShardRuns]
     paths: Paths
     sorting: Sorting
 
@@ -142,19 +142,22 @@ class GatherRuns:
             return Receipt(sum(group.rows for group in self.groups), [*shards.close(), *handles])
 
     def _batches(
-        self, group: Group, stored: Iterator[Run], job: Job
+        self, group: ShardRuns, stored: Iterator[Run], job: Job
     ) -> Generator[tuple[int, Records | Piece], None, None]:
         """Yields the group's records with their shards, as pieces wherever it can."""
-        destination, parts = job.destination, [Part(group.key, int(group.runs["rows"].sum()), 0)]
+        destination, sections = (
+            job.destination,
+            [Section(group.key, int(group.runs["rows"].sum()), 0)],
+        )
         records: Iterable[Records] = (run.records for run in stored)
         if self.sorting is Sorting.SCATTERED:
             records = permuted(group.key, group.runs, stored, job)
         elif destination.takes_pieces:
             # Only a piece that holds the end of one shard and the start of the next is cut.
-            pieces = positioned(group.span, parts, as_pieces(stored, destination.compression))
+            pieces = positioned(group.span, sections, as_pieces(stored, destination.compression))
             yield from ((position, run.piece) for position, run in pieces)
             return
-        yield from positioned(group.span, parts, records)
+        yield from positioned(group.span, sections, records)
 
 
 @dataclass(frozen=True)
@@ -167,7 +170,7 @@ class PassOn:
         return Receipt(sum(shard.records for shard in self.shards), self.shards)
 
 
-Work: TypeAlias = Survey | ConvertRows | GatherRuns | PassOn
+Work: TypeAlias = SurveySections | ConvertRows | GatherRuns | PassOn
 
 
 @dataclass(frozen=True)
@@ -188,8 +191,8 @@ class Task:
         """Roughly the bytes that it works on."""
         if isinstance(self.work, GatherRuns):
             return sum(int(group.runs["size"].sum()) for group in self.work.groups)
-        parts = () if isinstance(self.work, PassOn) else self.work.input.source.parts
-        return sum(part.size for part in parts)
+        sections = () if isinstance(self.work, PassOn) else self.work.input.source.sections
+        return sum(section.size for section in sections)
 
     def run(self, job: Job) -> Receipt:
         with job.supervisor.watching():

@@ -12,27 +12,27 @@ from beam_tfrecord._arrow import compat
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.class_names import with_features_in_schema
-from beam_tfrecord._example.described import Encoding, schema_of_records
-from beam_tfrecord._example.inferred import Description, inferred
+from beam_tfrecord._example.field_metadata import Encoding, schema_of_records
+from beam_tfrecord._example.inferred_schema import Description, inferred
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.flaws import Incomplete, refuse_flaws
 from beam_tfrecord._files.folder_columns import folder_values
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._files.splits import ALL, FileSet
 from beam_tfrecord._read_ahead import map_ahead
-from beam_tfrecord._sources.row_filter import Filters, RowFilter, as_filter
+from beam_tfrecord._sources.filters.row_filter import Filters, RowFilter, as_filter
 from beam_tfrecord._sources.schemas import check_whole_columns
-from beam_tfrecord._sources.table import TableSource
+from beam_tfrecord._sources.shares import Share, shared_out
 from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord._sources.table_reader import TableReader
+from beam_tfrecord._sources.table_source import TableSource
 from beam_tfrecord._sources.tfrecord import tfrecord_table
-from beam_tfrecord._sources.unopened import Share, shared_out
 from beam_tfrecord._tfrecord.reader import Reader
 
 from .evidence import Evidence
 from .partitions import FolderChoice, with_possible_partitions
-from .scanning import (
+from .surveys import (
     Surveyed,
     counted_files,
     first_features,
@@ -174,7 +174,7 @@ class Dataset:
           split: As for `to_batches`.
         """
         source = self._source(columns, filters, split)
-        files = (source.with_parts([part]) for part in source.parts)
+        files = (source.with_sections([section]) for section in source.sections)
         read = map_ahead(lambda file: list(_batches(file)), files, usable_cores())
         return pa.Table.from_batches([rows for own in read for rows in own], _schema_of(source))
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._example.contents import described_leaves, merged_description
-from beam_tfrecord._example.described import Encoding, schema_of_records, without_encoding
+from beam_tfrecord._example.descriptions import described_leaves, merged_description
+from beam_tfrecord._example.field_metadata import Encoding, schema_of_records, without_encoding
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.flaws import Cause
-from beam_tfrecord._files.matching import Match, Matched
+from beam_tfrecord._files.patterns import Match, Matched
 from beam_tfrecord._files.splits import FileSet
 from beam_tfrecord._output.catalog import Catalog, refreshing, shown
 from beam_tfrecord._output.manifest import Manifest

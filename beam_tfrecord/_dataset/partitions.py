@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.types import wrapped_type
-from beam_tfrecord._example.described import Encoding, as_rows, schema_of_records
+from beam_tfrecord._example.field_metadata import Encoding, as_rows, schema_of_records
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import (
@@ -18,10 +18,10 @@ from beam_tfrecord._files.folder_columns import (
     folder_values,
     values_of,
 )
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._files.splits import FileSet
 from beam_tfrecord._options import name_list
-from beam_tfrecord._sources.row_filter import RowFilter, may_pass
+from beam_tfrecord._sources.filters.row_filter import RowFilter, may_pass
 
 from .evidence import Evidence
 

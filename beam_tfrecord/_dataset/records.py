@@ -8,12 +8,12 @@ import numpy as np
 from beam_tfrecord._arrow.arrays import from_numbers
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records, as_list
 from beam_tfrecord._errors import Damage
-from beam_tfrecord._files.matching import Match, Patterns
+from beam_tfrecord._files.patterns import Match, Patterns
 from beam_tfrecord._options import check_worker
 from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange
 from beam_tfrecord._tfrecord.reader import READ_BATCH_BYTES, Reader, without_damage
 
-from .opening import open_records
+from .finder import open_records
 
 
 def read_record_batches(

@@ -11,7 +11,7 @@ from beam_tfrecord._codecs import NONE
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._files.side_files import (
     OUR_TFDS_MODULE,
     TFDS_FEATURES,

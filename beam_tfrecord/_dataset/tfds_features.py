@@ -11,9 +11,9 @@ import pyarrow as pa
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.class_names import class_names, with_class_names
-from beam_tfrecord._example.contents import described_leaves
-from beam_tfrecord._example.described import Encoding, schema_of_records
+from beam_tfrecord._example.descriptions import described_leaves
 from beam_tfrecord._example.features import Kind
+from beam_tfrecord._example.field_metadata import Encoding, schema_of_records
 from beam_tfrecord._example.leaves import Leaf, natural_kind
 from beam_tfrecord._example.mapping import RAW
 from beam_tfrecord._example.shapes import fixed_shape, tensor_shape
@@ -47,7 +47,7 @@ def features_in(folder: str) -> pa.Schema | None:
         return None
     try:
         features = read_json(folder + TFDS_FEATURES)["featuresDict"]["features"]
-        columns = [_Column.of(name, features[name]) for name in sorted(features)]
+        columns = [_FeatureType.of(name, features[name]) for name in sorted(features)]
         options = {
             "uint64": "bits",
             "shapes": {path: own for column in columns for path, own in column.shapes.items()},
@@ -64,7 +64,7 @@ def features_in(folder: str) -> pa.Schema | None:
 
 
 @dataclass
-class _Column:
+class _FeatureType:
     """The type of one top-level feature, and the options that its parts were encoded with.
 
     As in TensorFlow Datasets itself, a sequence of dicts becomes a struct of lists.
@@ -79,7 +79,7 @@ class _Column:
     labels: dict[str, str] = field(default_factory=dict)  # each label's file, by its path
 
     @classmethod
-    def of(cls, name: str, feature: _Feature) -> "_Column":
+    def of(cls, name: str, feature: _Feature) -> "_FeatureType":
         column = cls(name, feature)
         column.type = column._type(feature, [name], [])
         return column
@@ -207,7 +207,7 @@ def _keys(leaf: Leaf) -> list[str]:
 def _original(column: pa.Field, leaves: Sequence[Leaf]) -> _Feature | None:
     """Returns the feature that a column came from, if its records are still as that says."""
     try:
-        was = _Column.of(column.name, json.loads((column.metadata or {})[_KEY]))
+        was = _FeatureType.of(column.name, json.loads((column.metadata or {})[_KEY]))
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
     is_same = was.type == column.type and all(

@@ -11,12 +11,12 @@ from beam_tfrecord._arrow.records import FRAMING_BYTES
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.flaws import Cause, Flaw
 from beam_tfrecord._files.folder_columns import is_pair
-from beam_tfrecord._files.matching import Match, Matched
+from beam_tfrecord._files.patterns import Match, Matched
 from beam_tfrecord._files.side_files import TFDS_INFO, read_json
 from beam_tfrecord._output.catalog import Catalog
 from beam_tfrecord._tfrecord.reader import Reader
 
-from .scanning import counted_files
+from .surveys import counted_files
 from .tfds_features import features_in
 
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

@@ -31,7 +31,7 @@ from .values import from_values
 
 
 @dataclass
-class _Part:
+class _LeafValues:
     """One leaf's decoded values, with the levels of lists around them."""
 
     leaf: Leaf
@@ -68,7 +68,7 @@ def assemble(
     """
     try:
         parts = [_part(leaf, _features_of(leaf, found, rows), mapping) for leaf in leaves]
-        return _Builder(parts, rows).field(field, None)
+        return _NodeBuilder(parts, rows).field(field, None)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise cannot_build(field.name, field.type, error) from None
 
@@ -81,9 +81,9 @@ def _features_of(leaf: Leaf, found: dict[Key, Feature], rows: int) -> list[Featu
     ]
 
 
-def _part(leaf: Leaf, features: list[Feature], mapping: ColumnMapping) -> _Part:
+def _part(leaf: Leaf, features: list[Feature], mapping: ColumnMapping) -> _LeafValues:
     flat, *lengths = features
-    part = _Part(leaf, [] if flat.steps is None else [flat.steps], flat.values)
+    part = _LeafValues(leaf, [] if flat.steps is None else [flat.steps], flat.values)
     for other in lengths:
         if flat.steps is not None and other.steps is not None:
             differs = flat.steps.explicit_offsets()[1:] != other.steps.explicit_offsets()[1:]
@@ -113,7 +113,7 @@ def _part(leaf: Leaf, features: list[Feature], mapping: ColumnMapping) -> _Part:
     return part
 
 
-def _spread_scalars(part: _Part, cells: Level) -> None:
+def _spread_scalars(part: _LeafValues, cells: Level) -> None:
     """Gives each cell one value, or a null if it is absent. Refuses any other number of values."""
     if cells.offsets is None or cells.present is None:
         return
@@ -124,7 +124,7 @@ def _spread_scalars(part: _Part, cells: Level) -> None:
     part.values, part.present = spread(part.values, cells.present, cells.offsets), cells.present
 
 
-def _restore_lists(part: _Part, flat: Feature, lengths: list[Feature]) -> None:
+def _restore_lists(part: _LeafValues, flat: Feature, lengths: list[Feature]) -> None:
     """Adds the levels of lists inside each cell to `part`, from the ragged row lengths."""
     depth, tensor = len(part.levels), part.leaf.tensor
     innermost = flat.cells
@@ -152,10 +152,10 @@ def _restore_lists(part: _Part, flat: Feature, lengths: list[Feature]) -> None:
 
 
 @dataclass(frozen=True)
-class _Builder:
+class _NodeBuilder:
     """Builds one node of a column's type, from the parts beneath it."""
 
-    parts: list[_Part]
+    parts: list[_LeafValues]
     length: int
     depth: int = 0  # the lists above this node
     structs: int = 0  # the structs above it
@@ -195,11 +195,11 @@ class _Builder:
         return self.parts[0].values
 
     def struct(self, data_type: pa.DataType, present: Mask | None) -> pa.Array:
-        below: list[list[_Part]] = [[] for _ in data_type]
+        below: list[list[_LeafValues]] = [[] for _ in data_type]
         for part in self.parts:
             below[part.leaf.route[self.structs + 1]].append(part)
         children = [
-            _Builder(parts, self.length, self.depth, self.structs + 1).field(child, present)
+            _NodeBuilder(parts, self.length, self.depth, self.structs + 1).field(child, present)
             for parts, child in zip(below, data_type, strict=True)
         ]
         return struct_array(data_type, self.length, children, present)
@@ -223,5 +223,5 @@ class _Builder:
                 present = lengths != 0  # An inner null was written as an empty list.
             wrong = lengths != (size if present is None else present * size)
             self.parts[0].check(wrong, self.depth, f"a list's length is not {size}")
-        below = _Builder(self.parts, int(offsets[-1]), self.depth + 1, self.structs)
+        below = _NodeBuilder(self.parts, int(offsets[-1]), self.depth + 1, self.structs)
         return offsets, below.field(item_field(list_type), None), present

@@ -16,10 +16,10 @@ from beam_tfrecord._errors import RowError
 from beam_tfrecord._kernels import decoder
 from beam_tfrecord._options import lists_options
 
-from .described import Encoding, as_rows, column_name, schema_of_records
+from .batch_assembler import BatchAssembler
 from .encode import checked_leaves
 from .features import Feature, Key, Kind, Level, Wanted, absent_feature
-from .layout import Layout
+from .field_metadata import Encoding, as_rows, column_name, schema_of_records
 from .mapping import ColumnMapping, MappingOptions
 from .values import zeros
 
@@ -118,7 +118,9 @@ class Decoder:
         self.row_cells = 1  # as far as is known without the records
         if schema is not None:
             unplaced = set(schema.names).difference(placed) if sequences else ()
-            self._layout = Layout(schema, checked_leaves(schema, mapping), mapping, unplaced)
+            self._layout = BatchAssembler(
+                schema, checked_leaves(schema, mapping), mapping, unplaced
+            )
             self._wanted, self.row_cells = self._layout.wanted, self._layout.row_cells
         elif mapping.columns is not None:
             names = [mapping.rename.get(name, name) for name in mapping.columns]

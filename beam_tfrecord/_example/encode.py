@@ -12,13 +12,13 @@ from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import allocate, byte_strings, from_byte_strings, numbers
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, is_data_frame, join
-from beam_tfrecord._arrow.sizing import batches_of
+from beam_tfrecord._arrow.sizes import batches_of
 from beam_tfrecord._errors import DataError, OptionError, RowError, first_line
 from beam_tfrecord._kernels import encoder
 from beam_tfrecord._options import lists_options
 
-from .described import FeatureWatch, with_carried
 from .features import Feature, Kind
+from .field_metadata import FeatureWatch, with_carried
 from .flatten import features_of
 from .frames import from_data_frame
 from .leaves import Leaf, check_named_columns, column_paths, leaves_of

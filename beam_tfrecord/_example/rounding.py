@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from beam_tfrecord._arrow.arrays import Mask
-from beam_tfrecord._counting import tally
+from beam_tfrecord._counters import tally
 from beam_tfrecord._errors import DataError
 
 _EXACT_BELOW = 2.0**24

@@ -65,7 +65,7 @@ def _few(values: pa.Array) -> Counter[float | bytes] | None:
 
 
 @dataclass
-class Span:
+class LengthRange:
     """Counts lists, and tracks the length of the shortest and the longest."""
 
     count: int = 0
@@ -75,14 +75,14 @@ class Span:
     def add(self, level: Level) -> None:
         count = level.length if level.present is None else int(np.count_nonzero(level.present))
         if level.first_not_single() is None:
-            self.merge(Span(count, 1, 1))
+            self.merge(LengthRange(count, 1, 1))
             return
         lengths = np.diff(level.explicit_offsets())
         if level.present is not None:
             lengths = lengths[level.present]
-        self.merge(Span(count, int(lengths.min()), int(lengths.max())))
+        self.merge(LengthRange(count, int(lengths.min()), int(lengths.max())))
 
-    def merge(self, other: "Span") -> None:
+    def merge(self, other: "LengthRange") -> None:
         if other.count:
             self.least = min(item for item in (self.least, other.least) if item is not None)
             self.most = max(self.most or 0, other.most or 0)
@@ -94,8 +94,8 @@ class FeatureFacts:
     """What the records so far have shown of one feature."""
 
     kinds: dict[Kind, str] = field(default_factory=dict)  # each kind seen, and a file that has it
-    values: Span = field(default_factory=Span)
-    steps: Span | None = None  # in a feature list
+    values: LengthRange = field(default_factory=LengthRange)
+    steps: LengthRange | None = None  # in a feature list
     is_text: bool = True  # all its bytes values are UTF-8
     statistics: Statistics | None = None
 
@@ -110,7 +110,7 @@ class FeatureFacts:
         if self.statistics:
             self.statistics.add(feature)
         if feature.steps is not None:
-            self.steps = self.steps or Span()
+            self.steps = self.steps or LengthRange()
             self.steps.add(feature.steps)
         if feature.kind is Kind.BYTES and self.is_text:
             try:
@@ -123,7 +123,7 @@ class FeatureFacts:
             self.kinds.setdefault(kind, path)
         self.values.merge(later.values)
         if later.steps is not None:
-            self.steps = self.steps or Span()
+            self.steps = self.steps or LengthRange()
             self.steps.merge(later.steps)
         self.is_text &= later.is_text
         if later.statistics:
@@ -131,7 +131,7 @@ class FeatureFacts:
             self.statistics.merge(later.statistics)
 
 
-class Survey:
+class FeatureSurvey:
     """Collects the facts of every feature, or of those in `names`, over batches of records."""
 
     def __init__(self, names: list[str] | None = None, with_statistics: bool = False) -> None:
@@ -166,7 +166,7 @@ class Survey:
             if error := self.excess(path):
                 raise error
 
-    def merge(self, later: "Survey") -> None:
+    def merge(self, later: "FeatureSurvey") -> None:
         """Takes in what another survey found. The caller then asks for any `excess`."""
         for key, facts in later.features.items():
             self.features.setdefault(key, FeatureFacts()).merge(facts)

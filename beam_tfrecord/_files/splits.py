@@ -12,7 +12,7 @@ from beam_tfrecord._options import suggest
 from . import storage
 from .flaws import Flaw
 from .folder_columns import is_pair
-from .matching import Match, Matched, twice
+from .patterns import Match, Matched, twice
 from .shard_names import set_name
 from .side_files import read_json
 

@@ -17,13 +17,13 @@ from typing import BinaryIO, TypeVar, cast
 from beam_tfrecord._codecs.byte_stream import READ_BYTES, file_chunks
 from beam_tfrecord._errors import FileError
 
-from .downloads import CHUNK_BYTES, RemoteFile, asking_once
 from .stores import is_remote as is_remote
 from .stores import reporting as reporting
 from .stores import store_of
+from .stores.downloads import CHUNK_BYTES, RemoteFile, asking_once
 from .stores.store import REQUESTS_AT_ONCE, Move, side_by_side
 from .stores.store import File as File
-from .uploads import Upload
+from .stores.uploads import Upload
 
 _LOG = logging.getLogger("beam_tfrecord")
 _OBJECT_NAME_BYTES = 1024  # on S3 and GCS

@@ -18,12 +18,12 @@ from beam_tfrecord._options import check_worker
 from beam_tfrecord._read_ahead import map_ahead, read_ahead
 from beam_tfrecord._tfrecord.reader import READ_BATCH_BYTES
 
-from .batching import Arrays, batches_of
+from .batches import Arrays, batches_of
 from .forms import ArrayTypes, Form
 from .identity import checksum_of, sampled_checksum
-from .mixing import Mix, records_taken
-from .ordering import Cursor, Order, shares_of
-from .places import WHOLE, Layout, Part, Place, Remainder
+from .mix import Mix, records_taken
+from .places import WHOLE, Place, Portion, RankSetup, Remainder
+from .record_order import Order, RecordCursor, shares_of
 from .training_set import TrainingSet
 
 _T = TypeVar("_T")
@@ -38,7 +38,7 @@ class Feed:
     weights: Sequence[Fraction]
     forms: Sequence[Form]
     ragged: str
-    layout: Layout
+    layout: RankSetup
     rank: int
     shuffle_bytes: int  # 0 if it is not shuffled
     given_seed: int | None
@@ -81,7 +81,7 @@ class Feed:
 
     # Places
 
-    def start(self, epoch: int, part: Part = WHOLE, seed: int | None = None) -> Place:
+    def start(self, epoch: int, part: Portion = WHOLE, seed: int | None = None) -> Place:
         """Returns the start of an epoch."""
         window_rows = self.shuffle_bytes and max(1, self.shuffle_bytes // self._record_bytes)
         seed = self.seed if seed is None else seed
@@ -119,7 +119,7 @@ class Feed:
 
     def _place_of_0_2_0(self, state: Mapping[str, int]) -> Place:
         """Such a state has only a checksum of all that its order depended on."""
-        part = Part(state.get("worker", 0), state.get("workers", 1))
+        part = Portion(state.get("worker", 0), state.get("workers", 1))
         place = self.start(state["epoch"], part, self.given_seed or 0).after(state["batches"])
         window = (place.seed, place.window_rows) if place.window_rows else None
         facts = self._names()[0], window, self.rank, self.layout.ranks, self.layout.batch_size
@@ -196,7 +196,7 @@ class Feed:
         def decode(chunk: tuple[list[Records], Indices]) -> _T:
             return prepare(self._decode(*chunk))
 
-        with closing(Cursor(read_ahead(records()))) as cursor:
+        with closing(RecordCursor(read_ahead(records()))) as cursor:
             each = (left.bounds(left.steps[n : n + step]) for n in range(0, len(left.steps), step))
             chunks = ((cursor.take(int(own[-1] - own[0])), own - own[0]) for own in each)
             yield from map_ahead(decode, chunks, threads)

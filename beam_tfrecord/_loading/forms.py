@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import numbers
 from beam_tfrecord._errors import DataError, OptionError
-from beam_tfrecord._example.described import Encoding, column_name
 from beam_tfrecord._example.features import Kind, Wanted
+from beam_tfrecord._example.field_metadata import Encoding, column_name
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.raw import raw_numbers
 from beam_tfrecord._example.shapes import fixed_shape

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 
 _SAMPLED_FILES = 64
 _SAMPLED_BYTES = 8 << 10

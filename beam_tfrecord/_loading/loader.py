@@ -4,15 +4,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from beam_tfrecord._example.mapping import ColumnMapping
-from beam_tfrecord._files.matching import Patterns
+from beam_tfrecord._files.patterns import Patterns
 from beam_tfrecord._options import check_choice, check_count, check_worker, name_list
-from beam_tfrecord._sources.row_filter import Filters, as_filter
+from beam_tfrecord._sources.filters.row_filter import Filters, as_filter
 
 from .feed import Feed
 from .forms import common_forms, pinned
-from .mixing import proportions
+from .mix import proportions
 from .passes import Passes, first_shared
-from .places import Dropping, Layout
+from .places import Dropping, RankSetup
 from .training_set import Selection, TrainingSet
 
 
@@ -120,7 +120,7 @@ class ExampleLoader:
             list(filter(None, shares)),
             pinned(forms, required, selection.shapes, defaults or {}, ragged),
             ragged,
-            Layout(int(worker_count), int(batch_size), Dropping(bool(drop_remainder))),
+            RankSetup(int(worker_count), int(batch_size), Dropping(bool(drop_remainder))),
             int(worker_index),
             int(shuffle_bytes) if shuffle else 0,
             None if seed is None else int(seed),

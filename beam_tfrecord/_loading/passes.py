@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._options import check_count
 
-from .batching import Arrays
+from .batches import Arrays
 from .feed import Feed
-from .places import WHOLE, Part, Place
+from .places import WHOLE, Place, Portion
 
 _T = TypeVar("_T")
 # One of several ranks may look at so many batches, and stay in the others' epoch.
@@ -27,7 +27,7 @@ def first_shared(feed: Feed) -> list[int]:
 class Worker(NamedTuple):
     """One of the processes that share a rank's passes, and whose batches are fetched ahead."""
 
-    part: Part
+    part: Portion
     agreed: Callable[[int], int]  # turns the next epoch into the one that all use for this pass
 
 
@@ -42,7 +42,7 @@ class Passes:
         self.resumed: Place | None = None  # where the next pass goes on
         self._reached: tuple[Place, int] | None = None  # a pass's start, and its batches since
 
-    def _start(self, feed: Feed, epoch: int, part: Part) -> Place:
+    def _start(self, feed: Feed, epoch: int, part: Portion) -> Place:
         drawn = int(self.shared[DRAWN_SEED]) if feed.given_seed is None else None
         return feed.start(epoch, part, drawn)
 
@@ -91,7 +91,7 @@ class Passes:
         if not self._is_in(epoch):
             self.resumed = self._reached = None
 
-    def state(self, feed: Feed, part: Part = WHOLE) -> dict[str, int]:
+    def state(self, feed: Feed, part: Portion = WHOLE) -> dict[str, int]:
         if self._reached is None:
             return feed.state(self._start(feed, int(self.shared[NEXT_EPOCH]), part))
         return feed.state(self._reached[0].after(self._reached[1]))

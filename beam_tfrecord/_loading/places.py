@@ -17,7 +17,7 @@ import numpy as np
 
 from beam_tfrecord._arrow.arrays import Indices, offsets_of
 
-from .ordering import positions_in, shares_of
+from .record_order import positions_in, shares_of
 
 
 class Dropping(IntEnum):
@@ -28,20 +28,20 @@ class Dropping(IntEnum):
     ONE_STEP = 2  # They are dropped, unless other parts of the epoch drop theirs too.
 
 
-class Layout(NamedTuple):
+class RankSetup(NamedTuple):
     ranks: int
     batch_size: int
     dropping: Dropping
 
 
-class Part(NamedTuple):
+class Portion(NamedTuple):
     """Which run of a rank's batches one process gives, such as a DataLoader's worker."""
 
     number: int = 0
     parts: int = 1
 
 
-WHOLE = Part()
+WHOLE = Portion()
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Place:
     epoch: int
     seed: int
     window_rows: int  # 0 if it is not shuffled
-    stages: tuple[tuple[Layout, int], ...]  # each with the steps that were taken in it
-    part: Part = WHOLE
+    stages: tuple[tuple[RankSetup, int], ...]  # each with the steps that were taken in it
+    part: Portion = WHOLE
     began_in_0_2_0: bool = False
 
     @property
@@ -61,7 +61,7 @@ class Place:
         *earlier, (layout, taken) = self.stages
         return replace(self, stages=(*earlier, (layout, taken + steps)))
 
-    def going_on_in(self, layout: Layout) -> "Place":
+    def going_on_in(self, layout: RankSetup) -> "Place":
         # Other parts may have taken steps in the first stage, so that one always counts.
         stages = self.stages[:-1] if self.stages[1:] and not self.steps else self.stages
         return replace(self, stages=stages if stages[-1][0] == layout else (*stages, (layout, 0)))
@@ -79,22 +79,24 @@ class Place:
         """Undoes `as_numbers`. Raises KeyError if a number is missing."""
         earlier = takewhile(lambda keys: keys[0] in numbers, map(_stage_keys, count(1)))
         rows = [[numbers[key] for key in keys] for keys in (_stage_keys(0), *earlier)][::-1]
-        stages = tuple((Layout(ranks, size, Dropping(drops)), n) for n, ranks, size, drops in rows)
+        stages = tuple(
+            (RankSetup(ranks, size, Dropping(drops)), n) for n, ranks, size, drops in rows
+        )
         epoch, seed, window_rows = (numbers[key] for key in ("epoch", "seed", "window_rows"))
-        part = Part(numbers["worker"], numbers["workers"])
+        part = Portion(numbers["worker"], numbers["workers"])
         return cls(epoch, seed, window_rows, stages, part, bool(numbers["began_in_0_2_0"]))
 
 
 def _stage_keys(age: int) -> list[str]:
     """The last stage has the age 0."""
-    return [f"{name}_{age}" if age else name for name in ("batches", *Layout._fields)]
+    return [f"{name}_{age}" if age else name for name in ("batches", *RankSetup._fields)]
 
 
 class Stage:
     """Cuts each rank's records into batches. The ranks' `rows` differ by one at most."""
 
     def __init__(
-        self, rows: Indices, layout: Layout, part: Part = WHOLE, evens_out: bool = True
+        self, rows: Indices, layout: RankSetup, part: Portion = WHOLE, evens_out: bool = True
     ) -> None:
         self.rows, self._size = rows, layout.batch_size
         self._evens_out = evens_out and not layout.dropping
@@ -152,7 +154,7 @@ class Remainder:
             yield from self._spans(stage - 1, earlier, _moved(own, int(starts[earlier])))
 
 
-def _later_layout(layout: Layout, part: Part, rows: Indices) -> Layout:
+def _later_layout(layout: RankSetup, part: Portion, rows: Indices) -> RankSetup:
     """After the first stage each part has a remainder. All but the last keep it, if they may."""
     would_be_empty = rows.min() == 0 or layout.batch_size == 1  # That could spoil a mean loss.
     keeps = layout.dropping is Dropping.ONE_STEP and part.number + 1 < part.parts

@@ -15,10 +15,10 @@ from beam_tfrecord._arrow.records import FRAMING_BYTES, MAX_RECORD_BYTES, join
 from beam_tfrecord._codecs import CODECS, NONE, plain
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading
 from beam_tfrecord._codecs.seek_table import SeekTable
-from beam_tfrecord._dataset.opening import open_records
+from beam_tfrecord._dataset.finder import open_records
 from beam_tfrecord._errors import Damage, DamageError, DataError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match, Patterns
+from beam_tfrecord._files.patterns import Match, Patterns
 from beam_tfrecord._kernels import framing
 from beam_tfrecord._tfrecord.index import find_index, index_entries
 from beam_tfrecord._tfrecord.ranges import FileRange, frame_range, stated_table
@@ -30,7 +30,7 @@ _CACHED_FRAMES = 4
 
 
 @dataclass(frozen=True, eq=False)
-class _File:
+class _IndexedFile:
     path: str
     places: Indices | SeekTable  # where each record of an uncompressed file starts, and the end
 
@@ -106,9 +106,9 @@ class RecordSource:
         )
 
 
-def _opened(file: Match) -> _File:
+def _opened(file: Match) -> _IndexedFile:
     if table := stated_table(file.path, file.size):
-        return _File(file.path, table)
+        return _IndexedFile(file.path, table)
     codec = codec_for_reading(file.path, storage.read_start(file.path, HEAD_BYTES), "auto")
     if codec is not NONE:
         what = f"{codec.name} without our table of blocks" if codec.read_seek_table else codec.name
@@ -121,17 +121,17 @@ def _opened(file: Match) -> _File:
         with suppress(DataError):
             starts = offsets_of(_joined([lengths for _, lengths in index_entries(index)]))
             if starts[-1] == file.size:
-                return _File(file.path, starts)
+                return _IndexedFile(file.path, starts)
     batches = without_damage(Reader().read(FileRange(file.path)))
     lengths = _joined([np.diff(byte_strings(records)[0]) for records in batches])
-    return _File(file.path, offsets_of(lengths + FRAMING_BYTES))
+    return _IndexedFile(file.path, offsets_of(lengths + FRAMING_BYTES))
 
 
 def _joined(lengths: list[Indices]) -> Indices:
     return np.concatenate([np.zeros(0, np.int64), *lengths])
 
 
-def _read_frame(file: _File, frame: int) -> tuple[Indices, memoryview]:
+def _read_frame(file: _IndexedFile, frame: int) -> tuple[Indices, memoryview]:
     """Returns the offsets and the bytes of one block's records."""
     table = file.places
     assert isinstance(table, SeekTable)

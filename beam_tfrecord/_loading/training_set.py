@@ -10,23 +10,23 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import record_batch
 from beam_tfrecord._arrow.schemas import as_arrow_schema
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import open_dataset
+from beam_tfrecord._dataset.finder import open_dataset
 from beam_tfrecord._dataset.partitions import FolderColumns
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.contents import described_leaves
-from beam_tfrecord._example.described import Encoding, is_described, with_carried
+from beam_tfrecord._example.descriptions import described_leaves
 from beam_tfrecord._example.encode import checked_leaves, encode
-from beam_tfrecord._example.inferred import Description
+from beam_tfrecord._example.field_metadata import Encoding, is_described, with_carried
+from beam_tfrecord._example.inferred_schema import Description
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.mapping import RAW, ColumnMapping, MappingOptions
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match, Patterns
-from beam_tfrecord._sources.row_filter import RowFilter, filtered_columns, passing_rows
+from beam_tfrecord._files.patterns import Match, Patterns
+from beam_tfrecord._sources.filters.row_filter import RowFilter, filtered_columns, passing_rows
 from beam_tfrecord._tfrecord.ranges import compression_ratio
 
 from .forms import Form, Shapes, chosen_leaves, forms_of
 from .identity import listed_checksum
-from .ordering import RecordFile
+from .record_order import CountedFile
 
 _SAMPLED_FILES = 4
 _BY_COLUMN = ("rename", "cast")
@@ -61,7 +61,7 @@ class Selection:
 @dataclass(frozen=True)
 class TrainingSet:
     matches: Sequence[Match]
-    files: Sequence[RecordFile]
+    files: Sequence[CountedFile]
     forms: Sequence[Form]
     may_be_sequences: bool
     record_bytes: int  # an estimate
@@ -91,7 +91,7 @@ class TrainingSet:
         description.refuse_mixed({leaf.paths[0] for leaf, _ in chosen})
         folders, encoding = _folder_features(schema, [leaf for leaf, _ in chosen], data.matches)
         files = [
-            RecordFile(file.path, file.size, count, features)
+            CountedFile(file.path, file.size, count, features)
             for file, count, features in zip(data.matches, data.counts(), folders, strict=True)
         ]
         # A list in a user's schema may be a feature list, which must not pass for a missing one.
@@ -213,7 +213,7 @@ def _folder_features(
     return records, encoding.with_complete({**encoding.complete_features, **complete})
 
 
-def _record_bytes(files: Sequence[RecordFile]) -> int:
+def _record_bytes(files: Sequence[CountedFile]) -> int:
     """Estimates a record's size from the start of a few files."""
     filled = [file for file in files if file.records]
     sample = filled[:: max(1, len(filled) // _SAMPLED_FILES)]

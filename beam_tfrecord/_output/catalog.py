@@ -11,7 +11,7 @@ from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.flaws import Cause, Flaw
 from beam_tfrecord._files.folder_columns import folder_values, is_pair
-from beam_tfrecord._files.matching import Match, Matched
+from beam_tfrecord._files.patterns import Match, Matched
 from beam_tfrecord._files.shard_names import set_name
 
 from .manifest import ANY_NAME, ListedFile, Manifest, manifest_path, read_manifest

@@ -15,9 +15,9 @@ import pyarrow as pa
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import escape_key, is_pair, values_of
-from beam_tfrecord._files.matching import Patterns, reach_of
+from beam_tfrecord._files.markers import MARKER_PREFIX, UnfinishedSet, read_marker
+from beam_tfrecord._files.patterns import Patterns, reach_of
 from beam_tfrecord._files.shard_names import MAX_SHARDS, set_name, shard_sets
-from beam_tfrecord._files.unfinished import MARKER_PREFIX, UnfinishedSet, read_marker
 from beam_tfrecord._tfrecord.index import index_names
 
 from .destination import Destination
@@ -34,7 +34,7 @@ class OutputExists(FileError, FileExistsError):
     """An earlier run's file is in the way, and the user has not asked to replace it."""
 
 
-class Place(NamedTuple):
+class ShardFolders(NamedTuple):
     """What a shard's folders say of it."""
 
     split: str
@@ -144,12 +144,14 @@ class EarlierRuns:
             or (covers_codecs and self._is_namesake(own.path("0")))
         ]
 
-    def _place(self, folder: str) -> Place:
+    def _place(self, folder: str) -> ShardFolders:
         names = folder[len(self._root) :].split("/")[:-1]
         has_split = bool(names) and (names[0] in self._splits or not is_pair(names[0]))
-        return Place(names[0] if has_split else "", tuple(values_of(names[has_split:]).items()))
+        return ShardFolders(
+            names[0] if has_split else "", tuple(values_of(names[has_split:]).items())
+        )
 
-    def _place_of(self, path: str) -> Place:
+    def _place_of(self, path: str) -> ShardFolders:
         return self.place(storage.split(path)[0])
 
     def has_own_name(self, path: str) -> bool:
@@ -205,7 +207,7 @@ class EarlierRuns:
             self._warn_of_losses(len(others) - len(kept), set(self.shards) - owned, manifest)
         return Rerun(replaced, mended, manifest)
 
-    def _unit(self, path: str) -> Place:
+    def _unit(self, path: str) -> ShardFolders:
         """Returns the least that a run replaces along with this shard."""
         place = self._place_of(path)
         return place._replace(split="") if self._destination.owns_other_splits else place

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from beam_tfrecord._arrow.records import Records, count_within
 from beam_tfrecord._codecs.codec import Piece
-from beam_tfrecord._counting import Count
+from beam_tfrecord._counters import Count
 from beam_tfrecord._errors import FileError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.staging import ChecksummedFile
@@ -27,7 +27,7 @@ _SMALL_SHARD_BYTES = 8 << 20  # A larger one holds too much memory for many to c
 _LOG = logging.getLogger("beam_tfrecord")
 
 
-class ParquetFile(ChecksummedFile):
+class ParquetShard(ChecksummedFile):
     """An open file that gathers rows into row groups, and writes those on a thread of its own."""
 
     def __init__(self, path: str, label: str, schema: pa.Schema) -> None:
@@ -87,13 +87,13 @@ class _OpenShard(NamedTuple):
     key: str
     position: int
     sequel: int
-    file: RecordFile | ParquetFile
+    file: RecordFile | ParquetShard
 
     @classmethod
     def new(cls, destination: Destination, key: str, position: int, sequel: int) -> "_OpenShard":
         path, label = destination.staging(key).new_path(), destination.names_of(key).unsharded
         if (schema := destination.parquet_schema) is not None:
-            return cls(key, position, sequel, ParquetFile(path, label, schema))
+            return cls(key, position, sequel, ParquetShard(path, label, schema))
         return cls(key, position, sequel, RecordFile(path, label, destination.compression))
 
     def close(self) -> Shard:
@@ -153,7 +153,7 @@ class ShardWriter:
         if (shard := self._open.get(key)) is None:
             return
         size = shard.file.size + (
-            shard.file.group_bytes if isinstance(shard.file, ParquetFile) else 0
+            shard.file.group_bytes if isinstance(shard.file, ParquetShard) else 0
         )
         if self._most_closing:
             self._closing.append((shard, self._closers.submit(shard.close)))

@@ -21,7 +21,7 @@ from beam_tfrecord._tfrecord.ranges import FileRange
 from beam_tfrecord._tfrecord.reader import Reader, without_damage
 
 from .destination import Destination
-from .publishing import numbered
+from .publication import numbered
 from .shards import Shard
 
 _MODULUS = 2**32 - 1  # the largest that the hashing kernel takes

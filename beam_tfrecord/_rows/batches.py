@@ -40,19 +40,19 @@ from beam_tfrecord._example.rounding import is_small, tally_lost_digits
 from beam_tfrecord._options import suggest
 
 from .python_scalars import does_not_fit, scalar_array
-from .shapes import LISTS, dict_maker
-from .values import Group, Values, items_of
+from .value_kinds import LISTS, dict_maker
+from .values import ValueGroup, Values, items_of
 
 
-class _Place(NamedTuple):
+class _TargetField(NamedTuple):
     """The column or struct child that is being converted."""
 
     path: str
     parses: bool  # the schema is the user's, so text may stand for a number
     is_base64: bool = False  # text here stands for the bytes that it encodes
 
-    def child(self, name: object) -> "_Place":
-        return _Place(f"{self.path}/{name}" if self.path else str(name), self.parses)
+    def child(self, name: object) -> "_TargetField":
+        return _TargetField(f"{self.path}/{name}" if self.path else str(name), self.parses)
 
 
 def rows_to_batch(rows: Values, schema: pa.Schema, is_inferred: bool = False) -> pa.RecordBatch:
@@ -62,7 +62,9 @@ def rows_to_batch(rows: Values, schema: pa.Schema, is_inferred: bool = False) ->
     """
     try:
         structs = _field(
-            rows, pa.field("", pa.struct(list(schema)), nullable=False), _Place("", not is_inferred)
+            rows,
+            pa.field("", pa.struct(list(schema)), nullable=False),
+            _TargetField("", not is_inferred),
         )
     except _BadItem as bad:
         raise RowError(bad.reason, bad.index, bad.path and f'feature "{bad.path}"') from None
@@ -87,7 +89,7 @@ def _renumbering(outer_index: Callable[[int], int]) -> Iterator[None]:
         raise
 
 
-def _field(values: Values, field: pa.Field, place: _Place) -> pa.Array:
+def _field(values: Values, field: pa.Field, place: _TargetField) -> pa.Array:
     if field.metadata == BASE64_TEXT:
         place = place._replace(is_base64=True)
     try:
@@ -107,7 +109,7 @@ def _field(values: Values, field: pa.Field, place: _Place) -> pa.Array:
     return array
 
 
-def _array(values: Values, target: pa.DataType, place: _Place) -> pa.Array:
+def _array(values: Values, target: pa.DataType, place: _TargetField) -> pa.Array:
     if not compat.is_tensor(target) and (inner := wrapped_type(target)) is not None:
         return wrap(_array(values, inner, place), target)
     if compat.is_binary_view(target):  # Arrow cannot put nulls between views.
@@ -122,7 +124,7 @@ def _array(values: Values, target: pa.DataType, place: _Place) -> pa.Array:
 
 
 def _by_group(
-    values: Values, target: pa.DataType, convert: Callable[[Group], pa.Array]
+    values: Values, target: pa.DataType, convert: Callable[[ValueGroup], pa.Array]
 ) -> pa.Array:
     """Converts each group by itself, and puts its values in their places, with nulls between."""
     arrays = []
@@ -142,7 +144,7 @@ def _by_group(
     return spread(dense, present)
 
 
-def _scalars(group: Group, target: pa.DataType, place: _Place) -> pa.Array:
+def _scalars(group: ValueGroup, target: pa.DataType, place: _TargetField) -> pa.Array:
     if place.is_base64 and issubclass(group.python_class, str) and pa.types.is_binary(target):
         return decoded_base64(scalar_array(group, pa.large_string(), place.parses))
     array = scalar_array(group, target, place.parses)
@@ -152,7 +154,7 @@ def _scalars(group: Group, target: pa.DataType, place: _Place) -> pa.Array:
     return array
 
 
-def _dense(group: Group, target: pa.DataType, place: _Place) -> pa.Array:
+def _dense(group: ValueGroup, target: pa.DataType, place: _TargetField) -> pa.Array:
     python_class, is_struct = group.python_class, pa.types.is_struct(target)
     if issubclass(python_class, np.ndarray):
         return _from_numpy(group.objects, target, place)
@@ -186,7 +188,7 @@ def _entry(names: tuple[str, str], pair: Any) -> Any:
     return dict(zip(names, pair, strict=True)) if is_pair else pair
 
 
-def _structs(rows: Group, target: pa.DataType, place: _Place) -> pa.Array:
+def _structs(rows: ValueGroup, target: pa.DataType, place: _TargetField) -> pa.Array:
     names = dict.fromkeys(child.name for child in target)
     columns = rows.columns(len(names))
     for key, column in columns.items():
@@ -207,7 +209,7 @@ def _structs(rows: Group, target: pa.DataType, place: _Place) -> pa.Array:
     return struct_array(target, len(rows), children, None)
 
 
-def _lists(offsets: Indices, items: Values, target: pa.DataType, place: _Place) -> pa.Array:
+def _lists(offsets: Indices, items: Values, target: pa.DataType, place: _TargetField) -> pa.Array:
     _check_lengths(np.diff(offsets), target)
     with _renumbering(lambda index: outermost_index(index, [offsets])):
         converted = _field(items, item_field(target), place)
@@ -226,12 +228,12 @@ def _check_lengths(lengths: Indices, target: pa.DataType) -> None:
         )
 
 
-def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, place: _Place) -> pa.Array:
+def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, place: _TargetField) -> pa.Array:
     forms = defaultdict(list)
     for index, array in enumerate(arrays):
         forms[array.dtype, array.ndim].append(index)
     if len(forms) > 1:
-        whole = Group(np.ndarray, np.arange(len(arrays)), arrays)
+        whole = ValueGroup(np.ndarray, np.arange(len(arrays)), arrays)
         values = Values(len(arrays), (whole.keeping(np.array(own)) for own in forms.values()))
         return _by_group(values, target, lambda own: _from_numpy(own.objects, target, place))
     [(dtype, rank)] = forms
@@ -252,7 +254,7 @@ def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, place: _Place) 
 
 
 def _shaped(
-    flat: NDArray[Any], shapes: NDArray[np.int64], target: pa.DataType, place: _Place
+    flat: NDArray[Any], shapes: NDArray[np.int64], target: pa.DataType, place: _TargetField
 ) -> pa.Array:
     """Returns an array of `target` with an item for each row of `shapes`, cut from `flat`."""
 
@@ -285,7 +287,7 @@ def _shaped(
     return list_array(target, offsets, values, None)
 
 
-def _flat(values: NDArray[Any], target: pa.DataType, place: _Place) -> pa.Array:
+def _flat(values: NDArray[Any], target: pa.DataType, place: _TargetField) -> pa.Array:
     if values.dtype == object:
         return _array(Values.of(values.tolist()), target, place._replace(parses=False))
     if values.dtype in (np.float16, np.longdouble) and target != pa.float16():

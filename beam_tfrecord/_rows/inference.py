@@ -21,8 +21,8 @@ from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.leaves import MAX_NESTING, natural_kind
 
 from .python_scalars import natural_type
-from .shapes import LISTS, dict_maker, is_list
-from .values import Group, Values, items_of
+from .value_kinds import LISTS, dict_maker, is_list
+from .values import ValueGroup, Values, items_of
 
 # Keys are limited because each becomes a column, which takes room in every row.
 MAX_INFERRED_KEYS = 5_000
@@ -54,7 +54,7 @@ def _infer(values: Values, known: pa.DataType, depth: int) -> pa.DataType:
         return known
     is_open, first = pa.types.is_null(known), groups[0]
     if pa.types.is_struct(known) or (is_open and dict_maker(first.python_class)):
-        rows = Group.joining([group for group in groups if dict_maker(group.python_class)])
+        rows = ValueGroup.joining([group for group in groups if dict_maker(group.python_class)])
         return _infer_struct(rows, [] if is_open else list(known), depth)
     if pa.types.is_large_list(known) or (is_open and is_list(first.first)):
         return pa.large_list(
@@ -81,7 +81,7 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufmM"
 
 
-def _infer_struct(rows: Group, known: list[pa.Field], depth: int) -> pa.DataType:
+def _infer_struct(rows: ValueGroup, known: list[pa.Field], depth: int) -> pa.DataType:
     types = {field.name: field.type for field in known}
     columns = rows.columns(MAX_INFERRED_KEYS)
     if len(columns.keys() | types.keys()) > MAX_INFERRED_KEYS:
@@ -95,9 +95,9 @@ def _infer_struct(rows: Group, known: list[pa.Field], depth: int) -> pa.DataType
     return pa.struct(list(types.items()))
 
 
-def _infer_items(groups: list[Group], known: pa.DataType, depth: int) -> pa.DataType:
+def _infer_items(groups: list[ValueGroup], known: pa.DataType, depth: int) -> pa.DataType:
     groups = [group for group in groups if issubclass(group.python_class, (*LISTS, np.ndarray))]
-    joined = Group.joining(groups)
+    joined = ValueGroup.joining(groups)
     if not any(issubclass(group.python_class, np.ndarray) for group in groups):
         return _infer(joined.items[1], known, depth + 1)
     others = lists = list(filter(is_list, joined.objects))

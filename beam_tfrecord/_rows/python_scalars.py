@@ -13,7 +13,7 @@ from beam_tfrecord._arrow.arrays import convert_or_locate
 from beam_tfrecord._arrow.casts import cast, parse_decimals, time_array
 from beam_tfrecord._arrow.types import is_bytes, is_time
 
-from .values import Group, as_objects
+from .values import ValueGroup, as_objects
 
 # Each class gets its widest type, so that later rows fit too. Order matters: a bool is an int.
 _INFERRED: list[tuple[Any, pa.DataType]] = [
@@ -38,7 +38,7 @@ def natural_type(python_class: type) -> pa.DataType | None:
     return next((found for known, found in _INFERRED if issubclass(python_class, known)), None)
 
 
-def scalar_array(group: Group, target: pa.DataType, parses: bool) -> pa.Array:
+def scalar_array(group: ValueGroup, target: pa.DataType, parses: bool) -> pa.Array:
     """Converts a group's values to an array of the type `target`.
 
     Text may stand for a number, or a number for a time, only if `parses` is true. Raises BadValue

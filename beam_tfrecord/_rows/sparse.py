@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.types import cells_of_null, item_type
 
-from .shapes import dict_maker, is_list
-from .values import Group, Values, items_of
+from .value_kinds import dict_maker, is_list
+from .values import ValueGroup, Values, items_of
 
 MAX_BATCH_CELLS = 1 << 23
 # A list's item with more cells than this may leave most of them empty.
@@ -36,7 +36,7 @@ def _cells_in_lists(values: Values, data_type: pa.DataType) -> int:
     if not _has_wide_items(data_type):
         return 0
     if pa.types.is_struct(data_type):
-        rows = Group.joining([own for own in values.groups if dict_maker(own.python_class)])
+        rows = ValueGroup.joining([own for own in values.groups if dict_maker(own.python_class)])
         columns = rows.columns(data_type.num_fields)
         return sum(
             _cells_in_lists(columns[child.name], child.type)

@@ -10,12 +10,12 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import Indices, from_byte_strings, from_numbers, numbers
 from beam_tfrecord._kernels import python_rows
 
-from .shapes import null_classes, row_reader
+from .value_kinds import null_classes, row_reader
 
 _DTYPES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
-class Group:
+class ValueGroup:
     """Values of one class, and their positions in a column. Plain scalars are an Arrow array."""
 
     def __init__(self, python_class: type, positions: Indices, held: list[Any] | pa.Array) -> None:
@@ -25,7 +25,7 @@ class Group:
     @classmethod
     def from_kernel(
         cls, kind: type, positions: bytearray, objects: list[Any] | None, data: Any, offsets: Any
-    ) -> "Group":
+    ) -> "ValueGroup":
         if objects is not None:
             held = objects
         elif kind in _DTYPES:
@@ -36,7 +36,7 @@ class Group:
         return cls(kind, np.frombuffer(positions, np.int64), held)
 
     @classmethod
-    def joining(cls, groups: Sequence["Group"]) -> "Group":
+    def joining(cls, groups: Sequence["ValueGroup"]) -> "ValueGroup":
         """Returns the rows or lists of several classes as one group, in their column's order."""
         if len(groups) == 1:
             return groups[0]
@@ -59,15 +59,15 @@ class Group:
     def has_floats(self) -> bool:
         return issubclass(self.python_class, float | np.floating)
 
-    def keeping(self, places: Indices) -> "Group":
+    def keeping(self, places: Indices) -> "ValueGroup":
         """Returns the group of only the values at these places in it."""
         if isinstance(self.held, list):
             held = list(map(self.held.__getitem__, places.tolist()))
         else:
             held = self.held.take(from_numbers(places))
-        return Group(self.python_class, self.positions[places], held)
+        return ValueGroup(self.python_class, self.positions[places], held)
 
-    def without_nans(self) -> "Group":
+    def without_nans(self) -> "ValueGroup":
         if not self.has_floats:
             return self
         floats = np.array(self.held) if isinstance(self.held, list) else numbers(self.held)
@@ -99,7 +99,7 @@ class Values:
     `first_row` is the first row that has its key, even with a null.
     """
 
-    def __init__(self, length: int, groups: Iterable[Group] = (), first_row: int = 0) -> None:
+    def __init__(self, length: int, groups: Iterable[ValueGroup] = (), first_row: int = 0) -> None:
         self.length, self.groups, self.first_row = length, list(groups), first_row
 
     @classmethod
@@ -109,7 +109,7 @@ class Values:
     @classmethod
     def from_kernel(cls, length: int, groups: list[Any], first_row: int = 0) -> "Values":
         nulls = null_classes()
-        kept = (Group.from_kernel(*own) for own in groups if own[0] not in nulls)
+        kept = (ValueGroup.from_kernel(*own) for own in groups if own[0] not in nulls)
         return cls(length, kept, first_row)
 
     def without_nans(self) -> "Values":

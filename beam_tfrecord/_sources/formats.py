@@ -21,22 +21,24 @@ from beam_tfrecord._codecs.choice import (
 )
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match, Patterns, paths_of
+from beam_tfrecord._files.patterns import Match, Patterns, paths_of
 from beam_tfrecord._files.side_files import read_json
 from beam_tfrecord._options import check_choice, defaults_of, refuse_idle
 
-from . import avro, orc
+from . import orc
+from .arrow_ipc import FILE_MAGIC, FIRST_FEATHER_MAGIC, STREAM_MAGIC, open_ipc
+from .avro.blocks import MAGIC as AVRO_MAGIC
+from .avro.blocks import open_avro
 from .bigquery.service import SCHEME as BIGQUERY_SCHEME
 from .bigquery.table import bigquery_table
-from .csv_files import Convention, scan_csv
-from .delta import delta_table, is_delta_table
-from .ipc import FILE_MAGIC, FIRST_FEATHER_MAGIC, STREAM_MAGIC, open_ipc
-from .json_lines import scan_json
+from .delta.log import delta_table, is_delta_table
 from .options import DamageOptions, FormatOptions, ReadOptions
-from .parquet import open_parquet
+from .parquet.row_groups import open_parquet
 from .table_file import FileOpener, Request, Scan, Table, TextScan, each_by_itself
-from .text import TextFile
-from .text_options import TextOptions
+from .text.chunks import TextFile
+from .text.csv_files import Convention, scan_csv
+from .text.json_lines import scan_json
+from .text.options import TextOptions
 
 _SAVED_DATA = re.compile(r"data-\d+-of-\d+\.arrow|dataset\.arrow")
 
@@ -79,7 +81,7 @@ def _listed(folder: str) -> set[str] | None:
         return None
 
 
-class Reading(NamedTuple):
+class ReadSettings(NamedTuple):
     """How the user wants files read."""
 
     text: TextOptions = TextOptions(pa.schema([]))
@@ -93,14 +95,14 @@ class TableFormat:
     name: str
     suffixes: tuple[str, ...]  # in lower case
     magics: tuple[bytes, ...]  # what its files start with; text has none, and may be compressed
-    scan: Callable[[Reading], Scan | TextScan]
+    scan: Callable[[ReadSettings], Scan | TextScan]
     options: tuple[str, ...] = ()  # the `ReadOptions` that it takes
     choose_files: Callable[[Sequence[Match]], Sequence[Match]] = list
     has_footers: bool = False  # and so opening a file reads little of it
     extra: str | None = None  # of this package, if reading it needs one
 
-    def table(self, files: Sequence[Match], reading: Reading | None = None) -> Table:
-        scan = self.scan(reading or Reading())
+    def table(self, files: Sequence[Match], reading: ReadSettings | None = None) -> Table:
+        scan = self.scan(reading or ReadSettings())
         own = self.choose_files(files)
         return Table(self.name, own, scan, has_footers=self.has_footers, extra=self.extra)
 
@@ -110,7 +112,7 @@ class TableFormat:
         )
 
 
-def _parquet(reading: Reading, **settings: Any) -> Scan:
+def _parquet(reading: ReadSettings, **settings: Any) -> Scan:
     return partial(_parquet_openers, settings)
 
 
@@ -136,7 +138,7 @@ ARROW = TableFormat(
     choose_files=without_caches,
 )
 AVRO = TableFormat(
-    "Avro", (".avro",), (avro.MAGIC,), lambda reading: each_by_itself(avro.open_avro), extra="avro"
+    "Avro", (".avro",), (AVRO_MAGIC,), lambda reading: each_by_itself(open_avro), extra="avro"
 )
 ORC = TableFormat("ORC", (".orc",), (orc.MAGIC,), lambda reading: each_by_itself(orc.open_orc))
 CSV = TableFormat(
@@ -199,7 +201,9 @@ class TableFinder:
             check_choice("format", self._name, [*TABLE_FORMATS, DELTA, TFRECORD])
         if self._name == "tsv" and options["delimiter"] is None:
             options = {**options, "delimiter": "\t"}
-        self._reading = Reading(TextOptions.of(options, options["skip_damaged"]), allow_incomplete)
+        self._reading = ReadSettings(
+            TextOptions.of(options, options["skip_damaged"]), allow_incomplete
+        )
         self._options = options
 
     def skipping_bad_lines(self) -> "TableFinder":

@@ -16,7 +16,7 @@ from beam_tfrecord._errors import DataError, Error, first_line
 from beam_tfrecord._files import storage
 
 from .calendars import is_julian
-from .changes import Version
+from .file_versions import Version
 from .prefetch import opened_for_arrow
 from .table_file import ScannedFile, Stretch, TableFile, grown, not_of_format
 

@@ -8,10 +8,15 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import record_batch
-from beam_tfrecord._arrow.widening import common_field, common_type, widened, with_common_metadata
+from beam_tfrecord._arrow.common_types import (
+    common_field,
+    common_type,
+    widened,
+    with_common_metadata,
+)
 from beam_tfrecord._errors import DataError, OptionError
-from beam_tfrecord._example.described import ENCODING_KEY, check_carried_agree
 from beam_tfrecord._example.features import Kind
+from beam_tfrecord._example.field_metadata import ENCODING_KEY, check_carried_agree
 from beam_tfrecord._example.leaves import Leaf, check_named_columns, column_paths, leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping
 

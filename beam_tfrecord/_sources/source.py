@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.origin import Batch
 
-# How many parts a source may look into, to estimate the size of all.
+# How many sections a source may look into, to estimate the size of all.
 _SAMPLES = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Section:
     """The least that a source can read by itself, such as a Parquet row group."""
 
     path: str
@@ -33,33 +33,33 @@ class Source(Protocol):
         """The columns of all files together, or None if the source yields serialized records."""
 
     @property
-    def parts(self) -> Sequence[Part]:
-        """The parts, in input order."""
+    def sections(self) -> Sequence[Section]:
+        """The sections, in input order."""
 
     @property
     def fingerprint(self) -> int:
         """A number that differs if its files are matched again, and are not the same."""
 
-    def with_parts(self, parts: Sequence[Any]) -> "Source":
-        """Returns the source of these parts alone, which are its own or a like source's."""
+    def with_sections(self, sections: Sequence[Any]) -> "Source":
+        """Returns the source of these sections alone, which are its own or a like source's."""
 
     def needs_survey(self, exact_rows: bool) -> bool:
         """Returns whether `surveyed` would read the input, so that workers should share it."""
 
     def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "Source":
-        """Returns the source in parts as small as they get and, if asked, with exact row counts."""
+        """Returns the source cut into its smallest sections, with exact row counts if asked."""
 
     def estimate_bytes(self, measure: Callable[[Batch], int]) -> int:
         """Returns the input's size as uncompressed records, which `measure` gives for a sample."""
 
     def read(self) -> Iterator[Batch]:
-        """Yields the rows of all parts in order, in batches near BATCH_BYTES or smaller.
+        """Yields the rows of all sections in order, in batches near BATCH_BYTES or smaller.
 
         Every call yields the same rows. Bad input raises one of our errors, naming the file.
         """
 
 
 def sample_runs(count: int) -> Iterator[slice]:
-    """Cuts `count` parts into a few runs. The first part of a run is the sample for all of it."""
+    """Cuts `count` sections into a few slices. A slice's first section is its sample."""
     length = max(1, -(-count // _SAMPLES))
     return (slice(start, start + length) for start in range(0, count, length))

@@ -11,23 +11,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tfrecord._codecs.choice import foreign_format
-from beam_tfrecord._counting import tally
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._counters import tally
+from beam_tfrecord._files.patterns import Match
 
-from .changes import Version, changed_error
-from .row_filter import RowFilter
+from .file_versions import Version, changed_error
+from .filters.row_filter import RowFilter
 
 if TYPE_CHECKING:
-    from .table import TableSource
+    from .table_source import TableSource
 
-# Files are cut into pieces of about this many bytes, where they can be.
-PIECE_BYTES = 16 << 20
+# Files are cut into sections of about this many bytes, where they can be.
+SECTION_BYTES = 16 << 20
 
 _LOG = logging.getLogger("beam_tfrecord")
 _MOST_LOGGED = 100
 
 
-class Piece(NamedTuple):
+class SectionSize(NamedTuple):
     """A run of rows that can be read without the rest of its file."""
 
     rows: int | None  # None if only reading tells, which its source's survey then does
@@ -45,22 +45,22 @@ class TableFile(Protocol):
     def fingerprint(self) -> int:
         """A number that differs if the file is replaced, such as a checksum of its metadata."""
 
-    def pieces(self, columns: Collection[str]) -> list[Piece]:
-        """Returns the file's pieces in order. A piece's number is its place in this list."""
+    def sections(self, columns: Collection[str]) -> list[SectionSize]:
+        """Returns the file's sections in order. A section's number is its place in this list."""
 
-    def possible_pieces(
+    def possible_sections(
         self, condition: pc.Expression, schema: pa.Schema, constants: dict[str, pa.Scalar]
     ) -> Collection[int]:
-        """Returns the numbers of the pieces that may hold a row which meets the condition.
+        """Returns the numbers of the sections that may hold a row which meets the condition.
 
         It is always right to return them all. `schema` has the columns that the condition uses,
         and `constants` has the values of those that come from folder names.
         """
 
     def batches(
-        self, pieces: Sequence[int], columns: Collection[str]
+        self, sections: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """Yields the rows of these pieces, as `(number of the first row, batch)` pairs.
+        """Yields the rows of these sections, as `(number of the first row, batch)` pairs.
 
         A batch has at least those of the `columns` that the file has.
         """
@@ -134,7 +134,7 @@ class Table:
     has_log: bool = False  # and so ignores any other file in its folder
     finish: "Callable[[TableSource], TableSource] | None" = None  # may check or adapt its source
     has_footers: bool = False  # and so opening a file reads little of it
-    knows_rows: bool = True  # False if its pieces' rows are estimates, which no survey mends
+    knows_rows: bool = True  # False if its sections' rows are estimates, which no survey mends
     extra: str | None = None  # of this package, which workers need to read it
     findings: Sequence[Any] | None = None  # of its shares, if workers have read those
 
@@ -155,7 +155,7 @@ def _openers(
 
 
 class Stretch(NamedTuple):
-    """A piece, with its place in terms that its format understands."""
+    """A section, with its place in terms that its format understands."""
 
     start: int
     end: int
@@ -181,18 +181,18 @@ class KnownFile:
     def open(self) -> AbstractContextManager[Any]:
         return nullcontext(self)
 
-    def possible_pieces(
+    def possible_sections(
         self, condition: pc.Expression, schema: pa.Schema, constants: dict[str, pa.Scalar]
     ) -> Collection[int]:
-        return range(len(self.pieces(())))
+        return range(len(self.sections(())))
 
-    def pieces(self, columns: Collection[str]) -> list[Piece]:
+    def sections(self, columns: Collection[str]) -> list[SectionSize]:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class ScannedFile(KnownFile):
-    """A `TableFile` that was read once to find its pieces."""
+    """A `TableFile` that was read once to find its sections."""
 
     version: Version
     schema: pa.Schema
@@ -205,14 +205,14 @@ class ScannedFile(KnownFile):
     def fingerprint(self) -> int:
         return 0  # `batches` compares the version.
 
-    def pieces(self, columns: Collection[str]) -> list[Piece]:
-        return [Piece(stretch.rows, stretch.size) for stretch in self.stretches]
+    def sections(self, columns: Collection[str]) -> list[SectionSize]:
+        return [SectionSize(stretch.rows, stretch.size) for stretch in self.stretches]
 
     def batches(
-        self, pieces: Sequence[int], columns: Collection[str]
+        self, sections: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
         with self.version.unchanged():
-            for stretch in (self.stretches[number] for number in pieces):
+            for stretch in (self.stretches[number] for number in sections):
                 row = stretch.first_row
                 for batch in self.read(stretch, columns):
                     if len(batch):

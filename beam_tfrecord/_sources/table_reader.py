@@ -12,26 +12,26 @@ import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.records import FRAMING_BYTES
 from beam_tfrecord._arrow.schemas import as_type
-from beam_tfrecord._arrow.sizing import key_bytes
+from beam_tfrecord._arrow.sizes import key_bytes
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.class_names import with_features_in_fields
 from beam_tfrecord._example.leaves import column_paths
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import folder_types, folder_value, folder_values, is_pair
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 
-from .conditions import Condition
+from .filters.conditions import Condition
+from .filters.row_filter import RowFilter, as_expression, filtered_columns
+from .filters.sample import Sample
 from .options import FolderOptions
-from .row_filter import RowFilter, as_expression, filtered_columns
-from .sampling import Sample
 from .schemas import FileSchemas, merge_schemas
-from .table import DataFile, TablePart, TableSource
+from .shares import Share, read_each, shared_out
 from .table_file import FileOpener, KnownFile, OnBadLines, Request, Table, TextScan, log_bad_lines
-from .unopened import Share, read_each, shared_out
+from .table_source import DataFile, TableSection, TableSource
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _SharedSchema:
     """What the files of one schema have in common. They share one, as a schema may be large."""
 
     key: tuple[object, ...]  # alone tells whether two are equal
@@ -46,13 +46,13 @@ class _Described(NamedTuple):
     """What one file says of itself, and what its folder names add."""
 
     opener: FileOpener
-    layout: _Layout
+    layout: _SharedSchema
     fingerprint: int
     constants: dict[str, pa.Scalar]  # but for those that it has a column of
     folder_names: Collection[str]
-    # The number, the rows and the size as records of each piece that may have rows.
-    pieces: tuple[tuple[int, int, int], ...]
-    ruled_out: Collection[int]  # the pieces that the filter leaves nothing of, in these types
+    # The number, the rows and the size as records of each section that may have rows.
+    sections: tuple[tuple[int, int, int], ...]
+    ruled_out: Collection[int]  # the sections that the filter leaves nothing of, in these types
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class TableReader:
     ) -> TableSource:
         """Reads each file's metadata once. `check` may refuse the files by raising an error."""
         files, found = table.files, self._described(table, on_bad_lines)
-        first_paths: dict[_Layout, str] = {}
+        first_paths: dict[_SharedSchema, str] = {}
         for match, described in zip(files, found, strict=True):
             first_paths.setdefault(described.layout, match.path)
         schemas = {path: layout.schema for layout, path in first_paths.items()}
@@ -116,7 +116,7 @@ class TableReader:
             if layout.pruning
             and all(merged.field(own.name).type == own.type for own in layout.pruning[1])
         }
-        parts: list[TablePart] = []
+        sections: list[TableSection] = []
         names: Counter[str] = Counter()
         for match, own in zip(files, found, strict=True):
             name = ""
@@ -128,9 +128,9 @@ class TableReader:
                 match.path, own.opener, own.fingerprint, own.constants, others, match.size, name
             )
             skipped = own.ruled_out if own.layout in rightly_pruned else ()
-            parts += [
-                TablePart(match.path, rows, size, file, number)
-                for number, rows, size in own.pieces
+            sections += [
+                TableSection(match.path, rows, size, file, number)
+                for number, rows, size in own.sections
                 if number not in skipped
             ]
 
@@ -139,7 +139,7 @@ class TableReader:
             tested = filtered_columns(self.condition, merged)
             if isinstance(self.condition, Condition):
                 self.condition.check_one_zone(schemas)
-        source = TableSource(merged, parts, selected, self.condition, tested, self.sample)
+        source = TableSource(merged, sections, selected, self.condition, tested, self.sample)
         return table.finish(source) if table.finish else source
 
     @property
@@ -208,7 +208,7 @@ class TableReader:
     def _describe(
         self,
         logged: pa.Schema | None,
-        layouts: dict[object, _Layout],
+        layouts: dict[object, _SharedSchema],
         file: tuple[FileOpener, dict[str, pa.Scalar]],
     ) -> _Described:
         opener, folders = file
@@ -229,28 +229,28 @@ class TableReader:
             is_from_pandas = b"pandas" in (own.metadata or {})
             key = (own.remove_metadata().serialize().to_pybytes(), is_from_pandas, *added)
             layout = layouts.get(key) or layouts.setdefault(key, self._layout(key, own, added))
-            pieces = table.pieces(layout.selected)
-            possible: Collection[int] = range(len(pieces))
-            if layout.pruning and pieces:
-                possible = table.possible_pieces(*layout.pruning, constants)
+            sections = table.sections(layout.selected)
+            possible: Collection[int] = range(len(sections))
+            if layout.pruning and sections:
+                possible = table.possible_sections(*layout.pruning, constants)
             opener = table.open if isinstance(table, KnownFile) else opener
         kept = tuple(
             (number, rows or 0, size + layout.row_overhead * (rows or 0))
-            for number, (rows, size) in enumerate(pieces)
+            for number, (rows, size) in enumerate(sections)
             if rows != 0
         )
-        ruled_out = frozenset(range(len(pieces))).difference(possible) or ()
+        ruled_out = frozenset(range(len(sections))).difference(possible) or ()
         return _Described(opener, layout, fingerprint, constants, folders, kept, ruled_out)
 
     def _layout(
         self, key: tuple[object, ...], schema: pa.Schema, added: dict[str, pa.DataType]
-    ) -> _Layout:
+    ) -> _SharedSchema:
         names = list(self._selected(schema))
         for name, data_type in added.items():
             schema = schema.append(pa.field(name, data_type))
         # A record also holds its features' names, which a table stores only once.
         overhead = key_bytes(names) + FRAMING_BYTES
-        return _Layout(key, schema, set(names), overhead, self._pruning(schema))
+        return _SharedSchema(key, schema, set(names), overhead, self._pruning(schema))
 
     def _pruning(self, schema: pa.Schema) -> tuple[pc.Expression, pa.Schema] | None:
         """A filter that does not fit one file may fit all, and is refused later if it does not."""

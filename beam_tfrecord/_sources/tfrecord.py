@@ -12,20 +12,20 @@ from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes
 from beam_tfrecord._errors import Damage, DataError, RowError
 from beam_tfrecord._example.class_names import with_features_in_schema
 from beam_tfrecord._example.decode import in_slices
-from beam_tfrecord._example.described import Encoding, as_rows
-from beam_tfrecord._example.inferred import DescribedDecoder, Description
+from beam_tfrecord._example.field_metadata import Encoding, as_rows
+from beam_tfrecord._example.inferred_schema import DescribedDecoder, Description
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import folder_column
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._tfrecord.ranges import SPLIT_BYTES, FileRange, compression_ratio
 from beam_tfrecord._tfrecord.reader import Reader, log_damage
 
-from .changes import Version
+from .file_versions import Version
 from .options import DamageOptions
 from .source import sample_runs
-from .table import TablePart, TableSource
-from .table_file import KnownFile, Piece, Table
+from .table_file import KnownFile, SectionSize, Table
+from .table_source import TableSection, TableSource
 
 # The column of each record's own bytes, for a conversion that copies them.
 RECORD = "<record>"
@@ -58,7 +58,7 @@ def _decoder(decoding: _Decoding, columns: frozenset[str]) -> DescribedDecoder:
 
 @dataclass(frozen=True)
 class TFRecordFile(KnownFile):
-    """A `TableFile` whose pieces are ranges. Until a survey has cut it, it is one piece."""
+    """A `TableFile` whose sections are ranges. Until a survey has cut it, it is one section."""
 
     decoding: _Decoding
     version: Version
@@ -70,10 +70,10 @@ class TFRecordFile(KnownFile):
     def schema(self) -> pa.Schema:
         return self.decoding.schema
 
-    def pieces(self, columns: Collection[str]) -> list[Piece]:
-        """The size of a whole file is its size on disk. Even one of no records is a piece."""
+    def sections(self, columns: Collection[str]) -> list[SectionSize]:
+        """The size of a whole file is its size on disk. Even one of no records is a section."""
         size = self.version.size if len(self.ranges) == 1 else SPLIT_BYTES
-        return [Piece(span.records or None, size) for span in self.ranges]
+        return [SectionSize(span.records or None, size) for span in self.ranges]
 
     def cut(self) -> "TFRecordFile":
         [whole] = self.ranges
@@ -85,13 +85,13 @@ class TFRecordFile(KnownFile):
         return replace(self, ranges=[*others, last], version=self.version.with_checksum())
 
     def batches(
-        self, pieces: Sequence[int], columns: Collection[str]
+        self, sections: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
         decoded = frozenset(columns).difference([RECORD], self.folder_texts)
         fields = {item.name: item for item in (*self.schema, _RECORD_FIELD)}
         schema = pa.schema([item for name, item in fields.items() if name in columns])
         with self.version.unchanged():
-            records = self._records(pieces)
+            records = self._records(sections)
             if not decoded and not self.decoding.description.guess:
                 for row, own in records:
                     yield row, self._rows(own, schema, {})
@@ -121,8 +121,8 @@ class TFRecordFile(KnownFile):
             error = RowError(reason, row, error.subject, error.unit)
         return error.moved(row, self.version.path)
 
-    def _records(self, pieces: Sequence[int]) -> Iterator[tuple[int, Records]]:
-        for span in (self.ranges[number] for number in pieces):
+    def _records(self, sections: Sequence[int]) -> Iterator[tuple[int, Records]]:
+        for span in (self.ranges[number] for number in sections):
             row = span.first_record
             for item in self.decoding.reader.read(span):
                 if isinstance(item, Damage):
@@ -143,8 +143,8 @@ class TFRecordFile(KnownFile):
         return record_batch([arrays[name] for name in schema.names], schema, len(records))
 
 
-def _file_of(part: TablePart) -> TFRecordFile:
-    with part.file.open() as file:
+def _file_of(section: TableSection) -> TFRecordFile:
+    with section.file.open() as file:
         assert isinstance(file, TFRecordFile)
         return file
 
@@ -159,38 +159,42 @@ class TFRecordSource(TableSource):
         return not self.is_cut or (exact_rows and not self.is_counted)
 
     def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "TFRecordSource":
-        parts = self.parts
+        sections = self.sections
         if not self.is_cut:
-            by_file = storage.map_files(_cut, parts, parts[0].path) if parts else []
-            parts = [part for own in by_file for part in own]
-        source = replace(self, parts=parts, is_cut=True)
+            by_file = storage.map_files(_cut, sections, sections[0].path) if sections else []
+            sections = [section for own in by_file for section in own]
+        source = replace(self, sections=sections, is_cut=True)
         if not exact_rows or self.is_counted:
             return source
         counted = partial(source._counted, raise_if_stopped)
-        parts = [part for own in map(counted, source._by_file()) for part in own if part.rows]
-        return replace(source, parts=parts, is_counted=True)
+        sections = [
+            section for own in map(counted, source._by_file()) for section in own if section.rows
+        ]
+        return replace(source, sections=sections, is_counted=True)
 
     def _counted(
-        self, raise_if_stopped: Callable[[], None], parts: list[TablePart]
-    ) -> list[TablePart]:
-        file, counted = _file_of(parts[0]), []
+        self, raise_if_stopped: Callable[[], None], sections: list[TableSection]
+    ) -> list[TableSection]:
+        file, counted = _file_of(sections[0]), []
         file = replace(file, version=file.version.with_checksum())
         is_as_stated = not (self.drops_rows or file.decoding.reader.skip_damaged)
-        stored_in = replace(parts[0].file, opener=file.open)
-        for part in parts:
-            rows, size = part.rows, part.size
+        stored_in = replace(sections[0].file, opener=file.open)
+        for section in sections:
+            rows, size = section.rows, section.size
             if not (is_as_stated and rows):
                 rows = size = 0
-                for origin, stored in self._stored(file, [part], [RECORD]):
+                for origin, stored in self._stored(file, [section], [RECORD]):
                     raise_if_stopped()
                     rows += len(stored) if origin.kept is None else int(origin.kept.sum())
                     size += framed_bytes(stored[RECORD])
-            counted.append(replace(part, rows=rows, size=size, file=stored_in))
+            counted.append(replace(section, rows=rows, size=size, file=stored_in))
         return counted
 
     def estimate_bytes(self, measure: Callable[[Batch], int]) -> int:
-        whole_files = [own for part in self.parts if len((own := _file_of(part)).ranges) == 1]
-        size = SPLIT_BYTES * (len(self.parts) - len(whole_files))
+        whole_files = [
+            own for section in self.sections if len((own := _file_of(section)).ranges) == 1
+        ]
+        size = SPLIT_BYTES * (len(self.sections) - len(whole_files))
         for run in sample_runs(len(whole_files)):
             first, *_ = files = whole_files[run]
             ratio = compression_ratio(first.version.path, first.decoding.reader.compression_type)
@@ -201,12 +205,12 @@ class TFRecordSource(TableSource):
         return iter([batch] if len(batch) else [])  # The reader and the decoder have bounded it.
 
 
-def _cut(whole: TablePart) -> list[TablePart]:
+def _cut(whole: TableSection) -> list[TableSection]:
     file = _file_of(whole).cut()
     stored_in = replace(whole.file, opener=file.open)
     return [
-        TablePart(whole.path, rows or 0, size, stored_in, number)
-        for number, (rows, size) in enumerate(file.pieces(()))
+        TableSection(whole.path, rows or 0, size, stored_in, number)
+        for number, (rows, size) in enumerate(file.sections(()))
     ]
 
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._files.matching import Patterns
-from beam_tfrecord._loading.batching import Arrays, ByteStrings
+from beam_tfrecord._files.patterns import Patterns
+from beam_tfrecord._loading.batches import Arrays, ByteStrings
 from beam_tfrecord._loading.forms import ArrayTypes
 from beam_tfrecord._loading.loader import feed_of
 from beam_tfrecord._options import name_list, suggest

@@ -12,9 +12,9 @@ from beam_tfrecord._arrow.arrays import byte_strings
 from beam_tfrecord._codecs import ZSTD
 from beam_tfrecord._codecs.choice import codec_named
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import open_records
+from beam_tfrecord._dataset.finder import open_records
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._files.matching import Match, Patterns, match
+from beam_tfrecord._files.patterns import Match, Patterns, match
 from beam_tfrecord._options import check_count
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._tfrecord.ranges import FileRange

@@ -10,11 +10,11 @@ import tensorflow as tf
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow.schemas import as_arrow_schema
-from beam_tfrecord._dataset.opening import describe
+from beam_tfrecord._dataset.finder import describe
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.described import Encoding, schema_of_records
 from beam_tfrecord._example.encode import checked_leaves
 from beam_tfrecord._example.features import Kind
+from beam_tfrecord._example.field_metadata import Encoding, schema_of_records
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._example.shapes import fixed_shape, tensor_shape

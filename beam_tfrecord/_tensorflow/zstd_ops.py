@@ -22,7 +22,7 @@ from beam_tfrecord._codecs import record_lengths
 from beam_tfrecord._codecs.plain import HEADER_BYTES
 from beam_tfrecord._codecs.seek_table import SeekTable
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._tfrecord.ranges import stated_table
 
 _as_it_is = tf.autograph.experimental.do_not_convert
@@ -60,7 +60,7 @@ def file_reader(files: Sequence[Match]) -> FileReading | None:
         return None
     paths = [storage.absolute(file.path).encode(errors="surrogateescape") for file in files]
     own = [table for table in tables if table]
-    blocks = [_Blocks.of(table, file.size) for table, file in zip(own, files, strict=True)]
+    blocks = [_ReadPlan.of(table, file.size) for table, file in zip(own, files, strict=True)]
     counts = np.array([len(file.frame_counts) for file in blocks])
     first_frames = tf.constant(offsets_of(np.concatenate([file.frame_counts for file in blocks])))
     frame_starts = tf.constant(np.concatenate([file.frame_starts for file in blocks]))
@@ -105,7 +105,7 @@ def _has_lengths(table: SeekTable | None) -> bool:
     return table is not None and table.lengths_sizes is not None
 
 
-class _Blocks(NamedTuple):
+class _ReadPlan(NamedTuple):
     """How a file is read. No op can seek: each reads all that it skips.
 
     So it is read once, in blocks as large as its largest frame. A frame then lies within the block
@@ -118,7 +118,7 @@ class _Blocks(NamedTuple):
     frame_starts: Indices  # negative, from the end of that block
 
     @classmethod
-    def of(cls, table: SeekTable, file_size: int) -> "_Blocks":
+    def of(cls, table: SeekTable, file_size: int) -> "_ReadPlan":
         size = max(int(np.diff(table.positions).max(initial=0)), _LEAST_BLOCK_BYTES)
         ends = np.arange((file_size - 1) % size + 1, file_size + 1, size)
         owners = np.searchsorted(ends, table.positions[1:])

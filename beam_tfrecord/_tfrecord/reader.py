@@ -10,7 +10,7 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES, Records
-from beam_tfrecord._arrow.sizing import decoding_bytes
+from beam_tfrecord._arrow.sizes import decoding_bytes
 from beam_tfrecord._codecs import CODECS
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream, Readable, RewindableStream
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_reading, codec_named

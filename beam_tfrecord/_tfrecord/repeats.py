@@ -22,7 +22,7 @@ from beam_tfrecord._arrow.arrays import Indices, Mask, from_numbers, numbers
 from beam_tfrecord._arrow.records import Records, framed_bytes, framed_offsets, join
 from beam_tfrecord._errors import Damage
 
-from .unframe import Fault, Unframer
+from .unframe import FramingFault, Unframer
 
 # Records are compared with this much of what came before them, and this much at a time.
 _EARLIER_BYTES = 16 << 20
@@ -34,7 +34,7 @@ class _Waiting:
     item: Records | Damage
     start: int
     end: int
-    fault: Fault = Fault.OTHER
+    fault: FramingFault = FramingFault.OTHER
 
 
 class WithoutRepeats:
@@ -60,7 +60,7 @@ class WithoutRepeats:
                 waiting = _Waiting(item, start, start, unframer.fault)
             else:
                 waiting = _Waiting(item, start, start + framed_bytes(item))
-            is_damage = waiting.fault is not Fault.OTHER
+            is_damage = waiting.fault is not FramingFault.OTHER
             if is_damage or follows_damage:
                 self._edges.append(start)
             if is_damage and self._first is None and isinstance(item, Damage):
@@ -103,7 +103,7 @@ class WithoutRepeats:
             item, start = waiting.item, waiting.start
             if isinstance(item, Damage):
                 has_spread = _any_between(edges, start - self._reach, start)
-                if waiting.fault is Fault.RECORD and has_spread:
+                if waiting.fault is FramingFault.RECORD and has_spread:
                     self._unreported += 1
                 else:
                     yield item

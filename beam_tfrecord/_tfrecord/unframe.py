@@ -20,7 +20,7 @@ _SEARCH_BYTES = 64 << 20
 _LEAST_SEARCH_BYTES = 1 << 12
 
 
-class Fault(Enum):
+class FramingFault(Enum):
     """What a `Damage` says about the bytes around it."""
 
     RECORD = auto()  # a CRC is wrong
@@ -47,7 +47,7 @@ class Unframer:
         self.record = part.first_record
         self.copy_reach = copy_reach  # that of the codec
         self.stream_error: StreamError | None = None
-        self.fault = Fault.OTHER  # of the latest damage
+        self.fault = FramingFault.OTHER  # of the latest damage
         self.checked_bytes = part.first_offset  # the codec's checksums were right up to here
         self.lacks_first_header = False  # then this may be no TFRecord file at all
         self.is_other_format = False  # it is recognizably something else
@@ -77,7 +77,7 @@ class Unframer:
         """Where the latest batch or damage starts, after decompression."""
         return self._stream.position
 
-    def damage(self, reason: str, fault: Fault = Fault.OTHER) -> Damage:
+    def damage(self, reason: str, fault: FramingFault = FramingFault.OTHER) -> Damage:
         """Returns a `Damage` at the current record and offset."""
         self.fault = fault
         return Damage(self._path, self.record, self.offset, reason)
@@ -101,7 +101,9 @@ class Unframer:
                 self.record += count
                 self._search_bytes = min(self._search_bytes + used, _SEARCH_BYTES)
             elif stop != framing.Stop.INCOMPLETE:
-                fault = Fault.OTHER if stop == framing.Stop.TOO_LARGE else Fault.RECORD
+                fault = (
+                    FramingFault.OTHER if stop == framing.Stop.TOO_LARGE else FramingFault.RECORD
+                )
                 yield self.damage(self._explain(stop, size, data), fault)
                 self._skip_record(stop, size)
             elif self.stream_error is None:
@@ -112,7 +114,11 @@ class Unframer:
             else:
                 break
         if self.stream_error is not None:
-            fault = Fault.OTHER if isinstance(self.stream_error, CutStreamError) else Fault.STREAM
+            fault = (
+                FramingFault.OTHER
+                if isinstance(self.stream_error, CutStreamError)
+                else FramingFault.STREAM
+            )
             yield self.damage(self._not_tfrecord(data) or str(self.stream_error), fault)
 
     @staticmethod

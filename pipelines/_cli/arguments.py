@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import open_records
+from beam_tfrecord._dataset.finder import open_records
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._options import Flag, defaults_of, flags_of, part_of, suggest
 from beam_tfrecord._sources.options import DamageOptions, IncompleteOptions

@@ -19,7 +19,7 @@ from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import shard_sets
 from beam_tfrecord._options import flags_of
 from beam_tfrecord._sources.bigquery.service import paid_by
-from beam_tfrecord._sources.conditions import Condition
+from beam_tfrecord._sources.filters.conditions import Condition
 
 from .arguments import PATTERNS, Parser, add_flags, is_flag, pairs
 from .preview import print_preview

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from beam_tfrecord._arrow.records import MAX_RECORD_BYTES
-from beam_tfrecord._dataset.opening import open_dataset
-from beam_tfrecord._dataset.scanning import counted_files, read_all
+from beam_tfrecord._dataset.finder import open_dataset
+from beam_tfrecord._dataset.surveys import counted_files, read_all
 from beam_tfrecord._files.splits import ALL
 
 from .arguments import Parser, add_inputs, reader_for

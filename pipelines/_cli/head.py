@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from beam_tfrecord._arrow.records import Records
-from beam_tfrecord._dataset.scanning import FileFacts, read_range
+from beam_tfrecord._dataset.surveys import FileFacts, read_range
 from beam_tfrecord._example.decode import first_other_message
 from beam_tfrecord._options import check_count, suggest
 from beam_tfrecord._tfrecord.ranges import FileRange

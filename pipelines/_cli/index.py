@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._codecs import NONE
-from beam_tfrecord._dataset.scanning import FileFacts, read_range
+from beam_tfrecord._dataset.surveys import FileFacts, read_range
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._tfrecord.index import SUFFIXES, write_index

@@ -5,8 +5,8 @@ from argparse import Namespace
 from functools import partial
 from typing import Any
 
-from beam_tfrecord._dataset.scanning import read_all
-from beam_tfrecord._example.survey import FeatureFacts, Span, Statistics, Survey
+from beam_tfrecord._dataset.surveys import read_all
+from beam_tfrecord._example.survey import FeatureFacts, FeatureSurvey, LengthRange, Statistics
 
 from .arguments import Parser, add_inputs, opened, reader_for
 from .record_json import value_to_json
@@ -21,8 +21,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    survey, problem, files = Survey(), None, []
-    new_survey = partial(Survey, with_statistics=True)
+    survey, problem, files = FeatureSurvey(), None, []
+    new_survey = partial(FeatureSurvey, with_statistics=True)
     for found in read_all(opened(arguments).matches, reader_for(arguments), new_survey):
         files.append(found.facts)
         problem = problem or found.problem
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _feature_json(name: str, facts: FeatureFacts) -> dict[str, Any]:
-    steps, statistics = facts.steps or Span(), facts.statistics or Statistics()
+    steps, statistics = facts.steps or LengthRange(), facts.statistics or Statistics()
     counts = sorted(
         (statistics.counts or {}).items(), key=lambda item: (isinstance(item[0], bytes), item[0])
     )

@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from beam_tfrecord._dataset.cataloguing import write_manifests
-from beam_tfrecord._dataset.opening import describe
+from beam_tfrecord._dataset.finder import describe
+from beam_tfrecord._dataset.manifest_updates import write_manifests
 from beam_tfrecord._dataset.tfds_export import refuse_unreadable, write_tfds_metadata
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import match
+from beam_tfrecord._files.patterns import match
 from beam_tfrecord._files.side_files import TFDS_INFO, is_our_tfds_info
 from beam_tfrecord._output.catalog import shown
 

@@ -26,22 +26,22 @@ from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._conversion.conversion import Conversion
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.planning import checked_inputs, needs_survey, refuse_earlier_shards
-from beam_tfrecord._conversion.running import launched
+from beam_tfrecord._conversion.local_jobs import launched
+from beam_tfrecord._conversion.plans import checked_inputs, needs_survey, refuse_earlier_shards
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import is_slow_to_open
+from beam_tfrecord._dataset.finder import is_slow_to_open
 from beam_tfrecord._errors import Error, OptionError, first_line
-from beam_tfrecord._files.matching import paths_of
+from beam_tfrecord._files.patterns import paths_of
 from beam_tfrecord._output.earlier_runs import EarlierRuns
-from beam_tfrecord._sources.source import Part
-from beam_tfrecord._sources.unopened import Unopened
+from beam_tfrecord._sources.shares import Unopened
+from beam_tfrecord._sources.source import Section
 from beam_tfrecord.pipelines._runners import DASK_REFUSAL, check_runner, may_still_run
 from beam_tfrecord.transforms._beam import metrics
 from beam_tfrecord.transforms._beam.convert import Convert
 from beam_tfrecord.transforms._beam.deferred import known
 from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
 from beam_tfrecord.transforms._beam.runners import is_dataflow, is_local
-from beam_tfrecord.transforms._beam.shipping import bring_packages
+from beam_tfrecord.transforms._beam.worker_files import bring_packages
 
 from .arguments import Parser, refuse_unknown
 from .terminal import Written, hiding_other_output, print_error, printable, progress_bar
@@ -140,7 +140,9 @@ class OnBeam:
         workers = usable_cores()
         if not needs_survey(inputs, job):  # Before a survey, one part may be a file of any size.
             workers = useful_workers(
-                [part for own in inputs for part in own.source.parts], job.sizes.shard, workers
+                [section for own in inputs for section in own.source.sections],
+                job.sizes.shard,
+                workers,
             )
         if workers > 1 and self._may_choose_workers:
             direct = self._options.view_as(DirectOptions)
@@ -204,9 +206,11 @@ def _wait_for(pipeline: beam.Pipeline, job: Job) -> None:
         raise
 
 
-def useful_workers(parts: Sequence[Part], task_bytes: int, cores: int) -> int:
+def useful_workers(sections: Sequence[Section], task_bytes: int, cores: int) -> int:
     """Returns one worker for each core, or for each task if there are fewer of those."""
-    return max(1, min(cores, len(parts), -(-sum(part.size for part in parts) // task_bytes)))
+    return max(
+        1, min(cores, len(sections), -(-sum(section.size for section in sections) // task_bytes))
+    )
 
 
 def _runner(standard: StandardOptions) -> PipelineRunner:

@@ -8,15 +8,15 @@ from beam_tfrecord._conversion.conversion import Conversion
 from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.job import Job
 from beam_tfrecord._conversion.options import ConvertOptions
-from beam_tfrecord._conversion.planning import checked_inputs, conversions
+from beam_tfrecord._conversion.plans import checked_inputs, conversions
 from beam_tfrecord._conversion.routes import CopyRoute
 from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._errors import DataError
-from beam_tfrecord._example.contents import described_leaves
+from beam_tfrecord._example.descriptions import described_leaves
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._files.folder_columns import escape_key
 from beam_tfrecord._output.earlier_runs import EarlierRuns
-from beam_tfrecord._sources.table import TableSource
+from beam_tfrecord._sources.table_source import TableSource
 
 from .terminal import counted, print_table, printable
 
@@ -44,12 +44,12 @@ def print_preview(patterns: Sequence[str], output: str, options: ConvertOptions)
             ],
         )
     source = inputs[0].source
-    parts = [part for item in inputs for part in item.source.parts]
-    files = counted(len({part.path for part in parts}), "file")
-    rows = sum(part.rows for part in parts)
+    sections = [section for item in inputs for section in item.source.sections]
+    files = counted(len({section.path for section in sections}), "file")
+    rows = sum(section.rows for section in sections)
     is_filtered = isinstance(source, TableSource) and source.drops_rows
     amount = f"{'Up to ' * is_filtered}{counted(rows, 'row')} of " if rows else "The records of "
-    print(f"\n{amount}{files} would go to:" if parts else "\nNo rows would go to:")
+    print(f"\n{amount}{files} would go to:" if sections else "\nNo rows would go to:")
     for line in _planned_files(inputs, job):
         print(" ", printable(line))
     if destination.has_manifest:
@@ -81,7 +81,7 @@ def _planned_files(inputs: Sequence[Input], job: Job) -> list[str]:
             count = max(
                 count,
                 -(
-                    -sum(part.rows for own in inputs for part in own.source.parts)
+                    -sum(section.rows for own in inputs for section in own.source.sections)
                     // destination.max_records
                 ),
             )

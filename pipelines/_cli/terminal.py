@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from typing import Any, NamedTuple, TextIO
 
-from beam_tfrecord._counting import Count, count_nothing
+from beam_tfrecord._counters import Count, count_nothing
 from beam_tfrecord._errors import Error
 
 _STDERR = 2

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from beam_tfrecord._codecs import NONE
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import unchecked
-from beam_tfrecord._dataset.scanning import FileFacts, WatchingReader
+from beam_tfrecord._dataset.finder import unchecked
+from beam_tfrecord._dataset.surveys import FileFacts, WatchingReader
 from beam_tfrecord._errors import Damage, Error
 from beam_tfrecord._files.flaws import Cause
-from beam_tfrecord._files.matching import match
+from beam_tfrecord._files.patterns import match
 from beam_tfrecord._files.side_files import TFDS_INFO
 from beam_tfrecord._output.catalog import shown
-from beam_tfrecord._output.publishing import stored_crc
+from beam_tfrecord._output.publication import stored_crc
 from beam_tfrecord._tfrecord.index import find_index, index_entries
 from beam_tfrecord._tfrecord.ranges import FileRange
 

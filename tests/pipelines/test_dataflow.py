@@ -23,7 +23,8 @@ from beam_tfrecord._conversion.options import ConvertOptions
 from beam_tfrecord._conversion.tasks import Task
 from beam_tfrecord._files import storage
 from beam_tfrecord._options import flags_of
-from beam_tfrecord._sources import csv_files, unopened
+from beam_tfrecord._sources import shares
+from beam_tfrecord._sources.text import csv_files
 from beam_tfrecord.pipelines import flex_template
 from beam_tfrecord.pipelines._cli import main
 from beam_tfrecord.transforms._beam import grouped_shuffle, runners
@@ -139,7 +140,7 @@ def test_workers_find_the_types_of_text_each_in_its_own_files(reads, monkeypatch
     for name, row in {"a": "1,", "b": "2,007", "c": "3.5,8"}.items():
         save(f"in/day={name}/x.csv", f"id,code\n{row}\n".encode())
     scanned, scan_all = [], csv_files.scan_all
-    monkeypatch.setattr(unopened, "SHARE_BYTES", 1)
+    monkeypatch.setattr(shares, "SHARE_BYTES", 1)
     monkeypatch.setattr(
         csv_files, "scan_all", lambda scan, files: scanned.append(files) or scan_all(scan, files)
     )
@@ -160,7 +161,7 @@ def test_workers_find_the_types_of_text_each_in_its_own_files(reads, monkeypatch
     "options", [{}, {"filters": "id >= 15"}, {"partition_by": "day"}, {"columns": ["id"]}]
 )
 def test_shared_opening_gives_what_one_worker_does(kind, options, as_on_dataflow, monkeypatch):
-    monkeypatch.setattr(unopened, "SHARE_BYTES", 256)
+    monkeypatch.setattr(shares, "SHARE_BYTES", 256)
     for number in range(4):
         columns = {"id": range(10 * number, 10 * number + 10), "day": [0, 1] * 5}
         columns |= {"late": [0.5] * 10} if number > 1 else {}

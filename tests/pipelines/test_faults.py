@@ -20,7 +20,7 @@ from apache_beam.runners.portability.fn_api_runner import fn_runner
 import beam_tfrecord as bt
 from beam_tfrecord._conversion import receipts
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._output.publishing import publish
+from beam_tfrecord._output.publication import publish
 from beam_tfrecord._tfrecord.writer import RecordFile
 from conversions import as_transform
 from helpers import COMMAND, collect, command, parquet, tree

@@ -21,12 +21,12 @@ import beam_tfrecord as bt
 from azure_blobs import connection_string
 from beam_tfrecord import _beam_workarounds as workarounds
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._conversion.planning import plan_first, plan_gathering
+from beam_tfrecord._conversion.plans import plan_first, plan_gathering
 from beam_tfrecord._conversion.receipts import publish_job
 from beam_tfrecord._files import locks, storage
-from beam_tfrecord._files.matching import match, match_files
+from beam_tfrecord._files.patterns import match, match_files
 from beam_tfrecord._files.stores.store import Store
-from beam_tfrecord._output.publishing import _Publication, publish
+from beam_tfrecord._output.publication import _Publication, publish
 from beam_tfrecord._output.shards import ShardWriter
 from beam_tfrecord.pipelines._cli import main
 from conversions import ids, inputs_and_job, on_threads

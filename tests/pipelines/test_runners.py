@@ -16,7 +16,7 @@ from apache_beam.transforms.window import FixedWindows
 import beam_tfrecord as bt
 import loopback_only
 from beam_tfrecord._arrow.origin import Batch, Origin
-from beam_tfrecord._sources.source import Part
+from beam_tfrecord._sources.source import Section
 from beam_tfrecord.pipelines._cli import main
 from beam_tfrecord.pipelines._cli.on_beam import _counters, useful_workers
 from beam_tfrecord.pipelines._runners import check_runner
@@ -46,7 +46,7 @@ def test_several_worker_processes():
     [([1] * 9, 8, 1), ([2**40], 8, 1), ([2**28] * 3, 8, 3), ([2**28] * 30, 8, 8)],
 )
 def test_more_workers_start_only_for_input_that_gains(sizes, cores, workers):
-    assert useful_workers([Part("p", 1, size) for size in sizes], 2**28, cores) == workers
+    assert useful_workers([Section("p", 1, size) for size in sizes], 2**28, cores) == workers
 
 
 def test_the_dataflow_job_graph_of_convert(monkeypatch, capsys):

@@ -16,11 +16,11 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 import beam_tfrecord as bt
 from beam_tfrecord import _beam_workarounds as workarounds
-from beam_tfrecord._files import downloads as downloading
-from beam_tfrecord._files import storage, uploads
-from beam_tfrecord._files.stores import store_of
+from beam_tfrecord._files import storage
+from beam_tfrecord._files.stores import downloads as downloading
+from beam_tfrecord._files.stores import store_of, uploads
 from beam_tfrecord._files.stores.store import Store
-from beam_tfrecord._sources.parquet import ParquetFile
+from beam_tfrecord._sources.parquet.row_groups import ParquetFile
 from beam_tfrecord._tfrecord.reader import Reader
 from conversions import ids, on_threads
 from helpers import parquet, save

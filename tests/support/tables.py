@@ -4,12 +4,12 @@ import pyarrow as pa
 
 import beam_tfrecord as bt
 import oracle
-from beam_tfrecord._dataset.opening import InputFinder
-from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._dataset.finder import InputFinder
+from beam_tfrecord._files.patterns import match_files
 from beam_tfrecord._options import with_defaults
+from beam_tfrecord._sources.filters.row_filter import as_filter
 from beam_tfrecord._sources.formats import PARQUET
 from beam_tfrecord._sources.options import ReadOptions
-from beam_tfrecord._sources.row_filter import as_filter
 from beam_tfrecord._sources.table_reader import TableReader
 from conversions import on_threads
 from helpers import collect

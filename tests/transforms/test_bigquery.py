@@ -12,11 +12,11 @@ from grpc import StatusCode
 import beam_tfrecord as bt
 import oracle
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._conversion.planning import plan_first
+from beam_tfrecord._conversion.plans import plan_first
 from beam_tfrecord._conversion.receipts import checked_receipts
 from beam_tfrecord._sources.bigquery import session
 from beam_tfrecord._sources.bigquery.sql import restriction
-from beam_tfrecord._sources.conditions import Condition
+from beam_tfrecord._sources.filters.conditions import Condition
 from beam_tfrecord.pipelines._cli import main
 from bigquery_read import BigQueryRead, serving_tables
 from conversions import ids, inputs_and_job, on_beam, on_threads

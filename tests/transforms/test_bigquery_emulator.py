@@ -13,8 +13,8 @@ from google.cloud import bigquery
 import beam_tfrecord as bt
 import oracle
 from beam_tfrecord._sources.bigquery.sql import restriction
-from beam_tfrecord._sources.conditions import Condition
-from beam_tfrecord._sources.row_filter import passing_rows
+from beam_tfrecord._sources.filters.conditions import Condition
+from beam_tfrecord._sources.filters.row_filter import passing_rows
 from conversions import ids, on_threads
 from helpers import ROOT, collect
 from servers import free_port, serving

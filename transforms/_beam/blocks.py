@@ -29,13 +29,13 @@ from beam_tfrecord._arrow.records import (
     payload_bytes,
     unpack,
 )
-from beam_tfrecord._arrow.sizing import decoding_bytes
+from beam_tfrecord._arrow.sizes import decoding_bytes
 from beam_tfrecord._beam_workarounds import unbatch_on_old_runner
 from beam_tfrecord._conversion.routes import Routing
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._output.destination import ONLY_OUTPUT
 
-from .gather import GatherFn, is_in_global_window
+from .element_lists import GatherFn, is_in_global_window
 
 BYTES_CODER = beam.coders.BytesCoder()
 

@@ -11,24 +11,24 @@ from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._conversion.inputs import FindInputs, Input
 from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.planning import (
+from beam_tfrecord._conversion.local_jobs import run_job
+from beam_tfrecord._conversion.plans import (
     checked_inputs,
     plan_first,
     plan_surveyed,
     refuse_earlier_shards,
 )
 from beam_tfrecord._conversion.receipts import Receipt
-from beam_tfrecord._conversion.running import run_job
 from beam_tfrecord._conversion.tasks import ConvertRows, Task
-from beam_tfrecord._counting import tallied
-from beam_tfrecord._files.matching import Patterns
-from beam_tfrecord._sources.unopened import Unopened
+from beam_tfrecord._counters import tallied
+from beam_tfrecord._files.patterns import Patterns
+from beam_tfrecord._sources.shares import Unopened
 
 from .blocks import Block, NumberedBlock
 from .deferred import Deferred, known
 from .grouped_shuffle import bucket_count
+from .input_scans import opened, scanned
 from .metrics import count_tally, report_read
-from .opening import opened, scanned
 from .outputs import apply_tagged, with_workarounds
 from .rounds import (
     ALL,
@@ -44,8 +44,8 @@ from .rounds import (
     spread,
 )
 from .runners import has_one_worker
-from .shipping import beside_the_graph
 from .sink import shuffle_and_write
+from .worker_files import beside_the_graph
 
 
 class Convert(beam.PTransform):

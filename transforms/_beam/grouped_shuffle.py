@@ -20,7 +20,7 @@ from beam_tfrecord._conversion.shuffle import Scatterer, fingerprint, permute, p
 
 from .blocks import Block, KeyedBlock, NumberedBlock
 from .deferred import Deferred
-from .gather import ANY_TIME, GatherFn
+from .element_lists import ANY_TIME, GatherFn
 from .metrics import count
 from .rounds import JobArgument
 
@@ -46,7 +46,7 @@ def scatter_and_permute(blocks: beam.PCollection, seed: int, job: JobArgument) -
     """Mixes blocks that come with their output's key and its number of buckets."""
     return (
         blocks
-        | "Scatter" >> beam.ParDo(_ScatterFn(seed)).with_output_types(NumberedBlock)
+        | "Scatter" >> beam.ParDo(_ScatterToKeysFn(seed)).with_output_types(NumberedBlock)
         | "Group" >> beam.GroupByKey()
         | "Permute" >> beam.FlatMap(_permute, job).with_output_types(KeyedBlock)
     )
@@ -70,7 +70,7 @@ def _with_bucket_count(
     return (key, bucket_count(sizes.get(key, 0), bucket_bytes)), block
 
 
-class _ScatterFn(GatherFn):
+class _ScatterToKeysFn(GatherFn):
     def __init__(self, seed: int) -> None:
         super().__init__(ANY_TIME, _JOINED_BYTES)
         self._seed = seed

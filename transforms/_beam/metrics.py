@@ -6,7 +6,7 @@ from typing import TypeVar
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.metrics import Metrics
 
-from beam_tfrecord._files.matching import Patterns, paths_of
+from beam_tfrecord._files.patterns import Patterns, paths_of
 from beam_tfrecord._output.destination import Destination
 from beam_tfrecord._sources.bigquery.service import SCHEME
 

@@ -11,10 +11,10 @@ from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._dataset.dataset import Dataset
-from beam_tfrecord._dataset.opening import FoundTable, is_slow_to_open
+from beam_tfrecord._dataset.finder import FoundTable, is_slow_to_open
 from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._files import storage
-from beam_tfrecord._files.matching import Patterns, match, paths_of
+from beam_tfrecord._files.patterns import Patterns, match, paths_of
 from beam_tfrecord._output.earlier_runs import Describe, EarlierRuns
 from beam_tfrecord._sources.bigquery.service import SCHEME, paid_by
 from beam_tfrecord._sources.formats import TFRECORD
@@ -22,7 +22,7 @@ from beam_tfrecord._sources.schemas import with_common_types
 
 from .deferred import Deferred, PathOrProvider, unchanged
 from .rounds import GraphJob
-from .shipping import bring_packages
+from .worker_files import bring_packages
 
 _LOG = logging.getLogger("beam_tfrecord")
 _LINK = "_beam_tfrecord_with_origins"

@@ -13,10 +13,10 @@ import apache_beam as beam
 from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._conversion.job import Job, Sorting
+from beam_tfrecord._conversion.local_jobs import finish_job
 from beam_tfrecord._conversion.options import JobOptions
-from beam_tfrecord._conversion.planning import plan_gathering
+from beam_tfrecord._conversion.plans import plan_gathering
 from beam_tfrecord._conversion.receipts import Published, Receipt, publish_job
-from beam_tfrecord._conversion.running import finish_job
 from beam_tfrecord._conversion.tasks import Task
 from beam_tfrecord._files.shard_names import ShardNames
 
@@ -32,7 +32,7 @@ from .runners import (
     keeps_buckets_in_files,
     weighed,
 )
-from .shipping import bring_packages
+from .worker_files import bring_packages
 
 # A task is keyed by its number, so that a GroupByKey spreads the tasks over the workers. Receipts
 # all have the same key, so that a GroupByKey gathers them.

@@ -21,7 +21,7 @@ from beam_tfrecord._output.windows import publish_window
 
 from .blocks import Block, KeyedBlock, NumberedBlock, to_keyed_blocks
 from .deferred import Deferred
-from .gather import ANY_TIME
+from .element_lists import ANY_TIME
 from .metrics import count, report_written
 from .rounds import GraphJob
 from .sink import refuse_late_count

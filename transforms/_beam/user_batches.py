@@ -12,8 +12,8 @@ from apache_beam.transforms import trigger
 
 from beam_tfrecord._arrow.arrays import Indices, take_rows
 from beam_tfrecord._arrow.origin import Batch, Origin
-from beam_tfrecord._arrow.sizing import batches_of, bounded_batches
-from beam_tfrecord._counting import tallied
+from beam_tfrecord._arrow.sizes import batches_of, bounded_batches
+from beam_tfrecord._counters import tallied
 from beam_tfrecord._errors import DataError, RowError
 from beam_tfrecord._example.encode import as_arrow
 from beam_tfrecord._example.mapping import ColumnMapping

@@ -62,7 +62,7 @@ class Azure(Store):
         self._blob(url).upload_blob(bytes(data), overwrite=True)
 
     def begin(self, url: str) -> Parts:
-        return _Blocks(self._blob(url))
+        return _BlockUpload(self._blob(url))
 
     def find(self, url: str) -> File | None:
         if not self._container_and_name(url)[1]:
@@ -106,7 +106,7 @@ class Azure(Store):
                 blob.delete_blob()
 
 
-class _Blocks:
+class _BlockUpload:
     at_once = 3
 
     def __init__(self, blob: Any) -> None:

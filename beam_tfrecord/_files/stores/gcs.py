@@ -13,7 +13,7 @@ from .store import (
     Move,
     Parts,
     Store,
-    Stream,
+    StreamedUpload,
     bucket_and_name,
     no_file_system,
 )
@@ -49,7 +49,7 @@ class Gcs(Store):
         self._blob(url).upload_from_string(bytes(data), CONTENT_TYPE, retry=self._retry)
 
     def begin(self, url: str) -> Parts:
-        return Stream(self._io.open(url, "wb"))
+        return StreamedUpload(self._io.open(url, "wb"))
 
     def find(self, url: str) -> File | None:
         bucket, name = bucket_and_name(url)

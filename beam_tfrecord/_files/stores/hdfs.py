@@ -8,7 +8,7 @@ from typing import Any, cast
 from beam_tfrecord import _beam_workarounds as workarounds
 from beam_tfrecord._errors import FileError
 
-from .store import KEPT_CONNECTIONS, File, Move, Parts, Store, Stream, side_by_side
+from .store import KEPT_CONNECTIONS, File, Move, Parts, Store, StreamedUpload, side_by_side
 
 
 class Hdfs(Store):
@@ -59,7 +59,7 @@ class Hdfs(Store):
         self._client.write(self._path(url), bytes(data), overwrite=True)
 
     def begin(self, url: str) -> Parts:
-        return Stream(workarounds.create_hdfs_file(self._system, self._for_beam(url)))
+        return StreamedUpload(workarounds.create_hdfs_file(self._system, self._for_beam(url)))
 
     def find(self, url: str) -> File | None:
         status = self._status(url)

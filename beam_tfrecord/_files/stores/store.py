@@ -55,7 +55,7 @@ class Parts(Protocol):
         """Gives up. It may leave a file, which the caller then deletes."""
 
 
-class Stream:
+class StreamedUpload:
     """Writes `Parts` to an open file."""
 
     at_once = 1
@@ -110,7 +110,7 @@ class Store:
 
     def begin(self, url: str) -> Parts:
         """Begins to write a large file."""
-        return Stream(self._system.create(url, compression_type="uncompressed"))
+        return StreamedUpload(self._system.create(url, compression_type="uncompressed"))
 
     def find(self, url: str) -> File | None:
         """Returns the file of exactly this name, or None."""

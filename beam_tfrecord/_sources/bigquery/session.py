@@ -12,7 +12,7 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import from_numbers, record_batch, validity, view
 from beam_tfrecord._arrow.nested import list_array, offsets_and_items, struct_array
 from beam_tfrecord._arrow.records import BATCH_BYTES
-from beam_tfrecord._arrow.sizing import joined
+from beam_tfrecord._arrow.sizes import joined
 from beam_tfrecord._errors import DataError
 
 from .service import Service, TableName, explaining

@@ -7,7 +7,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from beam_tfrecord._sources.conditions import Comparison, Condition
+from beam_tfrecord._sources.filters.conditions import Comparison, Condition
 
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _TIME = re.compile(

@@ -1,4 +1,4 @@
-"""`bq://project.dataset.table` as a table of one file, whose pieces are a session's streams."""
+"""`bq://project.dataset.table` as a table of one file, whose sections are a session's streams."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.origin import UNKNOWN_ROW
 from beam_tfrecord._errors import FileError, OptionError
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._options import suggest
-from beam_tfrecord._sources.conditions import Condition
+from beam_tfrecord._sources.filters.conditions import Condition
 from beam_tfrecord._sources.table_file import (
     FileOpener,
     KnownFile,
-    Piece,
     Request,
+    SectionSize,
     Table,
     TableFile,
 )
@@ -39,14 +39,16 @@ class _SessionFile(KnownFile):
     def fingerprint(self) -> int:
         return self.session.fingerprint
 
-    def pieces(self, columns: Collection[str]) -> list[Piece]:
+    def sections(self, columns: Collection[str]) -> list[SectionSize]:
         session = self.session
-        return [Piece(session.stream_rows or None, session.stream_bytes)] * len(session.streams)
+        return [SectionSize(session.stream_rows or None, session.stream_bytes)] * len(
+            session.streams
+        )
 
     def batches(
-        self, pieces: Sequence[int], columns: Collection[str]
+        self, sections: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
-        for number in pieces:
+        for number in sections:
             for batch in self.session.read(self.session.streams[number]):
                 yield UNKNOWN_ROW, batch
 

@@ -11,9 +11,9 @@ import pytest
 import beam_tfrecord as bt
 from beam_tfrecord._conversion.conversion import Conversion
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._conversion.planning import plan_first, plan_surveyed
+from beam_tfrecord._conversion.local_jobs import finish_job
+from beam_tfrecord._conversion.plans import plan_first, plan_surveyed
 from beam_tfrecord._conversion.receipts import publish_job
-from beam_tfrecord._conversion.running import finish_job
 from beam_tfrecord._files import storage
 from conversions import ids, inputs_and_job, on_beam, on_threads, sized
 from helpers import parquet

@@ -15,10 +15,10 @@ import zstandard
 import beam_tfrecord as bt
 from beam_tfrecord._codecs import CODECS, deflate, standard_library
 from beam_tfrecord._conversion.job import Sizes, Sorting
-from beam_tfrecord._conversion.planning import plan_first, plan_gathering
+from beam_tfrecord._conversion.local_jobs import run_job
+from beam_tfrecord._conversion.plans import plan_first, plan_gathering
 from beam_tfrecord._conversion.receipts import publish_job
 from beam_tfrecord._conversion.routes import Routing
-from beam_tfrecord._conversion.running import run_job
 from beam_tfrecord._conversion.tasks import RoutedWriter
 from beam_tfrecord._tfrecord.reader import Reader
 from conversions import ids, inputs_and_job, on_threads

@@ -12,7 +12,7 @@ from pyarrow import dataset
 
 import beam_tfrecord as bt
 import oracle
-from beam_tfrecord._conversion import running
+from beam_tfrecord._conversion import local_jobs
 from beam_tfrecord._conversion.job import Sizes
 from beam_tfrecord._files import storage
 from conversions import ids, on_beam, on_threads
@@ -256,7 +256,7 @@ def test_wrong_options():
 @pytest.mark.parametrize("if_exists", ["error", "replace"])
 def test_publishing_may_run_twice(if_exists, monkeypatch):
     write({"id": [1], "day": [1]})
-    real = running.publish_job
-    monkeypatch.setattr(running, "publish_job", lambda *given: real(*given) and real(*given))
+    real = local_jobs.publish_job
+    monkeypatch.setattr(local_jobs, "publish_job", lambda *given: real(*given) and real(*given))
     write({"id": [2, 3], "day": [2, 3]}, "o/x@2.gz", if_exists=if_exists)
     assert restored("o")["id"].to_pylist() == [1, 2, 3] and len(tree("o")) == 6

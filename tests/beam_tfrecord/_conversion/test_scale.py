@@ -8,11 +8,11 @@ import pytest
 import beam_tfrecord as bt
 from beam_tfrecord._conversion import receipts as receipts_module
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._conversion.planning import plan_first, plan_gathering
+from beam_tfrecord._conversion.plans import plan_first, plan_gathering
 from beam_tfrecord._conversion.receipts import publish_job
-from beam_tfrecord._conversion.runs import Form
-from beam_tfrecord._files.matching import Match
-from beam_tfrecord._sources.unopened import MOST_SHARES, shared_out
+from beam_tfrecord._conversion.runs import RunFormat
+from beam_tfrecord._files.patterns import Match
+from beam_tfrecord._sources.shares import MOST_SHARES, shared_out
 from conversions import ids, inputs_and_job, on_threads
 from helpers import parquet, tree
 
@@ -53,7 +53,7 @@ def test_a_handle_has_a_row_for_each_list_of_runs(options, suffix, monkeypatch):
     sizes = Sizes(shard=60_000, bucket=20_000, least_piece=0, most_scatter_tasks=1)
     receipts, job = converted(f"o/x{suffix}", sizes, **options)
     handles = [handle for receipt in receipts for handle in receipt.handles]
-    assert all((handle.runs["form"] == Form.LIST).all() for handle in handles)
+    assert all((handle.runs["form"] == RunFormat.LIST).all() for handle in handles)
     assert sum(len(handle.runs) for handle in handles) < 30
     for _ in range(job.gathering_rounds):
         receipts = [task.run(job) for task in plan_gathering(receipts, job)]

@@ -14,9 +14,9 @@ import pytest
 import beam_tfrecord as bt
 from beam_tfrecord._conversion.conversion import Conversion
 from beam_tfrecord._conversion.job import Sizes
-from beam_tfrecord._conversion.planning import plan_first, plan_gathering
+from beam_tfrecord._conversion.local_jobs import finish_job, run_job
+from beam_tfrecord._conversion.plans import plan_first, plan_gathering
 from beam_tfrecord._conversion.routes import Routing
-from beam_tfrecord._conversion.running import finish_job, run_job
 from beam_tfrecord._conversion.tasks import RoutedWriter
 from conversions import as_transform, ids, inputs_and_job, on_beam, on_threads, sized
 from helpers import flip, parquet, pipeline, run, tree

@@ -4,12 +4,12 @@ import pytest
 import beam_tfrecord as bt
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._conversion.spans import even_counts, positioned, spans_by_shard, spans_by_size
-from beam_tfrecord._sources.source import Part
+from beam_tfrecord._sources.source import Section
 
 
 def random_parts(rng):
     counts = rng.integers(0, 30, rng.integers(0, 8)).tolist()
-    return [Part("p", rows, int(rng.integers(1, 99))) for rows in counts]
+    return [Section("p", rows, int(rng.integers(1, 99))) for rows in counts]
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -40,7 +40,7 @@ def test_spans_by_size_cover_each_part_once_in_order(seed):
 
 @pytest.mark.parametrize("rows", [9, 11])
 def test_a_part_that_no_longer_has_its_rows_is_an_error(rows):
-    parts = [Part("p", 10, 1)]
+    parts = [Section("p", 10, 1)]
     [span] = spans_by_shard(parts, [5, 5], 100)
     with pytest.raises(bt.DataError, match="p: the input changed while the job ran"):
         list(positioned(span, parts, [Batch(np.arange(rows))]))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._files.unfinished import UnfinishedSet
+from beam_tfrecord._files.markers import UnfinishedSet
 from beam_tfrecord._output.manifest import read_manifest
 from beam_tfrecord.pipelines._cli import main
 from beam_tfrecord.tfdata import TFRecordDataset, load

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._counting import tallied
+from beam_tfrecord._counters import tallied
 from beam_tfrecord._example import notices
 from helpers import collect, create, parquet, run
 

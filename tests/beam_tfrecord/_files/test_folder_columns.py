@@ -5,7 +5,7 @@ import pytest
 from beam_tfrecord._errors import FileError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.folder_columns import folder_types
-from beam_tfrecord._files.matching import Match
+from beam_tfrecord._files.patterns import Match
 from helpers import parquet, save
 from tables import features
 

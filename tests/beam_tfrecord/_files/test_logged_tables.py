@@ -3,7 +3,7 @@ import os
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._files.patterns import match_files
 from beam_tfrecord.pipelines._cli import main
 from conversions import ids
 from helpers import frame, parquet, save

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._loading import ordering
+from beam_tfrecord._loading import record_order
 from conversions import on_threads
 from helpers import ROOT, examples, parquet, save, zstd_frames
 
@@ -39,7 +39,7 @@ def ranks(pattern, count, batch_size, state=None, **options):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(ordering, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(record_order, "PIECE_BYTES", 2000)
 
 
 @pytest.mark.parametrize(

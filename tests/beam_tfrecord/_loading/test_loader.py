@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._loading import ordering
+from beam_tfrecord._loading import record_order
 from beam_tfrecord._tfrecord.reader import Reader
 from conversions import on_threads
 from helpers import examples, flip, parquet, save, zstd_frames
@@ -67,7 +67,7 @@ def sorted_files(suffix, sizes):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(ordering, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(record_order, "PIECE_BYTES", 2000)
 
 
 @pytest.mark.parametrize("manifest", [True, False])

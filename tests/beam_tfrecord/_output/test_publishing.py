@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._conversion.planning import plan_first, plan_gathering
+from beam_tfrecord._conversion.plans import plan_first, plan_gathering
 from beam_tfrecord._conversion.receipts import publish_job
 from beam_tfrecord._files import locks, storage
 from beam_tfrecord.pipelines._cli import main

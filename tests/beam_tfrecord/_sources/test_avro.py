@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._sources import avro
+from beam_tfrecord._sources.avro import blocks
 from conversions import ids, on_beam, on_threads
 from helpers import save
 from tables import features, table_of
@@ -123,7 +123,7 @@ def test_codecs_and_a_name_that_says_nothing(codec):
 
 @pytest.mark.parametrize("convert", [on_threads, on_beam])
 def test_workers_share_a_file_by_block(monkeypatch, convert):
-    monkeypatch.setattr(avro, "PIECE_BYTES", 600)
+    monkeypatch.setattr(blocks, "SECTION_BYTES", 600)
     numbered("in/day=1/x.avro", codec="deflate")
     write("in/day=1/y.avro", record(id="int", new="string"), [])
     paths = sorted(convert("in", "o/x@3.gz", filters="id >= 30 and day == 1", columns=["id"]))

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._sources import text
+from beam_tfrecord._sources.text import chunks
 from beam_tfrecord.pipelines._cli import main
 from conversions import as_transform, ids, on_threads
 from helpers import collect, parquet, run, save
@@ -55,8 +55,8 @@ def damaged(name, seed, ending=b"\n"):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", ["x.csv", "x.csv.gz", "x.jsonl", "x.jsonl.gz"])
 def test_exactly_the_bad_lines_are_skipped_and_reported(name, seed, monkeypatch, caplog):
-    monkeypatch.setattr(text, "CHUNK_BYTES", [50, 333, 1 << 20, 97][seed])
-    monkeypatch.setattr(text, "PIECE_BYTES", 500)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", [50, 333, 1 << 20, 97][seed])
+    monkeypatch.setattr(chunks, "SECTION_BYTES", 500)
     bad = damaged(name, seed, [b"\n", b"\r\n"][seed % 2])
     paths = on_threads(name, "o/x@4", skip_damaged=True, schema="id:INTEGER")
     assert ids(paths) == list(range(200)) and {len(ids(path)) for path in paths} == {50}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._conversion.running import run_job
+from beam_tfrecord._conversion.local_jobs import run_job
 from conversions import inputs_and_job
 from helpers import examples, frame, parquet, save
 from tables import source
@@ -74,7 +74,7 @@ def test_the_ranges_of_two_versions_of_one_size_are_not_mixed(
     save("in/b", frame([b"old"] * 100))
     planned = record_source(False, skip_damaged)
     batches = planned.read()
-    assert len(planned.parts) > 2 and all(next(batches) for _ in range(batches_before))
+    assert len(planned.sections) > 2 and all(next(batches) for _ in range(batches_before))
     os.replace(save("new", frame([b"new"] * 100)), "in/b")
     with pytest.raises(bt.DataError, match=CHANGED):
         list(batches)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._sources.conditions import Condition
+from beam_tfrecord._sources.filters.conditions import Condition
 from helpers import parquet
 from tables import read_batches, source, table_of
 
@@ -156,7 +156,7 @@ def test_thousands_of_alternatives():
 def test_folders_and_row_groups_are_skipped_and_files_may_differ():
     parquet("t/month=09/x.parquet", {"id": range(10), "s": [{"a": 1}] * 10}, row_group_size=5)
     parquet("t/month=10/x.parquet", {"id": [7], "s": [{"b": 2}]})
-    parts = source("t", condition=Condition("month == '09' and id > 6")).parts
+    parts = source("t", condition=Condition("month == '09' and id > 6")).sections
     assert [(part.path, part.piece) for part in parts] == [("t/month=09/x.parquet", 1)]
     assert table_of("t", ["id"], "s.b == 2 and id < 300")["id"].to_pylist() == [7]
     [batch] = read_batches(

@@ -14,7 +14,7 @@ import zstandard
 
 import beam_tfrecord as bt
 from beam_tfrecord._kernels import csv_rows
-from beam_tfrecord._sources import text
+from beam_tfrecord._sources.text import chunks
 from conversions import ids, on_beam, on_threads
 from helpers import save
 from tables import features, table_of
@@ -32,8 +32,8 @@ def read(content, name="x.csv", **options):
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    monkeypatch.setattr(text.Text.chunks, "__defaults__", (32,))
-    monkeypatch.setattr(text, "PIECE_BYTES", 200)
+    monkeypatch.setattr(chunks.Text.chunks, "__defaults__", (32,))
+    monkeypatch.setattr(chunks, "SECTION_BYTES", 200)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +247,7 @@ def test_wrong_options_fail_before_any_file_is_read(options):
 
 
 def test_a_row_has_a_limit(monkeypatch):
-    monkeypatch.setattr(text, "MAX_ROW_BYTES", 4 << 20)
+    monkeypatch.setattr(chunks, "MAX_ROW_BYTES", 4 << 20)
     with pytest.raises(bt.DataError, match="line 2: this row does not end within 4 MiB"):
         read(b'a\n"' + b"x\n" * (3 << 20))
 

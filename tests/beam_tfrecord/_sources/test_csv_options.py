@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._sources import text
+from beam_tfrecord._sources.text import chunks
 from beam_tfrecord.pipelines._cli import main
 from conversions import on_beam
 from helpers import save
@@ -72,7 +72,7 @@ def test_excels_hint_of_the_delimiter(hint):
 
 
 def test_a_mark_inside_a_cell_stays_wherever_a_chunk_starts(monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 16)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 16)
     assert read("a,b\n" + "\ufeffx,1\n" * 9)["a"] == ["\ufeffx"] * 9
 
 
@@ -101,7 +101,7 @@ def test_quotes_in_tsv():
     ],
 )
 def test_what_pythons_writer_gives_in_any_dialect(monkeypatch, dialect, options):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 32)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 32)
     rng, output = random.Random(0), io.StringIO()
     rows = [
         ["".join(rng.choices("\"',\\\nx", k=rng.randrange(1, 6))) + "y" for _ in "ab"]

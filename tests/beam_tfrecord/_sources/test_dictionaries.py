@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._sources import parquet_types
+from beam_tfrecord._sources.parquet import column_types
 from conversions import inputs_and_job, on_threads
 from helpers import collect, needs_arrow, parquet
 
@@ -69,7 +69,7 @@ def test_the_records_and_their_description_are_those_of_plain_strings(options, m
         parquet("in/b.parquet", table(1), dictionary_pagesize_limit=64, write_batch_size=4),
     ]
     ours = on_threads(paths, "ours/x", **options)
-    monkeypatch.setattr(parquet_types, "quick_dictionaries", lambda *_: [])
+    monkeypatch.setattr(column_types, "quick_dictionaries", lambda *_: [])
     plain = on_threads(paths, "plain/x", **options)
     assert list(bt.read_records(ours)) == list(bt.read_records(plain)) != []
     assert bt.describe("ours").schema.equals(bt.describe("plain").schema, check_metadata=True)

@@ -8,7 +8,7 @@ import pytest
 from pyarrow import feather
 
 import beam_tfrecord as bt
-from beam_tfrecord._sources import ipc
+from beam_tfrecord._sources import arrow_ipc
 from conversions import ids, on_threads
 from helpers import flip, parquet, save
 from tables import features, table_of
@@ -35,7 +35,7 @@ def stored(new, table=TABLE, **options):
 @each_form
 @pytest.mark.parametrize("options", [{}, {"compression": "zstd"}, {"use_legacy_format": True}])
 def test_each_form_is_read_in_pieces(new, options, monkeypatch):
-    monkeypatch.setattr(ipc, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(arrow_ipc, "SECTION_BYTES", 1000)
     assert table_of(save("x.arrow", stored(new, **options))).equals(TABLE)
     paths = on_threads("x.arrow", "o/x@4", filters="kind == 'y'", columns=["id"])
     assert ids(paths) == list(range(1, 100, 2))
@@ -48,7 +48,7 @@ def test_the_bytes_tell_the_format_and_no_rows_are_fine():
 
 
 def test_a_streams_dictionaries_may_change(monkeypatch):
-    monkeypatch.setattr(ipc, "PIECE_BYTES", 1)
+    monkeypatch.setattr(arrow_ipc, "SECTION_BYTES", 1)
     batches = [pa.record_batch([pa.array([word]).dictionary_encode()], ["w"]) for word in "abc"]
     save("x.arrows", stored(pa.ipc.new_stream, pa.Table.from_batches(batches)))
     assert features("x.arrows") == [{"w": [b"a"]}, {"w": [b"b"]}, {"w": [b"c"]}]

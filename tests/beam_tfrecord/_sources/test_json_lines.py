@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tfrecord as bt
-from beam_tfrecord._sources import text
+from beam_tfrecord._sources.text import chunks
 from conversions import ids, on_threads
 from helpers import save
 from tables import features, table_of
@@ -25,8 +25,8 @@ def read(content, name="x.jsonl", **options):
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(text, "PIECE_BYTES", 300)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(chunks, "SECTION_BYTES", 300)
 
 
 @pytest.mark.parametrize(

@@ -109,4 +109,4 @@ def test_files_of_one_schema_share_it_while_they_are_planned():
     checked = []
     planned = source("d", check=checked.extend)
     assert checked == ["d/0.parquet", "d/1.parquet"]
-    assert [part.file.absent_columns for part in planned.parts] == [("b",), ("a",)] * 3
+    assert [section.file.absent_columns for section in planned.sections] == [("b",), ("a",)] * 3

@@ -13,7 +13,7 @@ import pytest
 import beam_tfrecord as bt
 import oracle
 from beam_tfrecord._arrow.records import BATCH_BYTES
-from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._files.patterns import match_files
 from beam_tfrecord._sources.formats import PARQUET
 from beam_tfrecord._sources.table_reader import TableReader
 from helpers import (
@@ -75,7 +75,7 @@ def test_columns_and_filters():
     assert len(rows(path, ["id"], [("x", "!=", 1.0)])) == 500
     assert rows(path, ["id"], [[("id", "<", 1)], [("id", "in", [999])]]) == [{"id": 0}, {"id": 999}]
     reader = TableReader(condition=pc.field("id") >= 850)
-    assert [part.piece for part in reader.open(PARQUET.table(match_files(path)), len).parts] == [
+    assert [own.number for own in reader.open(PARQUET.table(match_files(path)), len).sections] == [
         8,
         9,
     ]

@@ -8,10 +8,10 @@ import pytest
 import beam_tfrecord as bt
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import BATCH_BYTES
-from beam_tfrecord._arrow.sizing import bounded_batches
+from beam_tfrecord._arrow.sizes import bounded_batches
 from beam_tfrecord._conversion import routes
-from beam_tfrecord._sources.parquet import open_parquet
-from beam_tfrecord._sources.parquet_batches import data_pages
+from beam_tfrecord._sources.parquet.batch_sizes import data_pages
+from beam_tfrecord._sources.parquet.row_groups import open_parquet
 from conversions import ids, on_threads
 from helpers import needs_arrow, parquet
 from tables import read_batches, source

@@ -12,7 +12,7 @@ import pytest
 from pyarrow.parquet import encryption
 
 import beam_tfrecord as bt
-from beam_tfrecord._sources.parquet_footer import with_arrow_schema
+from beam_tfrecord._sources.parquet.footer import with_arrow_schema
 from helpers import ARROW, command, needs_arrow, parquet, save
 from tables import features, source, source_rows
 

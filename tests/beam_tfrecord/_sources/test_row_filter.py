@@ -4,8 +4,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from beam_tfrecord._sources import parquet as parquet_format
-from beam_tfrecord._sources import row_filter
+from beam_tfrecord._sources.filters import row_filter
+from beam_tfrecord._sources.parquet import row_groups as parquet_format
 from helpers import parquet
 from tables import source, source_rows
 
@@ -32,7 +32,9 @@ def test_statistics_never_rule_out_a_row_that_passes(values, data_type):
 
 def test_strings_of_ordinary_length_still_rule_row_groups_out():
     path = parquet("x.parquet", {"x": ["a", "b", "c", "d"]}, row_group_size=2)
-    assert [part.piece for part in source(path, condition=pc.field("x") == "d").parts] == [1]
+    assert [
+        section.number for section in source(path, condition=pc.field("x") == "d").sections
+    ] == [1]
 
 
 @pytest.mark.parametrize(
@@ -67,10 +69,10 @@ def test_the_rows_that_pass_are_counted_for_each_row_group_in_one_pass(monkeypat
     passes = [random.Random(row).random() < 0.3 for row in range(3000)]
     path = parquet("x.parquet", {"id": range(3000), "passes": passes}, row_group_size=7)
     whole = source(path, condition=pc.field("passes"))
-    planned = whole.with_parts(whole.parts[3:400])
+    planned = whole.with_sections(whole.sections[3:400])
     reads = calls_of(parquet_format.ParquetFile, "batches", monkeypatch)
     counts = {piece: sum(passes[7 * piece : 7 * piece + 7]) for piece in range(3, 400)}
-    assert {part.piece: part.rows for part in planned.surveyed(True, lambda: None).parts} == {
-        piece: rows for piece, rows in counts.items() if rows
-    }
+    assert {
+        section.number: section.rows for section in planned.surveyed(True, lambda: None).sections
+    } == {piece: rows for piece, rows in counts.items() if rows}
     assert len(reads) == 1

@@ -17,7 +17,7 @@ from tensorflow.core.util.event_pb2 import Event
 from tensorflow_serving.apis.input_pb2 import ExampleListWithContext
 
 import beam_tfrecord as bt
-from beam_tfrecord._dataset import scanning
+from beam_tfrecord._dataset import surveys
 from beam_tfrecord._tfrecord.reader import Reader
 from helpers import (
     COMMAND,
@@ -208,9 +208,9 @@ def test_inspect_finds_the_same_in_ranges_as_in_the_whole(cli, monkeypatch, name
     early, late = pa.table({"a": lists, "b": ["x"] * 3000}), pa.table({"b": [1.5], "c": [1]})
     records = [*bt.encode_examples(early).to_pylist(), *bt.encode_examples(late).to_pylist(), *last]
     save(name, zstd_frames(records, 4000) if name == "x.zst" else frame(records))
-    monkeypatch.setattr(scanning, "usable_cores", lambda: 3)
+    monkeypatch.setattr(surveys, "usable_cores", lambda: 3)
     whole = cli("inspect --json", name)
-    monkeypatch.setattr(scanning, "SPLIT_BYTES", 8000)
+    monkeypatch.setattr(surveys, "SPLIT_BYTES", 8000)
     assert len(Reader().split(name, os.path.getsize(name), 8000)) > 5
     assert cli("inspect --json", name) == whole
     assert ("record 3001" in whole[1]) == bool(last)

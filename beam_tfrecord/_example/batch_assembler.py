@@ -1,0 +1,102 @@
+"""Works out once which features a schema needs, and then fits each batch's features to it."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow.arrays import record_batch
+from beam_tfrecord._arrow.types import cells_of_null
+from beam_tfrecord._errors import RowError
+
+from .assemble import assemble
+from .features import Feature, Key, Wanted
+from .leaves import Leaf
+from .mapping import ColumnMapping
+
+
+@dataclass(frozen=True)
+class _ColumnPlan:
+    field: pa.Field
+    leaves: list[Leaf]
+    keys: set[Key]  # of the features that it may be built from
+    type_name: str
+
+
+class BatchAssembler:
+    """Builds batches of a schema, whose selected `leaves` are given, from decoded features.
+
+    A leaf of the `unplaced` columns is read from the context or from the feature lists, wherever
+    the records have it.
+    """
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        leaves: list[Leaf],
+        mapping: ColumnMapping,
+        unplaced: Container[str],
+    ) -> None:
+        self._mapping = mapping
+        self._as_steps = {
+            leaf.route: replace(leaf, is_sequence=True)
+            for leaf in leaves
+            if leaf.paths[0] in unplaced
+        }
+        by_column: dict[int, list[Leaf]] = {}
+        if mapping.columns is None:
+            by_column = {
+                i: [] for i, name in enumerate(schema.names) if name not in mapping.exclude
+            }
+        for leaf in leaves:
+            by_column.setdefault(leaf.route[0], []).append(leaf)
+
+        self.wanted: list[Wanted] = []
+        self.row_cells = 0  # what a row takes even if its record is empty
+        self._columns = []
+        for index, parts in by_column.items():
+            field = schema.field(index)
+            forms = parts + [self._as_steps[leaf.route] for leaf in parts if field.name in unplaced]
+            wanted = [
+                (name, leaf.is_sequence, kind) for leaf in forms for name, kind in leaf.features
+            ]
+            keys = {item[:2] for item in wanted}
+            self._columns.append(_ColumnPlan(field, parts, keys, str(field.type)))
+            self.wanted += wanted
+            self.row_cells += max(len(parts), cells_of_null(field.type))
+        self._schema = pa.schema([column.field for column in self._columns], schema.metadata)
+
+    def batch(self, found: dict[Key, Feature], rows: int) -> pa.RecordBatch:
+        """Returns the rows, given the wanted features that occur in their records."""
+        # Most columns of a sparse batch have only nulls, so those of one type share an array.
+        nulls: dict[str, pa.Array] = {}
+        arrays = []
+        for column in self._columns:
+            is_null = column.field.nullable and found.keys().isdisjoint(column.keys)
+            array = nulls.get(column.type_name) if is_null else None
+            if array is None or array.type != column.field.type:
+                leaves = [self._as_stored(leaf, found) for leaf in column.leaves]
+                mapping = self._mapping.of_column(column.field.name)
+                array = assemble(column.field, leaves, found, rows, mapping)
+                if is_null:
+                    nulls[column.type_name] = array
+            arrays.append(array)
+        return record_batch(arrays, self._schema, rows)
+
+    def _as_stored(self, leaf: Leaf, found: dict[Key, Feature]) -> Leaf:
+        """Returns the leaf as a feature list, if that is how these records hold it."""
+        as_steps = self._as_steps.get(leaf.route)
+        if as_steps is None or (row := _first_row(as_steps, found)) is None:
+            return leaf
+        if not leaf.depth:
+            reason = "it is a feature list, but no list in the schema.\nCorrect the schema."
+            raise RowError(reason, row, f'feature "{leaf.name}"', "record")
+        if (row := _first_row(leaf, found)) is not None:
+            reason = "it is both in the context and a feature list.\nDecode without a schema."
+            raise RowError(reason, row, f'feature "{leaf.name}"', "record")
+        return as_steps
+
+
+def _first_row(leaf: Leaf, found: dict[Key, Feature]) -> int | None:
+    feature = found.get((leaf.features[0][0], leaf.is_sequence))
+    return None if feature is None else feature.first_row()

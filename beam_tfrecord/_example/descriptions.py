@@ -1,0 +1,216 @@
+"""Works out the schema that decodes a conversion's records, and merges those of several runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow import compat
+from beam_tfrecord._arrow.common_types import common_field, common_type, with_common_metadata
+from beam_tfrecord._arrow.nested import item_field
+from beam_tfrecord._arrow.types import is_bytes, is_time, item_type, wrapped_type
+from beam_tfrecord._errors import BadValue, DataError
+
+from .class_names import with_features_in_fields
+from .features import Kind
+from .field_metadata import Encoding, common_lengths, schema_of_records
+from .leaves import Leaf, leaves_of, natural_kind
+from .mapping import BY_COLUMN, NULL_ITEM_POLICIES, SHARED, ColumnMapping
+from .values import from_values
+
+
+def described_schema(
+    schema: pa.Schema, mapping: ColumnMapping, of_files: Sequence[Leaf], folders: Sequence[str]
+) -> pa.Schema:
+    """Returns the columns that are written, to records or as `folders`, with their `Encoding`.
+
+    `schema` is that of all the input, and `of_files` are the leaves that its files give.
+    """
+    types: dict[str, set[pa.DataType]] = {}
+    for leaf in of_files:
+        types.setdefault(leaf.paths[-1], set()).add(leaf.type)
+    schema = with_features_in_fields(schema)
+    leaves = [leaf for leaf in leaves_of(schema, mapping) if leaf.paths[-1] in types]
+    by_column = {index: list(own) for index, own in groupby(leaves, _index)}
+    pruning = _Pruning(mapping, partial(_type_for_all, mapping, types))
+    fields = [
+        field if field.name in folders else pruning.field(field, by_column[index], 1)
+        for index, field in enumerate(schema)
+        if index in by_column or field.name in folders
+    ]
+    types_with_nan = (pa.types.is_floating, is_time)
+    with_nulls = {
+        leaf.paths[0]
+        for leaf in of_files
+        if leaf.has_pandas_nulls and any(test(leaf.type) for test in types_with_nan)
+    }
+    fields = [item.with_nullable(True) if item.name in with_nulls else item for item in fields]
+    options = {name: getattr(mapping, name) for name in (*SHARED, *BY_COLUMN, "column_options")}
+    return Encoding(options, mapping.sequence_columns, folders).attached_to(pa.schema(fields))
+
+
+def with_cast_types(described: pa.Schema) -> pa.Schema:
+    """Returns a described schema in which a column that was cast has its new kind's type."""
+    mapping = Encoding.of(described).mapping({})
+
+    def type_of(leaf: Leaf) -> pa.DataType:
+        is_cast = not leaf.is_raw and leaf.kind is not natural_kind(leaf.type)
+        return _PLAIN_TYPES[leaf.kind] if is_cast else leaf.type
+
+    pruning, by_column = _Pruning(mapping, type_of), groupby(described_leaves(described), _index)
+    return pa.schema(pruning.field(described.field(i), list(own), 1) for i, own in by_column)
+
+
+def _index(leaf: Leaf) -> int:
+    return leaf.route[0]
+
+
+class _Pruning:
+    """Drops the parts of a column that are not written. `type_of` gives each leaf its type."""
+
+    def __init__(self, mapping: ColumnMapping, type_of: Callable[[Leaf], pa.DataType]) -> None:
+        self._mapping, self._type_of = mapping, type_of
+
+    def field(self, field: pa.Field, leaves: list[Leaf], structs: int) -> pa.Field:
+        empty_lists = self._mapping.of_column(leaves[0].paths[0]).empty_lists
+        loses_empty = empty_lists == "null" and any(leaf.depth for leaf in leaves)
+        data_type = self._type(field.type, leaves, structs)
+        return field.with_type(data_type).with_nullable(field.nullable or loses_empty)
+
+    def _type(self, data_type: pa.DataType, leaves: list[Leaf], structs: int) -> pa.DataType:
+        leaf = leaves[0]
+        if compat.is_tensor(data_type):
+            return data_type
+        if (inner := wrapped_type(data_type)) is not None:
+            new = self._type(inner, leaves, structs)
+            return data_type if new == inner else new
+        if (item := item_type(data_type)) is not None:
+            new = self._type(item, leaves, structs)
+            may_shrink = pa.types.is_fixed_size_list(data_type) and leaf.null_items == "drop"
+            if new == item and not (may_shrink and not leaf.shape):
+                return data_type
+            return pa.list_(item_field(data_type).with_type(new))
+        if not pa.types.is_struct(data_type):
+            return self._type_of(leaf)
+        if len(leaf.route) == structs:  # A vector.
+            return data_type
+        children = groupby(leaves, lambda leaf: leaf.route[structs])
+        return pa.struct(self.field(data_type[i], list(own), structs + 1) for i, own in children)
+
+
+def _type_for_all(
+    mapping: ColumnMapping, types: Mapping[str, set[pa.DataType]], leaf: Leaf
+) -> pa.DataType:
+    """Returns the leaf's own type if that holds all its values, and else its kind's.
+
+    A cast may join files of unlike types, and a fill of -1 is no uint8.
+    """
+    if leaf.is_raw:
+        return leaf.type
+    plain = _PLAIN_TYPES[leaf.kind]
+    if any(common_type(leaf.type, own) != leaf.type for own in types[leaf.paths[-1]]):
+        return plain
+    fill = leaf.null_fill if leaf.is_scalar else leaf.null_items
+    if fill is None or fill in NULL_ITEM_POLICIES:
+        return leaf.type
+    if pa.types.is_null(leaf.type):
+        return plain
+    try:
+        from_values(
+            pa.array([fill], leaf.kind.arrow_type), leaf.type, mapping.of_column(leaf.paths[0])
+        )
+    except BadValue:
+        return plain
+    return leaf.type
+
+
+def _type_of_kind(leaf: Leaf) -> pa.DataType:
+    """Returns the type that stands for all which encode as this leaf does.
+
+    A time keeps its own, since its numbers mean something else than a date's or a count's.
+    """
+    if leaf.is_raw or is_time(leaf.type):
+        return leaf.type
+    is_binary = is_bytes(leaf.type) and not compat.is_text(leaf.type)
+    return pa.string() if leaf.kind is Kind.BYTES and not is_binary else _PLAIN_TYPES[leaf.kind]
+
+
+def _as_encoded(schema: pa.Schema, leaves: Sequence[Leaf], name: str) -> pa.Field:
+    """Returns a column of a described schema with the `_type_of_kind` of each of its leaves."""
+    own = [leaf for leaf in leaves if leaf.paths[0] == name]
+    pruning = _Pruning(Encoding.of(schema).mapping({}), _type_of_kind)
+    return pruning.field(schema.field(name), own, 1) if own else schema.field(name)
+
+
+_PLAIN_TYPES = {**{kind: kind.arrow_type for kind in Kind}, Kind.BYTES: pa.binary()}
+
+
+def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
+    """Returns the described schema that decodes the records of both.
+
+    Raises DataError, with a clause that says what differs, if a feature would change its meaning.
+    """
+    if old.equals(new, check_metadata=True):
+        return new
+    before, after = Encoding.of(old), Encoding.of(new)
+    old_leaves, new_leaves = described_leaves(old), described_leaves(new)
+    _check_features(old_leaves, new_leaves)
+    fields = {field.name: field.with_nullable(True) for field in (*old, *new)}
+    for name in sorted(set(old.names) & set(new.names)):
+        for option in ("time_unit", "separator", "uint64"):
+            values = [each.shared_options(name)[option] for each in (before, after)]
+            if values[0] != values[1]:
+                raise DataError(f'{option} would change from "{values[0]}" to "{values[1]}"')
+        common = common_field(old.field(name), new.field(name)) or common_field(
+            _as_encoded(old, old_leaves, name), _as_encoded(new, new_leaves, name)
+        )
+        if common is None:
+            types = old.field(name).type, new.field(name).type
+            raise DataError(f'column "{name}" would change from {types[0]} to {types[1]}')
+        fields[name] = with_common_metadata(common, new.field(name))
+    shared = {name: before.shared_options(name) for name in old.names}
+    shared |= {name: after.shared_options(name) for name in new.names}
+    options: dict[str, Any] = {"column_options": shared}
+    for name in BY_COLUMN:
+        options[name] = {**before.options.get(name, {}), **after.options.get(name, {})}
+    encoding = replace(
+        after,
+        options=options,
+        sequence_columns=list(dict.fromkeys([*before.sequence_columns, *after.sequence_columns])),
+        complete_features=common_lengths(before.complete_features, after.complete_features) or {},
+    )
+    merged = encoding.attached_to(pa.schema(fields.values()))
+    # An option of one run must not change how the other's column is read.
+    _check_features([*old_leaves, *new_leaves], described_leaves(merged))
+    return merged
+
+
+def described_leaves(schema: pa.Schema) -> list[Leaf]:
+    """Returns the leaves that the records of a described schema hold."""
+    return leaves_of(schema_of_records(schema), Encoding.of(schema).mapping({}))
+
+
+def _check_features(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
+    by_name = {(leaf.name, leaf.is_sequence): leaf for leaf in new if leaf.kind}
+    by_path = {leaf.paths[-1]: leaf for leaf in new if leaf.kind}
+    for leaf in (leaf for leaf in old if leaf.kind):
+        other = by_name.get((leaf.name, leaf.is_sequence)) or by_path.get(leaf.paths[-1])
+        if other and other.kind is not leaf.kind:
+            kinds = f"from {leaf.kind.label} to {other.kind.label}"
+            raise DataError(f'the feature "{leaf.name}" would change its kind {kinds}')
+        if other and _form(other) != _form(leaf):
+            raise DataError(f"{leaf.subject} would change its feature's name, nesting or shape")
+
+
+def _form(leaf: Leaf) -> tuple[object, ...]:
+    return (
+        leaf.name,
+        leaf.paths,
+        leaf.depth,
+        leaf.is_sequence,
+        leaf.shape,
+        leaf.is_raw and leaf.type,
+    )

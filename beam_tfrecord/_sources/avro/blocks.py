@@ -1,0 +1,160 @@
+"""Avro's container files. We find their blocks, and the package `jetliner` decodes those."""
+
+import json
+import tempfile
+from collections.abc import Collection, Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from beam_tfrecord._arrow.arrays import record_batch
+from beam_tfrecord._arrow.sizes import batch_bytes, estimated_bytes
+from beam_tfrecord._codecs.choice import HEAD_BYTES
+from beam_tfrecord._errors import DataError, Error, FileError, first_line
+from beam_tfrecord._files import storage
+from beam_tfrecord._sources.file_versions import Version
+from beam_tfrecord._sources.prefetch import Window
+from beam_tfrecord._sources.table_file import (
+    SECTION_BYTES,
+    ScannedFile,
+    Stretch,
+    TableFile,
+    grown,
+    not_of_format,
+)
+
+from .column_types import columns_of, plain_name
+
+MAGIC = b"Obj\x01"
+
+_SCHEMA = b"avro.schema"
+_SYNC_BYTES, _LONG_BYTES = 16, 10
+_SAMPLE_ROWS = 16
+
+
+@dataclass(frozen=True)
+class AvroFile(ScannedFile):
+    """A stretch's place is the bytes of its blocks."""
+
+    metadata: dict[bytes, bytes]
+    sync: bytes
+
+    def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+        path = self.version.path
+        wanted = [number for number, name in enumerate(self.schema.names) if name in columns]
+        schema, names = pa.schema(map(self.schema.field, wanted)), list(map(plain_name, wanted))
+        if not wanted:
+            yield record_batch([], schema, stretch.rows)
+            return
+        plain, translations = columns_of(json.loads(self.metadata[_SCHEMA]))
+        header = _header({**self.metadata, _SCHEMA: json.dumps(plain).encode()}, self.sync)
+        # The decoder takes only a whole file, and only by its path.
+        with tempfile.NamedTemporaryFile(suffix=".avro") as copy:
+            with storage.open_for_reading(path) as file, storage.reporting(path, "copy a part"):
+                copy.write(header)
+                copy.write(storage.read_range(file, stretch.start, stretch.end - stretch.start))
+                copy.flush()
+            with _decoding(path):
+                with closing(_decoded(copy.name, names, _SAMPLE_ROWS)) as batches:
+                    sample = next(batches)
+                row_bytes = max(
+                    estimated_bytes(sample) // len(sample), stretch.size // stretch.rows
+                )
+                for stored in _decoded(
+                    copy.name, names, batch_bytes(len(names)) // (row_bytes + 1) + 1
+                ):
+                    arrays = [
+                        translations[column].convert(stored[name])
+                        for column, name in zip(schema.names, names, strict=True)
+                    ]
+                    yield record_batch(arrays, schema, len(stored))
+
+
+def _decoded(path: str, names: list[str], rows: int) -> Generator[pa.RecordBatch, None, None]:
+    import jetliner
+    import polars
+
+    with jetliner.AvroReader(path, batch_size=rows, projected_columns=names) as frames:
+        for frame in frames:
+            yield from frame.to_arrow(compat_level=polars.CompatLevel.oldest()).to_batches()
+
+
+@contextmanager
+def _decoding(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (Error, GeneratorExit, KeyboardInterrupt, MemoryError, SystemExit):
+        raise
+    except BaseException as error:  # A panic in Rust is no Exception.
+        raise DataError(
+            f"{path}: cannot read it as Avro: {first_line(error)}.\n"
+            "If other tools read it, export it to Parquet. Otherwise restore it."
+        ) from None
+
+
+def open_avro(path: str, size: int) -> AbstractContextManager[TableFile]:
+    try:
+        import jetliner  # noqa: F401
+    except ImportError:
+        raise FileError(
+            f"{path}: Avro needs the package jetliner.\nRun: pip install 'beam-tfrecord[avro]'"
+        ) from None
+    return _scanned(Version(path, size).with_checksum()).open()
+
+
+def _scanned(version: Version) -> AvroFile:
+    path = version.path
+    stretches: list[Stretch] = []
+    if not (head := storage.read_start(path, HEAD_BYTES)).startswith(MAGIC):
+        raise DataError(f"{path}: {not_of_format('an Avro file', path, head)}")
+    with storage.open_for_reading(path) as file, _decoding(path):
+        cursor = _ByteCursor(Window(file, path, version.size))
+        metadata, sync = cursor.metadata(), cursor.take(_SYNC_BYTES)
+        while (start := cursor.position) < version.size:
+            rows, size = cursor.long(), cursor.long()
+            cursor.position += size
+            if rows < 0 or size < 0 or cursor.take(_SYNC_BYTES) != sync:
+                raise ValueError(f"its block at byte {start:,} is damaged")
+            grown(stretches, start, cursor.position, rows, size, SECTION_BYTES // 2)
+        _, columns = columns_of(json.loads(metadata[_SCHEMA]))
+    schema = pa.schema([(name, own.type) for name, own in columns.items()])
+    needed = {key: value for key, value in metadata.items() if key.startswith(b"avro.")}
+    return AvroFile(version, schema, stretches, needed, sync)
+
+
+class _ByteCursor:
+    def __init__(self, window: Window) -> None:
+        self._window, self.position = window, len(MAGIC)
+
+    def take(self, size: int) -> bytes:
+        self.position += size
+        return self._window.read(self.position - size, size)
+
+    def long(self) -> int:
+        value = 0
+        for shift in range(0, 7 * _LONG_BYTES, 7):
+            [byte] = self.take(1)
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return (value >> 1) ^ -(value & 1)
+        raise ValueError("a number in it is too long")
+
+    def metadata(self) -> dict[bytes, bytes]:
+        found = {}
+        while count := self.long():
+            if count < 0:  # Then the entries' size follows.
+                self.long()
+            for _ in range(abs(count)):
+                key = self.take(self.long())
+                found[key] = self.take(self.long())
+        return found
+
+
+def _header(metadata: dict[bytes, bytes], sync: bytes) -> bytes:
+    def long(value: int) -> bytes:
+        groups = [2 * value >> shift & 0x7F for shift in range(0, value.bit_length() + 1, 7)]
+        return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+
+    texts = (long(len(text)) + text for entry in metadata.items() for text in entry)
+    return b"".join([MAGIC, long(len(metadata)), *texts, b"\0", sync])

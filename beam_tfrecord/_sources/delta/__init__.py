@@ -1,0 +1,1 @@
+"""Delta Lake tables: a log, and the Parquet files that it lists."""

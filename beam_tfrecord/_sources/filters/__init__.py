@@ -1,0 +1,1 @@
+"""Chooses rows: by a condition, or as a random sample."""

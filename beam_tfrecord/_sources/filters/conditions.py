@@ -1,0 +1,345 @@
+"""Conditions as text, such as `day >= '2026-03-05' and country in ('US', 'DE')`.
+
+The text is parsed with `ast`, and never evaluated. As in SQL, a comparison with a null is neither
+true nor false, so its row meets neither the comparison nor its `not`.
+"""
+
+import ast
+import operator
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar, cast
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tfrecord._errors import OptionError
+from beam_tfrecord._options import suggest
+
+from .comparisons import (
+    Misfit,
+    Number,
+    Operator,
+    TestedColumn,
+    among,
+    compared,
+    is_local_time,
+    zone_of,
+)
+
+MAX_CONDITION_CHARACTERS = 100_000
+
+_T = TypeVar("_T")
+_EXAMPLE = "Write it as in Python: day >= '2026-03-05' and `unit price` is not None."
+# A string, a name in backticks, a name that Python would normalize, a comment, or one of pandas'
+# operators. A string need not end, or each quote in a broken one would start a search anew.
+_TOKEN = re.compile(
+    r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|`(?P<odd>[^`]*)`|(?P<word>\w+)"""
+    r"|#[^\r\n]*|&&?|\|\|?|~|\s",
+    re.DOTALL,
+)
+# Arrow turns a run of `and` or of `or` into a chain, and overflows its stack on a long one.
+_LONGEST_RUN = 64
+_WORDS = {"#": " ", "&": " and ", "|": " or ", "~": " not "}
+_PLACEHOLDER = "_quoted_name_"
+_OPERATORS: dict[type, Operator] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_MIRRORED: dict[type, type] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
+_SIGNS: dict[type, str] = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
+_HINTS = {
+    r"(?<![-'\"\d])\d{4}-\d\d-\d\d": "Put a date in quotes.",
+    r"(?<![=!<>])=(?!=)": "Compare with ==.",
+    r"<>": "Compare with !=.",
+    r"(?i)\bis +(not +)?null\b": "Write None for null.",
+    r"\b(AND|OR|NOT|IN)\b": "Write and, or, not and in in lower case.",
+    r"(?i)\bbetween\b": "Write a range as 1 <= x <= 9.",
+    "[\u2018\u2019\u201c\u201d]": "Use plain quotes.",
+}
+
+
+class Comparison(NamedTuple):
+    """A test of a column against literals. No null meets it, unless a None is among the values."""
+
+    column: str
+    operator: str  # "<", "<=", ">", ">=" or "in"
+    values: list[object]
+    negated: bool
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A condition whose syntax has been checked. Its meaning depends on the columns' types."""
+
+    text: str
+
+    def __post_init__(self) -> None:
+        _ExpressionBuilder(self.text, None).whole()
+
+    def __str__(self) -> str:
+        return f'"{self.text[:200]}"'
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The columns and parts of structs that it names."""
+        builder = _ExpressionBuilder(self.text, None)
+        builder.whole()
+        return list(builder.used)
+
+    def columns(self, schema: pa.Schema) -> list[str]:
+        """Returns the data set's columns that it uses, or raises an error if it does not fit."""
+        builder = _ExpressionBuilder(self.text, schema)
+        builder.whole()
+        return list(builder.used)
+
+    def expression(self, schema: pa.Schema) -> pc.Expression:
+        """Returns what is true for the rows that meet it, given one file's types."""
+        return _ExpressionBuilder(self.text, schema, is_of_one_file=True).whole()
+
+    def check_one_zone(self, schemas: Mapping[str, pa.Schema]) -> None:
+        """Refuses a time without a zone if files, given by path, would each supply another."""
+        first_seen: dict[str, tuple[str, str]] = {}
+        for path, schema in schemas.items() if len(schemas) > 1 else ():
+            builder = _ExpressionBuilder(self.text, schema, is_of_one_file=True)
+            builder.whole()
+            for name, zone in builder.zones.items():
+                known, where = first_seen.setdefault(name, (zone, path))
+                if known != zone:
+                    raise OptionError(
+                        f'The condition {self} has a time without a zone, but "{name}" is in '
+                        f"{known} in {where} and in {zone} in {path}.\n"
+                        "Give it one, as in '2026-03-05 00:00Z' or '2026-03-05 00:00-05:00'."
+                    )
+
+    def folded(
+        self,
+        compare: Callable[[Comparison], _T | None],
+        join: Callable[[list[_T | None], bool], _T | None],
+    ) -> _T | None:
+        """Returns it in other terms. `join` also learns whether all the parts must hold, or one.
+
+        None stands for a part that cannot be put in those terms.
+        """
+        return cast("_T | None", _Folder(self.text, compare, join).whole())
+
+    def as_far_as(self, schema: pa.Schema) -> pc.Expression:
+        """Returns what is true for the rows that may meet it, going by these columns alone."""
+        return _ExpressionBuilder(self.text, schema, ignores_others=True).whole()
+
+
+@lru_cache(maxsize=32)
+def _parsed(text: str) -> tuple[ast.expr, dict[str, str], bytes]:
+    """Returns the syntax tree, the names that its placeholders stand for, and its one line."""
+    names: dict[str, str] = {}
+
+    def plain(token: re.Match[str]) -> str:
+        word = token["word"] or ""
+        if token["odd"] is None and word.isascii() and not word.startswith(_PLACEHOLDER):
+            return " " if token[0].isspace() else _WORDS.get(token[0][0], token[0])
+        placeholder = f"{_PLACEHOLDER}{len(names)}"
+        names[placeholder] = word or token["odd"]
+        return placeholder
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python warns of a backslash before an ordinary letter.
+        line = _TOKEN.sub(plain, text).strip()
+        return ast.parse(line, mode="eval").body, names, line.encode()
+
+
+class _ExpressionBuilder:
+    """Makes the expression. Without a schema it only checks the syntax.
+
+    Each `not` is pushed down to the comparisons, which then leave out nulls either way.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        schema: pa.Schema | None,
+        is_of_one_file: bool = False,
+        ignores_others: bool = False,
+    ) -> None:
+        self._ignores_others = ignores_others
+        self._text, self._schema, self._is_of_one_file = text, schema, is_of_one_file
+        self.used: dict[str, None] = {}
+        self.zones: dict[str, str] = {}  # of the columns that a time without one is compared with
+        self._types = dict(_parts(schema or (), ()))
+        # A column whose name has a slash comes before a struct's part of that path.
+        self._by_path = {"/".join(names): names for names in sorted(self._types, key=len)[::-1]}
+
+    def whole(self) -> pc.Expression:
+        if len(self._text) > MAX_CONDITION_CHARACTERS:
+            raise OptionError(
+                f"A condition has over {MAX_CONDITION_CHARACTERS:,} characters. "
+                "For so many values, filter by a pyarrow expression."
+            )
+        if not self._text.strip():
+            raise OptionError(f"A condition is empty. {_EXAMPLE}")
+        subject = f'The condition "{self._text[:200]}"'
+        try:
+            tree, self._names, self._line = _parsed(self._text)
+            return self._build(tree, False)
+        except Misfit as error:
+            raise OptionError(f"{subject} does not fit the columns: {error}") from None
+        except (RecursionError, MemoryError):
+            raise OptionError(f"{subject} is nested too deeply. Simplify it.") from None
+        except (SyntaxError, ValueError) as error:  # The second is for a null character.
+            code = re.sub(r"""'[^']*'|"[^"]*"|`[^`]*`""", "x", self._text)
+            hints = [hint for pattern, hint in _HINTS.items() if re.search(pattern, code)]
+            cause = str(getattr(error, "msg", error)).split(". ")[0].rstrip(".")
+            raise OptionError(
+                f"{subject} cannot be understood: {cause}.\n{' '.join(hints) or _EXAMPLE}"
+            ) from None
+
+    def _build(self, node: ast.expr, negated: bool) -> pc.Expression:
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return self._build(node.operand, not negated)
+        if isinstance(node, ast.BoolOp):
+            parts = [self._build(value, negated) for value in node.values]
+            return self._joined(parts, isinstance(node.op, ast.And) != negated)
+        if isinstance(node, ast.Compare):
+            pairs = zip(pairwise([node.left, *node.comparators]), node.ops, strict=True)
+            parts = [self._comparison(*pair, type(op), negated) for pair, op in pairs]
+            return self._joined(parts, not negated)
+        if isinstance(node, ast.Constant) and isinstance(node.value, bool):
+            return None if self._schema is None else pc.scalar(node.value != negated)
+        return self._comparison(node, ast.Constant(True), ast.Eq, negated, is_bare=True)
+
+    def _joined(self, parts: Sequence[pc.Expression], needs_all: bool) -> pc.Expression:
+        """Joins them by halves, because Arrow recurses as deep as an expression is."""
+        if len(parts) == 1 or self._schema is None:
+            return parts[0]
+        join: Callable[[Any, Any], Any] = operator.and_ if needs_all else operator.or_
+        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        first, second = (self._joined(half, needs_all) for half in halves)
+        if len(parts) <= _LONGEST_RUN:
+            return join(first, second)
+        return ~(~first | ~second) if needs_all else ~(~first & ~second)
+
+    def _comparison(
+        self, left: ast.expr, right: ast.expr, op: type, negated: bool, is_bare: bool = False
+    ) -> pc.Expression:
+        if self._operand(left) is None and self._operand(right) is not None and op in _OPERATORS:
+            left, right, op = right, left, _MIRRORED.get(op, op)
+        if (path := self._operand(left)) is None:
+            raise SyntaxError(f"{self._shown(left)} is not a column's name")
+        other = self._operand(right) if op in _OPERATORS else None
+        value = None if other else self._literal(right)
+        is_list = op in (ast.In, ast.NotIn) or isinstance(value, list)
+        if isinstance(value, list | None) and not other and op in _MIRRORED:
+            raise SyntaxError(f"{self._shown(right)} has no order")
+        if self._schema is None:
+            self.used.update(dict.fromkeys(filter(None, [path, other])))
+            return None
+        if self._ignores_others and not self._by_path.keys() >= {path, other or path}:
+            return pc.scalar(True)
+        column = self._column(path, left)
+        if isinstance(value, list) and pa.types.is_nested(column.plain().type):
+            raise Misfit(
+                f'"{path}" is {column.type}, which cannot be compared with a list.\n'
+                f"Test its length, as in len({path}) > 0."
+            )
+        if is_local_time(column, value):
+            self.zones[path] = zone_of(column.plain().type)
+        if is_bare and not column.may_be_boolean:
+            raise Misfit(f'"{path}" is {column.type}, and not true or false.\nCompare it.')
+        if other:
+            return compared(column, _OPERATORS[op], self._column(other, right), negated)
+        negated ^= op in (ast.NotEq, ast.NotIn, ast.IsNot)
+        if is_list or op not in _MIRRORED:
+            return among(column, value if isinstance(value, list) else [value], negated)
+        return compared(column, _OPERATORS[op], value, negated)
+
+    def _operand(self, node: ast.expr) -> str | None:
+        """Returns the column that a node names, by itself or as `len(column)`."""
+        if not isinstance(node, ast.Call):
+            return self._path(node)
+        is_length = isinstance(node.func, ast.Name) and node.func.id == "len"
+        return (
+            self._path(node.args[0])
+            if is_length and len(node.args) == 1 and not node.keywords
+            else None
+        )
+
+    def _path(self, node: ast.expr) -> str | None:
+        """Returns the column, or the part of a struct as `parent/child`, if the node names one."""
+        if isinstance(node, ast.Name):
+            return self._names.get(node.id, node.id)
+        if isinstance(node, ast.Attribute) and (parent := self._path(node.value)):
+            return f"{parent}/{self._names.get(node.attr, node.attr)}"
+        return None
+
+    def _literal(self, node: ast.expr, may_be_list: bool = True) -> Any:
+        if may_be_list and isinstance(node, ast.List | ast.Tuple | ast.Set):
+            return [self._literal(item, False) for item in node.elts]
+        sign = None
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd):
+            sign, node = -1 if isinstance(node.op, ast.USub) else 1, node.operand
+        if isinstance(node, ast.Constant):
+            if isinstance(node.value, float):  # A float would round it.
+                digits = self._line[node.col_offset : node.end_col_offset].decode()
+                with suppress(ArithmeticError, ValueError):
+                    return Number("-" * (sign == -1) + digits)
+            if isinstance(node.value, int | float):
+                return node.value if sign is None else sign * node.value
+            if sign is None and isinstance(node.value, str | bytes | None):
+                return node.value
+        raise SyntaxError(f"{self._shown(node)} is not a number, or text in quotes")
+
+    def _shown(self, node: ast.expr) -> str:
+        return re.sub(
+            rf"{_PLACEHOLDER}\d+", lambda name: self._names.get(name[0], ""), ast.unparse(node)
+        )[:80]
+
+    def _column(self, path: str, node: ast.expr) -> TestedColumn:
+        names = self._by_path.get(path) or self._by_path.get(path.replace("/", "."))
+        if names is None:
+            if self._is_of_one_file:  # Only other files' structs have this part.
+                return TestedColumn(path, pc.scalar(None), pa.null())
+            hint = suggest(path, sorted(self._by_path))
+            raise Misfit(
+                f"there is no column \"{path}\". {hint}\nText needs quotes, as in x == 'US'."
+            )
+        self.used[names[0]] = None
+        column = TestedColumn(path, pc.field(*names), self._types[names])
+        return column.length() if isinstance(node, ast.Call) else column
+
+
+class _Folder(_ExpressionBuilder):
+    def __init__(self, text: str, compare: Callable[..., Any], join: Callable[..., Any]) -> None:
+        super().__init__(text, None)
+        self._compare, self._join = compare, join
+
+    def _joined(self, parts: Sequence[Any], needs_all: bool) -> Any:
+        return self._join(list(parts), needs_all)
+
+    def _comparison(
+        self, left: ast.expr, right: ast.expr, op: type, negated: bool, is_bare: bool = False
+    ) -> Any:
+        if self._operand(left) is None:
+            left, right, op = right, left, _MIRRORED.get(op, op)
+        if (path := self._path(left)) is None or self._operand(right) is not None:
+            return None
+        value = self._literal(right)
+        negated ^= op in (ast.NotEq, ast.NotIn, ast.IsNot)
+        values = value if isinstance(value, list) else [value]
+        return self._compare(Comparison(path, _SIGNS.get(op, "in"), values, negated))
+
+
+def _parts(fields: Any, parent: tuple[str, ...]) -> list[tuple[tuple[str, ...], pa.DataType]]:
+    found = []
+    for field in fields:
+        found.append(((*parent, field.name), field.type))
+        if pa.types.is_struct(field.type):
+            found += _parts(field.type, (*parent, field.name))
+    return found
