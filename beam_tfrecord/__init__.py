@@ -1,21 +1,24 @@
 """Fast Apache Beam transforms that get data into and out of TFRecord files.
 
-Convert Parquet in a pipeline:
+Read any table as Arrow batches, add steps of your own, and write a data set:
 
 ```python
 import apache_beam as beam
 import beam_tfrecord as bt
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-with beam.Pipeline() as pipeline:
-    pipeline | bt.ParquetToTFRecord("rides.parquet", "out/rides.tfrecord@4.gz")
+with beam.Pipeline(FnApiRunner()) as pipeline:
+    (
+        pipeline
+        | bt.ReadTableBatches("rides.parquet")
+        | beam.Map(lambda batch: batch.to_pandas().eval("tipped = tip > 0"))
+        | bt.WriteDataset("out/rides/x.tfrecord.gz", splits={"train": 4, "eval": 1})
+    )
+
+print(bt.describe("out/rides").num_records)
 ```
 
-And read the records back, here without one:
-
-```python
-for records in bt.read_record_batches("out/rides.tfrecord@4.gz"):
-    print(bt.decode_examples(records).num_rows)
-```
+With no step between, `convert(input, output)` does the same without a pipeline.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -56,6 +59,7 @@ __all__ = [
     "ReadFromTFRecord",
     "ReadParquetBatches",
     "ReadTableBatches",
+    "ReadTableRows",
     "RecordBatchToExamples",
     "RecordSource",
     "RowsToRecordBatches",

@@ -1,246 +1,94 @@
-"""TFX ExampleGens for Parquet and CSV, which keep the stock executors' contract and splits."""
+"""TFX ExampleGens, which keep the contract and the splits of TFX's own."""
 
-import hashlib
 import os
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from tfx.components.example_gen import driver, utils, write_split
 from tfx.components.example_gen.component import FileBasedExampleGen
-from tfx.components.util import examples_utils
-from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
-from tfx.dsl.io import fileio
-from tfx.proto import example_gen_pb2
-from tfx.types import artifact_utils
-from tfx.types import standard_component_specs as specs
-from tfx.utils import proto_utils
+from tfx.proto import example_gen_pb2, range_config_pb2
 from typing_extensions import Unpack
 
-from beam_tfrecord._conversion.inputs import FindInputs, TableInput
-from beam_tfrecord._conversion.job import Job, new_job
-from beam_tfrecord._conversion.local_jobs import launched
-from beam_tfrecord._conversion.options import ConversionOptions
-from beam_tfrecord._conversion.routes import Splits
-from beam_tfrecord._errors import Error, FileError, OptionError
-from beam_tfrecord._example.mapping import FALLBACKS
-from beam_tfrecord._example.splitter import Splitter
-from beam_tfrecord._files import storage
-from beam_tfrecord._files.folder_columns import is_pair
-from beam_tfrecord._files.patterns import Match, NoMatch, Patterns, match_files
-from beam_tfrecord._files.shard_names import ShardNames
-from beam_tfrecord._options import lists_options, part_of, with_defaults
-from beam_tfrecord.transforms._beam.convert import Convert
-from beam_tfrecord.transforms._beam.deferred import Deferred, known
-from beam_tfrecord.transforms._beam.rounds import GraphJob, placed
-from beam_tfrecord.transforms._beam.worker_files import bring_packages
+from beam_tfrecord._errors import OptionError
+from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 
-from ._example_gen.inputs import count_for_tfx, find_parquet
+from ._example_gen.driver import LakeDriver, TableDriver
+from ._example_gen.executors import CsvExecutor, Executor, TableExecutor, artifact_job
+from ._example_gen.inputs import ExampleGenInput
 from ._example_gen.options import (
     DEFAULTS,
     CsvExampleGenOptions,
     ExampleGenOptions,
+    Settings,
+    TableExampleGenOptions,
     conversion_options,
-    pack_options,
-    unpack_options,
+    pack,
 )
-from ._example_gen.stock_csv import find_csv
-from ._runners import check_runner, may_still_run
 
-__all__ = ["CsvExampleGen", "Executor", "ParquetExampleGen"]
-_MARK = "lake:"
+__all__ = ["CsvExampleGen", "Executor", "ParquetExampleGen", "TableExampleGen"]
 
 
-def _patterns_of(properties: Mapping[str, Any]) -> list[str]:
-    inputs = proto_utils.json_to_proto(properties[specs.INPUT_CONFIG_KEY], example_gen_pb2.Input())
-    return [
-        os.path.join(properties[specs.INPUT_BASE_KEY], split.pattern) for split in inputs.splits
-    ]
+class TableExampleGen(FileBasedExampleGen):
+    """Reads any input of `convert` into a TFX pipeline. Its `examples` are as those of TFX's own.
 
+    Example:
+      ```python
+      example_gen = TableExampleGen("rides/", filters="fare > 0")
+      statistics_gen = StatisticsGen(examples=example_gen.outputs["examples"])
+      ```
 
-def _matched(pattern: str, allow_incomplete: bool) -> tuple[list[Match], bool]:
-    """Returns the files, and whether they are a lake's: only `key=value` folders match.
-
-    Other folders are not entered, as they are not by TFX's own executors.
+    Args:
+      input_base: A folder, file or glob of any table format or of TFRecord; or a BigQuery table,
+        as `bq://project.dataset.table`.
+      input_config: Input splits and their patterns, as for `FileBasedExampleGen`. For BigQuery a
+        pattern is a condition in SQL.
+      output_config: Output splits, as for `FileBasedExampleGen`. By default they are the input's
+        own or, if it has none, train and eval, 2 to 1.
+      range_config: Which span to read, as for `FileBasedExampleGen`.
+      output_data_format: The payload format of TFRecord input. By default its records show it.
+      **options: As for `TableToTFRecord`, with TFX's conventions as defaults: `shuffle=True` and,
+        where a table becomes tf.Examples, `nulls="empty"` and `empty_lists="null"`. The codec must
+        be gzip.
     """
-    try:
-        return match_files(pattern, allow_incomplete=allow_incomplete, descend=False), False
-    except NoMatch:
-        depth = pattern.count("/")
-        files = match_files(pattern, allow_incomplete=allow_incomplete)
-        if all(
-            map(
-                is_pair,
-                (file.path.split("/")[-2] for file in files if file.path.count("/") > depth),
-            )
-        ):
-            return files, True
-        raise
 
+    EXECUTOR_SPEC = BeamExecutorSpec(TableExecutor)
+    DRIVER_CLASS = TableDriver
 
-def _refuse_blind_cache(pattern: str, properties: Mapping[str, Any]) -> None:
-    """Refuses a lake if TFX's own driver has taken the fingerprint, which enters no folder."""
-    if _MARK not in (properties.get(utils.FINGERPRINT_PROPERTY_NAME) or _MARK):
-        raise FileError(
-            f"{pattern}: only folders match, and here TFX's cache would miss changes inside them.\n"
-            'Use ParquetExampleGen or, for their files, add "/*".'
-        )
-
-
-class LakeDriver(driver.FileBasedDriver):
-    """Adds every file of a lake to the fingerprint."""
-
-    def resolve_exec_properties(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        properties: dict[str, Any] = super().resolve_exec_properties(*arguments, **keywords)
-        for pattern in _patterns_of(properties):
-            files, is_lake = _matched(pattern, allow_incomplete=True)  # The executor decides.
-            if is_lake:
-                facts = repr(storage.map_files(_facts, files, pattern)).encode(errors="replace")
-                digest = hashlib.sha256(facts).hexdigest()
-                properties[utils.FINGERPRINT_PROPERTY_NAME] += f"\n{_MARK}{digest}"
-        return properties
-
-
-def _facts(file: Match) -> tuple[str, int, int]:
-    if storage.is_remote(file.path):
-        return file.path, file.size, fileio.stat(file.path).mtime_nsec
-    # TensorFlow rounds a local file's time to seconds, which would hide a quick rewrite.
-    return file.path, file.size, os.stat(file.path).st_mtime_ns
-
-
-def _check_formats(payload_format: int | None, file_format: int | None) -> None:
-    if payload_format and payload_format != example_gen_pb2.FORMAT_TF_EXAMPLE:
-        name = example_gen_pb2.PayloadFormat.Name(payload_format)
-        raise OptionError(
-            f"The records are tf.Examples, and later components would misread them as {name}.\n"
-            "Leave output_data_format at FORMAT_TF_EXAMPLE."
-        )
-    if file_format and file_format != example_gen_pb2.FORMAT_TFRECORDS_GZIP:
-        raise OptionError(
-            "TFX's later components read gzipped TFRecord files alone.\n"
-            "Leave output_file_format at FORMAT_TFRECORDS_GZIP."
-        )
-
-
-class _Executor(BaseBeamExecutor):
-    _LABEL: str
-
-    def Do(
+    @lists_options(defaults_of(TableExampleGenOptions) | DEFAULTS)
+    def __init__(
         self,
-        input_dict: dict[str, list[Any]],
-        output_dict: dict[str, list[Any]],
-        exec_properties: dict[str, Any],
+        input_base: str | os.PathLike[str] | None = None,
+        input_config: example_gen_pb2.Input | None = None,
+        output_config: example_gen_pb2.Output | None = None,
+        range_config: range_config_pb2.RangeConfig | None = None,
+        *,
+        output_data_format: int = example_gen_pb2.PAYLOAD_FORMAT_UNSPECIFIED,
+        **options: Unpack[TableExampleGenOptions],
     ) -> None:
-        """Writes the `examples` artifact."""
-        self._log_startup(input_dict, output_dict, exec_properties)
-        payload_format = exec_properties.get(specs.OUTPUT_DATA_FORMAT_KEY)
-        file_format = exec_properties.get(specs.OUTPUT_FILE_FORMAT_KEY)
-        _check_formats(payload_format, file_format)
-        inputs = proto_utils.json_to_proto(
-            exec_properties[specs.INPUT_CONFIG_KEY], example_gen_pb2.Input()
+        # All options are checked now, so that a mistake shows where the pipeline is defined.
+        with_defaults(TableExampleGenOptions, options)
+        checked = conversion_options(options)
+        ExampleGenInput(checked)
+        artifact_job(checked, ["Split"])
+        has_splits = output_config is not None or len(getattr(input_config, "splits", ())) > 1
+        if checked["splits"] and has_splits:
+            raise OptionError("Splits by condition take one input split, and no output_config.")
+        if checked["sequence_columns"] and not output_data_format:
+            output_data_format = example_gen_pb2.FORMAT_TF_SEQUENCE_EXAMPLE
+        super().__init__(
+            input_base=os.fspath(input_base) if isinstance(input_base, os.PathLike) else input_base,
+            input_config=input_config,
+            output_config=output_config,
+            custom_config=pack(Settings(options, not (has_splits or checked["splits"]))),
+            range_config=range_config,
+            output_data_format=output_data_format,
         )
-        outputs = proto_utils.json_to_proto(
-            exec_properties[specs.OUTPUT_CONFIG_KEY], example_gen_pb2.Output()
-        )
-        given = unpack_options(exec_properties.get(specs.CUSTOM_CONFIG_KEY))
-        options = conversion_options(given)
-        names = list(options["splits"] or utils.generate_output_split_names(inputs, outputs))
-        artifacts = output_dict[specs.EXAMPLES_KEY]
-        artifact = artifact_utils.get_single_instance(artifacts)
-        artifact.split_names = artifact_utils.encode_split_names(names)
-
-        pipeline = self._make_beam_pipeline()
-        check_runner(pipeline.runner, pipeline.options)
-        uris = [artifact_utils.get_split_uri(artifacts, name) for name in names]
-        counting = partial(count_for_tfx, write_split.METRICS_NAMESPACE)
-        job = replace(placed(_job(options, uris), pipeline), counter=counting)
-        splits = _splits(options, outputs.split_config, job.destination.splits)
-        find = self._finding(exec_properties, splits, given)
-        patterns: Deferred[Patterns] = known(_patterns_of(exec_properties))
-        bring_packages(pipeline, _patterns_of(exec_properties))
-        with (
-            launched(job, may_still_run=lambda _: may_still_run(pipeline)) as (job, launcher),
-            launcher.relaying_warnings(),
-        ):
-            try:
-                with pipeline:
-                    pipeline | self._LABEL >> Convert(find, patterns, GraphJob(job))
-            except Exception as error:
-                # The runner's account of our error has pages of tracebacks, which come first.
-                if not isinstance(error, Error) and (failure := launcher.failure()):
-                    raise failure from error
-                raise
-
-        if payload_format:
-            examples_utils.set_payload_format(artifact, payload_format)
-        if file_format:
-            examples_utils.set_file_format(artifact, write_split.to_file_format_str(file_format))
-
-    def _finding(
-        self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
-    ) -> FindInputs:
-        """Matches each input split's files, and returns what opens them on a worker."""
-        raise NotImplementedError
 
 
-class Executor(_Executor):
-    """Replaces TFX's Parquet executor in `FileBasedExampleGen(custom_executor_spec=...)`."""
-
-    _LABEL = "ParquetToExamples"
-
-    def _finding(
-        self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
-    ) -> FindInputs:
-        files, is_drop_in = [], not given  # Only our own component passes options.
-        for pattern in _patterns_of(properties):
-            own, is_lake = _matched(pattern, bool(given.get("allow_incomplete")))
-            if is_lake:
-                _refuse_blind_cache(pattern, properties)
-                given = {**given, "partitions": given.get("partitions") is not False}
-            files.append(own)
-        return partial(find_parquet, files, splits, conversion_options(given), is_drop_in)
-
-
-class _CsvExecutor(_Executor):
-    _LABEL = "CsvToExamples"
-
-    def _finding(
-        self, properties: dict[str, Any], splits: list[Splits], given: dict[str, object]
-    ) -> FindInputs:
-        matching = partial(match_files, allow_incomplete=bool(given.get("allow_incomplete")))
-        files = [matching(pattern, descend=False) for pattern in _patterns_of(properties)]
-        return partial(find_csv, files, splits)
-
-
-def _splits(
-    options: ConversionOptions, config: example_gen_pb2.SplitConfig, folders: tuple[str, ...]
-) -> list[Splits]:
-    """Says how each input is divided. TFX has one input for all folders, or one for each."""
-    if conditions := Splits.of(options).conditions:
-        return [Splits(conditions=dict(zip(folders, conditions.values(), strict=True)))]
-    if not config.splits:
-        return [Splits(only=folder) for folder in folders]
-    key = (config.partition_feature_name,) if config.HasField("partition_feature_name") else ()
-    return [Splits(Splitter(folders, tuple(split.hash_buckets for split in config.splits), key))]
-
-
-def _job(options: ConversionOptions, split_uris: list[str]) -> Job:
-    """Returns a job that names its files as the stock executor does, in each split's folder."""
-    TableInput({**options, "partitions": True})  # It checks the options for reading and encoding.
-    root = storage.split(split_uris[0])[0]
-    folders = [uri[len(root) :] for uri in split_uris]
-    return new_job(ShardNames(f"{root}data_tfrecord", ".gz"), options, folders=folders)
-
-
-class ParquetExampleGen(FileBasedExampleGen):
-    """Reads Parquet into a TFX pipeline. Its `examples` output is that of TFX's own ExampleGens.
+class ParquetExampleGen(TableExampleGen):
+    """Does as `TableExampleGen` for Parquet, and matches files as TFX's own executor does.
 
     Example:
       ```python
       example_gen = ParquetExampleGen(input_base="rides/")
-      statistics_gen = StatisticsGen(examples=example_gen.outputs["examples"])
       ```
 
     Args:
@@ -248,38 +96,26 @@ class ParquetExampleGen(FileBasedExampleGen):
       input_config: Input splits and their patterns, as for `FileBasedExampleGen`.
       output_config: Output splits, as for `FileBasedExampleGen`. Default: train and eval, 2 to 1.
       range_config: Which span to read, as for `FileBasedExampleGen`.
-      **options: As for `ParquetToTFRecord`, with TFX's conventions as defaults: `nulls="empty"`,
-        `empty_lists="null"`, `partitions=False` and `shuffle=True`. A lake's folders are
-        columns unless `partitions=False` is passed. The codec must be gzip.
+      **options: As for `TableExampleGen`. By default folders are columns only in a lake.
     """
 
     EXECUTOR_SPEC = BeamExecutorSpec(Executor)
     DRIVER_CLASS = LakeDriver
 
-    @lists_options(DEFAULTS | {name: DEFAULTS[name] or own for name, own in FALLBACKS.items()})
+    @lists_options(defaults_of(ExampleGenOptions) | DEFAULTS | {"partitions": None})
     def __init__(
         self,
         input_base: str | os.PathLike[str] | None = None,
         input_config: example_gen_pb2.Input | None = None,
         output_config: example_gen_pb2.Output | None = None,
-        range_config: Any = None,
+        range_config: range_config_pb2.RangeConfig | None = None,
         **options: Unpack[ExampleGenOptions],
     ) -> None:
-        # Checked now, so that a mistake shows where the pipeline is defined.
-        checked = conversion_options(options)
-        if checked["splits"] and (output_config or len(getattr(input_config, "splits", ())) > 1):
-            raise OptionError("Splits by condition take one input split, and no output_config.")
-        _job(checked, ["Split"])
-        super().__init__(
-            input_base=os.fspath(input_base) if isinstance(input_base, os.PathLike) else input_base,
-            input_config=input_config,
-            output_config=output_config,
-            custom_config=pack_options({**DEFAULTS, "partitions": None, **options}),
-            range_config=range_config,
-        )
+        with_defaults(ExampleGenOptions, options)
+        super().__init__(input_base, input_config, output_config, range_config, **options)
 
 
-class CsvExampleGen(FileBasedExampleGen):
+class CsvExampleGen(TableExampleGen):
     """Replaces TFX's `CsvExampleGen`. The features are the same, and so is each row's split.
 
     Example:
@@ -292,26 +128,20 @@ class CsvExampleGen(FileBasedExampleGen):
       input_config: Input splits and their patterns, as for TFX's.
       output_config: Output splits, as for TFX's. Default: train and eval, 2 to 1.
       range_config: Which span to read, as for TFX's.
-      **options: How to shuffle and write, as for `ParquetExampleGen`.
+      **options: How to shuffle and write, as for `TableExampleGen`.
     """
 
-    EXECUTOR_SPEC = BeamExecutorSpec(_CsvExecutor)
+    EXECUTOR_SPEC = BeamExecutorSpec(CsvExecutor)
+    DRIVER_CLASS = FileBasedExampleGen.DRIVER_CLASS
 
-    @lists_options(part_of(CsvExampleGenOptions, DEFAULTS))
+    @lists_options(defaults_of(CsvExampleGenOptions) | DEFAULTS)
     def __init__(
         self,
         input_base: str | os.PathLike[str] | None = None,
         input_config: example_gen_pb2.Input | None = None,
         output_config: example_gen_pb2.Output | None = None,
-        range_config: Any = None,
+        range_config: range_config_pb2.RangeConfig | None = None,
         **options: Unpack[CsvExampleGenOptions],
     ) -> None:
         with_defaults(CsvExampleGenOptions, options)
-        _job(conversion_options(options), ["Split"])
-        super().__init__(
-            input_base=os.fspath(input_base) if isinstance(input_base, os.PathLike) else input_base,
-            input_config=input_config,
-            output_config=output_config,
-            custom_config=pack_options(options),
-            range_config=range_config,
-        )
+        super().__init__(input_base, input_config, output_config, range_config, **options)

@@ -36,7 +36,7 @@ def pytest_addoption(parser):
 def pytest_ignore_collect(collection_path, config):
     # Asked for by a flag, so that a missing TFX or runner fails and is never skipped.
     flags = {
-        "test_example_gen.py": "--tfx",
+        "example_gens": "--tfx",
         "runners": "--runners",
         "training": "--torch",
         "test_packaging.py": "--packaging",

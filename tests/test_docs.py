@@ -4,20 +4,23 @@ import os
 import re
 import runpy
 import shlex
+from dataclasses import replace
 
-import pyarrow.parquet as pq
+import pyarrow as pa
 import pytest
 from apache_beam.options.pipeline_options import StandardOptions
 
 import beam_tfrecord as bt
 import oracle
+from beam_tfrecord._sources.bigquery.service import Service
 from beam_tfrecord._sources.formats import TABLE_FORMATS
 from beam_tfrecord.pipelines._cli import main
+from bigquery_read import BigQueryRead, serving_tables
 from conversions import on_threads
-from helpers import LOCAL_RUNNER, ROOT, parquet
+from helpers import ROOT, parquet, save
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh|yaml)\n(.*?)^```", re.M | re.DOTALL)
 
 
 def pytest_generate_tests(metafunc):
@@ -31,31 +34,65 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("page_with_examples", pages, ids=lambda page: page.name)
 
 
-def test_the_examples_run(page_with_examples, monkeypatch):
-    monkeypatch.setattr(StandardOptions, "DEFAULT_RUNNER", LOCAL_RUNNER)
+@pytest.fixture
+def as_a_user(monkeypatch):
+    """Gives the demo's file, a stand-in for BigQuery, and no default runner, which downloads."""
+    monkeypatch.setattr(StandardOptions, "DEFAULT_RUNNER", "an example must name its runner")
     monkeypatch.setattr("sys.argv", ["example"])
     rides = runpy.run_path(str(ROOT / "examples" / "demo.py"))["rides"]()[:2000]
     parquet("rides.parquet", rides), parquet("out/demo/rides.parquet", rides)
-    with bt.TFRecordWriter("out/rides.tfrecord.zst") as writer:
-        writer.write_batch(bt.encode_examples(pq.read_table("rides.parquet")))
+    table, reader = (
+        pa.table({"day": ["2026-03-04", "2026-03-05"], "fare": [7.5, 12.0]}),
+        Service.reader,
+    )
+    with serving_tables(BigQueryRead(table)) as endpoint:
+        monkeypatch.setattr(Service, "reader", lambda own: reader(replace(own, endpoint=endpoint)))
+        yield
+
+
+def run_command(line, monkeypatch):
+    program, *words = shlex.split(line, comments=True)
+    if program == "make":  # CI runs it for real.
+        assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+    elif program == "python":
+        monkeypatch.setattr("sys.argv", words[1:])
+        runpy.run_module(words[1], run_name="__main__")
+    else:
+        assert (program, main(words)) == ("beam-tfrecord", int("# fails" in line)), line
+
+
+def test_the_examples_run(page_with_examples, as_a_user, monkeypatch):
     names = {}
     for language, code in BLOCK.findall(page_with_examples.read_text()):
         if language == "python":
             exec(code, names)
-            continue
-        for program, *words in (shlex.split(line, comments=True) for line in code.splitlines()):
-            if program == "make":  # CI runs it for real.
-                assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
-            else:
-                assert (program, main(words)) == ("beam-tfrecord", 0)
+        elif language == "yaml":
+            save("pipeline.yaml", code.encode())
+        else:
+            for line in code.splitlines():
+                run_command(line, monkeypatch)
 
 
-def test_the_example_at_the_packages_door_runs(monkeypatch, capsys):
-    monkeypatch.setattr(StandardOptions, "DEFAULT_RUNNER", LOCAL_RUNNER)
-    monkeypatch.setattr("sys.argv", ["example"])
-    parquet("rides.parquet", {"fare": range(8)})
+def test_the_example_at_the_packages_door_runs(as_a_user, capsys):
     exec("".join(code for _, code in BLOCK.findall(bt.__doc__)), {})
-    assert capsys.readouterr().out == "2\n" * 4
+    assert capsys.readouterr().out == "2000\n"
+
+
+def test_each_help_opens_with_examples_that_run(as_a_user, capsys, monkeypatch):
+    bt.convert("rides.parquet", "plain/x.tfrecord")
+    for command in ["", "convert", "head", "count", "inspect", "verify", "index", "manifest"]:
+        capsys.readouterr()
+        with pytest.raises(SystemExit):
+            main([*command.split(), "--help"])
+        opening = capsys.readouterr().out.partition("\noptions:")[0]
+        examples = re.findall(rf"^  (beam-tfrecord {command}.*)", opening, re.M)
+        assert examples
+        for line in examples:
+            run_command(line, monkeypatch)
+
+
+def test_the_guide_is_short():
+    assert len((ROOT / "docs" / "guide.md").read_text().split()) <= 2500
 
 
 def test_the_example_format_gets_merging_filters_and_folder_columns(monkeypatch):

@@ -5,7 +5,7 @@ from ._decode import ExamplesToRecordBatches
 from ._encode import RecordBatchToExamples
 from ._read import ReadAllFromTFRecord, ReadFromTFRecord
 from ._read_bigquery import ReadBigQueryBatches
-from ._read_table import ReadParquetBatches, ReadTableBatches
+from ._read_table import ReadParquetBatches, ReadTableBatches, ReadTableRows
 from ._rows import RowsToRecordBatches
 from ._shuffle import ShuffleRecords
 from ._split import SplitExamples
@@ -24,6 +24,7 @@ __all__ = [
     "ReadFromTFRecord",
     "ReadParquetBatches",
     "ReadTableBatches",
+    "ReadTableRows",
     "RecordBatchToExamples",
     "RowsToRecordBatches",
     "ShuffleRecords",

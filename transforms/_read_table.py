@@ -1,10 +1,11 @@
-"""Reads tables as batches."""
+"""Reads tables as batches, or as rows."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import apache_beam as beam
+import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.typehints.decorators import no_annotations
 from typing_extensions import Unpack
@@ -25,18 +26,19 @@ from beam_tfrecord._sources.formats import PARQUET_WITH_DICTIONARIES
 from beam_tfrecord._sources.options import ReadOptions
 from beam_tfrecord._sources.schemas import check_alike
 from beam_tfrecord._sources.shares import Unopened
-from beam_tfrecord._sources.table_file import BadLine, log_bad_lines
+from beam_tfrecord._sources.table_file import BadLine, OnBadLines, log_bad_lines
 from beam_tfrecord._sources.table_reader import TableReader, given_types
 from beam_tfrecord._sources.table_source import TableSource
 from beam_tfrecord._supervisor import Supervisor
 
-from ._beam.dead_letters import BAD, SettingAside
+from ._beam.dead_letters import BAD, GoodAndBad, SettingAside
 from ._beam.deferred import Deferred, PathOrProvider
 from ._beam.input_scans import Find, opened, require_one_session, scanned
 from ._beam.metrics import count, report_read
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.readers import FileReader, drop_origins
 from ._beam.runners import distribute, has_one_worker, is_local, turn_for
+from ._beam.schema_rows import as_rows
 from ._beam.worker_files import beside_the_graph
 
 _TASK_BYTES = 64 << 20
@@ -79,7 +81,7 @@ class ReadTableBatches(FileReader, SettingAside):
         *,
         exclude: Sequence[str] | None = None,
         partitions: bool = True,
-        partition_types: Mapping[str, Any] | None = None,
+        partition_types: Mapping[str, str | pa.DataType] | None = None,
         validate: bool = True,
         split: str | None = None,
         sample: float | None = None,
@@ -92,7 +94,7 @@ class ReadTableBatches(FileReader, SettingAside):
         self._mapping = mapping = ColumnMapping.of({"columns": columns, "exclude": exclude})
         types = given_types({"partitions": partitions, "partition_types": partition_types})
         if seed is not None and sample is None:
-            raise OptionError("A seed has no effect without sample.")
+            raise OptionError("A seed has no effect without sample. Pass that, or leave seed out.")
         self._reader = TableReader(
             mapping.columns,
             as_filter(filters),
@@ -110,11 +112,14 @@ class ReadTableBatches(FileReader, SettingAside):
     def display_data(self) -> dict[str, str]:
         return {"pattern": str(self._pattern)}
 
+    @property
+    def _finder(self) -> InputFinder:
+        return self._find.skipping_bad_lines() if self._sets_aside else self._find
+
     def expand(self, begin: beam.pvalue.PBegin) -> SeveralOutputs:
         pipeline = self.pipeline_of(begin)
-        finder = self._find.skipping_bad_lines() if self._sets_aside else self._find
         pattern = beside_the_graph(pipeline, self.pattern_in(pipeline))
-        find = partial(_find, pattern, finder, self._reader, self._mapping)
+        find = partial(_find, pattern, self._finder, self._reader, self._mapping)
         start, findings = pipeline | "Start" >> beam.Impulse(), None
         is_remote = not is_local(pipeline.runner, pipeline.options)
         if not has_one_worker(pipeline) and (self.is_slow_to_open or is_remote):
@@ -174,7 +179,7 @@ class ReadParquetBatches(ReadTableBatches):
         *,
         exclude: Sequence[str] | None = None,
         partitions: bool = True,
-        partition_types: Mapping[str, Any] | None = None,
+        partition_types: Mapping[str, str | pa.DataType] | None = None,
         validate: bool = True,
         split: str | None = None,
         sample: float | None = None,
@@ -197,12 +202,46 @@ class ReadParquetBatches(ReadTableBatches):
         )
 
 
+class ReadTableRows(ReadTableBatches):
+    """Does as `ReadTableBatches`, but gives rows that have a Beam schema, as Beam YAML needs.
+
+    Dates, times and decimals become text. The input is opened while the pipeline is built, to
+    find that schema. For text, and for TFRecord without a manifest, that reads all of it.
+
+    Example:
+      ```python
+      rows = pipeline | ReadTableRows("rides/", ["fare"], "fare > 0")
+      ```
+    """
+
+    def expand(self, begin: beam.pvalue.PBegin) -> SeveralOutputs:
+        if not self._pattern.is_known:
+            raise OptionError("ReadTableRows needs its input's schema now, so no ValueProvider.")
+        outputs = super().expand(begin)
+        found = self._finder(self.pattern_in(begin.pipeline).get())
+        schema = _opened(found, self._reader, self._mapping, lambda bad_lines: None).batch_schema
+        if isinstance(outputs, GoodAndBad):
+            return outputs._replace(good=as_rows(outputs.good, schema))
+        return as_rows(outputs, schema)
+
+
 def _find(
     pattern: Deferred[Patterns], finder: InputFinder, reader: TableReader, mapping: ColumnMapping
 ) -> list[Unopened[FoundTable | Dataset]]:
     found = finder(pattern.get())
     report_read(pattern.get())
     return [unopened(found, reader, names_to_describe(reader, mapping))]
+
+
+def _opened(
+    found: FoundTable | Dataset, reader: TableReader, mapping: ColumnMapping, on_bad: OnBadLines
+) -> TableSource:
+    if isinstance(found, Dataset):
+        description = found.description(names_to_describe(reader, mapping))
+        table, reader = found.table(description), for_records(reader)
+    else:
+        table = found.table
+    return reader.open(table, partial(check_alike, mapping=mapping), on_bad)
 
 
 def _size(source: TableSource) -> int:
@@ -219,13 +258,8 @@ def _plan(
     sets_aside: bool,
 ) -> Iterator[TableSource | TaggedOutput]:
     [found] = [own.open(None) for own in find()] if findings is None else opened(findings)
-    if isinstance(found, Dataset):
-        description = found.description(names_to_describe(reader, mapping))
-        table, reader = found.table(description), for_records(reader)
-    else:
-        table = found.table
     bad: list[BadLine] = []
-    source = reader.open(table, partial(check_alike, mapping=mapping), bad.extend)
+    source = _opened(found, reader, mapping, bad.extend)
     if bad:
         count("bad_rows" if sets_aside else "damage_skipped", len(bad))
     if sets_aside:

@@ -23,6 +23,7 @@ from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.splits import ALL, FileSet
 from beam_tfrecord._options import part_of
 from beam_tfrecord._sources.filters.row_filter import filtered_columns
+from beam_tfrecord._sources.formats import PARQUET, TableFormat
 from beam_tfrecord._sources.options import ReadOptions
 from beam_tfrecord._sources.shares import Unopened
 from beam_tfrecord._sources.table_reader import TableReader
@@ -75,10 +76,19 @@ class FileInput:
     """Checks a conversion's options now, and finds and opens its files later.
 
     With `describes`, it also works out the records' schema where that costs no more reading.
+    `splits` divide the rows in place of the options' own, and `parquet` is the variant of that
+    format to read.
     """
 
-    def __init__(self, options: ConvertOptions, describes: bool = False) -> None:
-        self._options, self._describes = options, describes
+    def __init__(
+        self,
+        options: ConvertOptions,
+        describes: bool = False,
+        splits: Splits | None = None,
+        parquet: TableFormat = PARQUET,
+    ) -> None:
+        self._options, self._describes, self._splits = options, describes, splits
+        self._makes_splits = splits is not None or options["splits"] is not None
         table = TableInput(before_matching(options))
         self.mapping, self.rows = table.route.mapping, table.reader
         self._find = InputFinder(
@@ -87,18 +97,21 @@ class FileInput:
             options["input_split"],
             options["allow_incomplete"],
             _INPUT_SPLIT,
+            parquet,
         )
 
     def find(self, patterns: Patterns) -> FoundTable | Dataset:
+        """Matches the patterns, and returns the files that the options select."""
         # New splits would deal an input's own among each other, so the user must choose.
-        return self._find(patterns, ALL if self._options["splits"] is None else None)
+        return self._find(patterns, None if self._makes_splits else ALL)
 
     def must_count_rows(self, job: Job) -> bool:
-        """Even shards are planned by the rows that are kept, which a survey must count first."""
+        """Returns whether a survey must count the rows that are kept, to plan even shards."""
         return job.needs_exact_rows and (self.rows.condition is not None or bool(self.rows.sample))
 
     def kept_splits(self, found: FileSet) -> tuple[str, ...]:
-        is_chosen = self._options["input_split"] is not None or self._options["splits"] is not None
+        """Returns the names of the input's splits that become splits of the output."""
+        is_chosen = self._options["input_split"] is not None or self._makes_splits
         if is_chosen or not (found.has_several_splits or found.has_split_folders):
             return ()
         for file in found.in_no_split:
@@ -109,6 +122,7 @@ class FileInput:
         return tuple(found.split_names)
 
     def structure(self, found: FoundTable | Dataset, output: str) -> Structure:
+        """Returns the splits and partitions that an output at this path takes over."""
         splits = self.kept_splits(found.file_set)
         if splits:
             check_split_names(dict.fromkeys(splits))
@@ -159,6 +173,10 @@ class FileInput:
             for name in structure.splits
         ] or [whole]
 
+    def new_table_input(self, found: FoundTable | Dataset, options: ConvertOptions) -> TableInput:
+        """Returns what reads and encodes the rows. The ExampleGens have one of their own."""
+        return TableInput(options, self._splits, self._describes)
+
     def _table_input(self, found: FoundTable | Dataset, structure: Structure) -> TableInput:
         options = self._options.copy()
         options["partition_by"] = structure.partition_by or options["partition_by"]
@@ -168,7 +186,7 @@ class FileInput:
             if isinstance(found, Dataset) and not found.has_any_feature([key])
         ]
         options["exclude"] = (*self.mapping.exclude, *in_path)
-        table = TableInput(options, describes=self._describes)
+        table = self.new_table_input(found, options)
         table.reader = replace(table.reader, sample=self.rows.sample)  # Its seed has been drawn.
         if isinstance(found, Dataset):
             table.reader = for_records(table.reader)
@@ -181,29 +199,35 @@ class FileInput:
         found = self.find(patterns)
         structure = self.structure(found, output)
         planned.check_holds(structure)
+        return [self.unopened(found, structure, patterns)]
+
+    def unopened(
+        self, found: FoundTable | Dataset, structure: Structure, patterns: Patterns
+    ) -> Unopened[list[Input]]:
+        """Returns the input in a form that workers can open side by side."""
         table = self._table_input(found, structure)
         is_copied = isinstance(found, Dataset) and _can_copy(found, table.route)
         names = () if is_copied else names_to_describe(table.reader, table.route.mapping)
         opening = partial(self.open, structure=structure, patterns=paths_of(patterns))
-        return [unopened(found, table.reader, names).then(opening)]
+        return unopened(found, table.reader, names).then(opening)
 
     def _open_records(
         self, data: Dataset, table: TableInput, structure: Structure, guesses: bool
     ) -> Input:
         if _can_copy(data, table.route):
-            opened = self._copying(data, table, guesses)
+            opened = self._open_for_copying(data, table, guesses)
         else:
             description = data.description(
                 names_to_describe(table.reader, table.route.mapping), guesses
             )
-            with suspecting(description):
+            with blaming_guess(description):
                 opened = table.open(data.table(description, table.route.mapping.cast))
         rows = table.reader
         is_changed = rows.condition is not None or rows.sample or self._options["partition_types"]
         is_kept = bool(structure.partition_by) and not (is_changed or self._options["splits"])
         return replace(opened, keeps_partitions=is_kept)
 
-    def _copying(self, data: Dataset, table: TableInput, guesses: bool) -> Input:
+    def _open_for_copying(self, data: Dataset, table: TableInput, guesses: bool) -> Input:
         """Opens the records as they are, with only the columns that decide where each goes."""
         route, has_manifest = (
             table.route,
@@ -215,7 +239,7 @@ class FileInput:
         whole = self._whole_description(data, has_manifest)
         description = whole or data.description(rows.named_columns, guesses)
         rows = replace(rows, columns=[RECORD], needed=[*route.partition_by, *tested])
-        with suspecting(description):
+        with blaming_guess(description):
             for condition in (rows.condition, *route.conditions):
                 if condition is not None:
                     filtered_columns(condition, as_rows(description.schema))
@@ -253,7 +277,7 @@ def before_matching(options: ConvertOptions) -> ConvertOptions:
 
 
 def for_records(rows: TableReader) -> TableReader:
-    """A `Dataset` has applied the options for folders already."""
+    """Returns the reader without its options for folders, which a `Dataset` has applied already."""
     return replace(rows, partitions=True, partition_types={})
 
 
@@ -264,8 +288,8 @@ def names_to_describe(rows: TableReader, mapping: ColumnMapping) -> list[str] | 
 
 
 @contextmanager
-def suspecting(description: Description) -> Iterator[None]:
-    """Blames any error in the block on the description, if that is only a guess."""
+def blaming_guess(description: Description) -> Iterator[None]:
+    """Turns an error in the block into WrongGuess, if the description is only a guess."""
     try:
         yield
     except (DataError, OptionError):

@@ -27,8 +27,19 @@ class ShuffleOptions(TypedDict, total=False):
     output or, if a local run writes to an object store, in the temporary folder."""
 
 
+class SequenceOptions(TypedDict, total=False):
+    """The keyword that asks for tf.SequenceExamples."""
+
+    sequence_columns: Annotated[
+        Sequence[str] | None,
+        Default(None),
+        Flag("write SequenceExamples with these feature lists", "A,B"),
+    ]
+    """List columns to write as feature lists, which makes the records tf.SequenceExamples."""
+
+
 class RowOptions(TypedDict, total=False):
-    """The keywords that say which rows a conversion keeps, and which split each goes to."""
+    """The keyword that says which rows a conversion keeps."""
 
     filters: Annotated[
         Filters,
@@ -39,12 +50,11 @@ class RowOptions(TypedDict, total=False):
     ]
     """Which rows to keep: a condition such as `"fare > 0 and day >= '2026-03-05'"`, a pyarrow
     expression, or a list such as `[("fare", ">", 0)]`."""
-    sequence_columns: Annotated[
-        Sequence[str] | None,
-        Default(None),
-        Flag("write SequenceExamples with these feature lists", "A,B"),
-    ]
-    """List columns to write as feature lists, which makes the records tf.SequenceExamples."""
+
+
+class SplitOptions(TypedDict, total=False):
+    """The keywords that say which split each row goes to."""
+
     splits: Annotated[
         Mapping[str, int] | Mapping[str, str] | None,
         Default(None),
@@ -60,7 +70,7 @@ class RowOptions(TypedDict, total=False):
     """The feature or column to split by, or several. By default the record's bytes decide."""
 
 
-class SelectionOptions(IncompleteOptions, total=False):
+class SelectionOptions(TypedDict, total=False):
     """The keywords that say how much of its input a conversion takes."""
 
     input_split: Annotated[
@@ -74,7 +84,9 @@ class SelectionOptions(IncompleteOptions, total=False):
     """The chance that each row is kept. With a `seed`, the same files give the same rows."""
 
 
-class JobOptions(RowOptions, ShuffleOptions, DataSetOptions, total=False):
+class JobOptions(
+    RowOptions, SequenceOptions, SplitOptions, ShuffleOptions, DataSetOptions, total=False
+):
     """The keywords of every job, apart from the mapping's."""
 
 
@@ -82,7 +94,9 @@ class SinkOptions(JobOptions, MappingOptions, total=False):
     """Every keyword of a job that is handed its rows."""
 
 
-class ConversionOptions(SinkOptions, FolderOptions, SelectionOptions, total=False):
+class ConversionOptions(
+    SinkOptions, FolderOptions, SelectionOptions, IncompleteOptions, total=False
+):
     """Every keyword of a conversion from Parquet."""
 
 

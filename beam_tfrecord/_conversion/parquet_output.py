@@ -27,7 +27,7 @@ from beam_tfrecord._options import refuse_idle
 from beam_tfrecord._output.destination import ONLY_OUTPUT
 from beam_tfrecord._sources.options import FolderOptions, ReadOptions
 
-from .file_input import FileInput, for_records, names_to_describe, suspecting
+from .file_input import FileInput, blaming_guess, for_records, names_to_describe
 from .inputs import Input
 from .job import Job, new_job
 from .options import ConvertOptions, SelectionOptions
@@ -95,7 +95,7 @@ def open_for_parquet(files: FileInput, data: Dataset, guesses: bool) -> tuple[In
             f'The input has splits, and also a column "{SPLIT_COLUMN}" that would stand for them.\n'
             'Pass input_split (--input-split): one of them, or "all".'
         )
-    with suspecting(description):
+    with blaming_guess(description):
         table = data.table(description, mapping.cast, with_split=has_splits)
         assert table.schema is not None
         check_named_columns(mapping, dict.fromkeys(column_paths(table.schema)))

@@ -31,7 +31,7 @@ from beam_tfrecord._sources.filters.conditions import Condition
 from beam_tfrecord._sources.filters.row_filter import passing_rows
 from beam_tfrecord._sources.tfrecord import RECORD
 
-from .options import JobOptions, RowOptions
+from .options import JobOptions, SplitOptions
 from .partition_keys import Keys, partition_keys
 from .summary import Summary
 
@@ -64,7 +64,7 @@ class Splits:
     only: str = ONLY_OUTPUT
 
     @classmethod
-    def of(cls, options: RowOptions) -> "Splits":
+    def of(cls, options: SplitOptions) -> "Splits":
         splits, key = options["splits"], options["split_key"]
         if splits is None:
             if key is not None:

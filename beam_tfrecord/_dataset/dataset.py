@@ -9,6 +9,7 @@ from itertools import compress
 import pyarrow as pa
 
 from beam_tfrecord._arrow import compat
+from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._codecs.choice import usable_cores
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._example.class_names import with_features_in_schema
@@ -35,6 +36,7 @@ from .partitions import FolderChoice, with_possible_partitions
 from .surveys import (
     Surveyed,
     counted_files,
+    first_batch,
     first_features,
     guessed_description,
     survey_files,
@@ -357,6 +359,10 @@ class Dataset:
     def _sample_files(self) -> Sequence[Match]:
         """If a filter has left no file, one of the others must show the columns."""
         return self.matches or self._before_selection[:1]
+
+    def first_records(self) -> Records:
+        """Returns the first batch of records, which is empty if the files are."""
+        return first_batch(self.matches, self._reader)[1]
 
     def has_any_feature(self, names: Iterable[str]) -> bool:
         """Goes by the description or, if there is none yet, by the first records."""

@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from beam_tfrecord._arrow.records import Records, framed_bytes
+from beam_tfrecord._arrow.records import Records, as_records, framed_bytes
 from beam_tfrecord._codecs import CODECS, GZIP, NONE, SNAPPY, ZLIB, snappy
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
 from beam_tfrecord._codecs.choice import usable_cores
@@ -213,11 +212,17 @@ def first_features(
     """Surveys the first batch of records. Any error is left for reading to report."""
     survey = FeatureSurvey(names)
     with suppress(DataError):
-        for file in files:
-            for records in islice(without_damage(reader.read(FileRange(file.path))), 1):
-                survey.add(records, file.path)
-                return survey
+        path, records = first_batch(files, reader)
+        survey.add(records, path)
     return survey
+
+
+def first_batch(files: Sequence[Match], reader: Reader) -> tuple[str, Records]:
+    """Returns the first batch of records that any of the files has, and that file's path."""
+    for file in files:
+        for records in without_damage(reader.read(FileRange(file.path))):
+            return file.path, records
+    return "", as_records([])
 
 
 def guessed_description(

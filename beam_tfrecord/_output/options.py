@@ -79,8 +79,8 @@ class ManifestOptions(TypedDict, total=False):
     them. By default that is done only with `partition_by`."""
 
 
-class DataSetOptions(OutputOptions, ManifestOptions, total=False):
-    """All that describes a conversion's output apart from its path and its splits."""
+class PartitionOptions(TypedDict, total=False):
+    """The keywords that divide an output into `key=value` folders."""
 
     partition_by: Annotated[
         str | Sequence[str] | None,
@@ -95,3 +95,7 @@ class DataSetOptions(OutputOptions, ManifestOptions, total=False):
     ]
     """A condition on the partition columns. The partitions that meet it are replaced, even if the
     run has no rows for them, and a row of any other partition is an error."""
+
+
+class DataSetOptions(OutputOptions, ManifestOptions, PartitionOptions, total=False):
+    """All that describes a conversion's output apart from its path and its splits."""

@@ -31,7 +31,7 @@ from .avro.blocks import MAGIC as AVRO_MAGIC
 from .avro.blocks import open_avro
 from .bigquery.service import SCHEME as BIGQUERY_SCHEME
 from .bigquery.table import bigquery_table
-from .delta.log import delta_table, is_delta_table
+from .delta.log import delta_table, log_files
 from .options import DamageOptions, FormatOptions, ReadOptions
 from .parquet.row_groups import open_parquet
 from .table_file import FileOpener, Request, Scan, Table, TextScan, each_by_itself
@@ -243,12 +243,7 @@ class TableFinder:
                 )
             self._refuse_options("BigQuery")
             return bigquery_table(paths[0])
-        if (
-            self._name in (None, DELTA)
-            and len(paths) == 1
-            and paths[0]
-            and is_delta_table(paths[0])
-        ):
+        if self._name in (None, DELTA) and len(paths) == 1 and paths[0] and log_files(paths[0]):
             self._refuse_options("Delta")
             return delta_table(paths[0], cast(Scan, self._parquet.scan(self._reading)))
         if self._name == DELTA:

@@ -16,21 +16,36 @@ from beam_tfrecord._tfrecord.reader import Reader
 
 _SIZE = re.compile(r"\s*([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b?|b)?\s*", re.IGNORECASE)
 PATTERNS = "files, globs, folders, comma lists or name@N.ext"
+FLAWED_INPUT = "damaged or incomplete input"
 
 
 class Parser(argparse.ArgumentParser):
     """Raises our errors in place of exiting, and takes no abbreviated flags."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**{**options, "allow_abbrev": False})
+        # This formatter keeps the lines of a description, which holds examples.
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(**{**options, "allow_abbrev": False, "formatter_class": formatter})
+        self._topics: dict[str, argparse._ArgumentGroup] = {}
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}. See `{self.prog} --help`.")
 
-    def flag(self, *names: str, **options: Any) -> None:
-        """Adds a flag, which may also be spelt with underscores, as Beam's own flags are."""
-        action = self.add_argument(*names, **options)
+    def flag(self, *names: str, topic: str | None = None, **options: Any) -> None:
+        """Adds a flag, which may also be spelt with underscores, as Beam's own flags are.
+
+        The help lists it under its `topic`. Topics come in the order of their first flags.
+        """
+        if topic and topic not in self._topics:
+            self._topics[topic] = self.add_argument_group(topic)
+        action = (self._topics[topic] if topic else self).add_argument(*names, **options)
         self._option_string_actions["--" + names[-1][2:].replace("-", "_")] = action
+
+
+def described(summary: str, examples: Mapping[str, str]) -> str:
+    """Returns the opening of a help text: a summary, then commands under what each is for."""
+    shown = (f"  # {purpose}\n  beam-tfrecord {words}" for purpose, words in examples.items())
+    return f"{summary[0].upper()}{summary[1:]}.\n\nexamples:\n" + "\n".join(shown)
 
 
 def is_flag(word: str) -> bool:
@@ -83,7 +98,10 @@ def pairs(
 
 
 def add_flags(
-    parser: Parser, declaration: type, special: Mapping[str, Mapping[str, Any] | None]
+    parser: Parser,
+    declaration: type,
+    special: Mapping[str, Mapping[str, Any] | None],
+    topic: str | None = None,
 ) -> None:
     """Adds each declared option's flag, which stores None unless it is given.
 
@@ -94,7 +112,7 @@ def add_flags(
         parsing = special.get(name, _parsing(declaration.__annotations__[name], flag))
         if parsing is not None:
             shown = {"metavar": flag.metavar} if flag.metavar else {}
-            parser.flag(*flag.names, dest=name, help=flag.help, **shown, **parsing)
+            parser.flag(*flag.names, topic=topic, dest=name, help=flag.help, **shown, **parsing)
 
 
 def _parsing(hint: Any, flag: Flag) -> dict[str, Any]:
@@ -121,8 +139,8 @@ def add_inputs(parser: Parser, can_skip: bool = True) -> None:
 
 
 def add_reading_flags(parser: Parser, can_skip: bool) -> None:
-    add_flags(parser, DamageOptions, {} if can_skip else {"skip_damaged": None})
-    add_flags(parser, IncompleteOptions, {})
+    add_flags(parser, DamageOptions, {} if can_skip else {"skip_damaged": None}, FLAWED_INPUT)
+    add_flags(parser, IncompleteOptions, {}, FLAWED_INPUT)
     parser.set_defaults(**defaults_of(DamageOptions), **defaults_of(IncompleteOptions))
 
 

@@ -12,16 +12,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from beam_tfrecord._conversion.conversion import Conversion, is_to_parquet
-from beam_tfrecord._conversion.options import ConvertOptions
+from beam_tfrecord._conversion.options import (
+    ConvertOptions,
+    RowOptions,
+    SelectionOptions,
+    SequenceOptions,
+    ShuffleOptions,
+    SplitOptions,
+)
 from beam_tfrecord._errors import Error, OptionError, first_line
-from beam_tfrecord._example.mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES
+from beam_tfrecord._example.mapping import EVERY_OTHER_COLUMN, NULL_ITEM_POLICIES, MappingOptions
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import shard_sets
 from beam_tfrecord._options import flags_of
+from beam_tfrecord._output.options import (
+    BeamSinkOptions,
+    ManifestOptions,
+    PartitionOptions,
+    WriteOptions,
+)
 from beam_tfrecord._sources.bigquery.service import paid_by
 from beam_tfrecord._sources.filters.conditions import Condition
+from beam_tfrecord._sources.options import (
+    DamageOptions,
+    FolderOptions,
+    FormatOptions,
+    IncompleteOptions,
+)
 
-from .arguments import PATTERNS, Parser, add_flags, is_flag, pairs
+from .arguments import FLAWED_INPUT, PATTERNS, Parser, add_flags, is_flag, pairs
 from .preview import print_preview
 from .terminal import (
     Written,
@@ -33,9 +52,38 @@ from .terminal import (
 if TYPE_CHECKING:
     from .on_beam import OnBeam
 
-__all__ = ["SUMMARY", "add_arguments", "run"]
+SUMMARY = "convert a table to TFRecord, TFRecord to TFRecord, or TFRecord to Parquet"
+EXAMPLES = {
+    "Convert a table. The suffix picks the codec, and @4 the number of shards.": (
+        "convert rides.parquet out/rides.tfrecord@4.gz"
+    ),
+    "See what would be written.": "convert rides.parquet x.gz --columns tip,stops --preview",
+    "Make a data set to train on.": (
+        "convert rides.parquet data/x.gz --split train=8,eval=2 --shuffle --manifest"
+    ),
+    "Keep some rows, in a folder for each value.": (
+        "convert rides.parquet tips/x.gz --filter 'tip > 0' --partition-by payment"
+    ),
+    "Turn records back into a table.": "convert data/eval eval.parquet",
+}
 
-SUMMARY = "a table to TFRecord, TFRecord to TFRecord, or TFRecord to Parquet"
+_PATHS = f"""
+
+INPUT is {PATTERNS}, of Parquet, Arrow,
+Avro, ORC, Delta, CSV, TSV, JSON Lines or TFRecord; or bq://PROJECT.DATASET.TABLE.
+OUTPUT ends in .gz, .zst, .snappy, .zlib, .bz2, .xz, .parquet or, for no codec,
+.tfrecord. Any of Beam's options, such as --runner, runs the job as a pipeline."""
+_SPLITTING = "splits and shuffling"
+# The help's sections, each with the declarations of its options.
+_TOPICS: dict[str, tuple[type, ...]] = {
+    "choosing rows": (RowOptions, SelectionOptions),
+    "columns and their features": (MappingOptions, SequenceOptions, FolderOptions),
+    _SPLITTING: (SplitOptions, ShuffleOptions),
+    "output files": (BeamSinkOptions, WriteOptions),
+    "partitions and the manifest": (PartitionOptions, ManifestOptions),
+    "the input's format, and text tables": (FormatOptions,),
+    FLAWED_INPUT: (DamageOptions, IncompleteOptions),
+}
 
 
 def run(arguments: Namespace) -> None:
@@ -120,13 +168,8 @@ def _refuse_forgotten_output(inputs: Sequence[str], output: str, overwrite: bool
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.usage = "%(prog)s INPUT [INPUT ...] OUTPUT [flags] [Beam's pipeline options]"
-    parser.description = (
-        f"INPUT is {PATTERNS}: Parquet, Arrow, Avro, ORC, Delta, CSV, TSV, JSON Lines or "
-        "TFRecord; or bq://PROJECT.DATASET.TABLE. "
-        "OUTPUT's suffix picks the codec (.gz, .zst, .snappy, .zlib, .bz2, "
-        ".xz) or Parquet (.parquet), and name@N.ext asks for N even shards."
-    )
+    parser.usage = "%(prog)s INPUT [INPUT ...] OUTPUT [flags] [Beam's options]"
+    parser.description = f"{parser.description}{_PATHS}"
     special: dict[str, dict[str, Any]] = {
         "filters": {"action": "append"},
         "null_values": {"action": "append"},
@@ -139,9 +182,12 @@ def add_arguments(parser: Parser) -> None:
         "fill_nulls": {"action": "extend", "type": partial(_with_commas, example="id=-1")},
         "if_exists": {"action": "store_const", "const": "replace"},
     }
-    add_flags(parser, ConvertOptions, special)
+    for topic, declarations in _TOPICS.items():
+        for declaration in declarations:
+            add_flags(parser, declaration, special, topic)
     parser.flag(
         "--split-where",
+        topic=_SPLITTING,
         dest="splits",
         type=_named_condition,
         action="append",

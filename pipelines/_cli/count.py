@@ -11,6 +11,10 @@ from .arguments import Parser, add_inputs, reader_for
 from .terminal import print_json
 
 SUMMARY = "count the records"
+EXAMPLES = {
+    "Count a data set.": "count data",
+    "Count each file of a split.": "count data/eval --json",
+}
 
 
 def add_arguments(parser: Parser) -> None:

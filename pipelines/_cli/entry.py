@@ -13,10 +13,10 @@ from beam_tfrecord import __version__
 from beam_tfrecord._errors import Error, OptionError, first_line
 
 from . import convert, count, head, index, inspect, manifest, verify
-from .arguments import Parser, refuse_unknown
+from .arguments import Parser, described, refuse_unknown
 from .terminal import ReportedFailure, open_closed_streams, print_error, printable
 
-# Each module has a SUMMARY, `add_arguments` and `run`.
+# Each module has a SUMMARY, EXAMPLES, `add_arguments` and `run`.
 _COMMANDS = {
     "convert": convert,
     "head": head,
@@ -25,6 +25,10 @@ _COMMANDS = {
     "verify": verify,
     "index": index,
     "manifest": manifest,
+}
+_EXAMPLES = {
+    "Convert a table to a data set.": "convert rides.parquet rides/x.tfrecord.gz --manifest",
+    "See what it holds.": "inspect rides",
 }
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -66,11 +70,18 @@ def parse(words: list[str]) -> Namespace:
 
     For `convert`, `rest` holds the paths and Beam's flags, which only Beam can tell apart.
     """
-    parser = Parser(prog="beam-tfrecord", description="Gets data into and out of TFRecord files.")
+    parser = Parser(
+        prog="beam-tfrecord",
+        description=described("gets data into and out of TFRecord files", _EXAMPLES),
+        epilog="Each command has more: beam-tfrecord COMMAND --help",
+    )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        title="commands", dest="command", required=True, metavar="COMMAND"
+    )
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        description = described(module.SUMMARY, module.EXAMPLES)
+        command = commands.add_parser(name, help=module.SUMMARY, description=description)
         command.set_defaults(parser=command)
         module.add_arguments(command)
     arguments, rest = parser.parse_known_args(words)

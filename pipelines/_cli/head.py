@@ -18,6 +18,10 @@ from .record_json import bytes_to_json, example_to_json
 from .terminal import print_json
 
 SUMMARY = "print the first records as JSON Lines"
+EXAMPLES = {
+    "Show two records.": "head data -n 2",
+    "Show some features, from the sixth record on.": "head data --columns start,tip --skip 5",
+}
 
 _LOG = logging.getLogger("beam_tfrecord")
 # What a terminal shows of a value, and of a list.

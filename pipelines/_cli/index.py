@@ -15,6 +15,7 @@ from .arguments import Parser, add_inputs, opened, reader_for
 from .terminal import counted, printable
 
 SUMMARY = "write the DALI-style index of uncompressed files"
+EXAMPLES = {"Write FILE.idx beside each file.": "index plain"}
 
 
 def add_arguments(parser: Parser) -> None:

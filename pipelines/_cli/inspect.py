@@ -13,6 +13,7 @@ from .record_json import value_to_json
 from .terminal import byte_size, counted, print_json, print_table, printable
 
 SUMMARY = "show each file's codec and size, and each feature's kind, lengths and values"
+EXAMPLES = {"See what the records hold, and how TensorFlow reads the files.": "inspect data"}
 
 
 def add_arguments(parser: Parser) -> None:

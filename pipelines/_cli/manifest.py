@@ -15,6 +15,7 @@ from .arguments import Parser, add_reading_flags, reader_for
 from .terminal import counted, printable
 
 SUMMARY = "read a folder's shards, and write or refresh their manifest"
+EXAMPLES = {"Describe another tool's shards, or accept a change to ours.": "manifest plain"}
 
 
 def add_arguments(parser: Parser) -> None:

@@ -20,6 +20,7 @@ from .arguments import Parser, add_inputs, reader_for
 from .terminal import ReportedFailure, counted, printable
 
 SUMMARY = "check every CRC, that no shard is missing, and all that a manifest lists"
+EXAMPLES = {"Check a data set after copying it.": "verify data"}
 
 
 def add_arguments(parser: Parser) -> None:

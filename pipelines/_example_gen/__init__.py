@@ -1,1 +1,4 @@
-"""What the ExampleGens are made of. Workers import `inputs` and `stock_csv`, and may lack TFX."""
+"""What the ExampleGens are made of.
+
+Workers may lack TFX, so only `driver`, `executors` and `options` import it.
+"""

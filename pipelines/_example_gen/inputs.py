@@ -1,48 +1,87 @@
-"""What the ExampleGens have their workers call. It imports nothing of TFX, which they may lack."""
+"""Opens the inputs of an ExampleGen, with TFX's conventions. This runs on Beam's workers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import pyarrow as pa
 from apache_beam.metrics import Metrics
 
-from beam_tfrecord._arrow.arrays import both, byte_strings, from_numbers, numbers
-from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._arrow.records import Records, as_records
+from beam_tfrecord._conversion.file_input import FileInput, Structure
 from beam_tfrecord._conversion.inputs import Input, TableInput
-from beam_tfrecord._conversion.options import ConversionOptions
-from beam_tfrecord._conversion.routes import Routing, Splits, TableRoute
-from beam_tfrecord._dataset.finder import unopened_table
-from beam_tfrecord._example.decode import parse
-from beam_tfrecord._example.encode import encode, serialize
-from beam_tfrecord._example.features import Feature, Kind, Level
-from beam_tfrecord._example.flatten import fill_nulls, leaf_items, spanning
-from beam_tfrecord._example.leaves import Leaf, leaves_of
-from beam_tfrecord._example.mapping import ColumnMapping
-from beam_tfrecord._example.messages import sequence_example_class
-from beam_tfrecord._example.splitter import key_bytes
-from beam_tfrecord._example.values import to_values
-from beam_tfrecord._files.patterns import Match
-from beam_tfrecord._sources.formats import PARQUET_AS_STORED
+from beam_tfrecord._conversion.options import ConvertOptions
+from beam_tfrecord._conversion.routes import Splits, TableRoute
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._dataset.finder import FoundTable
+from beam_tfrecord._example.leaves import Leaf
+from beam_tfrecord._files.patterns import Patterns
+from beam_tfrecord._sources.formats import PARQUET, PARQUET_AS_STORED
 from beam_tfrecord._sources.shares import Unopened
-from beam_tfrecord._sources.table_file import Table
 from beam_tfrecord.transforms._beam.metrics import count
 
-# No value may fail here: the user's options may leave its column out, or cast it.
-_LENIENT = ColumnMapping.of({"uint64": "bits"})
+from .payloads import Payload, keeping_to
+from .stock_splits import StockRoute
 
 
-class _StockInput(TableInput):
-    def __init__(self, options: ConversionOptions, splits: Splits, is_drop_in: bool) -> None:
-        super().__init__(options, splits)
-        self.route = replace(StockRoute(**vars(self.route)), refuses_rounded_ids=not is_drop_in)
-        if splits.splitter is not None:  # The stock executor's hash covers every column.
-            self.reader = replace(self.reader, columns=None, excluded=())
+class ExampleGenInput(FileInput):
+    """The files of one of TFX's input splits. `splits` say how its rows are divided.
 
+    With `rounds_ids`, whole numbers may lose digits as floats, as they do in TFX's own executor.
+    """
+
+    def __init__(
+        self, options: ConvertOptions, splits: Splits | None = None, rounds_ids: bool = False
+    ) -> None:
+        super().__init__(options, splits=splits, parquet=PARQUET_AS_STORED)
+        self._rounds_ids = rounds_ids
+
+    def new_table_input(self, found: FoundTable | Dataset, options: ConvertOptions) -> TableInput:
+        if isinstance(found, Dataset):  # Records keep the features that they have.
+            return super().new_table_input(found, options)
+        table = _StockTableInput(_with_stock_nulls(options), self._splits)
+        table.route = StockRoute(**vars(table.route))
+        table.route = replace(table.route, refuses_rounded_ids=not self._rounds_ids)
+        if table.route.splits.splitter and found.table.format_name == PARQUET.name:
+            # TFX's executor hashes every column. It reads no other format that we do, and there a
+            # column may be left out because it is costly, forbidden or broken.
+            table.reader = replace(table.reader, columns=None, excluded=())
+        return table
+
+    def unopened_as(
+        self,
+        payload: Payload,
+        found: FoundTable | Dataset,
+        kept_folders: Mapping[str, str],
+        patterns: Patterns,
+    ) -> Unopened[list[Input]]:
+        """Returns the input. `kept_folders` has the folder of each split that the input keeps."""
+        unopened = self.unopened(found, Structure(tuple(kept_folders)), patterns)
+        return unopened.then(partial(_for_artifact, payload, kept_folders))
+
+
+def _for_artifact(
+    payload: Payload, kept_folders: Mapping[str, str], inputs: list[Input]
+) -> list[Input]:
+    def routed(route: object) -> TableRoute:
+        assert isinstance(route, TableRoute)
+        if kept_folders:
+            route = replace(route, splits=Splits(only=kept_folders[route.splits.only]))
+        return keeping_to(payload, route)
+
+    return [replace(item, route=routed(item.route)) for item in inputs]
+
+
+def _with_stock_nulls(options: ConvertOptions) -> ConvertOptions:
+    """Returns the options with TFX's defaults: nulls and empty lists are features of no kind."""
+    if options["sequence_columns"]:  # TensorFlow cannot give such a context feature a default.
+        return options
+    nulls, empty_lists = options["nulls"] or "empty", options["empty_lists"] or "null"
+    return {**options, "nulls": nulls, "empty_lists": empty_lists}
+
+
+class _StockTableInput(TableInput):
     def as_encoded(self, schema: pa.Schema) -> pa.Schema:
-        """The stock executor knows of neither pandas' index nor feature lists."""
+        """Removes all metadata, since TFX knows of neither pandas' index nor carried options."""
         return pa.schema(field.remove_metadata() for field in schema)
 
     def with_split_key(
@@ -51,107 +90,8 @@ class _StockInput(TableInput):
         return route  # `StockRoute` finds the key in each batch.
 
 
-def find_parquet(
-    files: Sequence[Sequence[Match]],
-    splits: Sequence[Splits],
-    options: ConversionOptions,
-    is_drop_in: bool,
-) -> list[Unopened[list[Input]]]:
-    """Takes each input split's files, to be divided as its `splits` say."""
-    inputs = [_StockInput(options, division, is_drop_in) for division in splits]
-    return [
-        unopened_table(PARQUET_AS_STORED.table(own), table.reader).then(partial(_open, table))
-        for own, table in zip(files, inputs, strict=True)
-    ]
-
-
-def _open(stock: _StockInput, table: Table) -> list[Input]:
-    return [stock.open(table)]
-
-
 def count_for_tfx(namespace: str, name: str, amount: int) -> None:
     """Counts as our transforms do, and reports the rows under the stock executor's name too."""
     count(name, amount)
     if sign := {"rows_read": 1, "rows_in_no_split": -1}.get(name):
         Metrics.counter(namespace, "num_instances").inc(sign * amount)
-
-
-@dataclass(frozen=True)
-class StockRoute(TableRoute):
-    """Encodes rows as the user asks, and sends each where TFX's own Parquet executor would.
-
-    That executor hashes an Example in which every falsy value is a feature of no kind, serialized
-    in the installed protobuf's key order. Only the hash key copies those bytes.
-    """
-
-    def __call__(self, batch: Batch) -> Routing:
-        # The stock executor knows nothing of pandas, and writes its index as any other column.
-        metadata = dict(batch.data.schema.metadata or {})
-        metadata.pop(b"pandas", None)
-        return super().__call__(replace(batch, data=batch.data.replace_schema_metadata(metadata)))
-
-    def hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
-        if not key:
-            return stock_examples(batch)
-        if key[0] in batch.data.schema.names:
-            # The stock executor sees the column as it is in the file, whatever our options do.
-            raw = replace(self.mapping, columns=key, exclude=(), separator="/")
-            raw = replace(raw, rename={}, cast={}, shapes={}, fill_nulls={})
-            leaves = leaves_of(batch.data.schema, raw)
-            if all(leaf.kind is not Kind.FLOAT for leaf in leaves):
-                records = encode(batch.data, raw, leaves)
-        return key_bytes(records, key)
-
-
-def stock_examples(batch: Batch) -> Records:
-    """Returns the bytes that the stock executor hashes, for every row that it can convert."""
-    features: dict[str, Feature] = {}
-    for name, column in zip(batch.data.schema.names, batch.data.columns, strict=True):
-        if name in batch.absent_columns:  # The stock executor reads each file by itself.
-            continue
-        for number, leaf in enumerate(leaves_of(pa.schema([(name, column.type)]), _LENIENT)):
-            # The stock executor fails on a struct unless it is null, and then writes one empty
-            # feature under the column's name. The first leaf stands for that.
-            key = f"{name}\0{number}" if number else name
-            features[key] = replace(_stock_feature(column, leaf), name=key, keep_nulls=not number)
-    return serialize([features[name] for name in protobuf_order(tuple(features))], len(batch))
-
-
-def _stock_feature(column: pa.Array, leaf: Leaf) -> Feature:
-    """Returns a leaf's feature as the stock executor writes it, with falsy values as nulls."""
-    items, valid, levels, present = leaf_items(column, leaf)
-    if leaf.kind is Kind.NONE:
-        return Feature(
-            "", leaf.kind, items, Level(len(column), np.zeros(len(column) + 1, np.int64))
-        )
-    kind = Kind.FLOAT if pa.types.is_decimal(items.type) else leaf.kind
-    if pa.types.is_floating(items.type) or pa.types.is_temporal(items.type):
-        stored = numbers(items)  # Compared before rounding: 1e-50 counts, yet becomes 0.0.
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = from_numbers(stored.astype(np.float32 if kind is Kind.FLOAT else np.int64))
-    else:
-        values = to_values(items, valid, kind, _LENIENT)
-        stored = np.diff(byte_strings(values)[0]) if kind is Kind.BYTES else numbers(values)
-    if not levels:
-        return Feature("", kind, values, Level(len(column), None, both(valid, stored != 0)))
-    if valid is not None:  # The bytes under a null are arbitrary, and would move the hash.
-        values = fill_nulls(values, valid, "zero")
-    return Feature(
-        "",
-        kind,
-        values,
-        Level(len(column), spanning(levels), both(present, np.diff(levels[0]) > 0)),
-    )
-
-
-@lru_cache(maxsize=64)
-def protobuf_order(names: tuple[str, ...]) -> list[str]:
-    """Returns the names in the order in which the installed protobuf writes them.
-
-    That depends on its back end, so it is given a message to write, which our parser then reads.
-    """
-    message = sequence_example_class()()
-    for name in names:
-        message.context.feature[name].SetInParent()
-    serialized = message.SerializeToString(deterministic=True)
-    return [feature.name for feature in parse(as_records([serialized]), None, sequences=False)]

@@ -2,25 +2,31 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
+import pyarrow as pa
 from google.protobuf import wrappers_pb2
 from tfx.proto import example_gen_pb2
 
-from beam_tfrecord._arrow.schemas import as_type
+from beam_tfrecord._arrow.schemas import as_arrow_schema
 from beam_tfrecord._codecs import GZIP
 from beam_tfrecord._codecs.choice import codec_named
-from beam_tfrecord._conversion.options import ConversionOptions, ShuffleOptions
+from beam_tfrecord._conversion.options import (
+    ConvertOptions,
+    SelectionOptions,
+    SequenceOptions,
+    ShuffleOptions,
+)
 from beam_tfrecord._conversion.routes import Splits
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._json_values import from_json, to_json
-from beam_tfrecord._options import Default, defaults_of, with_defaults
+from beam_tfrecord._options import Default, with_defaults
 from beam_tfrecord._output.options import BeamSinkOptions, ManifestOptions, ShardOptions
-from beam_tfrecord._sources.options import FolderOptions, IncompleteOptions
+from beam_tfrecord._sources.options import FolderOptions, IncompleteOptions, ReadOptions
+from beam_tfrecord._sources.table_reader import given_types
 
-_OPTIONS_KEY = "beam_tfrecord"
-_EXACT_NAMES = {"float": "float32", "date32[day]": "date32"}
+_OPTIONS_KEY, _KEEPS_SPLITS = "beam_tfrecord", "keeps_splits"
 
 
 class CsvExampleGenOptions(
@@ -32,7 +38,7 @@ class CsvExampleGenOptions(
 class ExampleGenOptions(
     CsvExampleGenOptions, MappingOptions, FolderOptions, ManifestOptions, total=False
 ):
-    """The keywords of a conversion that TFX's own configuration does not cover."""
+    """The keywords of `ParquetExampleGen`: those that TFX's own configuration does not cover."""
 
     filters: Annotated[str | None, Default(None)]
     """Which rows to keep, as a condition such as `"day >= '2026-03-05'"`."""
@@ -40,25 +46,31 @@ class ExampleGenOptions(
     """Each split's name and condition, in place of `output_config`'s weights."""
 
 
-# Where TFX's conventions differ from ours, the ExampleGen follows TFX.
-DEFAULTS = {
-    **defaults_of(ExampleGenOptions),
-    "nulls": "empty",
-    "empty_lists": "null",
-    "partitions": False,
-    "shuffle": True,
-    "compression_type": "gzip",
-}
+class TableExampleGenOptions(
+    ExampleGenOptions, ReadOptions, SelectionOptions, SequenceOptions, total=False
+):
+    """The keywords of `TableExampleGen`."""
 
 
-def conversion_options(given: Mapping[str, object]) -> ConversionOptions:
-    """Returns the options of the conversion. One that is None gets the ExampleGen's default."""
-    with_defaults(ExampleGenOptions, given)  # Refuses the options that only other jobs take.
+# Where TFX's conventions differ from ours, the ExampleGens follow TFX.
+DEFAULTS = {"shuffle": True, "compression_type": "gzip"}
+
+
+class Settings(NamedTuple):
+    """What a component passes to its executor, beside TFX's own properties."""
+
+    options: Mapping[str, object]  # those that the user gave
+    keeps_splits: bool = False  # whether the user left the choice of splits to the input
+
+
+def conversion_options(given: Mapping[str, object]) -> ConvertOptions:
+    """Checks the options, and returns those of the conversion. None stands for the default."""
     chosen = {name: value for name, value in given.items() if value is not None}
-    options = with_defaults(ConversionOptions, {**DEFAULTS, **chosen})
+    # An artifact has no partitions, so those of a TFRecord input become features.
+    options = with_defaults(ConvertOptions, {**DEFAULTS, **chosen, "partition_by": ()})
     if codec_named(options["compression_type"]) not in (None, GZIP):
         raise OptionError(
-            "TFX's later components read gzip alone, so an ExampleGen must write it.\n"
+            "TFX's trainers read gzip alone, so an ExampleGen must write it.\n"
             "Leave compression_type out."
         )
     if not isinstance(options["filters"], str | None):
@@ -70,37 +82,35 @@ def conversion_options(given: Mapping[str, object]) -> ConversionOptions:
     return options
 
 
-def pack_options(options: Mapping[str, object]) -> example_gen_pb2.CustomConfig:
-    """Stores the options as JSON in a string. A protobuf Struct would turn integers into floats."""
-    stored: dict[str, Any] = dict(options)
-    if splits := stored.get("splits"):  # Their order counts, and keys are sorted.
-        stored["splits"] = list(splits.items())
-    if types := stored.get("partition_types"):
-        stored["partition_types"] = {key: _type_name(key, own) for key, own in types.items()}
+def pack(settings: Settings) -> example_gen_pb2.CustomConfig:
+    """Stores the settings as JSON in a string. A protobuf Struct would make floats of integers."""
+    options = conversion_options(settings.options)
+    stored = {**settings.options, _KEEPS_SPLITS: settings.keeps_splits}
+    if options["splits"]:  # Their order counts, and keys are sorted.
+        stored["splits"] = list(options["splits"].items())
+    if options["schema"] is not None:
+        stored["schema"] = as_arrow_schema(options["schema"]).serialize().to_pybytes()
+    if options["partition_types"]:
+        stored["partition_types"] = pa.schema(given_types(options)).serialize().to_pybytes()
     text = json.dumps({_OPTIONS_KEY: to_json(stored)}, sort_keys=True)
     config = example_gen_pb2.CustomConfig()
     config.custom_config.Pack(wrappers_pb2.StringValue(value=text))
     return config
 
 
-def _type_name(key: str, data_type: Any) -> str:
-    name = (
-        data_type
-        if isinstance(data_type, str)
-        else _EXACT_NAMES.get(str(data_type), str(data_type))
-    )
-    as_type(key, name)  # Refuses a type that has no such name.
-    return name
-
-
-def unpack_options(serialized: str | None) -> dict[str, object]:
-    """Returns what `pack_options` stored. Like the stock executor, it ignores any other config."""
+def unpack(serialized: str | None) -> Settings | None:
+    """Returns what `pack` stored. Like the stock executor, it ignores any other config."""
     packed = json.loads(serialized or "{}")
     packed = packed.get("custom_config") or packed.get("customConfig") or {}
-    if not packed.get("@type", "").endswith(wrappers_pb2.StringValue.DESCRIPTOR.full_name):
-        return {}
-    text = packed.get("value", "")
-    if f'"{_OPTIONS_KEY}"' not in text:
-        return {}
-    found = dict(from_json(json.loads(text)[_OPTIONS_KEY]))
-    return {**found, "splits": dict(found["splits"])} if found.get("splits") else found
+    is_text = packed.get("@type", "").endswith(wrappers_pb2.StringValue.DESCRIPTOR.full_name)
+    if not is_text or f'"{_OPTIONS_KEY}"' not in packed.get("value", ""):
+        return None
+    options = dict(from_json(json.loads(packed["value"])[_OPTIONS_KEY]))
+    if options.get("splits"):
+        options["splits"] = dict(options["splits"])
+    if options.get("schema"):
+        options["schema"] = pa.ipc.read_schema(pa.py_buffer(options["schema"]))
+    if options.get("partition_types"):
+        types = pa.ipc.read_schema(pa.py_buffer(options["partition_types"]))
+        options["partition_types"] = {field.name: field.type for field in types}
+    return Settings(options, options.pop(_KEEPS_SPLITS))

@@ -32,7 +32,7 @@ from beam_tfrecord._sources.text.csv_header import Header, take_line
 from beam_tfrecord._sources.text.csv_types import CellType, CellTypes, Seen
 from beam_tfrecord._sources.text.options import TextOptions
 
-from .inputs import protobuf_order
+from .stock_splits import protobuf_order
 
 _READER = TableReader(partitions=False)
 _SPACE = " \t\n\r\f\v"
@@ -46,7 +46,7 @@ _TYPES = {CellType.TEXT: pa.binary(), CellType.FLOAT: pa.float32(), CellType.INT
 
 class _StockConvention(Convention):
     def header(self, file: TextFile, text: Text) -> Header | None:
-        """The stock executor knows of no quotes here, and of no byte order mark."""
+        """Reads the header as the stock executor does: quotes and a byte order mark are text."""
         line = take_line(text)
         try:
             return line and Header(str(line.text, "utf-8").strip().split(","), ",")
@@ -120,15 +120,14 @@ def _refuse_other_headers(schemas: FileSchemas) -> None:
         )
 
 
-def find_csv(
-    files: Sequence[Sequence[Match]], splits: Sequence[Splits]
-) -> list[Unopened[list[Input]]]:
-    """Takes each input split's files. As in the stock executor, each has types of its own."""
-    scan = scan_csv(_StockConvention(TextOptions(pa.schema([])), is_tidy=False))
-    return [
-        unopened_table(Table("CSV", own, scan), _READER).then(partial(_open, division))
-        for own, division in zip(files, splits, strict=True)
-    ]
+def stock_csv_table(files: Sequence[Match]) -> Table:
+    """Returns one input split's files. As in the stock executor, each split has its own types."""
+    convention = _StockConvention(TextOptions(pa.schema([])), is_tidy=False)
+    return Table("CSV", files, scan_csv(convention))
+
+
+def unopened_csv(table: Table, splits: Splits) -> Unopened[list[Input]]:
+    return unopened_table(table, _READER).then(partial(_open, splits))
 
 
 def _open(splits: Splits, table: Table) -> list[Input]:

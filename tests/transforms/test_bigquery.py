@@ -306,7 +306,9 @@ def test_the_command_takes_settings_in_the_url(service, capsys):
     assert main(["convert", url, "o/x.gz", "--filter=id in (1, 2)"]) == 0 and ids("o") == [1, 2]
     request = service.sessions[-1]
     assert request.parent == "projects/payer"
-    assert request.read_session.read_options.row_restriction == "(id+1 > 0\n) AND `id` IN (1, 2)"
+    assert (
+        request.read_session.read_options.row_restriction == "(id+1 > 0\n) AND (`id` IN (1, 2)\n)"
+    )
     for words, message in [
         ([service.url, "--columns=txet"], 'Did you mean "text"?'),
         ([f"{service.url}&projct=x"], 'Did you mean "project"?'),

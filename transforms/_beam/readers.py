@@ -32,6 +32,8 @@ _PATHS_LINK = "_beam_tfrecord_with_paths"
 class FileReader(beam.PTransform):
     """A base for the transforms that read the files of a pattern."""
 
+    _yaml_requires_inputs = False  # Otherwise Beam YAML goes by whether a name starts with "Read".
+
     def __init__(
         self, pattern: PathOrProvider | Sequence[PathOrProvider], format_name: str | None = TFRECORD
     ) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from urllib.parse import unquote
+from urllib.parse import quote, unquote, urlencode
 
 import pyarrow as pa
 
@@ -53,8 +53,7 @@ class _SessionFile(KnownFile):
                 yield UNKNOWN_ROW, batch
 
 
-def bigquery_table(url: str) -> Table:
-    """Takes `bq://project.dataset.table?setting=value&...`. It makes no request."""
+def _name_and_settings(url: str) -> tuple[str, dict[str, str]]:
     name, _, query = url.partition("?")
     if re.search("%(?![0-9A-Fa-f]{2})", query) or "\ufffd" in unquote(query):
         raise OptionError(f"{name}: its settings are not percent-encoded. Write each % as %25.")
@@ -62,6 +61,24 @@ def bigquery_table(url: str) -> Table:
     settings = {key: unquote(value) for key, _, value in pairs}
     for key in settings.keys() - set(_SETTINGS):
         raise OptionError(f'{name} has no setting "{key}". {suggest(key, _SETTINGS)}')
+    return name, settings
+
+
+def restricted(url: str, condition: str) -> str:
+    """Returns a `bq://` that reads only those of its rows that also meet a condition in SQL."""
+    name, settings = _name_and_settings(url)
+    settings["row_restriction"] = _both(settings.get("row_restriction"), condition) or ""
+    return f"{name}?{urlencode(settings, quote_via=quote)}"
+
+
+def _both(first: str | None, second: str | None) -> str | None:
+    # The line breaks end any comment in a user's condition.
+    return f"({first}\n) AND ({second}\n)" if first and second else first or second
+
+
+def bigquery_table(url: str) -> Table:
+    """Takes `bq://project.dataset.table?setting=value&...`. It makes no request."""
+    name, settings = _name_and_settings(url)
     table, service = TableName.of(name), Service(settings.get("project"), settings.get("endpoint"))
     scan = partial(_openers, service, table, settings.get("row_restriction"))
     files = [Match(str(table), 0, "")]
@@ -84,8 +101,7 @@ def _open(
     pushed = restriction(condition, first.stored) if isinstance(condition, Condition) else None
     session = first
     if pushed or 0 < len(wanted) < len(first.stored):
-        # The line break ends any comment in the user's own.
-        both = f"({given}\n) AND {pushed}" if given and pushed else given or pushed
+        both = _both(given, pushed)
         session = Session.open(service, table, wanted or first.stored.names, both)
     return _SessionFile(session, first.schema).open()
 

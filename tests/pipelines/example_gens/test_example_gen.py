@@ -4,7 +4,6 @@ import datetime
 import glob
 import os
 import random
-import runpy
 from collections import Counter
 
 import apache_beam as beam
@@ -12,57 +11,27 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow_data_validation as tfdv
-from apache_beam.metrics import MetricsFilter
-from ml_metadata.metadata_store import metadata_store
 from tfx import v1 as tfx
 from tfx.components import FileBasedExampleGen
 from tfx.components.example_gen.custom_executors import parquet_executor
 from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
 from tfx.orchestration.experimental.interactive.interactive_context import InteractiveContext
 from tfx.proto import example_gen_pb2
-from tfx.types import standard_artifacts
 
 import beam_tfrecord as bt
 import loopback_only
-import oracle
 from beam_tfrecord.pipelines.example_gen import CsvExampleGen, Executor, ParquetExampleGen
 from beam_tfrecord.tfxio import TFExampleRecord
-from helpers import ROOT, collect, dataflow_flags, parquet, pipeline, save, tree
+from helpers import collect, dataflow_flags, parquet, save, tree
 from tables import decoded
+from tfx_runs import EXAMPLE, do, live_examples, run_locally, splits
 
-EXAMPLE = runpy.run_path(str(ROOT / "examples" / "tfx_pipeline.py"))
 THREE_WAYS = {
     "splits": [
         {"name": name, "hash_buckets": weight}
         for name, weight in [("train", 3), ("eval", 2), ("test", 1)]
     ]
 }
-
-
-@pytest.fixture(autouse=True)
-def without_pytests_flags(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["test"])  # TFX parses them as its own.
-
-
-def do(executor, component, folder, make_pipeline=pipeline):
-    """Runs an executor on a component's properties. Gives the artifact and `num_instances`."""
-    artifact, root = standard_artifacts.Examples(), make_pipeline()
-    artifact.uri = os.path.abspath(folder)
-    executor(executor.Context(make_beam_pipeline_fn=lambda: root)).Do(
-        {}, {"examples": [artifact]}, dict(component.exec_properties)
-    )
-    if make_pipeline is not pipeline:
-        return root
-    counters = root.result.metrics().query(MetricsFilter().with_name("num_instances"))["counters"]
-    assert {counter.key.metric.namespace for counter in counters} == {"tfx.ExampleGen"}
-    return artifact, sum(counter.result for counter in counters)
-
-
-def splits(folder):
-    return {
-        path.split("Split-")[1]: list(map(oracle.features, bt.read_records(path, "gzip")))
-        for path in glob.glob(f"{folder}/Split-*")
-    }
 
 
 def as_stock_writes(row):
@@ -205,32 +174,6 @@ def test_what_later_components_cannot_read_is_refused():
             FileBasedExampleGen("in", output_data_format=example_gen_pb2.FORMAT_PARQUET),
             "o",
         )
-
-
-def run_locally(component):
-    """Gives the live Examples artifacts of all runs so far."""
-    config = tfx.orchestration.metadata.sqlite_metadata_connection_config("root/metadata.db")
-    definition = tfx.dsl.Pipeline(
-        "p",
-        os.path.abspath("root"),
-        config,
-        [component],
-        enable_cache=True,
-        beam_pipeline_args=EXAMPLE["LOCAL_BEAM"],
-    )
-    tfx.orchestration.LocalDagRunner().run(definition)
-    return live_examples()
-
-
-def live_examples():
-    store = metadata_store.MetadataStore(
-        tfx.orchestration.metadata.sqlite_metadata_connection_config("root/metadata.db")
-    )
-    return [
-        artifact
-        for artifact in store.get_artifacts_by_type("Examples")
-        if artifact.state == artifact.LIVE
-    ]
 
 
 def test_spans_versions_ranges_and_the_cache():

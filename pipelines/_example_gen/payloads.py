@@ -1,0 +1,78 @@
+"""An artifact's payload format, which tells later components how to parse its records."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+
+from beam_tfrecord._arrow.origin import Batch
+from beam_tfrecord._arrow.records import Records
+from beam_tfrecord._conversion.routes import CopyRoute, TableRoute
+from beam_tfrecord._conversion.summary import Summary
+from beam_tfrecord._dataset.dataset import Dataset
+from beam_tfrecord._errors import OptionError, RowError
+from beam_tfrecord._example.decode import first_other_message, parse
+from beam_tfrecord._example.field_metadata import Encoding
+
+
+class Payload(Enum):
+    """Each format can hold the records of those before it. The values are TFX's names."""
+
+    EXAMPLE = "FORMAT_TF_EXAMPLE"
+    SEQUENCE_EXAMPLE = "FORMAT_TF_SEQUENCE_EXAMPLE"
+    PROTO = "FORMAT_PROTO"
+
+
+def widest(payloads: list[Payload]) -> Payload:
+    return max(payloads, key=list(Payload).index)
+
+
+def payload_of(data: Dataset) -> Payload:
+    """Returns the format of a data set's records, going by its manifest or else its first batch."""
+    if data.is_described and Encoding.of(data.description().schema).sequence_columns:
+        return Payload.SEQUENCE_EXAMPLE
+    first = data.first_records()
+    for payload in Payload.EXAMPLE, Payload.SEQUENCE_EXAMPLE:
+        with suppress(RowError):
+            _check(payload, first)
+            return payload
+    return Payload.PROTO
+
+
+def keeping_to(payload: Payload, route: TableRoute) -> TableRoute:
+    """Returns a route that fails on any record which is not of this format."""
+    if isinstance(route, CopyRoute):
+        return route if payload is Payload.PROTO else _CheckedCopy(**vars(route), payload=payload)
+    if payload is Payload.EXAMPLE and route.mapping.sequence_columns:
+        raise OptionError(
+            "The records are tf.SequenceExamples, and later components would lose their feature "
+            f"lists.\nPass output_data_format={Payload.SEQUENCE_EXAMPLE.value}."
+        )
+    return route
+
+
+@dataclass(frozen=True)
+class _CheckedCopy(CopyRoute):
+    payload: Payload = Payload.EXAMPLE
+
+    def records_of(self, batch: Batch) -> tuple[Records, Summary]:
+        records, summary = super().records_of(batch)
+        with batch.locating_errors():
+            _check(self.payload, records)
+        return records, summary
+
+
+def _check(payload: Payload, records: Records) -> None:
+    fitting = Payload.PROTO
+    try:
+        if error := first_other_message(records):
+            raise error
+        parse(records, [], sequences=True)
+        fitting = Payload.SEQUENCE_EXAMPLE
+        if payload is Payload.EXAMPLE:
+            parse(records, [], sequences=False)
+    except RowError as error:
+        reason = (
+            f"later components would misread it as {payload.value}.\n"
+            f"Pass output_data_format={fitting.value}."
+        )
+        raise RowError(reason, error.row, unit="record") from None
