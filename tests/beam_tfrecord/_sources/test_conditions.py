@@ -157,7 +157,7 @@ def test_folders_and_row_groups_are_skipped_and_files_may_differ():
     parquet("t/month=09/x.parquet", {"id": range(10), "s": [{"a": 1}] * 10}, row_group_size=5)
     parquet("t/month=10/x.parquet", {"id": [7], "s": [{"b": 2}]})
     parts = source("t", condition=Condition("month == '09' and id > 6")).sections
-    assert [(part.path, part.piece) for part in parts] == [("t/month=09/x.parquet", 1)]
+    assert [(part.path, part.number) for part in parts] == [("t/month=09/x.parquet", 1)]
     assert table_of("t", ["id"], "s.b == 2 and id < 300")["id"].to_pylist() == [7]
     [batch] = read_batches(
         "t", filters="month > 9", exclude=["s"], partition_types={"month": "int8"}
