@@ -1,1 +1,1 @@
-"""The inputs of a conversion, with a module for each file format."""
+"""The inputs of a conversion, with a module or a folder for each format."""

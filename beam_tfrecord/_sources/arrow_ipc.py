@@ -5,7 +5,7 @@ import struct
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 
@@ -17,8 +17,15 @@ from beam_tfrecord._files.flaws import READ_ANYWAY, Incomplete
 from beam_tfrecord._files.stores.downloads import RemoteFile
 
 from .file_versions import Version
-from .prefetch import CUT, Window, opened_for_arrow
-from .table_file import SECTION_BYTES, ScannedFile, Stretch, TableFile, grown, not_of_format
+from .prefetch import CUT, ArrowInput, Window, opened_for_arrow
+from .table_file import (
+    SECTION_BYTES,
+    ScannedFile,
+    ScannedSection,
+    TableFile,
+    add_rows,
+    not_of_format,
+)
 
 FIRST_FEATHER_MAGIC = b"FEA1"
 FILE_MAGIC = b"ARROW1"
@@ -36,46 +43,52 @@ _BLOCK, _BUFFER = struct.Struct("<qi4xq"), struct.Struct("<qq")
 
 @dataclass(frozen=True)
 class IpcFile(ScannedFile):
-    """A file with a footer. A stretch's place is the numbers of its batches."""
+    """An IPC file, which has a footer. A section's `start` and `end` are batch numbers."""
 
-    def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
-        with _opened(self.version) as source:
-            for batch in self._stored(source, stretch):
+    def read(self, section: ScannedSection, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+        with _open(self.version) as source:
+            for batch in self._read_stored(source, section):
                 wanted = [index for index, name in enumerate(self.schema.names) if name in columns]
                 schema = pa.schema(map(self.schema.field, wanted), self.schema.metadata)
                 rows = record_batch(list(map(batch.column, wanted)), schema, len(batch))
                 rows.validate(full=True)  # The reader trusts the offsets that the file gives.
                 yield rows
 
-    def _stored(self, source: Any, stretch: Stretch) -> Iterator[pa.RecordBatch]:
-        return map(pa.ipc.open_file(source).get_batch, range(stretch.start, stretch.end))
+    def _read_stored(self, source: ArrowInput, section: ScannedSection) -> Iterator[pa.RecordBatch]:
+        return map(pa.ipc.open_file(source).get_batch, range(section.start, section.end))
 
 
 @dataclass(frozen=True)
 class IpcStream(IpcFile):
-    """A stretch's place is its bytes. It is read after the schema and dictionaries before it."""
+    """An IPC stream. A section's `start` and `end` are byte offsets.
 
-    preludes: Sequence[tuple[int, int]]  # the bytes of each message that is not a batch
+    To read a section, the schema and the dictionaries that come before it are read first.
+    """
 
-    def _stored(self, source: Any, stretch: Stretch) -> Iterator[pa.RecordBatch]:
-        ranges = [item for item in self.preludes if item[0] < stretch.start]
-        ranges.append((stretch.start, stretch.end))
+    preludes: Sequence[tuple[int, int]]  # the byte range of each message that is not a batch
+
+    def _read_stored(self, source: ArrowInput, section: ScannedSection) -> Iterator[pa.RecordBatch]:
+        ranges = [item for item in self.preludes if item[0] < section.start]
+        ranges.append((section.start, section.end))
         if isinstance(source, RemoteFile):
             source.prefetch(ranges)
         yield from pa.ipc.open_stream(_Ranges(source, ranges))
 
 
 class _Ranges(io.RawIOBase):
-    """Some ranges of a file as one stream. No read spans two, since each holds whole messages."""
+    """Presents some byte ranges of a file as one stream.
 
-    def __init__(self, source: Any, ranges: list[tuple[int, int]]) -> None:
+    A read never spans two ranges, since each range holds whole messages.
+    """
+
+    def __init__(self, source: ArrowInput, ranges: list[tuple[int, int]]) -> None:
         self._source, self._ranges = source, ranges[::-1]
         self._read = getattr(source, "read_buffer", source.read)
 
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1, /) -> Any:
+    def read(self, size: int = -1, /) -> "bytes | pa.Buffer":
         if not self._ranges:
             return b""
         start, end = self._ranges.pop()
@@ -86,7 +99,8 @@ class _Ranges(io.RawIOBase):
 
 
 @contextmanager
-def _opened(version: Version) -> Iterator[Any]:
+def _open(version: Version) -> Iterator[ArrowInput]:
+    """Opens the file for Arrow. Inside the block, errors become ours and name the file."""
     path = version.path
     with opened_for_arrow(path, version.size) as source:
         try:
@@ -111,28 +125,31 @@ def _explain(path: str, error: Exception) -> str:
     )
 
 
-def _scanned(may_be_cut: bool, version: Version) -> IpcFile:
-    stretches: list[Stretch] = []
+def _scan(may_be_cut: bool, version: Version) -> IpcFile:
+    """Reads the schema and the headers of the messages, and groups the batches into sections."""
+    sections: list[ScannedSection] = []
     preludes = []
-    with _opened(version) as source:
-        layout = MessageIndex(source, version.path, version.size, may_be_cut)
-        for number, (start, end, rows) in enumerate(layout.messages()):
+    with _open(version) as source:
+        index = MessageIndex(source, version.path, version.size, may_be_cut)
+        for number, (start, end, rows) in enumerate(index.messages()):
             if rows is None:
                 preludes.append((start, end))
             else:
-                place = (start, end) if layout.is_stream else (number, number + 1)
-                grown(stretches, *place, rows, end - start, SECTION_BYTES)
+                place = (start, end) if index.is_stream else (number, number + 1)
+                add_rows(sections, *place, rows, end - start, SECTION_BYTES)
         source.seek(0)
-        if layout.is_stream:
-            return IpcStream(version, pa.ipc.open_stream(source).schema, stretches, preludes)
-        return IpcFile(version, pa.ipc.open_file(source).schema, stretches)
+        if index.is_stream:
+            return IpcStream(version, pa.ipc.open_stream(source).schema, sections, preludes)
+        return IpcFile(version, pa.ipc.open_file(source).schema, sections)
 
 
 def open_ipc(may_be_cut: bool, path: str, size: int) -> AbstractContextManager[TableFile]:
-    return _scanned(may_be_cut, Version(path, size).with_checksum()).open()
+    return _scan(may_be_cut, Version(path, size).with_checksum()).open()
 
 
 class Message(NamedTuple):
+    """The byte range of one IPC message, and its number of rows."""
+
     start: int
     end: int
     rows: int | None  # None for a schema or a dictionary
@@ -151,8 +168,9 @@ class MessageIndex:
         self.is_stream = self._read(0, len(FILE_MAGIC)) != FILE_MAGIC
 
     def _message(self, start: int) -> Message | None:
-        """Returns None at the marker that ends a stream."""
-        flat = start + 4 * (1 + (self._read(start, 4) == STREAM_MAGIC))  # Old files lack that.
+        """Returns the message at `start`, or None at the marker that ends a stream."""
+        # In old files, a message starts with its length and has no marker.
+        flat = start + 4 * (1 + (self._read(start, 4) == STREAM_MAGIC))
         length = _number(self._read(flat - 4, 4), "i", 0)
         if not length:
             return None
@@ -176,9 +194,9 @@ class MessageIndex:
 
     def messages(self) -> Iterator[Message]:
         """Yields all the messages of a stream, or the batches of a file."""
-        return self._of_stream() if self.is_stream else self._of_file()
+        return self._stream_messages() if self.is_stream else self._file_messages()
 
-    def _of_stream(self) -> Iterator[Message]:
+    def _stream_messages(self) -> Iterator[Message]:
         position = 0
         while position < self._size:
             if (message := self._message(position)) is None:
@@ -194,7 +212,10 @@ class MessageIndex:
             )
 
     def _check_expansion(self, data: bytes, batch: int, body: int, size: int) -> None:
-        """A batch is decompressed whole. Each of its buffers starts with its size after that."""
+        """Refuses a compressed batch that would expand too much, since it is read whole.
+
+        Each of its buffers starts with its size after decompression.
+        """
         if not _field(data, batch, _COMPRESSION):
             return
         buffers, expanded = _follow(data, _field(data, batch, _BUFFERS)), 0
@@ -208,7 +229,7 @@ class MessageIndex:
                 "whole.\nWrite the file in smaller batches, or without compression."
             )
 
-    def _of_file(self) -> Iterator[Message]:
+    def _file_messages(self) -> Iterator[Message]:
         tail = self._read(self._size - 10, 10)
         if tail[4:] != FILE_MAGIC:
             raise ValueError(CUT)
@@ -231,6 +252,7 @@ def _number(data: bytes, code: str, position: int) -> int:
 
 
 def _follow(data: bytes, position: int) -> int:
+    """Returns the position that the FlatBuffer offset at `position` points to."""
     return position + _number(data, "I", position)
 
 

@@ -1,4 +1,4 @@
-"""Old dates as Spark 2 and Hive wrote them, in the Julian calendar before 1582-10-15."""
+"""Converts old dates from Spark 2 and Hive, which used the Julian calendar before 1582-10-15."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -40,11 +40,12 @@ class SparkCalendar:
         times = dates or b"org.apache.spark.legacyINT96" in metadata or version.startswith(b"3.0.")
         return cls(path, dates, times, metadata.get(b"org.apache.spark.timeZone") in _UTC)
 
-    def mended(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def rebase(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Returns the batch with its old dates and times in Arrow's calendar, the Gregorian."""
         if not self.has_old_times:
             return batch
         columns = [
-            with_flat_parts(column, self._mender(name))
+            with_flat_parts(column, self._rebaser(name))
             if any(map(self._is_affected, flat_parts(column)))
             else column
             for name, column in zip(batch.schema.names, batch.columns, strict=True)
@@ -56,12 +57,13 @@ class SparkCalendar:
             return is_before(array, _FIRST_AGREED_DAY)
         return self.has_old_dates and pa.types.is_date32(array.type) and is_julian(array)
 
-    def _mender(self, name: str) -> Callable[[pa.Array], pa.Array]:
-        def mend(array: pa.Array) -> pa.Array:
+    def _rebaser(self, name: str) -> Callable[[pa.Array], pa.Array]:
+        def rebase_array(array: pa.Array) -> pa.Array:
             if not self._is_affected(array):
                 return array
-            # A time moves by its writer's zone. And in a file with two kinds of timestamp, only
-            # some may be old.
+            # A timestamp's correction depends on its writer's time zone, and only UTC is handled.
+            # And if only INT96 is in the old calendar, a file's other timestamps must not move, but
+            # Arrow's type does not tell the two kinds apart.
             if pa.types.is_timestamp(array.type) and not (self.is_utc and self.has_old_dates):
                 raise DataError(
                     f'{self.path}: column "{name}" has times before 1900 in Spark\'s legacy '
@@ -77,7 +79,7 @@ class SparkCalendar:
             ]
             return pa.Array.from_buffers(array.type, len(array), buffers)
 
-        return mend
+        return rebase_array
 
 
 def _day_ticks(data_type: pa.DataType) -> int:
@@ -85,18 +87,21 @@ def _day_ticks(data_type: pa.DataType) -> int:
 
 
 def is_before(array: pa.Array, day: int) -> bool:
+    """Returns whether any date or timestamp is before a day, counted from 1970-01-01."""
     return int(numbers(array.drop_null()).min(initial=0)) < day * _day_ticks(array.type)
 
 
 def is_julian(array: pa.Array) -> bool:
+    """Returns whether any date or timestamp is from before the Gregorian calendar began."""
     return is_before(array, _FIRST_GREGORIAN_DAY)
 
 
 def _as_gregorian(days: Indices) -> Indices:
-    """Returns the days that have the year, month and day which these have in the Julian calendar.
+    """Renumbers days so that each keeps its Julian year, month and day as a Gregorian date.
 
-    The two differ only in the leap days of centuries. As in Spark, such a day becomes March 1.
+    The calendars differ only in the leap days of centuries. As in Spark, a leap day that the
+    Gregorian calendar lacks becomes March 1.
     """
-    years = (4 * (days - _FIRST_JULIAN_MARCH) + 3) // 1461  # Each starts in March.
+    years = (4 * (days - _FIRST_JULIAN_MARCH) + 3) // 1461  # Years start in March here.
     shift = 2 - years // 100 + years // 400
     return np.where(days < _FIRST_GREGORIAN_DAY, days + shift, days)

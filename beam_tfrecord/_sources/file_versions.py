@@ -1,6 +1,6 @@
 """Notices a file that is replaced while a job runs, which would lose or mix up its rows.
 
-It goes by sizes and bytes. Times would differ between copies of a file on several workers.
+It compares sizes and bytes. Modification times would differ between workers' copies of a file.
 """
 
 import os
@@ -18,7 +18,7 @@ _END_BYTES = 16 << 10
 
 
 def current_size(path: str, file: BinaryIO) -> int:
-    """Returns the size that an open file has now. A pipe has none."""
+    """Returns the size that an open file has now, or 0 for a pipe."""
     if not file.seekable():
         return 0
     with storage.reporting(path, "read it"):
@@ -28,29 +28,33 @@ def current_size(path: str, file: BinaryIO) -> int:
 
 @dataclass(frozen=True)
 class Version:
-    """A file as a plan saw it."""
+    """Identifies a file's contents as they were when the job was planned."""
 
     path: str
     size: int
     checksum: int | None = None  # of both ends; needed once a plan relies on the file's contents
 
     def with_checksum(self) -> "Version":
-        return self if self.checksum is not None else self._checked(with_checksum=True)
+        return self if self.checksum is not None else self._check(with_checksum=True)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Raises an error if the file is another one before the block, or becomes one during it."""
+        """Raises an error if the file has changed before the block, or changes during it.
+
+        Without a checksum, the file is checked after the block only if that raised a DataError.
+        """
         has_checksum = self.checksum is not None
-        self._checked(has_checksum)
+        self._check(has_checksum)
         try:
             yield
         except DataError:
-            self._checked(has_checksum)  # A change looks like damage.
+            self._check(has_checksum)  # What looks like damage may be a changed file.
             raise
         if has_checksum:
-            self._checked(has_checksum)
+            self._check(has_checksum)
 
-    def _checked(self, with_checksum: bool) -> "Version":
+    def _check(self, with_checksum: bool) -> "Version":
+        """Returns the file's current version, or raises an error if it differs from this one."""
         checksum = None
         with (
             storage.open_for_reading(self.path, self.size) as file,

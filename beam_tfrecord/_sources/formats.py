@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import pyarrow as pa
 
@@ -47,9 +47,9 @@ def without_caches(files: Sequence[Match]) -> list[Match]:
     """Leaves out what Hugging Face's `map` and `filter` have cached beside a saved data set."""
     places = [storage.split(file.path) for file in files]
     folders = {folder for folder, name in places if _SAVED_DATA.fullmatch(name)}
-    saved = {folder: names for folder in sorted(folders) if (names := _listed(folder))}
+    saved = {folder: names for folder in sorted(folders) if (names := _listed_files(folder))}
     for folder, names in saved.items():
-        for name in names.difference(name for own, name in places if own == folder):
+        for name in names.difference(name for parent, name in places if parent == folder):
             if not storage.find_file(folder + name):
                 raise FileError(
                     f"{folder}{name} is missing, though state.json lists it. Restore it."
@@ -62,16 +62,20 @@ def without_caches(files: Sequence[Match]) -> list[Match]:
 
 
 def refuse_empty_data_set(files: Sequence[Match]) -> None:
-    """One without rows has no Arrow file, and its two JSON files would pass for data."""
+    """Raises an error for a saved Hugging Face data set that has no rows.
+
+    Such a data set has no Arrow file, and its two JSON files would be mistaken for data.
+    """
     for folder, name in (storage.split(file.path) for file in files):
-        if name == "state.json" and _listed(folder) == set():
+        if name == "state.json" and _listed_files(folder) == set():
             raise DataError(
                 f"{folder or './'}: this Hugging Face data set has no rows, and so no Arrow file.\n"
                 "Check the path, or leave it out."
             )
 
 
-def _listed(folder: str) -> set[str] | None:
+def _listed_files(folder: str) -> set[str] | None:
+    """Returns the data files that a folder's Hugging Face `state.json` lists, or else None."""
     if not storage.find_file(path := f"{folder}state.json"):
         return None
     try:
@@ -98,61 +102,68 @@ class TableFormat:
     scan: Callable[[ReadSettings], Scan | TextScan]
     options: tuple[str, ...] = ()  # the `ReadOptions` that it takes
     choose_files: Callable[[Sequence[Match]], Sequence[Match]] = list
-    has_footers: bool = False  # and so opening a file reads little of it
-    extra: str | None = None  # of this package, if reading it needs one
+    has_footers: bool = False  # whether a file can be opened by reading only a little of it
+    extra: str | None = None  # the extra of this package that reading it needs, if any
 
-    def table(self, files: Sequence[Match], reading: ReadSettings | None = None) -> Table:
-        scan = self.scan(reading or ReadSettings())
-        own = self.choose_files(files)
-        return Table(self.name, own, scan, has_footers=self.has_footers, extra=self.extra)
+    def table(self, files: Sequence[Match], settings: ReadSettings | None = None) -> Table:
+        scan = self.scan(settings or ReadSettings())
+        chosen = self.choose_files(files)
+        return Table(self.name, chosen, scan, has_footers=self.has_footers, extra=self.extra)
 
-    def is_named_so(self, path: str) -> bool:
+    def matches_suffix(self, path: str) -> bool:
         return (
             (path if self.magics else split_codec_suffix(path)[0]).lower().endswith(self.suffixes)
         )
 
 
-def _parquet(reading: ReadSettings, **settings: Any) -> Scan:
-    return partial(_parquet_openers, settings)
+def _parquet(
+    settings: ReadSettings, with_index: bool = True, keeps_dictionaries: bool = False
+) -> Scan:
+    return partial(_parquet_openers, with_index, keeps_dictionaries)
 
 
 def _parquet_openers(
-    settings: dict[str, Any], files: Sequence[Match], request: Request
+    with_index: bool, keeps_dictionaries: bool, files: Sequence[Match], request: Request
 ) -> Iterable[FileOpener]:
-    opening = partial(open_parquet, plain_columns=request.plain_columns, **settings)
-    return each_by_itself(opening)(files, request)
+    open_file = partial(
+        open_parquet,
+        with_index=with_index,
+        keeps_dictionaries=keeps_dictionaries,
+        plain_columns=request.plain_columns,
+    )
+    return each_by_itself(open_file)(files, request)
 
 
 PARQUET = TableFormat(
     "Parquet", (".parquet", ".parq", ".pq"), (b"PAR1",), _parquet, has_footers=True
 )
-# As TFX's own executor reads it: without a named index that pandas kept in the metadata alone.
+# Parquet as TFX's own executor reads it: without a named index that pandas kept only in metadata.
 PARQUET_AS_STORED = replace(PARQUET, scan=partial(_parquet, with_index=False))
-# For batches that users get, who may rely on a dictionary's indices however large it is.
+# For batches that go to users. They may rely on a dictionary's indices, so even a large one stays.
 PARQUET_WITH_DICTIONARIES = replace(PARQUET, scan=partial(_parquet, keeps_dictionaries=True))
 ARROW = TableFormat(
     "Arrow",
     (".arrow", ".arrows", ".feather", ".ipc"),
     (FILE_MAGIC, STREAM_MAGIC, FIRST_FEATHER_MAGIC),
-    lambda reading: each_by_itself(partial(open_ipc, reading.allow_incomplete)),
+    lambda settings: each_by_itself(partial(open_ipc, settings.allow_incomplete)),
     choose_files=without_caches,
 )
 AVRO = TableFormat(
-    "Avro", (".avro",), (AVRO_MAGIC,), lambda reading: each_by_itself(open_avro), extra="avro"
+    "Avro", (".avro",), (AVRO_MAGIC,), lambda settings: each_by_itself(open_avro), extra="avro"
 )
-ORC = TableFormat("ORC", (".orc",), (orc.MAGIC,), lambda reading: each_by_itself(orc.open_orc))
+ORC = TableFormat("ORC", (".orc",), (orc.MAGIC,), lambda settings: each_by_itself(orc.open_orc))
 CSV = TableFormat(
     "CSV",
     (".csv", ".tsv"),
     (),
-    lambda reading: scan_csv(Convention(reading.text)),
+    lambda settings: scan_csv(Convention(settings.text)),
     (*defaults_of(FormatOptions), "skip_damaged"),
 )
 JSON_LINES = TableFormat(
     "JSON Lines",
     (".jsonl", ".ndjson", ".json"),
     (),
-    lambda reading: scan_json(reading.text),
+    lambda settings: scan_json(settings.text),
     ("schema", "encoding", "skip_damaged"),
 )
 
@@ -174,8 +185,9 @@ def table_format_of(path: str, head: bytes) -> TableFormat | None:
     if plain.starts_like(head):
         return None
     by_bytes = [item for item in TABLE_FORMATS.values() if head.startswith(item.magics)]
-    found, named = next(iter(by_bytes), None), _format_named(path)
-    if found is None or (named and not named.magics and b"\0" not in head):  # ORCID is no ORC.
+    found, named = next(iter(by_bytes), None), _format_by_name(path)
+    # Text may start with another format's magic, as a CSV header "ORCID" starts with "ORC".
+    if found is None or (named and not named.magics and b"\0" not in head):
         found = named
     if found and not found.magics:
         with suppress(DataError), closing(TextFile.of(path).opened()) as text:
@@ -184,12 +196,12 @@ def table_format_of(path: str, head: bytes) -> TableFormat | None:
     return found
 
 
-def _format_named(path: str) -> TableFormat | None:
-    return next((item for item in TABLE_FORMATS.values() if item.is_named_so(path)), None)
+def _format_by_name(path: str) -> TableFormat | None:
+    return next((item for item in TABLE_FORMATS.values() if item.matches_suffix(path)), None)
 
 
 class TableFinder:
-    """Checks the `ReadOptions` now, and finds the table that patterns stand for later."""
+    """Finds the table that some patterns name. Its constructor checks the `ReadOptions`."""
 
     def __init__(
         self, options: ReadOptions, allow_incomplete: bool, parquet: TableFormat = PARQUET
@@ -201,19 +213,19 @@ class TableFinder:
             check_choice("format", self._name, [*TABLE_FORMATS, DELTA, TFRECORD])
         if self._name == "tsv" and options["delimiter"] is None:
             options = {**options, "delimiter": "\t"}
-        self._reading = ReadSettings(
+        self._settings = ReadSettings(
             TextOptions.of(options, options["skip_damaged"]), allow_incomplete
         )
         self._options = options
 
     def skipping_bad_lines(self) -> "TableFinder":
-        """Returns a finder whose tables do that if they are text, and are otherwise the same."""
-        finder, text = copy.copy(self), replace(self._reading.text, skips_bad_lines=True)
-        finder._reading = self._reading._replace(text=text)
+        """Returns a copy of this finder whose text tables skip bad lines."""
+        finder, text = copy.copy(self), replace(self._settings.text, skips_bad_lines=True)
+        finder._settings = self._settings._replace(text=text)
         return finder
 
     def is_tfrecord(self, files: Sequence[Match]) -> bool:
-        """Returns whether the input is TFRecord files, going by the first.
+        """Returns whether the input is TFRecord, by the `format` option or else the first file.
 
         A file of no known format goes to the reader whose error will explain it best.
         """
@@ -224,8 +236,8 @@ class TableFinder:
                     f"{path}: an input is read twice, so it cannot be a pipe. Save it first."
                 )
             head, name = storage.read_start(path, HEAD_BYTES), storage.split(path)[1].lower()
-            is_named_so = TFRECORD in name or codec_for_path(path) != "none"
-            if table_format_of(path, head) or (head and not (codec_of_bytes(head) or is_named_so)):
+            name_fits = TFRECORD in name or codec_for_path(path) != "none"
+            if table_format_of(path, head) or (head and not (codec_of_bytes(head) or name_fits)):
                 return False
         elif self._name not in (None, TFRECORD):
             return False
@@ -233,7 +245,7 @@ class TableFinder:
         return True
 
     def logged_table(self, patterns: Patterns) -> Table | None:
-        """Returns the table in BigQuery or the Delta table, if the patterns name one."""
+        """Returns the BigQuery or Delta table that the patterns name, or None for other input."""
         paths = paths_of(patterns)
         if any(path.startswith(BIGQUERY_SCHEME) for path in paths):
             if len(paths) > 1 or self._name is not None:
@@ -250,17 +262,17 @@ class TableFinder:
             and is_delta_table(paths[0])
         ):
             self._refuse_options("Delta")
-            return delta_table(paths[0], cast(Scan, self._parquet.scan(self._reading)))
+            return delta_table(paths[0], cast(Scan, self._parquet.scan(self._settings)))
         if self._name == DELTA:
             raise FileError(f"{', '.join(paths)}: name the one folder that holds _delta_log.")
         return None
 
     def table_of(self, files: Sequence[Match]) -> Table:
-        found = TABLE_FORMATS[self._name] if self._name else self._detected(files)
+        found = TABLE_FORMATS[self._name] if self._name else self._detect_format(files)
         self._refuse_options(found.name, found.options)
-        return (self._parquet if found is PARQUET else found).table(files, self._reading)
+        return (self._parquet if found is PARQUET else found).table(files, self._settings)
 
-    def _detected(self, files: Sequence[Match]) -> TableFormat:
+    def _detect_format(self, files: Sequence[Match]) -> TableFormat:
         refuse_empty_data_set(files)
         path = files[0].path
         head = storage.read_start(path, HEAD_BYTES)
@@ -270,15 +282,18 @@ class TableFinder:
                 f"{path}: it looks like a text file, and its name does not say which kind.\n"
                 "Pass its format (format, --format): csv, tsv or jsonl."
             )
-        # Any text would parse as CSV, so each file must say that it is.
+        # Any text would parse as CSV, so every file's name must show the format.
         for file in files if found and not found.magics else ():
-            if found and not found.is_named_so(file.path):
+            if found and not found.matches_suffix(file.path):
                 raise DataError(
                     f"{file.path}: its name does not say {found.name}, as {path} does.\n"
                     "Narrow the pattern, or pass the format of all (format, --format)."
                 )
-        return found or PARQUET  # Its reader's error explains any other file best.
+        return found or PARQUET  # Parquet's reader has the best error for an unknown file.
 
     def _refuse_options(self, format_name: str, taken: Sequence[str] = ()) -> None:
-        idle = {name: own for name, own in self._options.items() if name not in ("format", *taken)}
+        """Raises an error if the user gave an option that is not among those `taken`."""
+        idle = {
+            name: value for name, value in self._options.items() if name not in ("format", *taken)
+        }
         refuse_idle(ReadOptions, idle, f"{format_name} input")

@@ -18,7 +18,7 @@ from beam_tfrecord._files import storage
 from .calendars import is_julian
 from .file_versions import Version
 from .prefetch import opened_for_arrow
-from .table_file import ScannedFile, Stretch, TableFile, grown, not_of_format
+from .table_file import ScannedFile, ScannedSection, TableFile, add_rows, not_of_format
 
 MAGIC = b"ORC"
 
@@ -29,30 +29,31 @@ _OUT_OF_RANGE = "has a time outside the years 1678 to 2261, which pyarrow cannot
 
 @dataclass(frozen=True)
 class OrcFile(ScannedFile):
-    """A stretch is one stripe."""
+    """An ORC file. Each stripe is a section, whose `start` is the stripe's number."""
 
-    def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+    def read(self, section: ScannedSection, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
         path = self.version.path
         wanted = pa.schema([item for item in self.schema if item.name in columns])
         if not wanted:
-            yield record_batch([], wanted, stretch.rows)
+            yield record_batch([], wanted, section.rows)
             return
-        with _opened(self.version) as file:
-            # pyarrow selects by name, and mistakes a dot in one for nesting.
+        with _open(self.version) as file:
+            # pyarrow selects by name, and mistakes a dot in a name for nesting.
             has_dot = any("." in item.name for item in wanted)
-            rows = file.read_stripe(stretch.start, None if has_dot else wanted.names)
+            rows = file.read_stripe(section.start, None if has_dot else wanted.names)
             rows = record_batch([rows[name] for name in wanted.names], wanted, len(rows))
             rows.validate(full=True)  # ORC has no checksums.
-            is_of_java = file.writer == "ORC_JAVA"
+            is_from_java = file.writer == "ORC_JAVA"
         for name, column in zip(rows.schema.names, rows.columns, strict=True):
             for values in flat_parts(column):
-                if reason := _doubt(values, is_of_java):
+                if reason := _reason_to_distrust(values, is_from_java):
                     raise DataError(f'{path}: column "{name}" {reason}.\n{_LEAVE_OUT}')
         yield rows
 
 
-def _doubt(values: pa.Array, is_of_java: bool) -> str | None:
-    if pa.types.is_date32(values.type) and is_of_java and is_julian(values):
+def _reason_to_distrust(values: pa.Array, is_from_java: bool) -> str | None:
+    """Returns why pyarrow may have misread these dates or times, or None."""
+    if pa.types.is_date32(values.type) and is_from_java and is_julian(values):
         return "has a date before 1582, and pyarrow does not tell which calendar it is in"
     is_time = pa.types.is_timestamp(values.type)
     # A time that has wrapped around is no longer whole microseconds.
@@ -63,6 +64,7 @@ def _doubt(values: pa.Array, is_of_java: bool) -> str | None:
 
 @cache
 def _wraps_times() -> bool:
+    """Returns whether this pyarrow lets a distant time overflow without raising an error."""
     from pyarrow import orc
 
     file = io.BytesIO()
@@ -74,7 +76,8 @@ def _wraps_times() -> bool:
 
 
 @contextmanager
-def _opened(version: Version) -> Iterator[Any]:
+def _open(version: Version) -> Iterator[Any]:
+    """Yields pyarrow's `ORCFile`. Inside the block, errors become ours and name the file."""
     from pyarrow import orc
 
     path = version.path
@@ -99,12 +102,12 @@ def _explain(path: str, cause: str) -> str:
 
 
 def open_orc(path: str, size: int) -> AbstractContextManager[TableFile]:
-    return _scanned(Version(path, size).with_checksum()).open()
+    return _scan(Version(path, size).with_checksum()).open()
 
 
-def _scanned(version: Version) -> OrcFile:
-    stretches: list[Stretch] = []
-    with _opened(version) as file:
+def _scan(version: Version) -> OrcFile:
+    sections: list[ScannedSection] = []
+    with _open(version) as file:
         schema = file.schema
         if schema.names == _ACID_COLUMNS:
             raise DataError(
@@ -113,19 +116,20 @@ def _scanned(version: Version) -> OrcFile:
             )
         # pyarrow tells a stripe's number of rows only by reading a column.
         cheapest, left = (
-            min(range(len(schema)), key=lambda n: _cost(schema[n]), default=0),
+            min(range(len(schema)), key=lambda n: _reading_cost(schema[n]), default=0),
             file.nrows,
         )
         for stripe in range(file.nstripes):
             rows = (
                 left if stripe == file.nstripes - 1 else len(file.read_stripe(stripe, [cheapest]))
             )
-            grown(stretches, stripe, stripe + 1, rows, version.size // file.nstripes, 0)
+            add_rows(sections, stripe, stripe + 1, rows, version.size // file.nstripes, 0)
             left -= rows
-    return OrcFile(version, schema, stretches)
+    return OrcFile(version, schema, sections)
 
 
-def _cost(column: pa.Field) -> tuple[bool, bool, bool]:
+def _reading_cost(column: pa.Field) -> tuple[bool, bool, bool]:
+    """Returns a sort key that puts the columns that are cheapest to read first."""
     data_type, types = column.type, pa.types
     return (
         types.is_nested(data_type),

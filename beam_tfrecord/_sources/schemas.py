@@ -25,14 +25,14 @@ FileSchemas: TypeAlias = Mapping[str, pa.Schema]
 
 
 def merge_schemas(schemas: Collection[pa.Schema], last: Sequence[str]) -> pa.Schema:
-    """Returns a schema with every column of the given ones, and the `last` columns at its end."""
+    """Returns a schema with the columns of all `schemas`, and the `last` columns at its end."""
     fields: dict[str, pa.Field] = {}
     for schema in schemas:
         for column in schema:
             known = fields.setdefault(column.name, column)
             if known != column:
                 known = _wider(known, column)
-            # `check_carried_agree` compares what the columns carry.
+            # The first encoding is kept. `check_carried_agree` checks that the files agree.
             fields[column.name] = with_common_metadata(known, column, kept=ENCODING_KEY)
     for name, count in Counter(name for schema in schemas for name in set(schema.names)).items():
         if count < len(schemas):
@@ -42,14 +42,14 @@ def merge_schemas(schemas: Collection[pa.Schema], last: Sequence[str]) -> pa.Sch
 
 
 def _wider(first: pa.Field, second: pa.Field) -> pa.Field:
-    """Returns a field that holds the values of both or, if there is none, the first."""
+    """Returns a field that can hold the values of both fields, or else the first field."""
     return common_field(first, second) or first.with_nullable(first.nullable or second.nullable)
 
 
 def _widens(narrow: pa.DataType, wide: pa.DataType) -> bool:
-    """Returns whether this cast can neither fail nor change a feature.
+    """Returns whether a cast from `narrow` to `wide` can neither fail nor change a feature.
 
-    Others can: a float32 that is widened gets more digits as text, and a time may overflow.
+    Other widening casts can: a float32 gets more digits as text, and a time may overflow.
     """
     if pa.types.is_signed_integer(wide) and pa.types.is_integer(narrow):
         return bool(narrow.bit_width < wide.bit_width)
@@ -63,45 +63,46 @@ def conform(
     constants: Mapping[str, pa.Scalar],
     metadata: dict[bytes, bytes] | None = None,
 ) -> pa.RecordBatch:
-    """Returns a file's batch with the `merged` columns, and their types where no feature changes.
+    """Returns a file's batch with the columns of the `merged` schema.
 
-    A column that the batch lacks is filled with its value in `constants`, or else with nulls.
+    A column gets its merged type only if the cast cannot change its feature. A column that the
+    batch lacks is filled with its value in `constants`, or else with nulls.
     """
-    own, columns, fields = batch.schema, [], []
-    if len(own) and own.equals(merged):
+    stored, columns, fields = batch.schema, [], []
+    if len(stored) and stored.equals(merged):
         return batch.replace_schema_metadata(metadata)
-    for shared in merged:
-        if (index := own.get_field_index(shared.name)) >= 0:
+    for wanted in merged:
+        if (index := stored.get_field_index(wanted.name)) >= 0:
             column = batch.column(index)
-        elif shared.name in constants:
-            column = pa.repeat(constants[shared.name], len(batch))
+        elif wanted.name in constants:
+            column = pa.repeat(constants[wanted.name], len(batch))
         else:
             column = pa.nulls(len(batch))
-        if _widens(column.type, shared.type):
+        if _widens(column.type, wanted.type):
             is_null = pa.types.is_null(column.type)
-            column = pa.nulls(len(batch), shared.type) if is_null else column.cast(shared.type)
+            column = pa.nulls(len(batch), wanted.type) if is_null else column.cast(wanted.type)
         columns.append(column)
-        fields.append(shared if column.type == shared.type else shared.with_type(column.type))
+        fields.append(wanted if column.type == wanted.type else wanted.with_type(column.type))
     return record_batch(columns, pa.schema(fields, metadata), len(batch))
 
 
 def with_common_types(batch: pa.RecordBatch, merged: pa.Schema) -> pa.RecordBatch:
-    """Gives a conformed batch the rest of the merged types, in each column whose values fit."""
+    """Casts the columns that `conform` left in their own types, wherever the values fit."""
     if batch.schema.equals(merged):
         return batch
     columns, fields = [], []
-    for own, shared in zip(batch.columns, merged, strict=True):
-        column = own
-        if common_type(shared.type, own.type) == shared.type:
+    for stored, wanted in zip(batch.columns, merged, strict=True):
+        column = stored
+        if common_type(wanted.type, stored.type) == wanted.type:
             with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-                column = widened(own, shared.type)
+                column = widened(stored, wanted.type)
         columns.append(column)
-        fields.append(shared.with_type(column.type))
+        fields.append(wanted.with_type(column.type))
     return record_batch(columns, pa.schema(fields, batch.schema.metadata), len(batch))
 
 
 def check_encodable(schemas: FileSchemas, mapping: ColumnMapping) -> list[Leaf]:
-    """Refuses files that the mapping cannot encode, or encodes unalike. Returns their leaves."""
+    """Returns the leaves of all files, after checking that the mapping encodes them alike."""
     _check_names(schemas, mapping)
     leaves = {}
     for path, schema in schemas.items():
@@ -131,7 +132,7 @@ def check_alike(schemas: FileSchemas, mapping: ColumnMapping) -> None:
 
 
 def check_whole_columns(schemas: FileSchemas, mapping: ColumnMapping) -> None:
-    """Refuses a choice of columns that names an unknown one, or leaves out only a part of one."""
+    """Refuses a mapping that names an unknown column, or excludes only a part of a column."""
     _check_names(schemas, mapping)
     for name in set(mapping.exclude).difference(*(schema.names for schema in schemas.values())):
         raise OptionError(
@@ -145,6 +146,7 @@ def _check_names(schemas: FileSchemas, mapping: ColumnMapping) -> None:
 
 
 def _check_kinds(leaves: Mapping[str, list[Leaf]]) -> None:
+    """Refuses a feature that has different kinds, or different raw types, in two files."""
     first_seen: dict[tuple[str, bool], tuple[Leaf, Kind, str]] = {}
     features = (
         (name, kind, leaf, path)
@@ -169,8 +171,9 @@ def _check_kinds(leaves: Mapping[str, list[Leaf]]) -> None:
 
 
 def _check_times(leaves: Mapping[str, list[Leaf]]) -> None:
+    """Refuses a feature whose times would mean different things in two files."""
     first_seen: dict[tuple[str, bool], tuple[str, str]] = {}
-    for path, leaf in ((file, own) for file in leaves for own in leaves[file]):
+    for path, leaf in ((file, leaf) for file in leaves for leaf in leaves[file]):
         if meaning := leaf.time_meaning:
             known, where = first_seen.setdefault((leaf.name, leaf.is_sequence), (meaning, path))
             if known != meaning:

@@ -8,24 +8,24 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.origin import Batch
 
-# How many sections a source may look into, to estimate the size of all.
+# The most sections that a source samples to estimate its total size.
 _SAMPLES = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Section:
-    """The least that a source can read by itself, such as a Parquet row group."""
+    """The smallest unit that a source can read by itself, such as a Parquet row group."""
 
     path: str
     rows: int  # exact only after a survey, and 0 where even a guess would cost a read
-    size: int  # the bytes that it takes as uncompressed records, going by metadata alone
+    size: int  # its bytes as uncompressed records, estimated from metadata alone
 
 
 class Source(Protocol):
     """An input whose files have been matched, opened and checked against each other.
 
     A source never changes and holds no open file. It must pickle, because each task carries a
-    `select`ion of it to a worker, and several threads may read it at once.
+    source of its own sections to a worker. Several threads may read it at once.
     """
 
     @property
@@ -38,19 +38,23 @@ class Source(Protocol):
 
     @property
     def fingerprint(self) -> int:
-        """A number that differs if its files are matched again, and are not the same."""
+        """A number that changes if the input is matched again and its files have changed."""
 
     def with_sections(self, sections: Sequence[Any]) -> "Source":
-        """Returns the source of these sections alone, which are its own or a like source's."""
+        """Returns a source that reads only these sections.
+
+        They must come from this source or from another of the same input. Each kind of source has
+        its own subclass of `Section`.
+        """
 
     def needs_survey(self, exact_rows: bool) -> bool:
-        """Returns whether `surveyed` would read the input, so that workers should share it."""
+        """Returns whether `surveyed` would read the input, which is work to spread over workers."""
 
     def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "Source":
         """Returns the source cut into its smallest sections, with exact row counts if asked."""
 
     def estimate_bytes(self, measure: Callable[[Batch], int]) -> int:
-        """Returns the input's size as uncompressed records, which `measure` gives for a sample."""
+        """Estimates the input's size as uncompressed records. `measure` gives a batch's size."""
 
     def read(self) -> Iterator[Batch]:
         """Yields the rows of all sections in order, in batches near BATCH_BYTES or smaller.
@@ -59,7 +63,7 @@ class Source(Protocol):
         """
 
 
-def sample_runs(count: int) -> Iterator[slice]:
-    """Cuts `count` sections into a few slices. A slice's first section is its sample."""
+def sample_slices(count: int) -> Iterator[slice]:
+    """Cuts `count` sections into a few slices. The first section of each is its sample."""
     length = max(1, -(-count // _SAMPLES))
     return (slice(start, start + length) for start in range(0, count, length))

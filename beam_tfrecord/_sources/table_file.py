@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +16,7 @@ from beam_tfrecord._files.patterns import Match
 
 from .file_versions import Version, changed_error
 from .filters.row_filter import RowFilter
+from .shares import Finding
 
 if TYPE_CHECKING:
     from .table_source import TableSource
@@ -26,11 +27,13 @@ SECTION_BYTES = 16 << 20
 _LOG = logging.getLogger("beam_tfrecord")
 _MOST_LOGGED = 100
 
+_File = TypeVar("_File", bound="KnownFile")
+
 
 class SectionSize(NamedTuple):
-    """A run of rows that can be read without the rest of its file."""
+    """The size of a section: some rows that can be read without the rest of their file."""
 
-    rows: int | None  # None if only reading tells, which its source's survey then does
+    rows: int | None  # None if the rows must be read to be counted, as a source's survey does
     size: int  # roughly, the bytes of the chosen columns before compression
 
 
@@ -97,13 +100,14 @@ OnBadLines: TypeAlias = Callable[[Sequence[BadLine]], object]
 
 
 class Request(NamedTuple):
-    """What a job will do with a table. A format may use it to save work."""
+    """What a job will do with a table. A format may use this to save work."""
 
     is_wanted: IsWanted
     casts: Mapping[str, str]
-    named_columns: Sequence[str] | None  # all that it reads, if they are known by name
-    condition: RowFilter | None  # The job applies it in any case.
-    # The columns that must have their own types, if all the others may come as dictionaries.
+    named_columns: Sequence[str] | None  # every column that the job reads, or None if unknown
+    condition: RowFilter | None  # The job applies this filter, even if the format does too.
+    # The columns that must keep their types, while any other may be read as a dictionary. None
+    # means that all must keep their types.
     plain_columns: Collection[str] | None = None
 
 
@@ -112,12 +116,12 @@ Scan: TypeAlias = Callable[[Sequence[Match], Request], Iterable[FileOpener]]
 
 
 class TextScan(NamedTuple):
-    """How a format is opened whose types are known only once all its files have been read."""
+    """Opens a format whose types are known only once all its files have been read."""
 
     # Reads some files, on any worker, and returns what it finds.
-    read: Callable[[Sequence[Match], Request], Any]
-    # Takes what was found in all the files, in order, and returns an opener for each.
-    combine: Callable[[Sequence[Any], Request, OnBadLines], Iterable[FileOpener]]
+    read: Callable[[Sequence[Match], Request], Finding]
+    # Takes the results of `read` for all the files, in order, and returns an opener for each file.
+    combine: Callable[[Sequence[Finding], Request, OnBadLines], Iterable[FileOpener]]
 
 
 @dataclass(frozen=True)
@@ -127,22 +131,22 @@ class Table:
     format_name: str
     files: Sequence[Match]
     scan: Scan | TextScan
-    # From a table's log or manifest: its columns, and each file's values in place of its folders'.
-    schema: pa.Schema | None = None
+    schema: pa.Schema | None = None  # the columns, if a log or a manifest states them
+    # Each file's partition values, if they come from there too, and not from its folders' names.
     partition_values: Sequence[dict[str, pa.Scalar]] | None = None
-    path: str = ""  # of such a table, which may have no files
-    has_log: bool = False  # and so ignores any other file in its folder
+    path: str = ""  # names such a table in errors, since it may have no files
+    has_log: bool = False  # whether a log lists its files, so that others in its folder are ignored
     finish: "Callable[[TableSource], TableSource] | None" = None  # may check or adapt its source
-    has_footers: bool = False  # and so opening a file reads little of it
-    knows_rows: bool = True  # False if its sections' rows are estimates, which no survey mends
-    extra: str | None = None  # of this package, which workers need to read it
-    findings: Sequence[Any] | None = None  # of its shares, if workers have read those
+    has_footers: bool = False  # whether a file can be opened by reading only a little of it
+    knows_rows: bool = True  # False if its row counts remain estimates even after a survey
+    extra: str | None = None  # the extra of this package that workers need to read it
+    findings: Sequence[Finding] | None = None  # the results of its shares, if workers read them
 
 
 def each_by_itself(
     open_file: Callable[[str, int], AbstractContextManager[TableFile]],
 ) -> Scan:
-    """Returns the `Scan` of most formats, given what opens a path of a given size."""
+    """Returns a `Scan` that opens each file independently, with `open_file(path, size)`."""
     return partial(_openers, open_file)
 
 
@@ -154,8 +158,8 @@ def _openers(
     return (partial(open_file, file.path, file.size) for file in files)
 
 
-class Stretch(NamedTuple):
-    """A section, with its place in terms that its format understands."""
+class ScannedSection(NamedTuple):
+    """A section of a `ScannedFile`. The format decides what `start` and `end` count."""
 
     start: int
     end: int
@@ -164,21 +168,21 @@ class Stretch(NamedTuple):
     size: int
 
 
-def grown(
-    stretches: list[Stretch], start: int, end: int, rows: int, size: int, most: float
+def add_rows(
+    sections: list[ScannedSection], start: int, end: int, rows: int, size: int, full_size: float
 ) -> None:
-    """Adds rows to the last of the stretches or, once that has `most` bytes, begins another."""
-    last = stretches[-1] if stretches else Stretch(0, 0, 0, 0, 0)
-    if stretches and last.size < most:
-        stretches[-1] = last._replace(end=end, rows=last.rows + rows, size=last.size + size)
+    """Adds rows to the last section or, once that has `full_size` bytes, begins a new section."""
+    last = sections[-1] if sections else ScannedSection(0, 0, 0, 0, 0)
+    if sections and last.size < full_size:
+        sections[-1] = last._replace(end=end, rows=last.rows + rows, size=last.size + size)
     else:
-        stretches.append(Stretch(start, end, last.first_row + last.rows, rows, size))
+        sections.append(ScannedSection(start, end, last.first_row + last.rows, rows, size))
 
 
 class KnownFile:
-    """A base for a `TableFile` that holds nothing open, and so is kept once it has been opened."""
+    """A base for a `TableFile` that holds nothing open, so that one instance can be reused."""
 
-    def open(self) -> AbstractContextManager[Any]:
+    def open(self: _File) -> AbstractContextManager[_File]:
         return nullcontext(self)
 
     def possible_sections(
@@ -196,29 +200,30 @@ class ScannedFile(KnownFile):
 
     version: Version
     schema: pa.Schema
-    stretches: Sequence[Stretch]
+    scanned_sections: Sequence[ScannedSection]
 
-    def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+    def read(self, section: ScannedSection, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+        """Yields the rows of one section, with those of the `columns` that the file has."""
         raise NotImplementedError
 
     @property
     def fingerprint(self) -> int:
-        return 0  # `batches` compares the version.
+        return 0  # `batches` detects a changed file by its `version` instead.
 
     def sections(self, columns: Collection[str]) -> list[SectionSize]:
-        return [SectionSize(stretch.rows, stretch.size) for stretch in self.stretches]
+        return [SectionSize(section.rows, section.size) for section in self.scanned_sections]
 
     def batches(
         self, sections: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
         with self.version.unchanged():
-            for stretch in (self.stretches[number] for number in sections):
-                row = stretch.first_row
-                for batch in self.read(stretch, columns):
+            for section in (self.scanned_sections[number] for number in sections):
+                row = section.first_row
+                for batch in self.read(section, columns):
                     if len(batch):
                         yield row, batch
                     row += len(batch)
-                if row != stretch.first_row + stretch.rows:
+                if row != section.first_row + section.rows:
                     raise changed_error(self.version.path)
 
 

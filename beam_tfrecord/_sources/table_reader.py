@@ -1,4 +1,4 @@
-"""Opens the files of a table format as one source: reads their metadata, and compares it."""
+"""Opens the files of a table as one source, after reading and comparing their metadata."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -32,27 +32,28 @@ from .table_source import DataFile, TableSection, TableSource
 
 @dataclass(frozen=True)
 class _SharedSchema:
-    """What the files of one schema have in common. They share one, as a schema may be large."""
+    """A schema and what follows from it. Files share one instance, since it may be large."""
 
-    key: tuple[object, ...]  # alone tells whether two are equal
-    schema: pa.Schema = field(compare=False)  # with the columns of their folder names
+    key: tuple[object, ...]  # the only field that equality compares
+    schema: pa.Schema = field(compare=False)  # including the columns from folder names
     selected: set[str] = field(compare=False)
-    row_overhead: int = field(compare=False)
-    # The filter for files of this schema, and the columns that it tests, if they are all there.
+    row_overhead: int = field(compare=False)  # the bytes that a row gains as a record
+    # The filter in this schema's types, and the columns that it tests. None if there is no filter,
+    # or if it does not fit this schema.
     pruning: tuple[pc.Expression, pa.Schema] | None = field(compare=False)
 
 
-class _Described(NamedTuple):
-    """What one file says of itself, and what its folder names add."""
+class _FileDescription(NamedTuple):
+    """What one file's metadata says, and what its folder names add."""
 
     opener: FileOpener
-    layout: _SharedSchema
+    shared: _SharedSchema
     fingerprint: int
-    constants: dict[str, pa.Scalar]  # but for those that it has a column of
+    constants: dict[str, pa.Scalar]  # its folders' values, except where the file has that column
     folder_names: Collection[str]
     # The number, the rows and the size as records of each section that may have rows.
     sections: tuple[tuple[int, int, int], ...]
-    ruled_out: Collection[int]  # the sections that the filter leaves nothing of, in these types
+    ruled_out: Collection[int]  # the sections with no row that passes, in this file's types
 
 
 @dataclass(frozen=True)
@@ -64,23 +65,26 @@ class TableReader:
     partitions: bool = True  # whether `key=value` folder names become columns
     partition_types: Mapping[str, pa.DataType] = field(default_factory=dict)
     excluded: Sequence[str] = ()
-    needed: Sequence[str] = ()  # what is read whatever `columns` and `excluded` say, if it exists
+    needed: Sequence[str] = ()  # read if they exist, whatever `columns` and `excluded` say
     sample: Sample | None = None
-    casts: Mapping[str, str] = field(default_factory=dict)  # what the job will make of columns
+    casts: Mapping[str, str] = field(default_factory=dict)  # the job's casts, by column
     encodes: bool = False  # whether the rows go straight to the encoder, which takes dictionaries
 
     def shares(self, table: Table) -> Iterator[Share]:
-        """Divides what `open` would read. Their findings, in the table, save it that."""
+        """Divides the reading that `open` needs into shares for workers.
+
+        Given their results as `table.findings`, `open` does not repeat that reading.
+        """
         files, scan = table.files, table.scan
         if isinstance(scan, TextScan):
-            for own, size in shared_out(files, reads_footers=False):
-                yield Share(partial(scan.read, files[own], self._request), size)
+            for span, size in shared_out(files, reads_footers=False):
+                yield Share(partial(scan.read, files[span], self._request), size)
             return
         openers = zip(scan(files, self._request), self._constants(table), strict=True)
-        for own, size in shared_out(files, table.has_footers):
-            some = list(islice(openers, own.stop - own.start))
+        for span, size in shared_out(files, table.has_footers):
+            share_openers = list(islice(openers, span.stop - span.start))
             describe = partial(
-                self._describe_all, files[own], some, table.schema, table.has_footers
+                self._describe_all, files[span], share_openers, table.schema, table.has_footers
             )
             yield Share(describe, size)
 
@@ -90,13 +94,16 @@ class TableReader:
         check: Callable[[FileSchemas], object],
         on_bad_lines: OnBadLines = log_bad_lines,
     ) -> TableSource:
-        """Reads each file's metadata once. `check` may refuse the files by raising an error."""
-        files, found = table.files, self._described(table, on_bad_lines)
+        """Returns the table as a source, after reading each file's metadata once.
+
+        `check` may refuse the files by raising an error.
+        """
+        files, found = table.files, self._describe_table(table, on_bad_lines)
         first_paths: dict[_SharedSchema, str] = {}
         for match, described in zip(files, found, strict=True):
-            first_paths.setdefault(described.layout, match.path)
-        schemas = {path: layout.schema for layout, path in first_paths.items()}
-        if table.schema is not None:  # No file need have a column that was added to the table.
+            first_paths.setdefault(described.shared, match.path)
+        schemas = {path: shared.schema for shared, path in first_paths.items()}
+        if table.schema is not None:  # A column that was added to the table may be in no file.
             known = {name for schema in schemas.values() for name in schema.names}
             unwritten = [column for column in table.schema if column.name not in known]
             if unwritten or not schemas:
@@ -108,29 +115,36 @@ class TableReader:
         merged = merge_schemas(schemas.values(), last=list(folders))
         selected = list(dict.fromkeys(self._selected(merged, *schemas.values())))
         absent = _absent_columns(schemas, set(selected))
-        lacking = cache(lambda layout, *constants: (*absent[first_paths[layout]], *constants))
-        # Rows are tested in the merged types, in which arithmetic may come out otherwise.
+        lacking = cache(lambda shared, *constants: (*absent[first_paths[shared]], *constants))
+        # Sections were ruled out in each file's own types, but rows are tested in the merged types.
+        # Arithmetic may differ between the two, so the pruning holds only where they are the same.
         rightly_pruned = {
-            layout
-            for layout in first_paths
-            if layout.pruning
-            and all(merged.field(own.name).type == own.type for own in layout.pruning[1])
+            shared
+            for shared in first_paths
+            if shared.pruning
+            and all(merged.field(column.name).type == column.type for column in shared.pruning[1])
         }
         sections: list[TableSection] = []
         names: Counter[str] = Counter()
-        for match, own in zip(files, found, strict=True):
+        for match, described in zip(files, found, strict=True):
             name = ""
             if self.sample:
                 names[name := _name_in_table(match)] += 1
                 name = f"{names[name]}/{name}"
-            others = lacking(own.layout, *own.constants)
+            not_stored = lacking(described.shared, *described.constants)
             file = DataFile(
-                match.path, own.opener, own.fingerprint, own.constants, others, match.size, name
+                match.path,
+                described.opener,
+                described.fingerprint,
+                described.constants,
+                not_stored,
+                match.size,
+                name,
             )
-            skipped = own.ruled_out if own.layout in rightly_pruned else ()
+            skipped = described.ruled_out if described.shared in rightly_pruned else ()
             sections += [
                 TableSection(match.path, rows, size, file, number)
-                for number, rows, size in own.sections
+                for number, rows, size in described.sections
                 if number not in skipped
             ]
 
@@ -156,7 +170,8 @@ class TableReader:
             wanted = [*self.columns, *self.needed]
         return folder_columns(table, self.partitions, self.partition_types, wanted)
 
-    def _described(self, table: Table, on_bad_lines: OnBadLines) -> list[_Described]:
+    def _describe_table(self, table: Table, on_bad_lines: OnBadLines) -> list[_FileDescription]:
+        """Describes every file of the table, from its shares' findings if it has them."""
         files, scan, findings = table.files, table.scan, table.findings
         if findings is not None and not isinstance(scan, TextScan):
             return [described for share in findings for described in share]
@@ -167,8 +182,8 @@ class TableReader:
                 scan.combine(findings, self._request, on_bad_lines), constants, strict=True
             )
             return list(map(partial(self._describe, table.schema, {}), openers))
-        own = list(zip(scan(files, self._request), constants, strict=True))
-        return self._describe_all(files, own, table.schema, table.has_footers)
+        pairs = list(zip(scan(files, self._request), constants, strict=True))
+        return self._describe_all(files, pairs, table.schema, table.has_footers)
 
     def _describe_all(
         self,
@@ -176,7 +191,7 @@ class TableReader:
         openers: Sequence[tuple[FileOpener, dict[str, pa.Scalar]]],
         logged: pa.Schema | None,
         has_footers: bool,
-    ) -> list[_Described]:
+    ) -> list[_FileDescription]:
         describe = partial(self._describe, logged, {})
         if has_footers:
             return storage.map_files(describe, openers, files[0].path) if files else []
@@ -184,13 +199,16 @@ class TableReader:
 
     @property
     def named_columns(self) -> list[str] | None:
-        """The columns and parts of structs that it reads, or None if that may be any."""
+        """The columns and parts of structs to read, or None if they cannot be listed by name."""
         if self.columns is None or isinstance(self.condition, pc.Expression):
             return None
         return [*self.columns, *self.needed, *(self.condition.names if self.condition else ())]
 
     def _is_wanted(self, path: str) -> bool:
-        """Takes a column or a struct's part. It errs towards yes, since it knows only names."""
+        """Returns whether the job may read a column, or a part of a struct.
+
+        It errs towards yes, since it knows only names.
+        """
         used = list(self.needed)
         if isinstance(self.condition, Condition):
             used += self.condition.names
@@ -208,41 +226,51 @@ class TableReader:
     def _describe(
         self,
         logged: pa.Schema | None,
-        layouts: dict[object, _SharedSchema],
+        shared_schemas: dict[object, _SharedSchema],
         file: tuple[FileOpener, dict[str, pa.Scalar]],
-    ) -> _Described:
+    ) -> _FileDescription:
+        """Opens and describes one file, given as its opener and its folders' values.
+
+        `logged` is the schema that the table's log or manifest states, if any. `shared_schemas`
+        caches the schemas seen so far.
+        """
         opener, folders = file
         with opener() as table:
-            own, fingerprint = table.schema, table.fingerprint
-            if own is not logged:
-                own = with_features_in_fields(own)
-            if logged is not None and own is not logged:  # Files may have columns for bookkeeping.
-                own = pa.schema(item for item in own if logged.get_field_index(item.name) >= 0)
+            schema, fingerprint = table.schema, table.fingerprint
+            if schema is not logged:
+                schema = with_features_in_fields(schema)
+            # Files may have columns for bookkeeping, which are not the table's.
+            if logged is not None and schema is not logged:
+                schema = pa.schema(
+                    item for item in schema if logged.get_field_index(item.name) >= 0
+                )
             constants = {
                 name: value
                 for name, value in folders.items()
-                if not own.get_all_field_indices(name)
+                if not schema.get_all_field_indices(name)
             }
             constants = folders if len(constants) == len(folders) else constants
             added = {name: value.type for name, value in constants.items()}
             # pandas' metadata decides whether a saved index becomes a feature.
-            is_from_pandas = b"pandas" in (own.metadata or {})
-            key = (own.remove_metadata().serialize().to_pybytes(), is_from_pandas, *added)
-            layout = layouts.get(key) or layouts.setdefault(key, self._layout(key, own, added))
-            sections = table.sections(layout.selected)
+            is_from_pandas = b"pandas" in (schema.metadata or {})
+            key = (schema.remove_metadata().serialize().to_pybytes(), is_from_pandas, *added)
+            shared = shared_schemas.get(key) or shared_schemas.setdefault(
+                key, self._shared_schema(key, schema, added)
+            )
+            sections = table.sections(shared.selected)
             possible: Collection[int] = range(len(sections))
-            if layout.pruning and sections:
-                possible = table.possible_sections(*layout.pruning, constants)
+            if shared.pruning and sections:
+                possible = table.possible_sections(*shared.pruning, constants)
             opener = table.open if isinstance(table, KnownFile) else opener
         kept = tuple(
-            (number, rows or 0, size + layout.row_overhead * (rows or 0))
+            (number, rows or 0, size + shared.row_overhead * (rows or 0))
             for number, (rows, size) in enumerate(sections)
             if rows != 0
         )
         ruled_out = frozenset(range(len(sections))).difference(possible) or ()
-        return _Described(opener, layout, fingerprint, constants, folders, kept, ruled_out)
+        return _FileDescription(opener, shared, fingerprint, constants, folders, kept, ruled_out)
 
-    def _layout(
+    def _shared_schema(
         self, key: tuple[object, ...], schema: pa.Schema, added: dict[str, pa.DataType]
     ) -> _SharedSchema:
         names = list(self._selected(schema))
@@ -253,7 +281,11 @@ class TableReader:
         return _SharedSchema(key, schema, set(names), overhead, self._pruning(schema))
 
     def _pruning(self, schema: pa.Schema) -> tuple[pc.Expression, pa.Schema] | None:
-        """A filter that does not fit one file may fit all, and is refused later if it does not."""
+        """Returns the filter in one file's types, and the columns that it tests, or None.
+
+        A filter that does not fit one file may still fit the merged schema, so no error is raised
+        here. `open` checks it against that schema.
+        """
         if self.condition is None or len(set(schema.names)) < len(schema):
             return None
         try:
@@ -286,23 +318,23 @@ class TableReader:
 
 
 def _name_in_table(file: Match) -> str:
-    """Returns a file's path from its table's folder on, even if a pattern named a partition."""
+    """Returns a file's path within its table's folder, even if a pattern named a partition."""
     partitions = list(takewhile(is_pair, reversed(file.root.split("/")[:-1])))
     return "/".join([*reversed(partitions), file.path[len(file.root) :]])
 
 
 def _absent_columns(schemas: FileSchemas, selected: set[str]) -> dict[str, tuple[str, ...]]:
-    """Returns, for each schema, the selected columns and struct parts that only others have."""
-    own = {
+    """Returns, for each schema, the selected columns and struct parts that it lacks."""
+    present = {
         path: dict.fromkeys(column_paths(column for column in schema if column.name in selected))
         for path, schema in schemas.items()
     }
-    every = dict.fromkeys(name for names in own.values() for name in names)
-    return {path: tuple(name for name in every if name not in own[path]) for path in schemas}
+    every = dict.fromkeys(name for names in present.values() for name in names)
+    return {path: tuple(name for name in every if name not in present[path]) for path in schemas}
 
 
 def given_types(options: FolderOptions) -> dict[str, pa.DataType]:
-    """Checks a user's `partition_types`."""
+    """Checks a user's `partition_types`, and returns them as Arrow types."""
     given = options["partition_types"] or {}
     if not isinstance(given, Mapping):
         raise OptionError(f'partition_types must look like {{"month": "int64"}}, not {given!r}.')

@@ -20,7 +20,7 @@ from .file_versions import changed_error
 from .filters.row_filter import RowFilter, passing_rows
 from .filters.sample import Sample
 from .schemas import conform
-from .source import Section, sample_runs
+from .source import Section, sample_slices
 from .table_file import FileOpener, TableFile
 
 
@@ -32,13 +32,13 @@ class DataFile:
     opener: FileOpener
     fingerprint: int
     constants: dict[str, pa.Scalar]  # the columns that its folder names give
-    absent_columns: tuple[str, ...]
+    absent_columns: tuple[str, ...]  # the selected columns that it does not store
     size: int
-    name: str  # for a sample: sets it apart from the other files, wherever the data set lies
+    name: str  # seeds a `Sample`; unique in the data set, and the same wherever that is stored
 
     @contextmanager
     def open(self) -> Iterator[TableFile]:
-        """Opens the file again, and refuses it unless it is still the one that was planned for."""
+        """Opens the file again, and raises an error if it has changed since planning."""
         with self.opener() as table:
             if table.fingerprint != self.fingerprint:
                 raise changed_error(self.path)
@@ -47,6 +47,8 @@ class DataFile:
 
 @dataclass(frozen=True, slots=True)
 class TableSection(Section):
+    """A section of a table, with the file that it belongs to."""
+
     file: DataFile
     number: int  # among its file's sections
 
@@ -61,7 +63,7 @@ class TableSource:
     condition: RowFilter | None = None
     tested: Sequence[str] = ()  # the columns that the condition uses
     sample: Sample | None = None
-    is_counted: bool = False  # whether its parts count only the rows that pass
+    is_counted: bool = False  # whether its sections count only the rows that are kept
 
     @property
     def fingerprint(self) -> int:
@@ -81,22 +83,26 @@ class TableSource:
         return exact_rows and self.drops_rows and not self.is_counted
 
     def surveyed(self, exact_rows: bool, raise_if_stopped: Callable[[], None]) -> "TableSource":
-        """Counts the rows that are kept, by reading only the filter's columns."""
+        """Returns the source with exact counts of the kept rows, if they are needed.
+
+        Counting reads only the filter's columns.
+        """
         if not (self.sections and self.needs_survey(exact_rows)):
             return self
-        counted = partial(self._counted, raise_if_stopped)
+        counted = partial(self._count_rows, raise_if_stopped)
         by_file = storage.map_files(counted, self._by_file(), self.sections[0].path)
         passing = [section for sections in by_file for section in sections if section.rows]
         return replace(self, sections=passing, is_counted=True)
 
-    def _counted(
+    def _count_rows(
         self, raise_if_stopped: Callable[[], None], sections: list[TableSection]
     ) -> list[TableSection]:
+        """Returns one file's sections, each with the number of its rows that are kept."""
         file = sections[0].file
         with file.open() as table:
             starts = offsets_of(np.array([section.rows for section in table.sections(())]))
             counts = np.zeros(len(starts), np.int64)
-            for origin, batch in self._stored(table, sections, ()):
+            for origin, batch in self._read_stored(table, sections, ()):
                 raise_if_stopped()
                 assert origin.kept is not None
                 row = origin.first_row
@@ -108,7 +114,10 @@ class TableSource:
         return [replace(section, rows=int(counts[section.number])) for section in sections]
 
     def estimate_bytes(self, measure: Callable[[Batch], int]) -> int:
-        """Measures real rows, because a file's metadata counts a repeated string only once."""
+        """Estimates the size as records from a sample of real rows.
+
+        A file's metadata is not enough, because it counts a repeated string only once.
+        """
 
         def estimate(sections: Sequence[TableSection]) -> int:
             batch = next(
@@ -117,7 +126,9 @@ class TableSource:
             row_bytes = 0 if batch is None else measure(batch) // len(batch)
             return sum(max(section.size, section.rows * row_bytes) for section in sections)
 
-        return sum(map(estimate, (self.sections[run] for run in sample_runs(len(self.sections)))))
+        return sum(
+            map(estimate, (self.sections[group] for group in sample_slices(len(self.sections))))
+        )
 
     def read(self) -> Iterator[Batch]:
         by_file = list(self._by_file())
@@ -130,29 +141,30 @@ class TableSource:
     ) -> Generator[Batch, None, None]:
         file = sections[0].file
         with file.open() as table:
-            for origin, stored in self._stored(table, sections, self.selected):
+            for origin, stored in self._read_stored(table, sections, self.selected):
                 rows = conform(stored, schema, file.constants, table.schema.metadata)
                 if origin.kept is not None:
                     rows = take_rows(rows, np.flatnonzero(origin.kept))
-                yield from self._bounded(Batch(rows, origin, file.absent_columns, schema))
+                yield from self._limit_size(Batch(rows, origin, file.absent_columns, schema))
 
     @property
     def batch_schema(self) -> pa.Schema:
         return self._schema_of(self.selected)
 
-    def _bounded(self, batch: Batch) -> Iterator[Batch]:
+    def _limit_size(self, batch: Batch) -> Iterator[Batch]:
         return bounded_batches(batch)
 
-    def _stored(
+    def _read_stored(
         self, table: TableFile, sections: Sequence[TableSection], columns: Sequence[str]
     ) -> Iterator[tuple[Origin, pa.RecordBatch]]:
-        """Yields the batches of one file's parts as they are stored, with the rows to keep."""
-        # Where rows have no numbers, each task counts from its own start, or samples would agree.
+        """Yields the unfiltered batches of one file's sections. Each origin marks the kept rows."""
+        # If the format does not number its rows, counting starts at an offset that depends on the
+        # first section. Otherwise every task would sample the same positions.
         file, row = sections[0].file, sections[0].number << 40
         numbers = [section.number for section in sections]
         for first_row, stored in table.batches(numbers, {*columns, *self.tested}):
             row = row if first_row == UNKNOWN_ROW else first_row
-            kept = None if self.condition is None else self._passing(stored, file)
+            kept = None if self.condition is None else self._passing_rows(stored, file)
             if self.sample is not None:
                 kept = both(kept, self.sample.kept(file.name, row, len(stored)))
             row += len(stored)
@@ -164,7 +176,7 @@ class TableSource:
             for _, sections in groupby(self.sections, key=lambda section: section.path)
         )
 
-    def _passing(self, stored: pa.RecordBatch, file: DataFile) -> Mask:
+    def _passing_rows(self, stored: pa.RecordBatch, file: DataFile) -> Mask:
         tested = conform(stored, self._schema_of(self.tested), file.constants)
         return passing_rows(self.condition, tested)
 

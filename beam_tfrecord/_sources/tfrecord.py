@@ -23,7 +23,7 @@ from beam_tfrecord._tfrecord.reader import Reader, log_damage
 
 from .file_versions import Version
 from .options import DamageOptions
-from .source import sample_runs
+from .source import sample_slices
 from .table_file import KnownFile, SectionSize, Table
 from .table_source import TableSection, TableSource
 
@@ -37,13 +37,14 @@ _MISFIT = (
 
 
 def damage_reader(options: DamageOptions) -> Reader:
+    """Returns a reader of TFRecord that treats damage as the options say."""
     limit, skips = options["max_record_bytes"], options["skip_damaged"]
     return Reader(max_record_bytes=limit, skip_damaged=skips, widens_batches=True)
 
 
 @dataclass(frozen=True, eq=False)
 class _Decoding:
-    """What all the files of a table share."""
+    """How to read and decode records. All the files of a table share one instance."""
 
     reader: Reader
     description: Description
@@ -51,7 +52,8 @@ class _Decoding:
     schema: pa.Schema
 
 
-@lru_cache(maxsize=8)  # For a wide schema it takes longer to make than a small file to decode.
+# Making the decoder of a wide schema takes longer than decoding a small file.
+@lru_cache(maxsize=8)
 def _decoder(decoding: _Decoding, columns: frozenset[str]) -> DescribedDecoder:
     return DescribedDecoder(decoding.description, columns, decoding.converted)
 
@@ -63,19 +65,23 @@ class TFRecordFile(KnownFile):
     decoding: _Decoding
     version: Version
     ranges: Sequence[FileRange]
-    folder_texts: Mapping[str, str | None]  # the columns that it has one value of, as text
-    fingerprint: int = 0  # `batches` compares the version.
+    folder_texts: Mapping[str, str | None]  # each folder column's value for this file, as text
+    fingerprint: int = 0  # `batches` detects a changed file by its `version` instead.
 
     @property
     def schema(self) -> pa.Schema:
         return self.decoding.schema
 
     def sections(self, columns: Collection[str]) -> list[SectionSize]:
-        """The size of a whole file is its size on disk. Even one of no records is a section."""
+        """Returns a section for each range, even if the range has no records.
+
+        An uncut file's section has the file's size on disk.
+        """
         size = self.version.size if len(self.ranges) == 1 else SPLIT_BYTES
         return [SectionSize(span.records or None, size) for span in self.ranges]
 
     def cut(self) -> "TFRecordFile":
+        """Returns the file cut into ranges of about SPLIT_BYTES, if it can be cut."""
         [whole] = self.ranges
         *others, last = self.decoding.reader.split(whole.path, self.version.size, SPLIT_BYTES)
         if not others:
@@ -91,37 +97,39 @@ class TFRecordFile(KnownFile):
         fields = {item.name: item for item in (*self.schema, _RECORD_FIELD)}
         schema = pa.schema([item for name, item in fields.items() if name in columns])
         with self.version.unchanged():
-            records = self._records(sections)
+            numbered = self._read_records(sections)
             if not decoded and not self.decoding.description.guess:
-                for row, own in records:
-                    yield row, self._rows(own, schema, {})
+                for row, records in numbered:
+                    yield row, self._make_batch(records, schema, {})
                 return
             decoder = _decoder(self.decoding, decoded)
 
-            def decode(some: Records) -> pa.RecordBatch:
-                rows = decoder(some)
-                return self._rows(
-                    some, schema, dict(zip(rows.schema.names, rows.columns, strict=True))
+            def decode(records: Records) -> pa.RecordBatch:
+                rows = decoder(records)
+                return self._make_batch(
+                    records, schema, dict(zip(rows.schema.names, rows.columns, strict=True))
                 )
 
             # For a small file, a thread would cost more than it saves.
-            for first_row, own in read_ahead(records) if self.version.size >> 20 else records:
+            for first_row, records in read_ahead(numbered) if self.version.size >> 20 else numbered:
                 row = first_row
                 try:
-                    for rows in in_slices(own, decode, decoder.row_cells):
+                    for rows in in_slices(records, decode, decoder.row_cells):
                         yield row, rows
                         row += len(rows) * (row != UNKNOWN_ROW)
                 except RowError as error:
-                    raise self._located(error, first_row) from None
+                    raise self._locate_error(error, first_row) from None
 
-    def _located(self, error: RowError, first_row: int) -> DataError:
+    def _locate_error(self, error: RowError, first_row: int) -> DataError:
+        """Returns a batch's error with the file's path, and the row's number in the file."""
         row = UNKNOWN_ROW if first_row == UNKNOWN_ROW else first_row + error.row
         if not self.decoding.converted:  # The schema is not the user's to correct.
             reason = error.reason.partition("\n")[0] + _MISFIT
             error = RowError(reason, row, error.subject, error.unit)
         return error.moved(row, self.version.path)
 
-    def _records(self, sections: Sequence[int]) -> Iterator[tuple[int, Records]]:
+    def _read_records(self, sections: Sequence[int]) -> Iterator[tuple[int, Records]]:
+        """Yields batches of records with their first row's number, unknown after damage."""
         for span in (self.ranges[number] for number in sections):
             row = span.first_record
             for item in self.decoding.reader.read(span):
@@ -132,7 +140,7 @@ class TFRecordFile(KnownFile):
                     yield row, item
                     row += len(item) * (row != UNKNOWN_ROW)
 
-    def _rows(
+    def _make_batch(
         self, records: Records, schema: pa.Schema, arrays: dict[str, pa.Array]
     ) -> pa.RecordBatch:
         arrays[RECORD] = records
@@ -151,7 +159,11 @@ def _file_of(section: TableSection) -> TFRecordFile:
 
 @dataclass(frozen=True)
 class TFRecordSource(TableSource):
-    """Its parts are whole files, until a survey cuts those that it can, and perhaps counts them."""
+    """A table of TFRecord files.
+
+    Its sections are whole files, until a survey cuts the files that can be cut. A survey that needs
+    exact rows also counts each section's records.
+    """
 
     is_cut: bool = False
 
@@ -162,54 +174,57 @@ class TFRecordSource(TableSource):
         sections = self.sections
         if not self.is_cut:
             by_file = storage.map_files(_cut, sections, sections[0].path) if sections else []
-            sections = [section for own in by_file for section in own]
+            sections = [section for of_file in by_file for section in of_file]
         source = replace(self, sections=sections, is_cut=True)
         if not exact_rows or self.is_counted:
             return source
-        counted = partial(source._counted, raise_if_stopped)
+        counted = partial(source._count_rows, raise_if_stopped)
         sections = [
-            section for own in map(counted, source._by_file()) for section in own if section.rows
+            section
+            for of_file in map(counted, source._by_file())
+            for section in of_file
+            if section.rows
         ]
         return replace(source, sections=sections, is_counted=True)
 
-    def _counted(
+    def _count_rows(
         self, raise_if_stopped: Callable[[], None], sections: list[TableSection]
     ) -> list[TableSection]:
         file, counted = _file_of(sections[0]), []
         file = replace(file, version=file.version.with_checksum())
-        is_as_stated = not (self.drops_rows or file.decoding.reader.skip_damaged)
-        stored_in = replace(sections[0].file, opener=file.open)
+        trusts_counts = not (self.drops_rows or file.decoding.reader.skip_damaged)
+        data_file = replace(sections[0].file, opener=file.open)
         for section in sections:
             rows, size = section.rows, section.size
-            if not (is_as_stated and rows):
+            if not (trusts_counts and rows):
                 rows = size = 0
-                for origin, stored in self._stored(file, [section], [RECORD]):
+                for origin, stored in self._read_stored(file, [section], [RECORD]):
                     raise_if_stopped()
                     rows += len(stored) if origin.kept is None else int(origin.kept.sum())
                     size += framed_bytes(stored[RECORD])
-            counted.append(replace(section, rows=rows, size=size, file=stored_in))
+            counted.append(replace(section, rows=rows, size=size, file=data_file))
         return counted
 
     def estimate_bytes(self, measure: Callable[[Batch], int]) -> int:
         whole_files = [
-            own for section in self.sections if len((own := _file_of(section)).ranges) == 1
+            file for section in self.sections if len((file := _file_of(section)).ranges) == 1
         ]
         size = SPLIT_BYTES * (len(self.sections) - len(whole_files))
-        for run in sample_runs(len(whole_files)):
-            first, *_ = files = whole_files[run]
+        for group in sample_slices(len(whole_files)):
+            first, *_ = files = whole_files[group]
             ratio = compression_ratio(first.version.path, first.decoding.reader.compression_type)
             size += int(ratio * sum(file.version.size for file in files))
         return size
 
-    def _bounded(self, batch: Batch) -> Iterator[Batch]:
-        return iter([batch] if len(batch) else [])  # The reader and the decoder have bounded it.
+    def _limit_size(self, batch: Batch) -> Iterator[Batch]:
+        return iter([batch] if len(batch) else [])  # The reader and decoder limit its size.
 
 
 def _cut(whole: TableSection) -> list[TableSection]:
     file = _file_of(whole).cut()
-    stored_in = replace(whole.file, opener=file.open)
+    data_file = replace(whole.file, opener=file.open)
     return [
-        TableSection(whole.path, rows or 0, size, stored_in, number)
+        TableSection(whole.path, rows or 0, size, data_file, number)
         for number, (rows, size) in enumerate(file.sections(()))
     ]
 
@@ -223,14 +238,16 @@ def tfrecord_table(
     reader: Reader,
     with_records: bool,
 ) -> Table:
-    """Returns the files as a table. `texts` has each file's values of the folder columns.
+    """Returns TFRecord files as a table.
 
-    `counts` has the records of those files that are known, and `casts` may settle mixed kinds.
+    `counts` has the number of records in each file for which that is known. `texts` has each file's
+    values of the folder columns. `casts` may settle the type of a feature that has several kinds.
+    `with_records` adds the column RECORD.
     """
     description, converted = description.settled_by(casts)
     schema = with_features_in_schema(as_rows(description.schema))
     schema = schema.append(_RECORD_FIELD) if with_records else schema
-    if not with_records:  # Each column of a batch has a fixed cost.
+    if not with_records:  # Use larger batches, since each column has a fixed cost per batch.
         reader = replace(reader, batch_bytes=BATCH_BYTES)
     decoding = _Decoding(reader, replace(description, from_folders={}), converted, schema)
     folders = Encoding.of(description.schema).folder_columns
@@ -239,9 +256,12 @@ def tfrecord_table(
             decoding,
             Version(file.path, file.size),
             [FileRange(file.path, records=None if reader.skip_damaged else counts.get(file.path))],
-            {key: own.get(key) for key in (*folders, *description.from_folders.get(file.path, ()))},
+            {
+                key: values_of_file.get(key)
+                for key in (*folders, *description.from_folders.get(file.path, ()))
+            },
         ).open
-        for file, own in zip(files, texts, strict=True)
+        for file, values_of_file in zip(files, texts, strict=True)
     ]
 
     def finish(source: TableSource) -> TableSource:

@@ -53,7 +53,7 @@ class _StockConvention(Convention):
         except UnicodeError:
             raise file.error(0, "the header is not UTF-8. Save the file as that.") from None
 
-    def forms(self, cells: pa.StringArray, path: str) -> CellTypes:
+    def cell_types(self, cells: pa.StringArray, path: str) -> CellTypes:
         form = _form_of(cells[:64])
         form = form if form is CellType.TEXT else _form_of(cells)
         return {} if form is None else {form: Seen(len(cells), "", path)}

@@ -1,4 +1,4 @@
-"""Avro's container files. We find their blocks, and the package `jetliner` decodes those."""
+"""Avro's container files. We find their blocks, and the package `jetliner` decodes them."""
 
 import json
 import tempfile
@@ -18,9 +18,9 @@ from beam_tfrecord._sources.prefetch import Window
 from beam_tfrecord._sources.table_file import (
     SECTION_BYTES,
     ScannedFile,
-    Stretch,
+    ScannedSection,
     TableFile,
-    grown,
+    add_rows,
     not_of_format,
 )
 
@@ -35,33 +35,33 @@ _SAMPLE_ROWS = 16
 
 @dataclass(frozen=True)
 class AvroFile(ScannedFile):
-    """A stretch's place is the bytes of its blocks."""
+    """An Avro file. A section's `start` and `end` are the byte range of its blocks."""
 
     metadata: dict[bytes, bytes]
     sync: bytes
 
-    def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+    def read(self, section: ScannedSection, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
         path = self.version.path
         wanted = [number for number, name in enumerate(self.schema.names) if name in columns]
         schema, names = pa.schema(map(self.schema.field, wanted)), list(map(plain_name, wanted))
         if not wanted:
-            yield record_batch([], schema, stretch.rows)
+            yield record_batch([], schema, section.rows)
             return
         plain, translations = columns_of(json.loads(self.metadata[_SCHEMA]))
         header = _header({**self.metadata, _SCHEMA: json.dumps(plain).encode()}, self.sync)
-        # The decoder takes only a whole file, and only by its path.
+        # The decoder takes only a whole file, by its path, so the section is copied to a new file.
         with tempfile.NamedTemporaryFile(suffix=".avro") as copy:
             with storage.open_for_reading(path) as file, storage.reporting(path, "copy a part"):
                 copy.write(header)
-                copy.write(storage.read_range(file, stretch.start, stretch.end - stretch.start))
+                copy.write(storage.read_range(file, section.start, section.end - section.start))
                 copy.flush()
-            with _decoding(path):
-                with closing(_decoded(copy.name, names, _SAMPLE_ROWS)) as batches:
+            with _explaining_errors(path):
+                with closing(_decode(copy.name, names, _SAMPLE_ROWS)) as batches:
                     sample = next(batches)
                 row_bytes = max(
-                    estimated_bytes(sample) // len(sample), stretch.size // stretch.rows
+                    estimated_bytes(sample) // len(sample), section.size // section.rows
                 )
-                for stored in _decoded(
+                for stored in _decode(
                     copy.name, names, batch_bytes(len(names)) // (row_bytes + 1) + 1
                 ):
                     arrays = [
@@ -71,7 +71,7 @@ class AvroFile(ScannedFile):
                     yield record_batch(arrays, schema, len(stored))
 
 
-def _decoded(path: str, names: list[str], rows: int) -> Generator[pa.RecordBatch, None, None]:
+def _decode(path: str, names: list[str], rows: int) -> Generator[pa.RecordBatch, None, None]:
     import jetliner
     import polars
 
@@ -81,12 +81,13 @@ def _decoded(path: str, names: list[str], rows: int) -> Generator[pa.RecordBatch
 
 
 @contextmanager
-def _decoding(path: str) -> Iterator[None]:
+def _explaining_errors(path: str) -> Iterator[None]:
+    """Turns errors in the block into ours, which name the file."""
     try:
         yield
     except (Error, GeneratorExit, KeyboardInterrupt, MemoryError, SystemExit):
         raise
-    except BaseException as error:  # A panic in Rust is no Exception.
+    except BaseException as error:  # A panic in jetliner's Rust code is not an Exception.
         raise DataError(
             f"{path}: cannot read it as Avro: {first_line(error)}.\n"
             "If other tools read it, export it to Parquet. Otherwise restore it."
@@ -100,15 +101,16 @@ def open_avro(path: str, size: int) -> AbstractContextManager[TableFile]:
         raise FileError(
             f"{path}: Avro needs the package jetliner.\nRun: pip install 'beam-tfrecord[avro]'"
         ) from None
-    return _scanned(Version(path, size).with_checksum()).open()
+    return _scan(Version(path, size).with_checksum()).open()
 
 
-def _scanned(version: Version) -> AvroFile:
+def _scan(version: Version) -> AvroFile:
+    """Reads the file's header and the headers of its blocks, and groups blocks into sections."""
     path = version.path
-    stretches: list[Stretch] = []
+    sections: list[ScannedSection] = []
     if not (head := storage.read_start(path, HEAD_BYTES)).startswith(MAGIC):
         raise DataError(f"{path}: {not_of_format('an Avro file', path, head)}")
-    with storage.open_for_reading(path) as file, _decoding(path):
+    with storage.open_for_reading(path) as file, _explaining_errors(path):
         cursor = _ByteCursor(Window(file, path, version.size))
         metadata, sync = cursor.metadata(), cursor.take(_SYNC_BYTES)
         while (start := cursor.position) < version.size:
@@ -116,14 +118,16 @@ def _scanned(version: Version) -> AvroFile:
             cursor.position += size
             if rows < 0 or size < 0 or cursor.take(_SYNC_BYTES) != sync:
                 raise ValueError(f"its block at byte {start:,} is damaged")
-            grown(stretches, start, cursor.position, rows, size, SECTION_BYTES // 2)
+            add_rows(sections, start, cursor.position, rows, size, SECTION_BYTES // 2)
         _, columns = columns_of(json.loads(metadata[_SCHEMA]))
-    schema = pa.schema([(name, own.type) for name, own in columns.items()])
+    schema = pa.schema([(name, column.type) for name, column in columns.items()])
     needed = {key: value for key, value in metadata.items() if key.startswith(b"avro.")}
-    return AvroFile(version, schema, stretches, needed, sync)
+    return AvroFile(version, schema, sections, needed, sync)
 
 
 class _ByteCursor:
+    """Reads Avro's encoded values one after another, starting just after the file's magic."""
+
     def __init__(self, window: Window) -> None:
         self._window, self.position = window, len(MAGIC)
 
@@ -143,7 +147,7 @@ class _ByteCursor:
     def metadata(self) -> dict[bytes, bytes]:
         found = {}
         while count := self.long():
-            if count < 0:  # Then the entries' size follows.
+            if count < 0:  # A negative count is followed by the entries' size in bytes.
                 self.long()
             for _ in range(abs(count)):
                 key = self.take(self.long())
@@ -152,6 +156,8 @@ class _ByteCursor:
 
 
 def _header(metadata: dict[bytes, bytes], sync: bytes) -> bytes:
+    """Returns the header of an Avro file with this metadata and sync marker."""
+
     def long(value: int) -> bytes:
         groups = [2 * value >> shift & 0x7F for shift in range(0, value.bit_length() + 1, 7)]
         return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])

@@ -1,13 +1,13 @@
 """Translates Avro's types to Arrow's.
 
-The decoder is given a schema of plain types that stands for the same bytes, and we apply the
-logical types. Decoders differ in which of those they know, and most lack BigQuery's.
+The decoder is given a plain schema, which describes the same bytes without logical types, and we
+apply the logical types. Decoders differ in which logical types they know, and most lack BigQuery's.
 """
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -38,19 +38,27 @@ _LOGICAL = {
     **{("long", f"timestamp-{word}"): pa.timestamp(unit, "UTC") for word, unit in _UNITS.items()},
     **{("long", f"local-timestamp-{word}"): pa.timestamp(unit) for word, unit in _UNITS.items()},
 }
-_MOST_DIGITS, _DECIMAL_BYTES = 76, 32  # BigQuery's BIGNUMERIC says 77 digits, and rarely has them.
+# The limits of Arrow's decimal256. BigQuery's BIGNUMERIC declares 77 digits, but rarely uses all.
+_MOST_DIGITS, _DECIMAL_BYTES = 76, 32
+
+# An Avro schema, as parsed from JSON: a type's name, a union's branches, or a type's definition.
+_Definition: TypeAlias = dict[str, Any]
+_Schema: TypeAlias = "str | list[_Schema] | _Definition"
 
 
 class Translation(NamedTuple):
-    plain: Any  # the schema for the decoder
+    """How to read one Avro type as an Arrow type."""
+
+    plain: _Schema  # the schema for the decoder
     type: pa.DataType
-    convert: Callable[[pa.Array], pa.Array]  # from what the decoder gives
+    convert: Callable[[pa.Array], pa.Array]  # turns the decoder's array into `type`
 
 
-def columns_of(schema: Any) -> tuple[Any, dict[str, Translation]]:
-    """Returns a file's plain schema and its columns. A file of bare values has the column `value`.
+def columns_of(schema: _Schema) -> tuple[_Schema, dict[str, Translation]]:
+    """Returns a file's plain schema and its columns, or raises ValueError if it is unreadable.
 
-    The plain schema calls each field by its number. Raises ValueError for what it cannot read.
+    The plain schema names each field by its number. A file whose values are not records has the one
+    column `value`.
     """
     if not (isinstance(schema, dict) and schema.get("type") == "record"):
         schema = {"type": "record", "name": "", "fields": [{"name": "value", "type": schema}]}
@@ -64,77 +72,90 @@ def plain_name(number: int) -> str:
 
 
 class _Translator:
+    """Translates the types of one schema, and remembers the named types that it has met."""
+
     def __init__(self) -> None:
-        self._named: dict[str, tuple[Any, str]] = {}  # each type, and its namespace
+        self._named: dict[str, tuple[_Definition, str]] = {}  # each type, and its namespace
         self._numbers: Iterator[int] = count()
 
-    def fields(self, record: Any, space: str, path: list[str]) -> dict[str, Translation]:
-        space = self._declared(record, space)
+    def fields(
+        self, record: _Definition, namespace: str, path: list[str]
+    ) -> dict[str, Translation]:
+        namespace = self._declare(record, namespace)
         return {
-            own["name"]: self._of(own["type"], space, [*path, own["name"]])
-            for own in record["fields"]
+            field["name"]: self._translate(field["type"], namespace, [*path, field["name"]])
+            for field in record["fields"]
         }
 
-    def _declared(self, schema: Any, space: str) -> str:
-        """Notes a named type, and returns the namespace inside it."""
-        own, _, name = schema["name"].rpartition(".")
-        space = own or schema.get("namespace", space) or ""
-        self._named[f"{space}.{name}"] = schema, space
-        return space
+    def _declare(self, schema: _Definition, namespace: str) -> str:
+        """Remembers a named type, and returns the namespace that applies inside it."""
+        prefix, _, name = schema["name"].rpartition(".")
+        namespace = prefix or schema.get("namespace", namespace) or ""
+        self._named[f"{namespace}.{name}"] = schema, namespace
+        return namespace
 
-    def _of(self, schema: Any, space: str, path: list[str]) -> Translation:
+    def _translate(self, schema: _Schema, namespace: str, path: list[str]) -> Translation:
         if len(path) > 2 * MAX_NESTING or next(self._numbers) > MAX_FIELDS:
             raise ValueError(f'its column "{path[0]}" holds itself, or has too many parts')
         if isinstance(schema, list):
-            return self._union(schema, space, path)
+            return self._union(schema, namespace, path)
         schema = {"type": schema} if isinstance(schema, str) else schema
         kind = schema["type"]
         if not isinstance(kind, str):
-            return self._of(kind, space, path)
+            return self._translate(kind, namespace, path)
         if kind in ("record", "error"):
-            return self.record(self.fields(schema, space, path))
+            return self.record(self.fields(schema, namespace, path))
         if kind == "array":
-            items = self._of(schema["items"], space, [*path, ""])
+            items = self._translate(schema["items"], namespace, [*path, ""])
             return _list(pa.large_list(items.type), items)
         if kind == "map":
-            key, value = (self._of(own, space, [*path, ""]) for own in ("string", schema["values"]))
+            key, value = (
+                self._translate(side, namespace, [*path, ""])
+                for side in ("string", schema["values"])
+            )
             data_type = pa.map_(key.type, value.type)
             return _list(data_type, self.record({"key": key, "value": value}, data_type.key_field))
         if kind in ("enum", "fixed"):
-            self._declared(schema, space)
+            self._declare(schema, namespace)
         elif kind not in _PRIMITIVES:
-            names = (kind, f"{space}.{kind}", f".{kind}")
+            names = (kind, f"{namespace}.{kind}", f".{kind}")
             for name in filter(self._named.__contains__, names):
-                return self._of(*self._named[name], path)
+                return self._translate(*self._named[name], path)
             raise ValueError(f'its schema has the unknown type "{kind}"')
         return self._flat(schema, kind)
 
-    def _union(self, branches: list[Any], space: str, path: list[str]) -> Translation:
-        found = [self._of(own, space, path) for own in branches]
-        values = [own for own in found if own.plain != "null"]
+    def _union(self, branches: list[_Schema], namespace: str, path: list[str]) -> Translation:
+        found = [self._translate(branch, namespace, path) for branch in branches]
+        values = [branch for branch in found if branch.plain != "null"]
         if len(values) > 1:
             name = "/".join(filter(None, path))
             raise ValueError(f'its column "{name}" is a union of several types besides null')
-        if not values:  # It still takes a byte, for its branch.
+        if not values:  # A union of only null still stores its branch's number.
             return Translation("int", pa.null(), lambda array: pa.nulls(len(array)))
-        plain = [own.plain for own in found]
+        plain = [branch.plain for branch in found]
         return values[0]._replace(plain=plain if "null" in plain else [*plain, "null"])
 
-    def record(self, parts: dict[str, Translation], *fixed: pa.Field) -> Translation:
-        """`fixed` has the first parts' fields, where those must be just so."""
-        fields = [pa.field(name, own.type) for name, own in parts.items()]
-        data_type = pa.struct([*fixed, *fields[len(fixed) :]])
-        plain = [{"name": plain_name(n), "type": own.plain} for n, own in enumerate(parts.values())]
+    def record(self, parts: dict[str, Translation], *first_fields: pa.Field) -> Translation:
+        """Returns the translation of a record with these parts.
+
+        `first_fields` replace the first fields of the struct, as a map needs for its key.
+        """
+        fields = [pa.field(name, part.type) for name, part in parts.items()]
+        data_type = pa.struct([*first_fields, *fields[len(first_fields) :]])
+        plain = [
+            {"name": plain_name(n), "type": part.plain} for n, part in enumerate(parts.values())
+        ]
 
         def convert(array: pa.Array) -> pa.Array:
-            children = [own.convert(array.field(n)) for n, own in enumerate(parts.values())]
+            children = [part.convert(array.field(n)) for n, part in enumerate(parts.values())]
             return struct_array(data_type, len(array), children, validity(array))
 
         name = f"R{next(self._numbers)}"
         return Translation({"type": "record", "name": name, "fields": plain}, data_type, convert)
 
-    def _flat(self, schema: Any, kind: str) -> Translation:
-        plain: Any = kind
+    def _flat(self, schema: _Definition, kind: str) -> Translation:
+        """Returns the translation of a primitive, enum or fixed type, with any logical type."""
+        plain: _Schema = kind
         if kind == "enum":
             symbols = pa.array(schema["symbols"], pa.large_string())
             return Translation("int", symbols.type, symbols.take)
@@ -160,15 +181,18 @@ def _list(data_type: pa.DataType, items: Translation) -> Translation:
 
 
 def _decimals(data_type: pa.DataType, array: pa.Array) -> pa.Array:
-    """Avro has as few bytes as it likes, and the highest first. Arrow has the lowest first."""
+    """Converts the bytes of Avro decimals to an Arrow decimal array.
+
+    Avro's are big-endian and of any length. Arrow's are little-endian and of a fixed length.
+    """
     offsets, data = byte_strings(array)
     lengths, stored = np.diff(offsets), np.append(np.frombuffer(data, np.int8), np.int8(0))
     if lengths.max(initial=0) > _DECIMAL_BYTES:
         raise ValueError(f"a decimal has over {_DECIMAL_BYTES} bytes")
     places = np.arange(_DECIMAL_BYTES)
     signs = (stored[offsets[:-1]] >> 7) * (lengths > 0)
-    own = stored.take(offsets[1:, None] - 1 - places, mode="clip")
-    values = np.where(places < lengths[:, None], own, signs[:, None])
+    lowest_first = stored.take(offsets[1:, None] - 1 - places, mode="clip")
+    values = np.where(places < lengths[:, None], lowest_first, signs[:, None])
     wide_type = pa.decimal256(data_type.precision, data_type.scale)
     wide = pa.Array.from_buffers(
         wide_type, len(array), [bitmap(validity(array)), pa.py_buffer(values)]

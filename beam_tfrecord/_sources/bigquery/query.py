@@ -11,26 +11,33 @@ from .service import Service, TableName, dataset_name, explaining
 from .sql import quoted
 
 _LOG = logging.getLogger("beam_tfrecord")
-# If a job fails while it reads, nothing deletes its table. A read session lasts six hours.
+# If a job fails while it reads, nothing deletes its table, so the table expires. A day is longer
+# than a read session, which lasts six hours.
 _EXPIRY = "expiration_timestamp = TIMESTAMP_ADD(CURRENT_TIMESTAMP(), INTERVAL 1 DAY)"
 
 
 @dataclass(frozen=True)
 class QueryResult:
+    """The temporary table that holds a query's result."""
+
     service: Service
     table: TableName
     owns_dataset: bool
 
     @classmethod
     def of(cls, service: Service, query: str, temp_dataset: str | None) -> "QueryResult":
-        """Without a dataset for the table, it makes one where the query's own tables lie."""
+        """Runs a query into a new table in `temp_dataset`.
+
+        Without `temp_dataset`, it makes a dataset in the location of the query's own tables.
+        """
         name, payer = f"beam_tfrecord_{new_token()}", service.payer()
         project, dataset = (None, name) if temp_dataset is None else dataset_name(temp_dataset)
         result = cls(service, TableName(project or payer, dataset, name), temp_dataset is None)
         with explaining("The query", "run it"), closing(service.query_client()) as client:
             from google.cloud import bigquery
 
-            # A script's later statements would run too, and its result would be the first one's.
+            # Refuse a script: all its statements would run, and the table would hold only the
+            # result of the first.
             trial = client.query(query, bigquery.QueryJobConfig(dry_run=True))
             if trial.statement_type not in ("SELECT", None):
                 raise OptionError(
@@ -39,9 +46,9 @@ class QueryResult:
                 )
             try:
                 if result.owns_dataset:
-                    own = bigquery.Dataset(bigquery.DatasetReference(payer, dataset))
-                    own.location = trial.location
-                    client.create_dataset(own)
+                    new_dataset = bigquery.Dataset(bigquery.DatasetReference(payer, dataset))
+                    new_dataset.location = trial.location
+                    client.create_dataset(new_dataset)
                 target = ".".join(quoted(str(part), "`") for part in result.table)
                 statement = f"CREATE TABLE {target} OPTIONS ({_EXPIRY}) AS\n{query}"
                 client.query(statement, location=trial.location).result()

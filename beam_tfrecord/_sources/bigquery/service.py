@@ -1,4 +1,4 @@
-"""Names BigQuery's tables, makes Google's clients, and words their errors."""
+"""Parses BigQuery's table names, makes Google's clients, and explains their errors."""
 
 import os
 import re
@@ -27,13 +27,13 @@ _ADVICE = {
 
 
 class TableName(NamedTuple):
-    project: str | None  # None: the one that pays
+    project: str | None  # None means the project that pays
     dataset: str
     table: str
 
     @classmethod
     def of(cls, text: object) -> "TableName":
-        """Only takes the name apart. BigQuery judges the parts."""
+        """Splits a table's name into its parts. Whether they are valid is left to BigQuery."""
         if not (found := _TABLE.fullmatch(_bare(text).removeprefix(SCHEME))):
             raise OptionError(f"A BigQuery table is named project.dataset.table, not {text!r}.")
         return cls(*found.groups())
@@ -50,7 +50,10 @@ def dataset_name(text: object) -> tuple[str | None, str]:
 
 
 def paid_by(path: str, project: str | None) -> str:
-    """Names a pipeline's project in a `bq://`, before any that it names itself, which wins."""
+    """Adds a pipeline's project to a `bq://` path, as the project that pays.
+
+    The setting goes first, so that any `project` which the path already has overrides it.
+    """
     if not (project and path.startswith(SCHEME)):
         return path
     name, _, settings = path.partition("?")
@@ -58,7 +61,7 @@ def paid_by(path: str, project: str | None) -> str:
 
 
 def _bare(text: object) -> str:
-    """Removes what comes along when a name is copied from a query."""
+    """Strips the spaces and backticks that come along when a name is copied from a query."""
     return text.strip().strip("`") if isinstance(text, str) else ""
 
 
@@ -67,9 +70,10 @@ class Service:
     """Where BigQuery is, and who pays for it."""
 
     project: str | None = None
-    endpoint: str | None = None  # of plain gRPC, without credentials
+    endpoint: str | None = None  # an address to reach by plain gRPC, without credentials
 
     def payer(self, table: TableName | None = None) -> str:
+        """Returns the project that pays: this service's, or else the table's."""
         project = self.project or (table and table.project)
         if not project:
             raise OptionError(

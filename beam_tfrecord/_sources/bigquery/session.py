@@ -17,18 +17,22 @@ from beam_tfrecord._errors import DataError
 
 from .service import Service, TableName, explaining
 
-# How long a stream is tried again while no row comes, and the first wait.
+# How long to keep retrying while no row arrives, and the wait before the first retry.
 PATIENCE_SECONDS, FIRST_WAIT_SECONDS = 120.0, 0.1
-_SESSION_SECONDS = 6 * 3600  # BigQuery ends a session after so long.
-# BigQuery sends about a thousand rows at a time, and each batch has a cost for each column.
+_SESSION_SECONDS = 6 * 3600  # BigQuery ends a session after this long.
+# Batches are joined up to this size. BigQuery sends only about a thousand rows at a time, and each
+# column of a batch has a fixed cost.
 _JOINED_BYTES = BATCH_BYTES // 4
-_PARTS = {"months": np.int32, "days": np.int32, "nanoseconds": np.int64}  # of an INTERVAL
-_INTERVAL = np.dtype(list(_PARTS.items()))
+_INTERVAL_PARTS = {"months": np.int32, "days": np.int32, "nanoseconds": np.int64}
+_INTERVAL = np.dtype(list(_INTERVAL_PARTS.items()))
 
 
 @dataclass(frozen=True)
 class Session:
-    """Each row of the snapshot is in one stream. A stream gives the same rows each time."""
+    """One snapshot of a table, divided into streams.
+
+    Each row is in exactly one stream, and a stream gives the same rows each time it is read.
+    """
 
     service: Service
     table: TableName
@@ -37,7 +41,7 @@ class Session:
     # Estimates for one stream.
     stream_rows: int
     stream_bytes: int
-    fingerprint: int  # Another session divides the same rows otherwise.
+    fingerprint: int  # identifies the session, since another would divide the rows differently
 
     @classmethod
     def open(
@@ -60,7 +64,7 @@ class Session:
         with explaining(table, "read it"), service.reader() as client:
             from google.api_core.retry import Retry
 
-            retry = Retry(_may_pass, FIRST_WAIT_SECONDS, deadline=PATIENCE_SECONDS)
+            retry = Retry(_is_transient, FIRST_WAIT_SECONDS, deadline=PATIENCE_SECONDS)
             request = {"parent": f"projects/{payer}", "read_session": wanted}
             made = client.create_read_session(request, retry=retry)
         stored = pa.ipc.read_schema(pa.py_buffer(made.arrow_schema.serialized_schema))
@@ -72,29 +76,33 @@ class Session:
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema([pa.field(own.name, _mapped_type(own.type)) for own in self.stored])
+        return pa.schema(
+            [pa.field(field.name, _encodable_type(field.type)) for field in self.stored]
+        )
 
     def read(self, stream: str) -> Iterator[pa.RecordBatch]:
         held: list[pa.RecordBatch] = []
         size = 0
         advice = "BigQuery ends a session after six hours. Run the job again."
         with explaining(self.table, "read it", advice), self.service.reader() as client:
-            for batch, own_size in self._received(client, stream):
+            for batch, batch_size in self._receive(client, stream):
                 held.append(batch)
-                if (size := size + own_size) >= _JOINED_BYTES:
-                    yield from self._together(held)
+                if (size := size + batch_size) >= _JOINED_BYTES:
+                    yield from self._join(held)
                     held, size = [], 0
-        yield from self._together(held)
+        yield from self._join(held)
 
-    def _together(self, batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def _join(self, batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         schema, whole = self.schema, joined(batches)
         for batch in filter(len, batches if whole is None else [whole]):
-            yield record_batch(list(map(_mapped, batch.columns, schema.types)), schema, len(batch))
+            yield record_batch(
+                list(map(_as_encodable, batch.columns, schema.types)), schema, len(batch)
+            )
 
-    def _received(self, client: Any, stream: str) -> Iterator[tuple[pa.RecordBatch, int]]:
-        """Yields each batch with its size, and goes on from the next row if the stream breaks.
+    def _receive(self, client: Any, stream: str) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Yields each batch of a stream with its size. If the stream breaks, it resumes there.
 
-        Google's own reader would try again for ever, without a pause.
+        Google's own reader would retry for ever, without a pause.
         """
         offset, waited = 0, 0.0
         while True:
@@ -103,16 +111,16 @@ class Session:
                 for message in client.read_rows(request, retry=None, timeout=_SESSION_SECONDS):
                     data = message.arrow_record_batch.serialized_record_batch
                     if data or message.row_count:  # Some messages only tell of progress.
-                        yield self._parsed(data, message.row_count), len(data)
+                        yield self._parse_batch(data, message.row_count), len(data)
                         offset, waited = offset + message.row_count, 0.0
                 return
             except Exception as error:
-                if not _may_pass(error) or waited > PATIENCE_SECONDS:
+                if not _is_transient(error) or waited > PATIENCE_SECONDS:
                     raise
             time.sleep(wait := FIRST_WAIT_SECONDS + waited / 2)
             waited += wait
 
-    def _parsed(self, data: bytes, rows: int) -> pa.RecordBatch:
+    def _parse_batch(self, data: bytes, rows: int) -> pa.RecordBatch:
         try:
             batch = pa.ipc.read_record_batch(pa.py_buffer(data), self.stored)
             batch.validate()
@@ -125,7 +133,7 @@ class Session:
         )
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     from google.api_core import exceptions as google
 
     broken = google.ServiceUnavailable, google.InternalServerError, google.Unknown
@@ -134,25 +142,30 @@ def _may_pass(error: Exception) -> bool:
     )
 
 
-def _mapped_type(stored: pa.DataType) -> pa.DataType:
-    """Makes a struct of an INTERVAL, the one type of BigQuery's that has no feature."""
+def _encodable_type(stored: pa.DataType) -> pa.DataType:
+    """Returns the type with a struct in place of each INTERVAL.
+
+    INTERVAL is the only type of BigQuery's that cannot become a feature.
+    """
     if pa.types.is_interval(stored):
-        return pa.struct([(name, pa.from_numpy_dtype(_INTERVAL[name])) for name in _PARTS])
+        return pa.struct([(name, pa.from_numpy_dtype(_INTERVAL[name])) for name in _INTERVAL_PARTS])
     if pa.types.is_struct(stored):
-        return pa.struct([part.with_type(_mapped_type(part.type)) for part in stored])
+        return pa.struct([part.with_type(_encodable_type(part.type)) for part in stored])
     if pa.types.is_list(stored):
-        return pa.list_(stored.value_field.with_type(_mapped_type(stored.value_type)))
+        return pa.list_(stored.value_field.with_type(_encodable_type(stored.value_type)))
     return stored
 
 
-def _mapped(array: pa.Array, wanted: pa.DataType) -> pa.Array:
+def _as_encodable(array: pa.Array, wanted: pa.DataType) -> pa.Array:
     if array.type == wanted:
         return array
     if pa.types.is_list(wanted):
         offsets, items = offsets_and_items(array)
-        return list_array(wanted, offsets, _mapped(items, wanted.value_type), validity(array))
+        return list_array(wanted, offsets, _as_encodable(items, wanted.value_type), validity(array))
     if pa.types.is_interval(array.type):
-        parts = [from_numbers(view(array, _INTERVAL)[name]) for name in _PARTS]
+        parts = [from_numbers(view(array, _INTERVAL)[name]) for name in _INTERVAL_PARTS]
     else:
-        parts = [_mapped(array.field(number), part.type) for number, part in enumerate(wanted)]
+        parts = [
+            _as_encodable(array.field(number), part.type) for number, part in enumerate(wanted)
+        ]
     return struct_array(wanted, len(array), parts, validity(array))

@@ -23,14 +23,15 @@ def quoted(text: str, mark: str) -> str:
 
 
 def restriction(condition: Condition, schema: pa.Schema) -> str | None:
-    """Returns SQL that every row which meets the condition meets too, or None.
+    """Returns SQL that keeps at least the rows that meet the condition, or None.
 
-    It leaves out whatever BigQuery might judge otherwise, so the condition must still be applied.
+    It leaves out any test that BigQuery might judge differently, so the condition must still be
+    applied to the rows that are read.
     """
-    return condition.folded(partial(_comparison, schema), _joined)
+    return condition.translate(partial(_comparison, schema), _join)
 
 
-def _joined(parts: list[str | None], needs_all: bool) -> str | None:
+def _join(parts: list[str | None], needs_all: bool) -> str | None:
     known = [part for part in parts if part]
     if not known or (len(known) < len(parts) and not needs_all):
         return None
@@ -48,7 +49,7 @@ def _comparison(schema: pa.Schema, test: Comparison) -> str | None:
     if test.values == [None] and not pa.types.is_nested(column.type):
         return f"{name} IS {negation}NULL"
     literals = [literal for value in test.values if (literal := _literal(column, value))]
-    # A column's collation may order text otherwise, and take more of it for equal.
+    # A column's collation may order text differently, and treat more strings as equal.
     is_unsure = pa.types.is_string(column.type) and (test.negated or test.operator != "in")
     if len(literals) < len(test.values) or is_unsure:
         return None
@@ -58,6 +59,7 @@ def _comparison(schema: pa.Schema, test: Comparison) -> str | None:
 
 
 def _literal(column: pa.Field, value: object) -> str | None:
+    """Returns a value as SQL for this column, or None if BigQuery might read it differently."""
     kind = column.type
     if not isinstance(value, str):
         is_integer = pa.types.is_integer(kind) and type(value) is int and abs(value) < 2**63

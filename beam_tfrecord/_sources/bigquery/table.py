@@ -32,6 +32,8 @@ _SETTINGS = ("project", "row_restriction", "endpoint")
 
 @dataclass(frozen=True)
 class _SessionFile(KnownFile):
+    """A read session as a `TableFile`, with a section for each stream."""
+
     session: Session
     schema: pa.Schema  # It may have more columns than the session reads.
 
@@ -54,7 +56,7 @@ class _SessionFile(KnownFile):
 
 
 def bigquery_table(url: str) -> Table:
-    """Takes `bq://project.dataset.table?setting=value&...`. It makes no request."""
+    """Returns the table for `bq://project.dataset.table?setting=value&...`, making no request."""
     name, _, query = url.partition("?")
     if re.search("%(?![0-9A-Fa-f]{2})", query) or "\ufffd" in unquote(query):
         raise OptionError(f"{name}: its settings are not percent-encoded. Write each % as %25.")
@@ -69,35 +71,47 @@ def bigquery_table(url: str) -> Table:
 
 
 def _openers(
-    service: Service, table: TableName, given: str | None, files: Sequence[Match], request: Request
+    service: Service,
+    table: TableName,
+    user_sql: str | None,
+    files: Sequence[Match],
+    request: Request,
 ) -> list[FileOpener]:
-    return [partial(_open, service, table, given, request)]
+    return [partial(_open, service, table, user_sql, request)]
 
 
 def _open(
-    service: Service, table: TableName, given: str | None, request: Request
+    service: Service, table: TableName, user_sql: str | None, request: Request
 ) -> AbstractContextManager[TableFile]:
-    """A session costs nothing until it is read. So the first only shows the columns and types."""
-    first = _of_named_columns(service, table, given, request.named_columns)
+    """Opens a session that reads only the wanted columns, with the filter pushed down.
+
+    A first session shows the columns and their types, and a second narrows them if that saves
+    anything. A session costs nothing until it is read.
+    """
+    first = _open_named_columns(service, table, user_sql, request.named_columns)
     wanted = [name for name in first.stored.names if request.is_wanted(name)]
     condition = request.condition
     pushed = restriction(condition, first.stored) if isinstance(condition, Condition) else None
     session = first
     if pushed or 0 < len(wanted) < len(first.stored):
-        # The line break ends any comment in the user's own.
-        both = f"({given}\n) AND {pushed}" if given and pushed else given or pushed
+        # The line break ends any comment in the user's SQL.
+        both = f"({user_sql}\n) AND {pushed}" if user_sql and pushed else user_sql or pushed
         session = Session.open(service, table, wanted or first.stored.names, both)
     return _SessionFile(session, first.schema).open()
 
 
-def _of_named_columns(
-    service: Service, table: TableName, given: str | None, named: Sequence[str] | None
+def _open_named_columns(
+    service: Service, table: TableName, user_sql: str | None, named: Sequence[str] | None
 ) -> Session:
-    """Asks only for the columns that are named, since the user may have no right to the others."""
+    """Opens a session of the named columns or, if BigQuery rejects the names, of all columns.
+
+    The named columns are tried first, since the user may have no right to read the others.
+    """
     columns = list(dict.fromkeys(name.split("/")[0] for name in named or ()))
     try:
-        return Session.open(service, table, columns, given)
+        return Session.open(service, table, columns, user_sql)
     except FileError as error:
         if not columns or getattr(error.__cause__, "code", None) not in (400, 404):
             raise
-    return Session.open(service, table, None, given)  # A name may be a feature's, or misspelt.
+    # A rejected name may be a feature's name and not a column's, or it may be misspelt.
+    return Session.open(service, table, None, user_sql)

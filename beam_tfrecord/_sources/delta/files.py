@@ -1,4 +1,4 @@
-"""Shows a Parquet file as a Delta table's log has it: by its names and types, less deleted rows."""
+"""Presents a Parquet file with the names and types of a Delta log, and without deleted rows."""
 
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -28,7 +28,7 @@ _PARQUET_ID = b"PARQUET:field_id"
 
 
 class Deletions(NamedTuple):
-    """Which rows of a file are deleted. Tasks carry it, so it is compressed."""
+    """A bitmap of a file's deleted rows. It is compressed, because tasks carry it."""
 
     bits: bytes
 
@@ -44,47 +44,59 @@ class _LoggedField(NamedTuple):
     """A column, or a part of a struct, that both the log and the file have."""
 
     field: pa.Field
-    place: int  # among those that the file stores
+    place: int  # its index among the file's columns, or among the stored struct's fields
     convert: Callable[[pa.Array], pa.Array]
 
 
 @dataclass(frozen=True)
 class LoggedColumns:
-    """A table's columns, but for those of its partitions, whose values only the log decides."""
+    """A table's columns as its log states them, except for the partition columns.
+
+    The values of partition columns come from the log, and never from a file.
+    """
 
     schema: pa.Schema
     mapping_mode: str  # "none", "name" or "id"
 
-    def parts(self, stored: Sequence[pa.Field], logged: Sequence[pa.Field]) -> list[_LoggedField]:
+    def match_fields(
+        self, stored: Sequence[pa.Field], logged: Sequence[pa.Field]
+    ) -> list[_LoggedField]:
+        """Finds the stored field for each logged field, and leaves out those that have none."""
         by_name = {item.name.lower(): index for index, item in enumerate(stored)}
         by_name |= {item.name: index for index, item in enumerate(stored)}
-        by_id = {own: n for n, item in enumerate(stored) if (own := _noted(item, _PARQUET_ID))}
-        parts = []
+        by_id = {
+            field_id: n
+            for n, item in enumerate(stored)
+            if (field_id := _metadata_value(item, _PARQUET_ID))
+        }
+        matched = []
         for item in logged:
-            name = (self.mapping_mode != "none" and _noted(item, _PHYSICAL_NAME)) or item.name
+            name = (
+                self.mapping_mode != "none" and _metadata_value(item, _PHYSICAL_NAME)
+            ) or item.name
             index = by_name.get(name, by_name.get(name.lower()))
             if self.mapping_mode == "id" and by_id:
-                index = by_id.get(_noted(item, _ID))
+                index = by_id.get(_metadata_value(item, _ID))
             if index is not None:
                 data_type, convert = self._view(stored[index].type, item.type)
-                parts.append(
+                matched.append(
                     _LoggedField(pa.field(item.name, data_type, item.nullable), index, convert)
                 )
-        return parts
+        return matched
 
     def _view(
         self, stored: pa.DataType, logged: pa.DataType
     ) -> tuple[pa.DataType, Callable[[pa.Array], pa.Array]]:
-        """Returns the logged type without the parts that the file lacks, and how to get to it."""
+        """Returns the logged type without the fields that the file lacks, and a converter to it."""
         if (inner := wrapped_type(stored)) is not None:
             shown, convert = self._view(inner, logged)
             return shown, lambda array: convert(unwrapped(array))
         if pa.types.is_struct(stored) and pa.types.is_struct(logged):
-            return _struct_view(self.parts(list(stored), list(logged)))
+            return _struct_view(self.match_fields(list(stored), list(logged)))
         if item_type(stored) is None or item_type(logged) is None:
             return logged, partial(_cast, logged)
         items, wanted = item_field(stored), item_field(logged)
-        if pa.types.is_map(logged):  # Writers differ in the names of its key and value.
+        if pa.types.is_map(logged):  # Match key and value by position, as their names vary.
             views = (
                 self._view(a.type, b.type) for a, b in zip(items.type, wanted.type, strict=True)
             )
@@ -107,7 +119,7 @@ class LoggedColumns:
         return shown, to_list
 
 
-def _noted(field: pa.Field, key: bytes) -> str:
+def _metadata_value(field: pa.Field, key: bytes) -> str:
     return str((field.metadata or {}).get(key, b""), "utf-8")
 
 
@@ -117,42 +129,44 @@ def _cast(data_type: pa.DataType, array: pa.Array) -> pa.Array:
     )
 
 
-def _struct_view(parts: list[_LoggedField]) -> tuple[pa.DataType, Callable[[pa.Array], pa.Array]]:
-    shown = pa.struct([part.field for part in parts])
+def _struct_view(fields: list[_LoggedField]) -> tuple[pa.DataType, Callable[[pa.Array], pa.Array]]:
+    shown = pa.struct([logged.field for logged in fields])
 
     def to_struct(array: pa.Array) -> pa.Array:
-        children = [part.convert(array.field(part.place)) for part in parts]
+        children = [logged.convert(array.field(logged.place)) for logged in fields]
         return struct_array(shown, len(array), children, validity(array))
 
     return shown, to_struct
 
 
-def without_notes(field: pa.Field) -> pa.Field:
+def without_delta_metadata(field: pa.Field) -> pa.Field:
     """Returns a logged field without Delta's own metadata."""
-    [part] = LoggedColumns(pa.schema([]), "none").parts([field], [field])
-    return part.field
+    [logged] = LoggedColumns(pa.schema([]), "none").match_fields([field], [field])
+    return logged.field
 
 
 class DeltaFile:
-    """A `TableFile` around a Parquet one. Its rows are numbered without the deleted ones."""
+    """A `TableFile` that wraps a Parquet file. Its row numbers do not count deleted rows."""
 
     def __init__(
         self, path: str, file: TableFile, columns: LoggedColumns, deletions: Deletions | None
     ) -> None:
         self._file, self.fingerprint = file, file.fingerprint
-        self._parts = columns.parts(list(file.schema), list(columns.schema))
-        self.schema = pa.schema([part.field for part in self._parts], file.schema.metadata)
+        self._fields = columns.match_fields(list(file.schema), list(columns.schema))
+        self.schema = pa.schema([logged.field for logged in self._fields], file.schema.metadata)
         self._deleted = np.flatnonzero(deletions.mask()) if deletions else np.zeros(0, np.int64)
         if deletions and self._deleted.max(initial=-1) >= sum(
-            own.rows or 0 for own in file.sections(())
+            section.rows or 0 for section in file.sections(())
         ):
             raise DataError(f"{path}: its deletion vector is for a longer file. Restore the table.")
 
-    def _stored_name(self, part: _LoggedField) -> str:
-        return str(self._file.schema.field(part.place).name)
+    def _stored_name(self, logged: _LoggedField) -> str:
+        return str(self._file.schema.field(logged.place).name)
 
     def sections(self, columns: Collection[str]) -> list[SectionSize]:
-        names = {self._stored_name(part) for part in self._parts if part.field.name in columns}
+        names = {
+            self._stored_name(logged) for logged in self._fields if logged.field.name in columns
+        }
         sections = self._file.sections(names)
         starts = offsets_of(np.array([section.rows for section in sections], np.int64))
         left = np.diff(starts - np.searchsorted(self._deleted, starts)).tolist()
@@ -161,18 +175,28 @@ class DeltaFile:
     def possible_sections(
         self, condition: pc.Expression, schema: pa.Schema, constants: dict[str, pa.Scalar]
     ) -> Collection[int]:
-        same = {own.field.name for own in self._parts if own.field.name == self._stored_name(own)}
+        same = {
+            logged.field.name
+            for logged in self._fields
+            if logged.field.name == self._stored_name(logged)
+        }
         if set(schema.names).intersection(self._file.schema.names) - same:
-            return range(len(self._file.sections(())))  # Its statistics are of another column.
+            # The file stores a different column under a tested name, so its statistics mislead.
+            return range(len(self._file.sections(())))
         return self._file.possible_sections(condition, schema, constants)
 
     def batches(
         self, sections: Sequence[int], columns: Collection[str]
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
-        parts = [part for part in self._parts if part.field.name in columns]
-        names, schema = list(map(self._stored_name, parts)), pa.schema(own.field for own in parts)
+        wanted = [logged for logged in self._fields if logged.field.name in columns]
+        names, schema = (
+            list(map(self._stored_name, wanted)),
+            pa.schema(logged.field for logged in wanted),
+        )
         for row, stored in self._file.batches(sections, set(names)):
-            arrays = [part.convert(stored[name]) for part, name in zip(parts, names, strict=True)]
+            arrays = [
+                logged.convert(stored[name]) for logged, name in zip(wanted, names, strict=True)
+            ]
             rows = record_batch(arrays, schema, len(stored))
             before, through = np.searchsorted(self._deleted, [row, row + len(rows)]).tolist()
             if through > before:

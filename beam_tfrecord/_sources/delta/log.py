@@ -11,7 +11,7 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -22,7 +22,10 @@ from beam_tfrecord._files import storage
 from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._sources.table_file import FileOpener, Request, Scan, Table
 
-from .files import Deletions, LoggedColumns, open_delta_file, without_notes
+from .files import Deletions, LoggedColumns, open_delta_file, without_delta_metadata
+
+if TYPE_CHECKING:
+    from deltalake import DeltaTable
 
 _LOG_FOLDER = "_delta_log/"
 _WIDENING = {"typeWidening", "typeWidening-preview"}
@@ -48,7 +51,7 @@ def is_delta_table(path: str) -> bool:
 
 
 def delta_table(path: str, scan: Scan) -> Table:
-    """Returns the table's current snapshot. `scan` is Parquet's."""
+    """Returns the table's current snapshot. `scan` opens its Parquet files."""
     root = path.rstrip("/") + "/"
     if not compat.HAS_CAPSULES:
         raise FileError(
@@ -68,16 +71,16 @@ def delta_table(path: str, scan: Scan) -> Table:
             _refuse_features(table, path)
             logged, metadata = pa.schema(table.schema().to_arrow()), table.metadata()
             actions = _add_actions(table) if table.file_uris() else None
-            deletions = {} if actions is None else _deletions(table, actions, root, local)
+            deletions = {} if actions is None else _read_deletions(table, actions, root, local)
         except Error:
             raise
-        except Exception as error:  # Its errors have no common base.
+        except Exception as error:  # deltalake's errors have no common base.
             cause = re.sub(f"(file://)?{re.escape(local)}/", "", first_line(error))
             raise DataError(
                 f"{path}: cannot read the Delta table's log: {cause}.\n"
                 "If other tools read it, upgrade deltalake, or export it to plain Parquet."
             ) from None
-    schema, keys = pa.schema(map(without_notes, logged)), metadata.partition_columns
+    schema, keys = pa.schema(map(without_delta_metadata, logged)), metadata.partition_columns
     logged_table = Table(
         "Delta", [], scan, schema, path=path, has_log=True, has_footers=True, extra="delta"
     )
@@ -108,20 +111,27 @@ def _openers(
         yield partial(open_delta_file, file.path, opener, columns, deletions.get(file.path))
 
 
-def _add_actions(table: Any) -> pa.Table:
+def _add_actions(table: "DeltaTable") -> pa.Table:
+    """Returns the log's "add" actions: a row for each file of the snapshot."""
     batches = table.get_add_actions(flatten=False).to_batches()
     return pa.Table.from_batches(list(map(pa.record_batch, batches)))  # `pa.table` loads pandas.
 
 
 def _partition_value(value: pa.Scalar) -> pa.Scalar:
-    """deltalake writes each byte of a binary value as an escape, and does not undo that."""
+    """Returns a partition's value, with binary values unescaped.
+
+    deltalake writes each byte of a binary value as an escape, and does not undo that on reading.
+    """
     if pa.types.is_binary(value.type) and _ESCAPED_BYTES.fullmatch(value.as_py() or b""):
         return pa.scalar(bytes.fromhex(value.as_py().replace(b"\\u00", b"").decode()))
     return value
 
 
 def _file_path(root: str, listed: str) -> str:
-    """The log has URIs. Those of a shallow clone are absolute."""
+    """Returns the path for a URI from the log.
+
+    The URI is relative to `root`, unless it is absolute, as in a shallow clone.
+    """
     path = unquote(listed)
     if path.startswith("file:"):
         return "/" + path.removeprefix("file:").lstrip("/")
@@ -130,7 +140,7 @@ def _file_path(root: str, listed: str) -> str:
     return path if os.path.isabs(path) else root + path
 
 
-def _refuse_features(table: Any, path: str) -> None:
+def _refuse_features(table: "DeltaTable", path: str) -> None:
     for feature in sorted(set(table.protocol().reader_features or ()) - _KNOWN_FEATURES):
         raise DataError(
             f'{path}: the Delta table needs the feature "{feature}", which beam-tfrecord lacks.\n'
@@ -138,26 +148,32 @@ def _refuse_features(table: Any, path: str) -> None:
         )
 
 
-def _deletions(table: Any, actions: pa.Table, root: str, local: str) -> dict[str, Deletions]:
+def _read_deletions(
+    table: "DeltaTable", actions: pa.Table, root: str, local: str
+) -> dict[str, Deletions]:
     """Returns the deleted rows of each file that has any, by its path."""
     if "deletion_vector" not in actions.schema.names:
         return {}
     described = zip(
         actions["path"].to_pylist(), actions["deletion_vector"].to_pylist(), strict=True
     )
-    vectors = {_file_path(root, name): own for name, own in described if own and own["storageType"]}
+    vectors = {
+        _file_path(root, name): vector
+        for name, vector in described
+        if vector and vector["storageType"]
+    }
     if not vectors:
         return {}
-    for path, own in vectors.items():
-        if own["storageType"] == "p" and not own["pathOrInlineDv"].startswith("file:"):
+    for path, vector in vectors.items():
+        if vector["storageType"] == "p" and not vector["pathOrInlineDv"].startswith("file:"):
             raise DataError(
                 f"{path}: its deletion vector lies outside the table, as in a shallow clone.\n"
                 "Run REORG TABLE ... APPLY (PURGE) on the table, or export it to plain Parquet."
             )
     names = (file.path[len(root) :] for file in storage.list_files(root))
-    _copy([own for own in names if fnmatch(f"/{own}", "*/deletion_vector_*.bin")], root, local)
+    _copy([name for name in names if fnmatch(f"/{name}", "*/deletion_vector_*.bin")], root, local)
     found, copied = {}, os.path.join(os.path.realpath(local), "")
-    for batch in map(pa.record_batch, _for_reading(table, local).deletion_vectors()):
+    for batch in map(pa.record_batch, _reopen_for_vectors(table, local).deletion_vectors()):
         for place, kept in zip(
             batch["filepath"].to_pylist(), batch["selection_vector"], strict=True
         ):
@@ -166,15 +182,18 @@ def _deletions(table: Any, actions: pa.Table, root: str, local: str) -> dict[str
             deleted = ~kept.values.to_numpy(zero_copy_only=False)
             if path in vectors and deleted.sum() == vectors[path]["cardinality"]:
                 found[path] = Deletions.of(deleted)
-    for path in (path for path, own in vectors.items() if own["cardinality"] and path not in found):
+    for path in (
+        path for path, vector in vectors.items() if vector["cardinality"] and path not in found
+    ):
         raise DataError(f"{path}: its deletion vector does not fit the log. Restore the table.")
     return found
 
 
-def _for_reading(table: Any, local: str) -> Any:
-    """deltalake gives no vectors if a table has a feature that it lacks, even one for writers.
+def _reopen_for_vectors(table: "DeltaTable", local: str) -> "DeltaTable":
+    """Reopens the local copy of the table so that deltalake will read its deletion vectors.
 
-    So our copy of the log gets a last commit without those.
+    deltalake refuses to do so if the table has a feature that it lacks, even a feature for writers
+    only. So the copy of the log gets a last commit that drops such features.
     """
     features = sorted(set(table.protocol().reader_features) - _WIDENING)
     protocol = {"minReaderVersion": 3, "minWriterVersion": 7}

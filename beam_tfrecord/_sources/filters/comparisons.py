@@ -1,7 +1,8 @@
-"""Compares a column with a condition's literals, after casting those to the column's type.
+"""Compares a column with a condition's literals, after casting them to the column's type.
 
-Integers, decimals and times count in ticks. A literal may fall between two ticks or outside their
-range, so it is first made an exact fraction, and never rounded to a value that would match.
+Integers, decimals and times are whole numbers of ticks, a tick being the type's smallest step. A
+literal may fall between two ticks or outside their range, so it is first made an exact fraction,
+and never rounded to a value that would match.
 """
 
 import math
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,11 @@ from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.casts import cast
 from beam_tfrecord._arrow.types import is_bytes, is_time, item_type, wrapped_type
 
-Operator: TypeAlias = Callable[[Any, Any], Any]
+# A literal of a condition, other than None or a list.
+Value: TypeAlias = int | float | Decimal | str | bytes
+# A comparison from the `operator` module. Two integers give a bool.
+_Operand: TypeAlias = "pc.Expression | pa.Scalar | int"
+Operator: TypeAlias = Callable[[_Operand, _Operand], "pc.Expression | bool"]
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _DAY_SECONDS = 86_400
@@ -42,6 +47,8 @@ class Number(Decimal):
 
 @dataclass(frozen=True)
 class TestedColumn:
+    """A column, a part of a struct, or the length of either, that a condition tests."""
+
     path: str
     values: pc.Expression
     type: pa.DataType
@@ -81,7 +88,7 @@ class TestedColumn:
         return self.plain().type in (pa.bool_(), pa.null())
 
     def always(self, truth: bool) -> pc.Expression:
-        """Returns a comparison whose result is known for every value but a null."""
+        """Returns an expression that gives `truth` for every value, and false for a null."""
         return self.values.is_valid() if truth else pc.scalar(False)
 
     def misfit(self, value: object, way_out: str = "") -> Misfit:
@@ -93,26 +100,36 @@ class TestedColumn:
         )
 
 
-def is_local_time(column: TestedColumn, value: Any) -> bool:
-    """Returns whether a literal, or one of a list, takes its zone from the column."""
-    texts = [own for own in (value if isinstance(value, list) else [value]) if isinstance(own, str)]
+def is_local_time(column: TestedColumn, value: object) -> bool:
+    """Returns whether a literal, or any in a list, is a time that takes its column's zone."""
+    texts = [
+        item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
+    ]
     return pa.types.is_timestamp(column.plain().type) and not all(map(_HAS_ZONE.search, texts))
 
 
 def zone_of(data_type: pa.DataType) -> str:
-    """A time that has no zone becomes the same feature as one in UTC."""
+    """Returns the name of a timestamp type's zone.
+
+    A type without a zone counts as UTC, because both become the same feature.
+    """
     return "UTC" if data_type.tz in (None, "+00:00", "Etc/UTC", "GMT") else str(data_type.tz)
 
 
-def compared(column: TestedColumn, op: Operator, value: Any, negated: bool) -> pc.Expression:
-    """Compares with another column or, by `<`, `<=`, `>` or `>=`, with a literal."""
+def compare(
+    column: TestedColumn, op: Operator, value: TestedColumn | Value, negated: bool
+) -> pc.Expression:
+    """Returns an expression that compares a column with another column or with a literal.
+
+    For a literal, `op` must be `<`, `<=`, `>` or `>=`. `among` tests for equality.
+    """
     column = column.plain()
     if pa.types.is_null(column.type):
         return pc.scalar(False)
     if isinstance(value, TestedColumn):
         if pa.types.is_null(value.type):
             return pc.scalar(False)
-        result = op(*_alike(column, value.plain()))
+        result = op(*_in_common_type(column, value.plain()))
     elif _counts_in_ticks(column.type):
         rounded = math.ceil if op in (operator.lt, operator.ge) else math.floor
         ticks, (least, most) = rounded(_ticks(column, value)), _range(column.type)
@@ -124,18 +141,24 @@ def compared(column: TestedColumn, op: Operator, value: Any, negated: bool) -> p
     return ~result if negated else result
 
 
-def _alike(*pair: TestedColumn) -> list[pc.Expression]:
-    """Arrow's own choice of a common type fails on large integers, in the middle of a job."""
-    integers = [own.type for own in pair if pa.types.is_integer(own.type)]
-    if integers and any(pa.types.is_floating(own.type) for own in pair):
-        return [own.values.cast(pa.float64(), safe=False) for own in pair]
+def _in_common_type(*pair: TestedColumn) -> list[pc.Expression]:
+    """Returns the values of two columns, cast where needed so that they compare safely.
+
+    Arrow's own choice of a common type fails on large integers, in the middle of a job.
+    """
+    integers = [column.type for column in pair if pa.types.is_integer(column.type)]
+    if integers and any(pa.types.is_floating(column.type) for column in pair):
+        return [column.values.cast(pa.float64(), safe=False) for column in pair]
     if pa.uint64() in integers and any(map(pa.types.is_signed_integer, integers)):
-        return [own.values.cast(pa.decimal128(20, 0)) for own in pair]
-    return [own.values for own in pair]
+        return [column.values.cast(pa.decimal128(20, 0)) for column in pair]
+    return [column.values for column in pair]
 
 
-def among(column: TestedColumn, values: Sequence[Any], negated: bool) -> pc.Expression:
-    """Tests for any of the literals. Only a None among them matches a null."""
+def among(column: TestedColumn, values: Sequence[Value | None], negated: bool) -> pc.Expression:
+    """Returns an expression that tests a column for any of the literals.
+
+    A null matches only if None is among them.
+    """
     given = [value for value in values if value is not None]
     is_null = pc.scalar(True) if pa.types.is_null(column.type) else column.values.is_null()
     found = pc.scalar(False)
@@ -146,7 +169,7 @@ def among(column: TestedColumn, values: Sequence[Any], negated: bool) -> pc.Expr
     return found | is_null if len(given) < len(values) else found
 
 
-def _matches(column: TestedColumn, values: Sequence[Any]) -> pc.Expression:
+def _matches(column: TestedColumn, values: Sequence[Value]) -> pc.Expression:
     if _counts_in_ticks(column.type):
         least, most = _range(column.type)
         ticks = (_ticks(column, value) for value in values)
@@ -160,13 +183,14 @@ def _matches(column: TestedColumn, values: Sequence[Any]) -> pc.Expression:
         return found | _matches(column, texts) if texts else found
     else:
         wanted = pa.array([_as_its_type(column, value) for value in values], column.type)
-        if pa.types.is_floating(column.type):  # A set of values tells 0.0 from -0.0.
+        if pa.types.is_floating(column.type):  # `isin` tells 0.0 from -0.0, so add the other.
             numbers = wanted.to_pylist()
             wanted = pa.array(numbers + [-item for item in numbers if not item], column.type)
     return column.values == wanted[0] if len(wanted) == 1 else column.values.isin(wanted)
 
 
-def _as_its_type(column: TestedColumn, value: Any) -> Any:
+def _as_its_type(column: TestedColumn, value: Value) -> Value:
+    """Returns a literal as a value for a column of text, bytes, booleans or floats."""
     if is_bytes(column.type) and isinstance(value, str | bytes):
         try:
             stored = value.encode() if isinstance(value, str) else value
@@ -209,7 +233,8 @@ def _from_ticks(ticks: list[int], data_type: pa.DataType) -> pa.Array:
     return pa.array(np.array(ticks, f"i{data_type.bit_width // 8}")).view(data_type)
 
 
-def _ticks(column: TestedColumn, value: Any) -> Fraction:
+def _ticks(column: TestedColumn, value: Value) -> Fraction:
+    """Returns a literal as an exact number of the column's ticks."""
     data_type = column.type
     try:
         if not is_time(data_type) or pa.types.is_duration(data_type):
@@ -230,7 +255,7 @@ def _ticks(column: TestedColumn, value: Any) -> Fraction:
 
 
 def _seconds(text: str, data_type: pa.DataType) -> Fraction:
-    """Parses a time. One without a zone is in the column's own."""
+    """Parses a time into exact seconds. A time without a zone is in the column's zone."""
     unit = "ns" if re.search(r"\.\d{7}", text) else "us"
     make = pa.time64 if pa.types.is_time(data_type) else pa.timestamp
     time = cast(pa.array([text]), make(unit))

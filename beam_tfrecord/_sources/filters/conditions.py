@@ -8,12 +8,12 @@ import ast
 import operator
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,8 +26,9 @@ from .comparisons import (
     Number,
     Operator,
     TestedColumn,
+    Value,
     among,
-    compared,
+    compare,
     is_local_time,
     zone_of,
 )
@@ -37,14 +38,15 @@ MAX_CONDITION_CHARACTERS = 100_000
 _T = TypeVar("_T")
 _EXAMPLE = "Write it as in Python: day >= '2026-03-05' and `unit price` is not None."
 # A string, a name in backticks, a name that Python would normalize, a comment, or one of pandas'
-# operators. A string need not end, or each quote in a broken one would start a search anew.
+# operators. A string's closing quote is optional. Otherwise each quote inside an unclosed string
+# would start a new search to the end of the text.
 _TOKEN = re.compile(
     r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|`(?P<odd>[^`]*)`|(?P<word>\w+)"""
     r"|#[^\r\n]*|&&?|\|\|?|~|\s",
     re.DOTALL,
 )
-# Arrow turns a run of `and` or of `or` into a chain, and overflows its stack on a long one.
-_LONGEST_RUN = 64
+# Arrow turns a series of `and` or of `or` into a chain, and a long chain overflows its stack.
+_LONGEST_CHAIN = 64
 _WORDS = {"#": " ", "&": " and ", "|": " or ", "~": " not "}
 _PLACEHOLDER = "_quoted_name_"
 _OPERATORS: dict[type, Operator] = {
@@ -69,11 +71,11 @@ _HINTS = {
 
 
 class Comparison(NamedTuple):
-    """A test of a column against literals. No null meets it, unless a None is among the values."""
+    """A test of a column against literals. A null fails it, unless None is among the values."""
 
     column: str
     operator: str  # "<", "<=", ">", ">=" or "in"
-    values: list[object]
+    values: list[Value | None]
     negated: bool
 
 
@@ -91,26 +93,29 @@ class Condition:
 
     @cached_property
     def names(self) -> list[str]:
-        """The columns and parts of structs that it names."""
+        """The columns and parts of structs that the condition names."""
         builder = _ExpressionBuilder(self.text, None)
         builder.whole()
         return list(builder.used)
 
     def columns(self, schema: pa.Schema) -> list[str]:
-        """Returns the data set's columns that it uses, or raises an error if it does not fit."""
+        """Returns the columns that the condition uses, or raises an error if it does not fit."""
         builder = _ExpressionBuilder(self.text, schema)
         builder.whole()
         return list(builder.used)
 
     def expression(self, schema: pa.Schema) -> pc.Expression:
-        """Returns what is true for the rows that meet it, given one file's types."""
-        return _ExpressionBuilder(self.text, schema, is_of_one_file=True).whole()
+        """Returns the condition as a pyarrow expression, in one file's types."""
+        return _ExpressionBuilder(self.text, schema, is_for_one_file=True).whole()
 
     def check_one_zone(self, schemas: Mapping[str, pa.Schema]) -> None:
-        """Refuses a time without a zone if files, given by path, would each supply another."""
+        """Refuses a time without a zone if its column has different zones in two files.
+
+        `schemas` has the files' schemas by path.
+        """
         first_seen: dict[str, tuple[str, str]] = {}
         for path, schema in schemas.items() if len(schemas) > 1 else ():
-            builder = _ExpressionBuilder(self.text, schema, is_of_one_file=True)
+            builder = _ExpressionBuilder(self.text, schema, is_for_one_file=True)
             builder.whole()
             for name, zone in builder.zones.items():
                 known, where = first_seen.setdefault(name, (zone, path))
@@ -121,25 +126,26 @@ class Condition:
                         "Give it one, as in '2026-03-05 00:00Z' or '2026-03-05 00:00-05:00'."
                     )
 
-    def folded(
+    def translate(
         self,
-        compare: Callable[[Comparison], _T | None],
+        translate_one: Callable[[Comparison], _T | None],
         join: Callable[[list[_T | None], bool], _T | None],
     ) -> _T | None:
-        """Returns it in other terms. `join` also learns whether all the parts must hold, or one.
+        """Returns the condition in another language, such as SQL.
 
-        None stands for a part that cannot be put in those terms.
+        `translate_one` translates a comparison. `join` combines translated parts, and is told if
+        all of them must hold or only one. None stands for a part that cannot be translated.
         """
-        return cast("_T | None", _Folder(self.text, compare, join).whole())
+        return cast("_T | None", _Translator(self.text, translate_one, join).whole())
 
     def as_far_as(self, schema: pa.Schema) -> pc.Expression:
-        """Returns what is true for the rows that may meet it, going by these columns alone."""
+        """Returns an expression for the rows that may pass, judging by these columns alone."""
         return _ExpressionBuilder(self.text, schema, ignores_others=True).whole()
 
 
 @lru_cache(maxsize=32)
-def _parsed(text: str) -> tuple[ast.expr, dict[str, str], bytes]:
-    """Returns the syntax tree, the names that its placeholders stand for, and its one line."""
+def _parse(text: str) -> tuple[ast.expr, dict[str, str], bytes]:
+    """Returns the syntax tree, the names behind its placeholders, and the line that was parsed."""
     names: dict[str, str] = {}
 
     def plain(token: re.Match[str]) -> str:
@@ -157,24 +163,25 @@ def _parsed(text: str) -> tuple[ast.expr, dict[str, str], bytes]:
 
 
 class _ExpressionBuilder:
-    """Makes the expression. Without a schema it only checks the syntax.
+    """Builds a condition's pyarrow expression. Without a schema it only checks the syntax.
 
-    Each `not` is pushed down to the comparisons, which then leave out nulls either way.
+    Each `not` is pushed down to the comparisons, which reject nulls whether negated or not.
     """
 
     def __init__(
         self,
         text: str,
         schema: pa.Schema | None,
-        is_of_one_file: bool = False,
+        is_for_one_file: bool = False,
         ignores_others: bool = False,
     ) -> None:
         self._ignores_others = ignores_others
-        self._text, self._schema, self._is_of_one_file = text, schema, is_of_one_file
+        self._text, self._schema, self._is_for_one_file = text, schema, is_for_one_file
         self.used: dict[str, None] = {}
-        self.zones: dict[str, str] = {}  # of the columns that a time without one is compared with
-        self._types = dict(_parts(schema or (), ()))
-        # A column whose name has a slash comes before a struct's part of that path.
+        # The zone of each column that is compared with a time that has no zone.
+        self.zones: dict[str, str] = {}
+        self._types = dict(_paths_and_types(schema or (), ()))
+        # A column with a slash in its name wins over a struct's part with the same path.
         self._by_path = {"/".join(names): names for names in sorted(self._types, key=len)[::-1]}
 
     def whole(self) -> pc.Expression:
@@ -187,13 +194,13 @@ class _ExpressionBuilder:
             raise OptionError(f"A condition is empty. {_EXAMPLE}")
         subject = f'The condition "{self._text[:200]}"'
         try:
-            tree, self._names, self._line = _parsed(self._text)
+            tree, self._names, self._line = _parse(self._text)
             return self._build(tree, False)
         except Misfit as error:
             raise OptionError(f"{subject} does not fit the columns: {error}") from None
         except (RecursionError, MemoryError):
             raise OptionError(f"{subject} is nested too deeply. Simplify it.") from None
-        except (SyntaxError, ValueError) as error:  # The second is for a null character.
+        except (SyntaxError, ValueError) as error:  # A null character raises ValueError.
             code = re.sub(r"""'[^']*'|"[^"]*"|`[^`]*`""", "x", self._text)
             hints = [hint for pattern, hint in _HINTS.items() if re.search(pattern, code)]
             cause = str(getattr(error, "msg", error)).split(". ")[0].rstrip(".")
@@ -206,23 +213,26 @@ class _ExpressionBuilder:
             return self._build(node.operand, not negated)
         if isinstance(node, ast.BoolOp):
             parts = [self._build(value, negated) for value in node.values]
-            return self._joined(parts, isinstance(node.op, ast.And) != negated)
+            return self._join_parts(parts, isinstance(node.op, ast.And) != negated)
         if isinstance(node, ast.Compare):
             pairs = zip(pairwise([node.left, *node.comparators]), node.ops, strict=True)
             parts = [self._comparison(*pair, type(op), negated) for pair, op in pairs]
-            return self._joined(parts, not negated)
+            return self._join_parts(parts, not negated)
         if isinstance(node, ast.Constant) and isinstance(node.value, bool):
             return None if self._schema is None else pc.scalar(node.value != negated)
         return self._comparison(node, ast.Constant(True), ast.Eq, negated, is_bare=True)
 
-    def _joined(self, parts: Sequence[pc.Expression], needs_all: bool) -> pc.Expression:
-        """Joins them by halves, because Arrow recurses as deep as an expression is."""
+    def _join_parts(self, parts: Sequence[pc.Expression], needs_all: bool) -> pc.Expression:
+        """Joins parts with `and` or `or`, as a balanced tree.
+
+        Arrow recurses as deep as an expression is.
+        """
         if len(parts) == 1 or self._schema is None:
             return parts[0]
-        join: Callable[[Any, Any], Any] = operator.and_ if needs_all else operator.or_
+        join = operator.and_ if needs_all else operator.or_
         halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-        first, second = (self._joined(half, needs_all) for half in halves)
-        if len(parts) <= _LONGEST_RUN:
+        first, second = (self._join_parts(half, needs_all) for half in halves)
+        if len(parts) <= _LONGEST_CHAIN:
             return join(first, second)
         return ~(~first | ~second) if needs_all else ~(~first & ~second)
 
@@ -235,7 +245,6 @@ class _ExpressionBuilder:
             raise SyntaxError(f"{self._shown(left)} is not a column's name")
         other = self._operand(right) if op in _OPERATORS else None
         value = None if other else self._literal(right)
-        is_list = op in (ast.In, ast.NotIn) or isinstance(value, list)
         if isinstance(value, list | None) and not other and op in _MIRRORED:
             raise SyntaxError(f"{self._shown(right)} has no order")
         if self._schema is None:
@@ -254,11 +263,11 @@ class _ExpressionBuilder:
         if is_bare and not column.may_be_boolean:
             raise Misfit(f'"{path}" is {column.type}, and not true or false.\nCompare it.')
         if other:
-            return compared(column, _OPERATORS[op], self._column(other, right), negated)
+            return compare(column, _OPERATORS[op], self._column(other, right), negated)
         negated ^= op in (ast.NotEq, ast.NotIn, ast.IsNot)
-        if is_list or op not in _MIRRORED:
+        if isinstance(value, list | None) or op not in _MIRRORED:
             return among(column, value if isinstance(value, list) else [value], negated)
-        return compared(column, _OPERATORS[op], value, negated)
+        return compare(column, _OPERATORS[op], value, negated)
 
     def _operand(self, node: ast.expr) -> str | None:
         """Returns the column that a node names, by itself or as `len(column)`."""
@@ -279,14 +288,17 @@ class _ExpressionBuilder:
             return f"{parent}/{self._names.get(node.attr, node.attr)}"
         return None
 
-    def _literal(self, node: ast.expr, may_be_list: bool = True) -> Any:
-        if may_be_list and isinstance(node, ast.List | ast.Tuple | ast.Set):
-            return [self._literal(item, False) for item in node.elts]
+    def _literal(self, node: ast.expr) -> Value | list[Value | None] | None:
+        if isinstance(node, ast.List | ast.Tuple | ast.Set):
+            return [self._single_literal(item) for item in node.elts]
+        return self._single_literal(node)
+
+    def _single_literal(self, node: ast.expr) -> Value | None:
         sign = None
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd):
             sign, node = -1 if isinstance(node.op, ast.USub) else 1, node.operand
         if isinstance(node, ast.Constant):
-            if isinstance(node.value, float):  # A float would round it.
+            if isinstance(node.value, float):  # Use the digits, which a float may have rounded.
                 digits = self._line[node.col_offset : node.end_col_offset].decode()
                 with suppress(ArithmeticError, ValueError):
                     return Number("-" * (sign == -1) + digits)
@@ -297,6 +309,7 @@ class _ExpressionBuilder:
         raise SyntaxError(f"{self._shown(node)} is not a number, or text in quotes")
 
     def _shown(self, node: ast.expr) -> str:
+        """Returns a node's text for an error message, with the user's names restored."""
         return re.sub(
             rf"{_PLACEHOLDER}\d+", lambda name: self._names.get(name[0], ""), ast.unparse(node)
         )[:80]
@@ -304,7 +317,7 @@ class _ExpressionBuilder:
     def _column(self, path: str, node: ast.expr) -> TestedColumn:
         names = self._by_path.get(path) or self._by_path.get(path.replace("/", "."))
         if names is None:
-            if self._is_of_one_file:  # Only other files' structs have this part.
+            if self._is_for_one_file:  # Only other files' structs have this part.
                 return TestedColumn(path, pc.scalar(None), pa.null())
             hint = suggest(path, sorted(self._by_path))
             raise Misfit(
@@ -315,17 +328,24 @@ class _ExpressionBuilder:
         return column.length() if isinstance(node, ast.Call) else column
 
 
-class _Folder(_ExpressionBuilder):
-    def __init__(self, text: str, compare: Callable[..., Any], join: Callable[..., Any]) -> None:
-        super().__init__(text, None)
-        self._compare, self._join = compare, join
+class _Translator(_ExpressionBuilder, Generic[_T]):
+    """Walks a condition for `Condition.translate`, which describes the two functions."""
 
-    def _joined(self, parts: Sequence[Any], needs_all: bool) -> Any:
+    def __init__(
+        self,
+        text: str,
+        translate_one: Callable[[Comparison], _T | None],
+        join: Callable[[list[_T | None], bool], _T | None],
+    ) -> None:
+        super().__init__(text, None)
+        self._translate_one, self._join = translate_one, join
+
+    def _join_parts(self, parts: Sequence[_T | None], needs_all: bool) -> _T | None:
         return self._join(list(parts), needs_all)
 
     def _comparison(
         self, left: ast.expr, right: ast.expr, op: type, negated: bool, is_bare: bool = False
-    ) -> Any:
+    ) -> _T | None:
         if self._operand(left) is None:
             left, right, op = right, left, _MIRRORED.get(op, op)
         if (path := self._path(left)) is None or self._operand(right) is not None:
@@ -333,13 +353,16 @@ class _Folder(_ExpressionBuilder):
         value = self._literal(right)
         negated ^= op in (ast.NotEq, ast.NotIn, ast.IsNot)
         values = value if isinstance(value, list) else [value]
-        return self._compare(Comparison(path, _SIGNS.get(op, "in"), values, negated))
+        return self._translate_one(Comparison(path, _SIGNS.get(op, "in"), values, negated))
 
 
-def _parts(fields: Any, parent: tuple[str, ...]) -> list[tuple[tuple[str, ...], pa.DataType]]:
+def _paths_and_types(
+    fields: Iterable[pa.Field], parent: tuple[str, ...]
+) -> list[tuple[tuple[str, ...], pa.DataType]]:
+    """Returns the path and type of each field, and of every part of a struct within it."""
     found = []
     for field in fields:
         found.append(((*parent, field.name), field.type))
         if pa.types.is_struct(field.type):
-            found += _parts(field.type, (*parent, field.name))
+            found += _paths_and_types(field.type, (*parent, field.name))
     return found

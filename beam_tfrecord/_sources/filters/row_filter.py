@@ -5,7 +5,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +17,12 @@ from beam_tfrecord._errors import OptionError, first_line
 
 from .conditions import Condition
 
-Filters: TypeAlias = str | pc.Expression | Sequence[Any] | None
+Filters: TypeAlias = str | pc.Expression | Sequence[object] | None
 RowFilter: TypeAlias = Condition | pc.Expression
 
 
 def as_filter(filters: Filters) -> RowFilter | None:
-    """Returns a user's `filters` in one piece, or None if they keep every row."""
+    """Returns a user's `filters` as a single filter, or None if there are none."""
     if isinstance(filters, str):
         return Condition(filters)
     if filters is None or (isinstance(filters, list | tuple) and not filters):
@@ -51,24 +51,25 @@ def _bind(expression: pc.Expression, fields: list[pa.Field]) -> None:
     dataset.Scanner.from_batches(iter(()), schema=pa.schema(fields), filter=expression)
 
 
-def _needed(
+def _needed_fields(
     expression: pc.Expression, fields: list[pa.Field], others: list[pa.Field]
 ) -> list[pa.Field]:
-    """Returns those of the `fields` that the expression needs, besides the `others`."""
+    """Returns the `fields` that the expression needs, given that it has the `others`."""
     with suppress(pa.ArrowException):
         _bind(expression, others)
         return []
     if len(fields) == 1:
         return fields
     first, second = fields[: len(fields) // 2], fields[len(fields) // 2 :]
-    first = _needed(expression, first, second + others)
-    return first + _needed(expression, second, first + others)
+    first = _needed_fields(expression, first, second + others)
+    return first + _needed_fields(expression, second, first + others)
 
 
 def filtered_columns(row_filter: RowFilter, schema: pa.Schema) -> list[str]:
     """Returns the columns that a filter uses, or raises an error if it does not fit them.
 
-    Arrow does not list an expression's columns, so it is tried without some, by halves.
+    Arrow does not list an expression's columns. They are found by bisection: the expression is
+    tried with half of the columns left out, and so on.
     """
     if isinstance(row_filter, Condition):
         needed = list(map(schema.field, row_filter.columns(schema)))
@@ -80,7 +81,7 @@ def filtered_columns(row_filter: RowFilter, schema: pa.Schema) -> list[str]:
             first_column = schema.to_string().partition("\n")[0]
             cause = first_line(error).removesuffix(f" in {first_column}")
             raise _misfit(row_filter, cause) from None
-        needed = _needed(row_filter, list(schema), [])
+        needed = _needed_fields(row_filter, list(schema), [])
     names = [field.name for field in needed]
     # Some mistakes, such as a missing time zone, show only when a row is compared.
     if nulls := [pa.nulls(1, field.type) for field in needed]:
@@ -89,7 +90,7 @@ def filtered_columns(row_filter: RowFilter, schema: pa.Schema) -> list[str]:
 
 
 def passing_rows(row_filter: RowFilter, batch: pa.RecordBatch) -> Mask:
-    """Returns which rows meet the filter. A row for which it gives null does not."""
+    """Returns which rows pass the filter. A row for which it gives null does not pass."""
     from pyarrow import dataset
 
     expression = as_expression(row_filter, batch.schema)
@@ -107,7 +108,7 @@ def may_pass(
 ) -> list[bool]:
     """Returns for each set of constants, such as a partition's, whether rows with them may pass.
 
-    It is always right to say yes. `schema` has the columns whose types are known.
+    True is always a safe answer. `schema` has the columns whose types are known.
     """
     from pyarrow import dataset, fs
 
@@ -123,13 +124,14 @@ def may_pass(
             list(map(known_values, constants)),
         )
         possible = {file.path for file in files.get_fragments(expression)}
-    except pa.ArrowException:  # It needs other columns, or does not fit, as reading will report.
+    except pa.ArrowException:
+        # The filter needs other columns, or it does not fit, which reading will report.
         return [True] * len(constants)
     return [name in possible for name in names]
 
 
 def known_values(constants: Mapping[str, pa.Scalar]) -> pc.Expression:
-    """Returns what is true for all the rows that have these values."""
+    """Returns an expression that is true for all the rows that have these values."""
     known = pc.scalar(True)
     for name, value in constants.items():
         known &= pc.field(name) == value if value.is_valid else pc.field(name).is_null()

@@ -1,4 +1,4 @@
-"""Keeps a random share of the rows, the same however the files are cut into tasks and batches."""
+"""Keeps a random fraction of the rows, whichever way files are cut into tasks and batches."""
 
 import hashlib
 import os
@@ -15,14 +15,17 @@ from beam_tfrecord._options import check_count
 
 @dataclass(frozen=True)
 class Sample:
-    """Decides each row by a hash of the seed, its file's name and its number there."""
+    """Keeps or drops each row by a hash of the seed, its file's name and its row number."""
 
     share: float
     seed: int
 
     @classmethod
     def of(cls, share: object, seed: int | None) -> "Sample | None":
-        """Checks a user's `sample` and `seed`. A seed is drawn now, so that all tasks share it."""
+        """Returns the sample for a user's `sample` and `seed`, or None if `sample` is None.
+
+        A missing seed is drawn now, so that all tasks use the same one.
+        """
         check_count("seed", seed, least=0)
         if share is None:
             return None
@@ -34,7 +37,7 @@ class Sample:
 
     def kept(self, file_name: str, first_row: int, rows: int) -> Mask:
         digest = hashlib.sha256(os.fsencode(f"{self.seed}/{file_name}")).digest()
-        # SplitMix64, whose nth number needs none of those before it.
+        # SplitMix64, whose nth number can be computed without the earlier ones.
         bits = np.arange(first_row, first_row + rows, dtype=np.uint64)
         bits = bits * np.uint64(0x9E3779B97F4A7C15) + np.frombuffer(digest, "<u8")[0]
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

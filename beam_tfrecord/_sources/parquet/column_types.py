@@ -10,12 +10,12 @@ from beam_tfrecord._arrow.common_types import widened, without_fixed_sizes
 
 from .batch_sizes import LARGE_BYTES
 
-# Each row group has its own dictionaries, so small ones are cheaper to join as plain strings.
+# Each row group has its own dictionaries, so small groups are cheaper to join as plain strings.
 _LEAST_DICTIONARY_ROWS = 1 << 13
 
 
-def with_fixed_sizes(schema: pa.Schema, columns: Collection[str]) -> dict[str, pa.DataType]:
-    """Returns the types of those of the columns that have a fixed-size list in them."""
+def fixed_size_types(schema: pa.Schema, columns: Collection[str]) -> dict[str, pa.DataType]:
+    """Returns the type of each of the `columns` that contains a fixed-size list."""
     return {
         name: data_type
         for name, data_type in zip(schema.names, schema.types, strict=True)
@@ -49,8 +49,8 @@ def quick_dictionaries(
 ) -> list[int]:
     """Returns the leaves of string columns that are read faster as dictionaries.
 
-    A string that is stored outside the dictionary takes over four bytes, and pyarrow would have to
-    hash it. So a chunk with fewer bytes for each row has few of those.
+    pyarrow would have to hash every string that is stored outside the dictionary. Such a string
+    takes over four bytes, so a chunk with at most four bytes per row has few of them.
     """
     strings = {field.name for field in schema if field.type.id in OFFSET_TYPES}
     quick = [leaf for leaf, name in owners.items() if name in strings]
@@ -66,12 +66,13 @@ def quick_dictionaries(
 
 
 def _is_mostly_indices(chunk: pq.ColumnChunkMetaData, most_bytes: int) -> bool:
-    is_delta = any(name.startswith("DELTA") for name in chunk.encodings)  # pyarrow would fail.
+    # pyarrow cannot read the delta encodings as a dictionary.
+    is_delta = any(name.startswith("DELTA") for name in chunk.encodings)
     return not is_delta and bool(chunk.total_uncompressed_size <= most_bytes)
 
 
 def null_bytes(data_type: pa.DataType) -> int:
-    """Returns what a null of this type takes in memory. In the file it takes nothing."""
+    """Returns the bytes that a null of this type takes in memory. In the file it takes none."""
     null = pa.nulls(1, getattr(data_type, "storage_type", data_type))
     return sum(buffer.size for buffer in null.buffers() if buffer is not None)
 

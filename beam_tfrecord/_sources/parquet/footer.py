@@ -15,7 +15,7 @@ from beam_tfrecord._errors import first_line
 from beam_tfrecord._files import storage
 
 MAGIC = b"PAR1"
-# Most footers fit in this much, and so take one request.
+# Most footers fit in this many bytes, and so take one request.
 TAIL_BYTES = 64 << 10
 ENCRYPTED = (
     "the Parquet file is encrypted, and no keys can be given here.\n"
@@ -44,14 +44,17 @@ def _metadata_bytes(tail: bytes) -> int:
 
 
 def is_signed(tail: bytes, parsed_bytes: int) -> bool:
-    """Returns whether a plain footer is that of an encrypted file, which pyarrow does not tell."""
+    """Returns whether a plain footer has a signature, which means that columns are encrypted.
+
+    pyarrow does not report that. `parsed_bytes` is the size of the metadata that it parsed.
+    """
     return _metadata_bytes(tail) - parsed_bytes == _SIGNATURE_BYTES
 
 
 def with_arrow_schema(tail: bytes, stored: bytes, schema: pa.Schema) -> bytes:
     """Returns the footer with `schema` in place of the `stored` value of its "ARROW:schema".
 
-    pyarrow reads a file as the types that it finds there, and takes no others.
+    pyarrow reads a file in the types that it finds there, and has no option to ask for others.
     """
     metadata = tail[-_TRAILER_BYTES - _metadata_bytes(tail) : -_TRAILER_BYTES]
     new = base64.b64encode(schema.serialize())
@@ -78,7 +81,7 @@ def explain(path: str, file: BinaryIO, size: int, error: Exception) -> str:
     if head.startswith(_ENCRYPTED_MAGIC):
         return ENCRYPTED
     if tail.endswith(MAGIC) and size > _TRAILER_BYTES:
-        return f"cannot read it as Parquet: {first_line(error)}.\n{_way_out(tail)}"
+        return f"cannot read it as Parquet: {first_line(error)}.\n{_advice(tail)}"
     if MAGIC.startswith(head[:4]):
         return "the Parquet file has no footer, so it is cut. Write or copy it again."
     if codec := codec_of_bytes(head):
@@ -88,8 +91,11 @@ def explain(path: str, file: BinaryIO, size: int, error: Exception) -> str:
     return f"this is not a Parquet file: it looks like {looks}. Check the path."
 
 
-def _way_out(tail: bytes) -> str:
-    """pyarrow raises the same errors for damage as for what it is too old to know."""
+def _advice(tail: bytes) -> str:
+    """Returns what to do about an unreadable file, judging by the version of its writer.
+
+    pyarrow raises the same errors for damage as for features that it is too old to know.
+    """
     ours, writer = pa.__version__, _ARROW_WRITER.search(tail)
     if writer is None:
         return f"If other tools read it, pyarrow {ours} is too old. If it is damaged, restore it."

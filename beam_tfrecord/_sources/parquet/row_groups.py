@@ -22,12 +22,12 @@ from beam_tfrecord._files.stores.downloads import RemoteFile
 from beam_tfrecord._sources.calendars import SparkCalendar
 from beam_tfrecord._sources.file_versions import changed_error, current_size
 from beam_tfrecord._sources.filters.row_filter import known_values
-from beam_tfrecord._sources.prefetch import for_arrow
+from beam_tfrecord._sources.prefetch import ArrowInput, for_arrow
 from beam_tfrecord._sources.table_file import SectionSize
 
 from . import column_types
 from . import footer as footer
-from .batch_sizes import RowGroup, SkewWatch, adaptive_batches, stretches
+from .batch_sizes import RowGroup, SkewWatch, adaptive_batches, neighbouring_groups
 
 
 class ParquetFile:
@@ -36,7 +36,7 @@ class ParquetFile:
     def __init__(
         self,
         path: str,
-        source: pa.NativeFile | BinaryIO,
+        source: ArrowInput,
         with_index: bool,
         keeps_dictionaries: bool = False,
         plain_columns: Collection[str] | None = None,  # as in `Request`
@@ -74,11 +74,11 @@ class ParquetFile:
     def _leaf_indices(self, columns: Collection[str]) -> list[int]:
         """Returns the numbers of these columns' chunks in a row group.
 
-        pyarrow takes names too, but mistakes a dot in a name for nesting.
+        pyarrow also selects by name, but mistakes a dot in a name for nesting.
         """
         leaves = [index for index, name in enumerate(self._owners) if name in columns]
         if self._is_encrypted and self.metadata.num_row_groups:
-            # Asking for an encrypted chunk's metadata aborts the process. Reading it only fails.
+            # Asking for an encrypted chunk's metadata aborts the process. A read only raises.
             try:
                 reader = _open(self.source, self.metadata, 1 << 16).reader
                 next(reader.iter_batches(1, [0], column_indices=leaves, use_threads=False), None)
@@ -108,7 +108,7 @@ class ParquetFile:
         file = dataset.ParquetFileFormat().make_fragment(tail, partition_expression=known)
         try:
             possible = {group.id for group in file.subset(condition, schema).row_groups}
-        except pa.ArrowInvalid:  # Its arithmetic may overflow here, and not in a wider type.
+        except pa.ArrowInvalid:  # Arithmetic may overflow in this file's types, not the merged.
             return range(self.metadata.num_row_groups)
         texts = self._leaf_indices({field.name for field in schema if compat.is_text(field.type)})
         return {
@@ -118,7 +118,10 @@ class ParquetFile:
         }
 
     def _lacks_maximum(self, index: int, leaf: int) -> bool:
-        """Writers leave out a maximum of over 4 KB, and older pyarrow takes it to be empty."""
+        """Returns whether a chunk of text has statistics with an empty maximum.
+
+        Writers leave out a maximum of over 4 KB, and older pyarrow reports it as empty.
+        """
         statistics = self.metadata.row_group(index).column(leaf).statistics
         return statistics is not None and statistics.has_min_max and not statistics.max_raw
 
@@ -146,8 +149,9 @@ class ParquetFile:
         # Each column has a buffer, and from an object store each refill is a request.
         budget, most = (256 << 20, 16 << 20) if is_remote else (64 << 20, 1 << 20)
         buffer_size = min(most, max(1 << 16, budget // max(1, len(leaves))))
-        fixed = column_types.with_fixed_sizes(self._stored_schema, columns)
-        # pyarrow writes a null among fixed-size lists, but reads it only among ordinary ones.
+        fixed = column_types.fixed_size_types(self._stored_schema, columns)
+        # pyarrow can write a null in a column of fixed-size lists, but reads it back only if the
+        # column is read as ordinary lists.
         types = {name: without_fixed_sizes(data_type) for name, data_type in fixed.items()}
         owners = {leaf: self._owners[leaf] for leaf in leaves}
         if not self._keeps_dictionaries:
@@ -167,18 +171,21 @@ class ParquetFile:
         for index in range(max(sections, default=0) + 1):
             first_rows.append(first_rows[-1] + self.metadata.row_group(index).num_rows)
         self.has_given_rows = True
-        for stretch in stretches(RowGroup.of(self.metadata, index, leaves) for index in sections):
+        for groups in neighbouring_groups(
+            RowGroup.of(self.metadata, index, leaves) for index in sections
+        ):
             if isinstance(self.source, RemoteFile):
-                self.source.prefetch([span for group in stretch for span in group.ranges])
-            row = first_rows[stretch[0].index]
-            watch = SkewWatch(self._file, stretch[0], self._owners)
-            decoded = adaptive_batches(reader, stretch, leaves, row_overhead, watch)
-            # Ordinary lists are no measure of what their nulls will take as fixed-size ones.
-            for batch in decoded if fixed else _without_small_ones(decoded):
-                batch = self._calendar.mended(batch)
+                self.source.prefetch([span for group in groups for span in group.ranges])
+            row = first_rows[groups[0].index]
+            watch = SkewWatch(self._file, groups[0], self._owners)
+            decoded = adaptive_batches(reader, groups, leaves, row_overhead, watch)
+            # Batches with fixed-size lists are not joined: their nulls will grow when they get
+            # their real types, so a small batch may not stay small.
+            for batch in decoded if fixed else _join_small_batches(decoded):
+                batch = self._calendar.rebase(batch)
                 yield row, self._with_indexes(column_types.as_types(batch, fixed), row, columns)
                 row += len(batch)
-            if row != first_rows[stretch[-1].index + 1]:
+            if row != first_rows[groups[-1].index + 1]:
                 self.refuse_change()
                 raise DataError(
                     f"{self.path}: its pages end at row {row}, which its footer contradicts.\n"
@@ -186,7 +193,7 @@ class ParquetFile:
                 )
 
     def _metadata_with(self, types: dict[str, pa.DataType]) -> pq.FileMetaData:
-        """Returns metadata by which pyarrow reads these columns as these types."""
+        """Returns metadata that makes pyarrow read these columns as these types."""
         if not types or not (stored := (self.metadata.metadata or {}).get(b"ARROW:schema")):
             return self.metadata
         tail = footer.with_arrow_schema(
@@ -197,6 +204,7 @@ class ParquetFile:
     def _with_indexes(
         self, batch: pa.RecordBatch, row: int, columns: Collection[str]
     ) -> pa.RecordBatch:
+        """Appends the wanted pandas range indexes to a batch that starts at `row`."""
         for name in self.range_indexes.keys() & columns:
             labels = self.range_indexes[name][row : row + len(batch)]
             values = from_numbers(np.arange(labels.start, labels.stop, labels.step, dtype=np.int64))
@@ -206,7 +214,7 @@ class ParquetFile:
 
 
 def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
-    """Returns the named indexes of evenly spaced numbers, which pandas saves as metadata alone."""
+    """Returns the file's named `RangeIndex`es, which pandas saves only as metadata."""
     try:
         saved = [
             item
@@ -227,14 +235,14 @@ def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
     }
 
 
-def _without_small_ones(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    for run in small_runs(batches, lambda batch: batch):
-        whole = joined(run)
-        yield from run if whole is None else [whole]
+def _join_small_batches(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for neighbours in small_runs(batches, lambda batch: batch):
+        whole = joined(neighbours)
+        yield from neighbours if whole is None else [whole]
 
 
 def _open(
-    source: pa.NativeFile | BinaryIO,
+    source: ArrowInput,
     metadata: pq.FileMetaData | None = None,
     buffer_size: int = 0,
     as_dictionaries: Sequence[int] = (),
@@ -261,7 +269,7 @@ def open_parquet(
 ) -> Iterator[ParquetFile]:
     """Opens a Parquet file. Inside the block, pyarrow's errors become ours and name the file.
 
-    It does not go by the size that was listed, because the file may have been replaced since.
+    It does not trust `listed_size`, because the file may have been replaced since it was listed.
     """
     with ExitStack() as stack:
         file = stack.enter_context(storage.open_for_reading(path, listed_size))

@@ -16,7 +16,7 @@ from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_path, codec_of_by
 from beam_tfrecord._codecs.codec import Codec, StreamError
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
-from beam_tfrecord._sources.table_file import SECTION_BYTES, Stretch
+from beam_tfrecord._sources.table_file import SECTION_BYTES, ScannedSection
 
 from .options import ENCODING_ADVICE, QUOTE_ADVICE, UTF8
 
@@ -29,13 +29,13 @@ _MAX_BLOCK_BYTES = 256 << 20  # of a codec that decompresses a block at once
 
 
 class Chunk(NamedTuple):
-    """Whole rows of UTF-8."""
+    """Some whole rows of a file, as UTF-8."""
 
     text: memoryview
-    start: int  # among all the text of its file
+    start: int  # its byte offset in the file's text, after decompression and conversion to UTF-8
 
     def without(self, places: Iterable[Sequence[int]]) -> "Chunk":
-        """Returns the chunk with empty lines from each start to each end, which count within it."""
+        """Returns the chunk with line feeds in place of these `(start, end)` ranges of it."""
         text = np.frombuffer(self.text, np.uint8).copy()
         for start, end in places:
             text[max(0, start) : end] = _LINE_FEED
@@ -44,6 +44,8 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class TextFile:
+    """A text file, with what is needed to read it as UTF-8. It holds nothing open."""
+
     path: str
     codec: str
     encoding: str
@@ -54,21 +56,21 @@ class TextFile:
     def of(cls, path: str, encoding: str = UTF8) -> "TextFile":
         head = storage.read_start(path, HEAD_BYTES)
         codec, foreign = codec_of_text(path, head), foreign_format(path, head) or "a text file"
-        # Text may start as another format does: ORCID is no ORC file.
+        # Text may start with another format's magic, as a CSV header "ORCID" starts with "ORC".
         if codec is NONE and foreign != "a text file" and (b"\0" in head or "LFS" in foreign):
             raise DataError(f"{path}: this is not text: it looks like {foreign}. Convert it first.")
         return cls(path, codec.name, encoding)
 
     @property
     def can_be_split(self) -> bool:
-        """Whether a position in its text is one in the file."""
+        """Whether reading can start anywhere, because text offsets are also file offsets."""
         return self.codec == NONE.name and self.encoding == UTF8
 
     @property
     def section_bytes(self) -> float:
         return SECTION_BYTES if self.can_be_split else float("inf")
 
-    def _text(self, start: int, end: int | None) -> Generator[Bytes, None, None]:
+    def _read_text(self, start: int, end: int | None) -> Generator[Bytes, None, None]:
         path = self.path
         with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
             if self.can_be_split:
@@ -89,21 +91,21 @@ class TextFile:
             except UnicodeError:
                 raise DataError(f"{path}: it is not {self.encoding}. {ENCODING_ADVICE}") from None
 
-    def opened(self, stretch: Stretch | None = None) -> "Text":
-        start, end = (0, None) if stretch is None else (stretch.start, stretch.end)
-        chunks = self._text(start, end)
+    def opened(self, section: ScannedSection | None = None) -> "Text":
+        start, end = (0, None) if section is None else (section.start, section.end)
+        chunks = self._read_text(start, end)
         if self.skipped is not None:
-            chunks = _blanked(chunks, start, self.skipped)
+            chunks = _blank_skipped(chunks, start, self.skipped)
         return Text(self, chunks, start)
 
     def lines(self, positions: Sequence[int] | Indices) -> list[int]:
-        """Returns the line of each position in the text, and reads the file again for that."""
+        """Returns the line number of each sorted position in the text, by rereading the file."""
         counts = np.zeros((2, len(positions)), np.int64)
         with closing(replace(self, skipped=None).opened()) as text:
             while data := text.read_some(min(positions[-1] - text.position, CHUNK_BYTES)):
                 within = np.asarray(positions) - (text.position - len(data))
-                for own, byte in zip(counts, (_LINE_FEED, _RETURN), strict=True):
-                    own += np.searchsorted(
+                for breaks, byte in zip(counts, (_LINE_FEED, _RETURN), strict=True):
+                    breaks += np.searchsorted(
                         np.flatnonzero(np.frombuffer(data, np.uint8) == byte), within
                     )
         return list(map(int, np.where(counts[0], counts[0], counts[1]) + 1))
@@ -112,17 +114,18 @@ class TextFile:
         return DataError(f"{self.path}: line {self.lines([position])[0]:,}: {reason}")
 
 
-def _blanked(
+def _blank_skipped(
     chunks: Generator[Bytes, None, None], start: int, skipped: Indices
 ) -> Generator[Bytes, None, None]:
+    """Yields the text from `start` on, with the `skipped` ranges replaced by line feeds."""
     starts, ends = np.ascontiguousarray(skipped.T)
     with closing(chunks):
         for text in chunks:
             end = start + len(text)
-            own = skipped[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)]
+            ranges = skipped[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)]
             yield (
-                Chunk(memoryview(text), start).without((own - start).tolist()).text
-                if len(own)
+                Chunk(memoryview(text), start).without((ranges - start).tolist()).text
+                if len(ranges)
                 else text
             )
             start = end
@@ -148,10 +151,11 @@ class Text(ByteStream):
     def take(
         self, rows_end: Callable[[Chunk], int], size: int, takes_open_rows: bool = False
     ) -> Chunk | None:
-        """Returns whole rows of about `size` bytes, or None at the end.
+        """Consumes and returns whole rows of about `size` bytes, or returns None at the end.
 
-        `rows_end` tells where the last whole row ends in some text, or gives 0. With
-        `takes_open_rows`, it returns the first line of a row that does not end, for skipping.
+        `rows_end` returns where the last whole row of a chunk ends, or 0 if it has none. A row that
+        never ends is an error. With `takes_open_rows`, its first line is returned instead, so that
+        the caller can skip it.
         """
         while text := self.peek(size)[:size]:
             chunk = Chunk(text, self.position)
@@ -181,6 +185,9 @@ class Text(ByteStream):
 
 
 def codec_of_text(path: str, head: bytes) -> Codec:
-    """Goes by the bytes. zlib and Snappy have no sure mark of their own, and need their suffix."""
+    """Returns a text file's codec, judging by its first bytes.
+
+    zlib and Snappy have no reliable magic, so they are recognized by their suffix.
+    """
     by_name = CODECS[codec_for_path(path)]
     return codec_of_bytes(head) or (by_name if head and by_name in (ZLIB, SNAPPY) else NONE)

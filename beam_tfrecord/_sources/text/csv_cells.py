@@ -3,13 +3,14 @@
 import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.arrays import Indices, Mask, take_rows, validity
+from beam_tfrecord._codecs.byte_stream import Bytes
 from beam_tfrecord._errors import first_line
 from beam_tfrecord._kernels import csv_rows
 
@@ -22,16 +23,19 @@ _NULL = b"\0\1\0"  # stands for a null value that has the escape character in it
 
 
 class Cells(NamedTuple):
-    """A column of bytes for each of the header's."""
+    """The cells of a chunk, as a binary column for each name in the header."""
 
     rows: pa.RecordBatch
     chunk: Chunk
-    kept: Indices | slice  # among the chunk's rows
+    kept: Indices | slice  # which of the chunk's rows are in `rows`
 
 
 @dataclass(frozen=True)
 class Cutter:
-    """Cuts one file. If it is tidy, it drops rows that hold no data, and refuses stray quotes."""
+    """Cuts the chunks of one file into cells.
+
+    With `is_tidy`, it drops rows that hold no data, and refuses stray quotes.
+    """
 
     file: TextFile
     header: Header
@@ -46,20 +50,21 @@ class Cutter:
         return csv_rows.rows_end(chunk.text, self._dialect)[0]
 
     def places(self, cells: Cells) -> Indices:
+        """Returns the `row_table` of the rows in `cells`."""
         return row_table(csv_rows.rows(cells.chunk.text, self._dialect))[cells.kept]
 
     def check_quotes(self, chunk: Chunk) -> None:
-        """pyarrow would let a stray quote swallow rows."""
+        """Raises BadRows for a stray quote, which pyarrow would let swallow the next rows."""
         if csv_rows.rows_end(chunk.text, self._dialect) != (len(chunk.text), False):
             self._without_blank_lines(chunk)
 
     def cells(self, chunk: Chunk) -> Cells:
         try:
-            columns = self._parsed(chunk.text)
+            columns = self._parse(chunk.text)
         except pa.ArrowInvalid:
             chunk = self._without_blank_lines(chunk)
             try:
-                columns = self._parsed(chunk.text)
+                columns = self._parse(chunk.text)
             except pa.ArrowInvalid as error:
                 raise self.file.error(chunk.start, f"from here on, {first_line(error)}.") from None
         is_data = np.ones(len(columns[0]), np.bool_)
@@ -72,10 +77,11 @@ class Cutter:
             return Cells(rows, chunk, slice(None))
         return Cells(take_rows(rows, kept := np.flatnonzero(is_data)), chunk, kept)
 
-    def _parsed(self, text: Any) -> list[pa.Array]:
+    def _parse(self, text: Bytes) -> list[pa.Array]:
         from pyarrow import csv
 
-        if text[: len(codecs.BOM_UTF8)] == codecs.BOM_UTF8:  # pyarrow would take it from the cell.
+        # pyarrow would strip a byte order mark that belongs to the first cell.
+        if text[: len(codecs.BOM_UTF8)] == codecs.BOM_UTF8:
             text = b"\n" + text
         names = list(map(str, range(len(self.header.names))))
         table = csv.read_csv(
@@ -95,14 +101,17 @@ class Cutter:
             ),
         )
         return [
-            own.chunk(0)
-            if own.num_chunks == 1
-            else pa.concat_arrays([*own.chunks, pa.nulls(0, own.type)])
-            for own in table.columns
+            column.chunk(0)
+            if column.num_chunks == 1
+            else pa.concat_arrays([*column.chunks, pa.nulls(0, column.type)])
+            for column in table.columns
         ]
 
     def _with_nulls(self, columns: list[pa.Array], chunk: Chunk) -> list[pa.Array]:
-        """pyarrow's own option would miss a null in quotes, and MySQL's `\\N` among escapes."""
+        """Returns the columns with a null for each cell that is among the `null_values`.
+
+        pyarrow's own option would miss a null in quotes, and MySQL's `\\N` among escapes.
+        """
         escape = self.options.escape_char.encode()
         given = [value.encode() for value in self.options.null_values]
         escaped = [value for value in given if escape and escape in value]
@@ -112,25 +121,35 @@ class Cutter:
             text = bytes(chunk.text).replace(2 * escape, b"__")
             for value in escaped:
                 text = text.replace(value, _NULL)
-            marked = (pc.is_in(column, pa.array([_NULL])) for column in self._parsed(text))
+            marked = (pc.is_in(column, pa.array([_NULL])) for column in self._parse(text))
             nulls = list(map(pc.or_, nulls, marked))
         nothing = pa.scalar(None, pa.binary())
-        return [pc.if_else(null, nothing, own) for null, own in zip(nulls, columns, strict=True)]
+        return [
+            pc.if_else(null, nothing, column) for null, column in zip(nulls, columns, strict=True)
+        ]
 
     def _repeats_header(self, columns: list[pa.Array]) -> Mask:
-        """Finds the headers of files that were joined, as by `cat`."""
+        """Returns which rows repeat the header, as happens when files are joined by `cat`."""
         is_same = np.full(len(columns[0]), len(self.header.cells) == len(columns))
         quote = self.options.quote
         for number, (column, cell) in enumerate(zip(columns, self.header.cells, strict=False)):
-            forms = [cell, f"\ufeff{cell}", f"\ufeff{quote}{cell}{quote}"] if not number else [cell]
+            spellings = (
+                [cell, f"\ufeff{cell}", f"\ufeff{quote}{cell}{quote}"] if not number else [cell]
+            )
             cells = column if cell else column.fill_null(b"")
-            found = pc.is_in(cells, pa.array([form.encode() for form in forms], pa.binary()))
+            found = pc.is_in(
+                cells, pa.array([spelling.encode() for spelling in spellings], pa.binary())
+            )
             if not (is_same := is_same & found.to_numpy(zero_copy_only=False)).any():
                 break
         return is_same
 
     def _without_blank_lines(self, chunk: Chunk) -> Chunk:
-        """Raises BadRows for any other row that is not as the header."""
+        """Returns the chunk without its blank rows that have the wrong number of cells.
+
+        Raises BadRows for any other row that has a fault or the wrong number of cells. Unless
+        `is_tidy`, it raises for the blank rows too.
+        """
         rows = row_table(csv_rows.rows(chunk.text, self._dialect))
         odd = rows[(rows[:, 2] != 0) | (rows[:, 3] != len(self.header.names))]
         blank = []
@@ -168,6 +187,7 @@ class Cutter:
 
 
 def _has_value(columns: list[pa.Array]) -> Mask:
+    """Returns which rows have a value in at least one column."""
     has_value = np.zeros(len(columns[0]), np.bool_)
     for column in columns:
         if (valid := validity(column)) is None or (has_value := has_value | valid).all():

@@ -18,7 +18,7 @@ from beam_tfrecord._sources.table_file import (
     OnBadLines,
     Request,
     ScannedFile,
-    Stretch,
+    ScannedSection,
     TextScan,
 )
 
@@ -33,35 +33,37 @@ from .options import ENCODING_ADVICE, TextOptions
 
 @dataclass(frozen=True)
 class Convention:
-    """What the text of a CSV file means. TFX has a convention of its own."""
+    """The rules for a CSV file's header, types and values. TFX's rules are a subclass."""
 
     options: TextOptions
-    is_tidy: bool = True
+    is_tidy: bool = True  # whether to drop rows without data, and refuse doubtful quotes or headers
 
     def header(self, file: TextFile, text: Text) -> Header | None:
         return read_header(file, text, self.options)
 
-    def forms(self, cells: pa.StringArray, path: str) -> CellTypes:
-        return csv_types.forms_of(cells, self.options.decimal_point, path)
+    def cell_types(self, cells: pa.StringArray, path: str) -> CellTypes:
+        return csv_types.cell_types_of(cells, self.options.decimal_point, path)
 
-    def type_of(self, name: str, forms: CellTypes, cast: str | None) -> pa.DataType:
-        return csv_types.type_of(name, forms, self.options.decimal_point, cast)
+    def type_of(self, name: str, cell_types: CellTypes, cast: str | None) -> pa.DataType:
+        return csv_types.type_of(name, cell_types, self.options.decimal_point, cast)
 
     def converted(self, field: pa.Field, cells: pa.BinaryArray) -> pa.Array:
-        """Raises BadValue for a cell that does not fit."""
+        """Returns cells as values of a field's type. Raises BadValue for a misfit."""
         return csv_types.converted(cells, field, self.options.decimal_point)
 
 
 @dataclass(frozen=True)
 class CsvFile(ScannedFile):
+    """A CSV file. A section's `start` and `end` are offsets in its text."""
+
     file: TextFile  # without its bad lines
     cutter: Cutter
     convention: Convention
 
-    def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+    def read(self, section: ScannedSection, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
         schema = pa.schema(item for item in self.schema if item.name in columns)
-        row = stretch.first_row
-        with closing(self.file.opened(stretch)) as text:
+        row = section.first_row
+        with closing(self.file.opened(section)) as text:
             for cells, _, _ in map(self.cutter.cells, text.chunks(self.cutter.rows_end)):
                 arrays = [self._column(cells, field, row) for field in schema]
                 yield record_batch(arrays, schema, len(cells))
@@ -75,45 +77,53 @@ class CsvFile(ScannedFile):
             raise RowError(bad.reason, row + bad.index, subject, path=path) from None
 
 
-class _Scanned(NamedTuple):
+class _ScannedCsv(NamedTuple):
+    """What the first pass found in one file."""
+
     first_pass: FirstPass
     cutter: Cutter
     columns: tuple[str, ...]  # An unnamed column is among them only if it has values.
 
 
-_Found: TypeAlias = tuple[
-    list[_Scanned], dict[str, CellTypes]
-]  # some files, and their columns' forms
+# Some files, and the cell types of each of their columns.
+_ShareFinding: TypeAlias = tuple[list[_ScannedCsv], dict[str, CellTypes]]
 
 
 def scan_csv(convention: Convention) -> TextScan:
-    return TextScan(partial(_read, convention), partial(_openers, convention))
+    return TextScan(partial(_read_share, convention), partial(_openers, convention))
 
 
-def _read(convention: Convention, files: Sequence[Match], request: Request) -> _Found:
+def _read_share(convention: Convention, files: Sequence[Match], request: Request) -> _ShareFinding:
+    """Runs the first pass over some files, and merges their columns' cell types."""
     for field in convention.options.schema:
         if pa.types.is_nested(field.type):
             raise OptionError(f'schema makes "{field.name}" {field.type}, which CSV cannot hold.')
-    scanned: list[_Scanned] = []
-    forms: dict[str, CellTypes] = {}
-    for item, own in scan_all(partial(_scan, convention, request), files):
-        _add_forms(forms, own)
-        # Files share their names, of which a million copies would fill the memory.
+    scanned: list[_ScannedCsv] = []
+    cell_types: dict[str, CellTypes] = {}
+    for item, of_file in scan_all(partial(_scan, convention, request), files):
+        _add_cell_types(cell_types, of_file)
+        # Files with the same header share one copy, since a million copies would fill the memory.
         last = scanned[-1] if scanned else item
         if (last.cutter.header, last.columns) == (item.cutter.header, item.columns):
             cutter = replace(item.cutter, header=last.cutter.header)
-            item = _Scanned(item.first_pass, cutter, last.columns)
+            item = _ScannedCsv(item.first_pass, cutter, last.columns)
         scanned.append(item)
-    return scanned, forms
+    return scanned, cell_types
 
 
-def _add_forms(forms: dict[str, CellTypes], later: dict[str, CellTypes]) -> None:
-    forms |= {name: csv_types.merged([forms.get(name, {}), later[name]]) for name in later}
+def _add_cell_types(cell_types: dict[str, CellTypes], later: dict[str, CellTypes]) -> None:
+    cell_types |= {
+        name: csv_types.merged([cell_types.get(name, {}), later[name]]) for name in later
+    }
 
 
 def _openers(
-    convention: Convention, found: Sequence[_Found], request: Request, on_bad_lines: OnBadLines
+    convention: Convention,
+    found: Sequence[_ShareFinding],
+    request: Request,
+    on_bad_lines: OnBadLines,
 ) -> Iterator[FileOpener]:
+    """Decides the table's types from the findings of all shares, and yields each file's opener."""
     options, scanned = convention.options, [item for items, _ in found for item in items]
     headers = dict.fromkeys(item.columns for item in scanned)
     names, path = dict.fromkeys(chain(*headers)), scanned[0].first_pass.file.path
@@ -125,16 +135,22 @@ def _openers(
     on_bad_lines([line for item in scanned for line in item.first_pass.bad_lines])
     fields = {field.name: field for field in options.schema}
     for name in (name for name in names if name not in fields):
-        forms = csv_types.merged(own.get(name, {}) for _, own in found)
-        fields[name] = pa.field(name, convention.type_of(name, forms, request.casts.get(name)))
+        cell_types = csv_types.merged(of_share.get(name, {}) for _, of_share in found)
+        fields[name] = pa.field(name, convention.type_of(name, cell_types, request.casts.get(name)))
     schemas = {columns: pa.schema(map(fields.get, columns)) for columns in headers}
-    for own, cutter, columns in scanned:
+    for first_pass, cutter, columns in scanned:
         yield CsvFile(
-            own.version, schemas[columns], own.stretches, own.file, cutter, convention
+            first_pass.version,
+            schemas[columns],
+            first_pass.sections,
+            first_pass.file,
+            cutter,
+            convention,
         ).open
 
 
-def _refuse_false_headers(scanned: Sequence[_Scanned]) -> None:
+def _refuse_false_headers(scanned: Sequence[_ScannedCsv]) -> None:
+    """Refuses a file whose first line seems to be data or a title, and not a header."""
     first = set(scanned[0].columns)
     for item in scanned:
         header, path = item.cutter.header, item.first_pass.file.path
@@ -152,25 +168,27 @@ def _refuse_false_headers(scanned: Sequence[_Scanned]) -> None:
 
 def _scan(
     convention: Convention, request: Request, match: Match, threads: int
-) -> tuple[_Scanned, dict[str, CellTypes]]:
+) -> tuple[_ScannedCsv, dict[str, CellTypes]]:
     options = convention.options
     first_pass = FirstPass(match, options.encoding, options.skips_bad_lines)
-    forms: dict[str, CellTypes] = {}
+    cell_types: dict[str, CellTypes] = {}
     with closing(first_pass.file.opened()) as text:
         header = convention.header(first_pass.file, text)
         cutter = Cutter(first_pass.file, header or Header([], ","), options, convention.is_tidy)
-        look = partial(_look_at, cutter, convention, request)
-        for found in first_pass.over(text, cutter.rows_end, look, threads) if header else ():
-            _add_forms(forms, found)
+        examine = partial(_examine_chunk, cutter, convention, request)
+        for found in (
+            first_pass.examine_chunks(text, cutter.rows_end, examine, threads) if header else ()
+        ):
+            _add_cell_types(cell_types, found)
     names, unnamed = cutter.header.names, cutter.header.unnamed
-    columns = tuple(name for name in names if name in forms or name not in unnamed)
-    return _Scanned(first_pass, cutter, columns), forms
+    columns = tuple(name for name in names if name in cell_types or name not in unnamed)
+    return _ScannedCsv(first_pass, cutter, columns), cell_types
 
 
-def _look_at(
+def _examine_chunk(
     cutter: Cutter, convention: Convention, request: Request, chunk: Chunk
 ) -> tuple[int, dict[str, CellTypes]]:
-    """Returns the chunk's number of rows, and its columns' forms."""
+    """Returns a chunk's number of rows and its columns' cell types, or raises BadRows."""
     cutter.check_quotes(chunk)
     cells, options = cutter.cells(chunk), convention.options
     found: dict[str, CellTypes] = {}
@@ -184,8 +202,8 @@ def _look_at(
         if given not in (pa.binary(), pa.large_binary()):
             text = check_values(column, _as_text, places, name)
         if given is None:
-            found[name] = convention.forms(text, cutter.file.path)
-        elif options.skips_bad_lines:  # Later it is too late to skip a misfit.
+            found[name] = convention.cell_types(text, cutter.file.path)
+        elif options.skips_bad_lines:  # Only the first pass can skip a value that does not fit.
             converted = partial(convention.converted, options.schema.field(name))
             check_values(column, converted, places, name)
     return len(cells.rows), found

@@ -18,7 +18,7 @@ DELIMITER_ADVICE = "If another character separates the columns, pass it (delimit
 NAMES_ADVICE = "If the file has no header, pass the columns' names (column_names, --column-names)."
 
 _LOG = logging.getLogger("beam_tfrecord")
-_DELIMITERS = "\t;,|"  # A name may well hold a comma, and hardly a tab.
+_DELIMITERS = "\t;,|"  # in order of preference: a name may hold a comma, but hardly a tab
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r(?=.)|\n)", re.DOTALL)
 _EMPTY_ROW = re.compile(rb'[\s,;|"]*')
 _EXCELS_HINT = re.compile(rb'"?sep=([\t -~])"?[,;\t]*(\r\n?|\n)', re.IGNORECASE)
@@ -29,17 +29,23 @@ _SAMPLE_BYTES = 1 << 16
 
 
 class Header(NamedTuple):
+    """A file's column names and delimiter."""
+
     names: list[str]
     delimiter: str
-    unnamed: frozenset[str] = frozenset()  # These are columns only if they have values.
-    cells: Sequence[str] = ()  # what a row has that only repeats the header
+    unnamed: frozenset[str] = (
+        frozenset()
+    )  # made-up names, which are columns only if they have values
+    cells: Sequence[str] = ()  # the cells by which to recognize a row that repeats the header
 
 
 def dialect_of(
     options: TextOptions, delimiter: str, is_strict: bool
 ) -> tuple[int, int, int, bool, bool]:
-    quote, escape = (ord(own) if own else -1 for own in (options.quote, options.escape_char))
-    # Many writers of TSV know no quoting.
+    """Returns the dialect of a file, as the tuple that the `csv_rows` kernel takes."""
+    quote, escape = (ord(sign) if sign else -1 for sign in (options.quote, options.escape_char))
+    # Many writers of TSV never quote. So unless the user named a quote, a quoted value with tabs
+    # and line breaks may really be several rows, and the last item makes that a fault.
     return (
         ord(delimiter),
         quote,
@@ -56,7 +62,7 @@ def take_line(text: Text) -> Chunk | None:
 
 
 def read_header(file: TextFile, text: Text, options: TextOptions) -> Header | None:
-    """Consumes the text up to the first row. Returns None if the file is empty."""
+    """Consumes the text up to the first row, and returns the header, or None if it is empty."""
     text.skip_mark()
     for _ in range(options.skip_rows or 0):
         if not take_line(text) and text.position and not options.column_names:
@@ -86,7 +92,7 @@ def read_header(file: TextFile, text: Text, options: TextOptions) -> Header | No
         )
     if delimiter != " " and 0 < len(names) - 1 == line_of_names.count(f"{delimiter} "):
         _LOG.warning("%s has a space after each delimiter, which stays part of text.", file.path)
-    values = [own for own in names if _VALUE.fullmatch(own) and options.given_type(own) is None]
+    values = [name for name in names if _VALUE.fullmatch(name) and options.given_type(name) is None]
     if values and options.skip_rows is None and not _are_labels(values, not names[0]):
         raise file.error(
             start,
@@ -153,12 +159,12 @@ def _other_delimiter(sample: bytes) -> str | None:
 
 
 def _are_labels(values: Sequence[str], has_index: bool) -> bool:
-    """Returns whether names that look like values count the columns, or are years or days."""
-    if not all(own.isdecimal() and len(own) < 10 for own in values):
-        is_of_days = all(own.count("-") == 2 for own in values)
+    """Returns whether header names that look like data are column numbers, years or days."""
+    if not all(value.isdecimal() and len(value) < 10 for value in values):
+        is_of_days = all(value.count("-") == 2 for value in values)
         return is_of_days and len(values) > 2 and all(a < b for a, b in pairwise(values))
     numbers = list(map(int, values))
     if numbers == list(range(len(numbers))):  # as pandas writes them
         return has_index or len(numbers) > 2
     steps = {later - earlier for earlier, later in pairwise(numbers)}
-    return all(own in _YEARS for own in numbers) and steps in ({1}, {5}, {10}, {-1})
+    return all(number in _YEARS for number in numbers) and steps in ({1}, {5}, {10}, {-1})

@@ -1,7 +1,7 @@
 """Finds the types of CSV columns from all their cells, and converts the cells.
 
-Each cell has a form, such as an integer or a date. A column's type follows from its set of forms,
-so it does not depend on how the cells are divided among chunks and files.
+Each cell has a `CellType`, such as integer or date. A column's Arrow type follows from its set of
+cell types, so it does not depend on how the cells are divided among chunks and files.
 """
 
 import enum
@@ -32,19 +32,22 @@ _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = _DATE + r"[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?"
 _FINE_TIME = _DATE + r"[T ][0-9:]{8}\.[0-9]{7,9}"
 _ZONE = r"(Z| ?UTC|[+-][0-9]{2}(:?[0-9]{2})?)"
-_WHOLE_FLOAT = r"^[-+]?([0-9]+([.,](0{0,2}|0{4,}))?|(0|[0-9]{4,})[.,]000)$"  # but not as these:
+# A whole number, perhaps written as a float like 3.0. It excludes _THOUSANDS, such as 1.000, in
+# which the point may separate thousands.
+_WHOLE_FLOAT = r"^[-+]?([0-9]+([.,](0{0,2}|0{4,}))?|(0|[0-9]{4,})[.,]000)$"
 _THOUSANDS = r"^\s*[-+]?[1-9][0-9]{0,2}[.,]000\s*$"
 _SAMPLE_CELLS = 64
-_LONG_DIGITS = 16  # 2**53 has as many.
-# Among numbers or dates, so few other cells are mistakes. More make a column of text.
+_LONG_DIGITS = 16  # the digits of 2**53, above which a float rounds whole numbers
+# Among numbers or dates, up to this share or count of other cells are taken for mistakes. With
+# more of them the column is text, unless they all have the same value.
 _ODD_SHARE, _ODD_CELLS = 0.1, 2
 
 
 class CellType(enum.Enum):
-    """A cell has the first form whose pattern it matches."""
+    """What a cell looks like. A cell has the first type whose pattern it matches."""
 
     INTEGER = rf"-?{_WHOLE}"
-    DIGITS = r"[-+]?[0-9]+"  # an id, a postcode or a telephone number, which a number would change
+    DIGITS = r"[-+]?[0-9]+"  # such as an id or a postcode, whose leading 0 or + must be kept
     FLOAT = rf"(?i)[-+]?(({_WHOLE}(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|nan|inf|infinity)"
     BLANK = ""
     MISSING = _MISSING
@@ -57,13 +60,13 @@ class CellType(enum.Enum):
     OTHER_NUMBER = (
         r"[-+]?(([0-9]+|[0-9]{1,3}(\.[0-9]{3})+),[0-9]+|[0-9]{1,3}(,[0-9]{3})+(\.[0-9]+)?)"
     )
-    # A month's name is not \pL, which takes longer to compile than a chunk takes to parse.
+    # A month's name is not matched by \pL, which takes longer to compile than a chunk to parse.
     OTHER_DATE = r"([0-9]{1,4}[-./][0-9]{1,2}[-./]|[0-9]{1,2}[- ][^\0-@]{3,9}[- ])[0-9]{2,4}( .*)?"
     AMOUNT = r"-?(\p{Sc} ?[-0-9.,]+|[0-9.,]+\pZ?[%\p{Sc}]|[0-9]{1,3}([\pZ'][0-9]{3})+([.,][0-9]+)?)"
     TEXT = "(?s).*"
 
 
-# The narrowest first, each with the forms that it holds.
+# The Arrow types to try, narrowest first, each with the cell types that it can hold.
 _TYPES = [
     (pa.int64(), {CellType.INTEGER}),
     (pa.float64(), {CellType.INTEGER, CellType.FLOAT}),
@@ -78,13 +81,13 @@ _NUMBERS = {CellType.INTEGER, CellType.FLOAT}
 
 
 class Seen(NamedTuple):
-    """How many cells had a form, and the first of them."""
+    """How many cells had one cell type, with the first of them and its file."""
 
     cells: int
     example: str
     path: str
-    varies: bool = True
-    has_long: bool = False  # a whole number that a float may round
+    varies: bool = True  # whether the cells have more than one value
+    has_long: bool = False  # whether any is a whole number that a float may round
     has_fraction: bool = False
 
     def plus(self, later: "Seen") -> "Seen":
@@ -99,11 +102,11 @@ class Seen(NamedTuple):
 CellTypes: TypeAlias = dict[CellType, Seen]
 
 
-def merged(all_forms: Iterable[CellTypes]) -> CellTypes:
+def merged(all_cell_types: Iterable[CellTypes]) -> CellTypes:
     total: CellTypes = {}
-    for forms in all_forms:
-        for form, seen in forms.items():
-            total[form] = total[form].plus(seen) if form in total else seen
+    for cell_types in all_cell_types:
+        for cell_type, seen in cell_types.items():
+            total[cell_type] = total[cell_type].plus(seen) if cell_type in total else seen
     return total
 
 
@@ -114,88 +117,94 @@ def _with_full_stops(text: pa.Array, decimal_point: str | None) -> pa.Array:
     return text
 
 
-def forms_of(cells: pa.StringArray, decimal_point: str | None, path: str) -> CellTypes:
-    """Returns the forms of these cells. If the first are mostly text, no more are looked at."""
-    sample = _forms_of(cells[:_SAMPLE_CELLS], decimal_point, path)
+def cell_types_of(cells: pa.StringArray, decimal_point: str | None, path: str) -> CellTypes:
+    """Returns the types of these cells. If the first cells are mostly text, all count as text."""
+    sample = _classify(cells[:_SAMPLE_CELLS], decimal_point, path)
     if len(cells) <= _SAMPLE_CELLS:
         return sample
     if (text := sample.get(CellType.TEXT)) and text.varies and text.cells > _SAMPLE_CELLS // 2:
         return {CellType.TEXT: text._replace(cells=len(cells))}
-    return _forms_of(cells, decimal_point, path)
+    return _classify(cells, decimal_point, path)
 
 
-def _forms_of(cells: pa.StringArray, decimal_point: str | None, path: str) -> CellTypes:
+def _classify(cells: pa.StringArray, decimal_point: str | None, path: str) -> CellTypes:
+    """Returns the types of these cells, after matching every distinct value."""
     values, counts = pc.value_counts(cells.drop_null()).flatten()
     values, found = pc.utf8_trim_whitespace(values), []
-    for form in CellType:
+    for cell_type in CellType:
         if not len(values):
             break
-        is_number = form in (CellType.FLOAT, CellType.OTHER_NUMBER)
+        is_number = cell_type in (CellType.FLOAT, CellType.OTHER_NUMBER)
         text = _with_full_stops(values, decimal_point) if is_number else values
-        fits = pc.match_substring_regex(text, f"^({form.value})$")
+        fits = pc.match_substring_regex(text, f"^({cell_type.value})$")
         if not pc.any(fits).as_py():
             continue
-        own, others = values.filter(fits), pc.invert(fits)
-        found.append(_confirmed(form, own, counts.filter(fits), decimal_point, path))
+        matching, others = values.filter(fits), pc.invert(fits)
+        found.append(_confirm(cell_type, matching, counts.filter(fits), decimal_point, path))
         values, counts = values.filter(others), counts.filter(others)
     return merged(found)
 
 
-def _confirmed(
-    form: CellType, values: pa.Array, counts: pa.Array, decimal_point: str | None, path: str
+def _confirm(
+    cell_type: CellType, values: pa.Array, counts: pa.Array, decimal_point: str | None, path: str
 ) -> CellTypes:
-    """A value may have its form's looks and yet not fit, as 2026-02-30 or the id 12e3456."""
+    """Parses values that match a cell type's pattern, and returns the types they really have.
+
+    A value may match and yet not parse, such as 2026-02-30 or the id 12e3456.
+    """
     seen = Seen(pc.sum(counts).as_py(), values[0].as_py()[:60], path, len(values) > 1)
-    data_type = next((data_type for data_type, forms in _TYPES if form in forms), None)
+    data_type = next(
+        (data_type for data_type, cell_types in _TYPES if cell_type in cell_types), None
+    )
     if data_type is None:
-        return {form: seen}
+        return {cell_type: seen}
     try:
-        parse = partial(_parsed, data_type=data_type, decimal_point=decimal_point)
+        parse = partial(_parse, data_type=data_type, decimal_point=decimal_point)
         convert_or_locate(values, parse, lambda *_: "")
     except BadValue as bad:
-        if form in _NUMBERS:
+        if cell_type in _NUMBERS:
             return {CellType.DIGITS: seen}
         odd = Seen(counts[bad.index].as_py(), values[bad.index].as_py(), path, varies=False)
         return {CellType.TEXT: odd} | (
-            {form: seen._replace(cells=seen.cells - odd.cells)} if seen.varies else {}
+            {cell_type: seen._replace(cells=seen.cells - odd.cells)} if seen.varies else {}
         )
-    if form not in _NUMBERS:
-        return {form: seen}
+    if cell_type not in _NUMBERS:
+        return {cell_type: seen}
     is_whole = partial(pc.match_substring_regex, pattern=_WHOLE_FLOAT)
-    has_fraction = form is CellType.FLOAT and not all(
-        pc.all(is_whole(own)).as_py() for own in (values[:_SAMPLE_CELLS], values)
+    has_fraction = cell_type is CellType.FLOAT and not all(
+        pc.all(is_whole(some)).as_py() for some in (values[:_SAMPLE_CELLS], values)
     )
     has_long = not has_fraction and pc.max(pc.binary_length(values)).as_py() >= _LONG_DIGITS
     if has_long:
         has_long = pc.any(
             pc.match_substring_regex(values, f"^[-+]?[0-9]{{{_LONG_DIGITS}}}")
         ).as_py()
-        # One that int64 cannot hold is no id.
+        # A float with 19 digits before its point may not fit int64, so it is not taken for an id.
         has_fraction = (
-            form is CellType.FLOAT
+            cell_type is CellType.FLOAT
             and pc.any(pc.match_substring_regex(values, "[0-9]{19}[.,]")).as_py()
         )
-    return {form: seen._replace(has_long=has_long, has_fraction=has_fraction)}
+    return {cell_type: seen._replace(has_long=has_long, has_fraction=has_fraction)}
 
 
 def type_of(
-    name: str, forms: CellTypes, decimal_point: str | None, cast: str | None
+    name: str, cell_types: CellTypes, decimal_point: str | None, cast: str | None
 ) -> pa.DataType:
     """Returns the narrowest type that holds all of a column's cells, without changing any."""
-    if not forms:
+    if not cell_types:
         return pa.null()
-    present = forms.keys() - {CellType.BLANK, CellType.MISSING}
+    present = cell_types.keys() - {CellType.BLANK, CellType.MISSING}
     if (
         CellType.FLOAT in present
         and present <= _NUMBERS
-        and any(own.has_long for own in forms.values())
+        and any(seen.has_long for seen in cell_types.values())
     ):
-        return type_of_long_numbers(forms[CellType.FLOAT].has_fraction, cast)
+        return type_of_long_numbers(cell_types[CellType.FLOAT].has_fraction, cast)
     for data_type, held in _TYPES:
         if present and present <= held:
             return data_type
     if present - _NUMBERS == {CellType.OTHER_NUMBER}:
-        _, example, path, *_ = forms[CellType.OTHER_NUMBER]
+        _, example, path, *_ = cell_types[CellType.OTHER_NUMBER]
         other = "." if decimal_point == "," else ","
         if "," in example and "." in example:
             raise DataError(
@@ -209,16 +218,22 @@ def type_of(
             f"separators, or keep it as text ({as_text_flag(name)})."
         )
     if cast != "bytes":
-        _refuse_odd_cells(name, {form: seen for form, seen in forms.items() if form in present})
-        _warn_of_text(name, forms)
+        _refuse_odd_cells(
+            name,
+            {cell_type: seen for cell_type, seen in cell_types.items() if cell_type in present},
+        )
+        _warn_of_text(name, cell_types)
     return pa.string()
 
 
-def _refuse_odd_cells(name: str, forms: CellTypes) -> None:
-    """A few odd cells must not make text of a column, which the next file would not."""
-    total = sum(seen.cells for seen in forms.values())
-    for data_type, held in () if CellType.DIGITS in forms else reversed(_TYPES):
-        odd = [seen for form, seen in forms.items() if form not in held]
+def _refuse_odd_cells(name: str, cell_types: CellTypes) -> None:
+    """Refuses a column of numbers, booleans or times that has a few cells of another type.
+
+    Those cells would make the column text, although a similar file without them gives it a type.
+    """
+    total = sum(seen.cells for seen in cell_types.values())
+    for data_type, held in () if CellType.DIGITS in cell_types else reversed(_TYPES):
+        odd = [seen for cell_type, seen in cell_types.items() if cell_type not in held]
         count = sum(seen.cells for seen in odd)
         is_one_value = len(odd) == 1 and not odd[0].varies
         if 0 < 2 * count < total and (is_one_value or count <= max(_ODD_CELLS, _ODD_SHARE * total)):
@@ -234,11 +249,13 @@ def _refuse_odd_cells(name: str, forms: CellTypes) -> None:
             )
 
 
-def _warn_of_text(name: str, forms: CellTypes) -> None:
+def _warn_of_text(name: str, cell_types: CellTypes) -> None:
     """Warns if a column that stays text was likely meant as something else."""
-    words = forms[CellType.TEXT].cells if CellType.TEXT in forms else 0
+    words = cell_types[CellType.TEXT].cells if CellType.TEXT in cell_types else 0
     typed = sum(
-        seen.cells for form, seen in forms.items() if form in _NUMBERS or form is CellType.DATE
+        seen.cells
+        for cell_type, seen in cell_types.items()
+        if cell_type in _NUMBERS or cell_type is CellType.DATE
     )
     causes = {
         CellType.OTHER_DATE: "Only dates such as 2026-03-05 are read as dates.",
@@ -246,18 +263,20 @@ def _warn_of_text(name: str, forms: CellTypes) -> None:
         CellType.TEXT: "Most of its cells are numbers or dates. Remove totals and notes, and skip "
         "any title line (skip_rows, --skip-rows).",
     }
-    for form, cause in causes.items():
-        if form in forms and words < (typed if form is CellType.TEXT else forms[form].cells):
+    for cell_type, cause in causes.items():
+        if cell_type in cell_types and words < (
+            typed if cell_type is CellType.TEXT else cell_types[cell_type].cells
+        ):
             _LOG.warning(
                 '%s: column "%s" has "%s", so all of it is read as text. %s '
                 "If it is text, say so (schema, --schema).",
-                *(forms[form].path, name, forms[form].example, cause),
+                *(cell_types[cell_type].path, name, cell_types[cell_type].example, cause),
             )
             return
 
 
 def converted(cells: pa.BinaryArray, field: pa.Field, decimal_point: str | None) -> pa.Array:
-    """Returns cells as a field's values. Raises BadValue for one that does not fit."""
+    """Returns cells as values of a field's type. Raises BadValue for a cell that does not fit."""
     if pa.types.is_null(field.type):
         return pa.nulls(len(cells))
     if field.metadata == BASE64_TEXT:
@@ -265,7 +284,7 @@ def converted(cells: pa.BinaryArray, field: pa.Field, decimal_point: str | None)
     else:
         column = convert_or_locate(
             cells.view(pa.string()),
-            lambda text: _parsed(text, field.type, decimal_point),
+            lambda text: _parse(text, field.type, decimal_point),
             lambda index, _: (
                 f"{cells[index].as_py()[:60].decode(errors='replace')!r} is not {field.type}.\n"
                 "Correct it, or the schema (schema, --schema; decimal_point, --decimal-point), or "
@@ -278,9 +297,9 @@ def converted(cells: pa.BinaryArray, field: pa.Field, decimal_point: str | None)
     return column
 
 
-def _parsed(text: pa.Array, data_type: pa.DataType, decimal_point: str | None) -> pa.Array:
+def _parse(text: pa.Array, data_type: pa.DataType, decimal_point: str | None) -> pa.Array:
     if pa.types.is_dictionary(data_type):
-        values = _parsed(text, wrapped_type(data_type), decimal_point)
+        values = _parse(text, wrapped_type(data_type), decimal_point)
         return values.dictionary_encode().cast(data_type)
     if is_bytes(data_type):
         return cast(text, data_type)

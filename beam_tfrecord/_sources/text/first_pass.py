@@ -1,13 +1,13 @@
 """The first pass over a text table, which counts its rows and finds its bad lines.
 
-A line that is skipped becomes blank. Every position stays as it is, and the second pass meets only
-sound rows.
+A skipped line is read as blank from then on. That leaves every position unchanged, and the second
+pass meets only good rows.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._read_ahead import map_ahead
 from beam_tfrecord._sources.file_versions import Version
 from beam_tfrecord._sources.shares import read_each
-from beam_tfrecord._sources.table_file import BadLine, Stretch, grown
+from beam_tfrecord._sources.table_file import BadLine, ScannedSection, add_rows
 
 from .chunks import Chunk, Text, TextFile
 
@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 
 
 class RowFault(NamedTuple):
-    """A bad row, by its place in a chunk."""
+    """A bad row: its byte range, and what is wrong with it."""
 
     start: int
     end: int
@@ -39,7 +39,7 @@ class RowFault(NamedTuple):
 
 
 class BadRows(DataError):
-    """Some rows of a chunk are bad. They are looked for only as far as `faults` is read."""
+    """Some rows of a chunk are bad. `faults` may be lazy, and find each only when it is read."""
 
     def __init__(self, faults: Iterable[RowFault]) -> None:
         super().__init__("a row is bad")
@@ -47,14 +47,17 @@ class BadRows(DataError):
 
 
 def row_table(described: bytes) -> Indices:
-    """Returns what a kernel says of each row: its start, end, fault and a detail."""
+    """Returns a kernel's output as a table with each row's start, end, fault and a detail."""
     return np.frombuffer(described, np.int64).reshape(-1, 4)
 
 
 def check_values(
     values: pa.Array, convert: Callable[[pa.Array], _T], rows: Callable[[], Indices], name: str
 ) -> _T:
-    """Returns a column as converted, or raises BadRows. `rows` gives its `row_table`."""
+    """Returns a column's values after `convert`, or raises BadRows if some do not convert.
+
+    `rows` returns the `row_table` of the values, and is called only if one is bad.
+    """
 
     def faults() -> Iterator[RowFault]:
         table, start, size = rows(), 0, len(values)
@@ -74,29 +77,35 @@ def check_values(
 
 
 class FirstPass:
-    """Goes through one file. With `skips`, it notes bad lines in place of refusing the first."""
+    """Reads one file, and records its sections and bad lines.
+
+    With `skips`, bad lines are collected. Without it, the first bad line raises an error.
+    """
 
     def __init__(self, match: Match, encoding: str, skips: bool) -> None:
         self.version = Version(match.path, match.size).with_checksum()
         self.file = TextFile.of(match.path, encoding)
-        self.stretches: list[Stretch] = []
+        self.sections: list[ScannedSection] = []
         self.bad_lines: list[BadLine] = []
         self._skips = skips
 
-    def over(
+    def examine_chunks(
         self,
         text: Text,
         rows_end: Callable[[Chunk], int],
-        look: Callable[[Chunk], tuple[int, _T]],
+        examine: Callable[[Chunk], tuple[int, _T]],
         threads: int,
     ) -> Iterator[_T]:
-        """Yields what `look` finds in each chunk, beside its number of rows."""
+        """Yields what `examine` finds in each chunk, and records the file's sections.
+
+        `examine` returns a chunk's number of rows and what it found, or raises BadRows.
+        """
         skipped: list[tuple[RowFault, bytes]] = []
         chunks = text.chunks(rows_end, takes_open_rows=self._skips)
         for start, size, bad, (rows, found) in map_ahead(
-            partial(self._look, look), chunks, threads
+            partial(self._examine_skipping, examine), chunks, threads
         ):
-            grown(self.stretches, start, start + size, rows, size, self.file.section_bytes)
+            add_rows(self.sections, start, start + size, rows, size, self.file.section_bytes)
             skipped += sorted(bad)
             yield found
         if skipped:
@@ -107,13 +116,17 @@ class FirstPass:
             ]
             self.file = replace(self.file, skipped=places)
 
-    def _look(
-        self, look: Callable[[Chunk], _T], chunk: Chunk
+    def _examine_skipping(
+        self, examine: Callable[[Chunk], _T], chunk: Chunk
     ) -> tuple[int, int, list[tuple[RowFault, bytes]], _T]:
+        """Examines a chunk, blanking its bad rows and trying again if they may be skipped.
+
+        Returns the chunk's start and size, the skipped rows with their text, and the result.
+        """
         skipped: list[tuple[RowFault, bytes]] = []
         while True:
             try:
-                return chunk.start, len(chunk.text), skipped, look(chunk)
+                return chunk.start, len(chunk.text), skipped, examine(chunk)
             except BadRows as bad:
                 faults = []
                 for start, end, reason, can_be_skipped in bad.faults:
@@ -128,13 +141,13 @@ class FirstPass:
 
 
 def scan_all(scan: Callable[[Match, int], _T], files: Sequence[Match]) -> Iterator[_T]:
-    """Scans files side by side. `scan` also takes the number of threads that it may use."""
+    """Yields `scan(file, threads)` for each file in order, scanning several at once."""
     threads = max(1, min(usable_cores(), 8) // len(files))
     return read_each(lambda number: scan(files[number], threads), files)
 
 
-def type_of_long_numbers(has_fraction: bool, cast: Any) -> pa.DataType:
-    """Returns the type of a column with both floats, and whole numbers that a float would round."""
+def type_of_long_numbers(has_fraction: bool, cast: str | None) -> pa.DataType:
+    """Returns the type of a column that has both floats and integers too long for a float."""
     if cast == "bytes":
         return pa.string()
     return pa.float64() if cast == "float" or (has_fraction and cast != "int64") else pa.int64()

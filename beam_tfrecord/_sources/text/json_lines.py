@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from beam_tfrecord._sources.table_file import (
     OnBadLines,
     Request,
     ScannedFile,
-    Stretch,
+    ScannedSection,
     TextScan,
 )
 
@@ -31,7 +31,7 @@ from .first_pass import BadRows, FirstPass, RowFault, check_values, row_table, s
 from .json_types import (
     KINDS,
     MAX_KEYS,
-    Held,
+    PathValues,
     Plan,
     Planner,
     Rules,
@@ -44,7 +44,8 @@ from .options import ENCODING_ADVICE, TextOptions
 
 MAX_VALUES = 8_000_000  # in one row
 
-_MAX_DEPTH = 2 * MAX_NESTING  # A deeper column may be left out, but would crash pyarrow's parser.
+# Even if the job leaves a deeper column out, that column would crash pyarrow's parser.
+_MAX_DEPTH = 2 * MAX_NESTING
 _MAX_PATHS = 4 * MAX_KEYS  # The items of a list are a path too.
 _CHUNK_CELLS = 4 << 20
 _ROW_NUMBER = re.compile(r" in row (\d+)")
@@ -65,16 +66,20 @@ def _rows_end(max_objects: int, chunk: Chunk) -> int:
 
 
 def _walk(
-    chunk: Chunk, rule_of: Callable[[int, bytes | None], int], quoted: Any = None
+    chunk: Chunk, rule_of: Callable[[int, bytes | None], int], quoted: "pa.Buffer | None" = None
 ) -> tuple[bytes, list[tuple[int, list[int]]], int]:
+    """Runs the kernel `json_rows.survey` over a chunk, with this module's limits."""
     return json_rows.survey(chunk.text, _MAX_DEPTH, MAX_VALUES, _MAX_PATHS, rule_of, quoted)
 
 
-def _parsed(file: TextFile, chunk: Chunk, plan: Plan, names: Collection[str]) -> pa.RecordBatch:
-    """Returns those of the named columns that any row has, before they are converted."""
+def _parse(file: TextFile, chunk: Chunk, plan: Plan, names: Collection[str]) -> pa.RecordBatch:
+    """Parses the named columns of a chunk in the plan's `parsed` types.
+
+    A column that the first pass found in no row is left out.
+    """
     from pyarrow import json
 
-    text: Any = chunk.text
+    text: memoryview | pa.Buffer = chunk.text
     if not re.search(rb"\S", text):
         return record_batch([], pa.schema([]), 0)
     if any(path[0] in names for path in plan.quoted):
@@ -101,8 +106,8 @@ def _values(rows: pa.RecordBatch, name: str) -> pa.Array:
     return rows[name] if rows.schema.get_field_index(name) >= 0 else pa.nulls(len(rows))
 
 
-def _converted(field: pa.Field, values: pa.Array) -> pa.Array:
-    """Returns parsed values as the field's. Raises BadValue for the first that does not fit."""
+def _convert(field: pa.Field, values: pa.Array) -> pa.Array:
+    """Converts parsed values to the field's type. Raises BadValue for the first misfit."""
     return convert_or_locate(
         values,
         lambda some: cast_nested(some, field, cast_exported),
@@ -115,77 +120,87 @@ def _converted(field: pa.Field, values: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class JsonFile(ScannedFile):
+    """A file of JSON Lines. A section's `start` and `end` are offsets in its text."""
+
     file: TextFile
     plan: Plan
-    chunk_objects: int
+    chunk_objects: int  # how many objects end a chunk
 
-    def read(self, stretch: Stretch, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
+    def read(self, section: ScannedSection, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
         schema = pa.schema(field for field in self.schema if field.name in columns)
-        row = stretch.first_row
-        with closing(self.file.opened(stretch)) as text:
+        row = section.first_row
+        with closing(self.file.opened(section)) as text:
             for chunk in text.chunks(partial(_rows_end, self.chunk_objects)):
-                if len(rows := _parsed(self.file, chunk, self.plan, columns)):
+                if len(rows := _parse(self.file, chunk, self.plan, columns)):
                     arrays = [self._column(rows, field, row) for field in schema]
                     yield record_batch(arrays, schema, len(rows))
                     row += len(rows)
 
     def _column(self, rows: pa.RecordBatch, field: pa.Field, row: int) -> pa.Array:
         try:
-            return _converted(field, _values(rows, field.name))
+            return _convert(field, _values(rows, field.name))
         except BadValue as bad:
             subject = f'column "{field.name}"'
             raise RowError(bad.reason, row + bad.index, subject, path=self.file.path) from None
 
 
-_Scanned: TypeAlias = tuple[FirstPass, frozenset[str | None]]  # a file, and its rows' own keys
-_Found: TypeAlias = tuple[list[_Scanned], Survey]
+_ScannedKeys: TypeAlias = tuple[FirstPass, frozenset[str | None]]  # a file, and its top-level keys
+_ShareFinding: TypeAlias = tuple[list[_ScannedKeys], Survey]
 
 
 def scan_json(options: TextOptions) -> TextScan:
-    return TextScan(partial(_read, options), partial(_openers, options))
+    return TextScan(partial(_read_share, options), partial(_openers, options))
 
 
-def _read(options: TextOptions, files: Sequence[Match], request: Request) -> _Found:
-    scanned: list[_Scanned] = []
+def _read_share(options: TextOptions, files: Sequence[Match], request: Request) -> _ShareFinding:
+    """Runs the first pass over some files, and merges their surveys."""
+    scanned: list[_ScannedKeys] = []
     survey: Survey = {}
-    for first_pass, own in scan_all(partial(_scan, options, request), files):
-        add_survey(survey, own, first_pass.file.path)
-        keys = frozenset(path[0] for path in own)
-        # Files share their keys, of which a million copies would fill the memory.
+    for first_pass, file_survey in scan_all(partial(_scan, options, request), files):
+        add_survey(survey, file_survey, first_pass.file.path)
+        keys = frozenset(path[0] for path in file_survey)
+        # Files with the same keys share one set, since a million copies would fill the memory.
         scanned.append((first_pass, scanned[-1][1] if scanned and scanned[-1][1] == keys else keys))
     return scanned, survey
 
 
 def _openers(
-    options: TextOptions, found: Sequence[_Found], request: Request, on_bad_lines: OnBadLines
+    options: TextOptions, found: Sequence[_ShareFinding], request: Request, on_bad_lines: OnBadLines
 ) -> Iterator[FileOpener]:
+    """Decides the table's types from the surveys of all shares, and yields each file's opener."""
     scanned = [item for items, _ in found for item in items]
     _refuse_documents(scanned)
     survey: Survey = {}
-    for items, own in found:
-        add_survey(survey, own, items[0][0].file.path)
+    for items, share_survey in found:
+        add_survey(survey, share_survey, items[0][0].file.path)
     on_bad_lines([line for first_pass, _ in scanned for line in first_pass.bad_lines])
     if not survey and not len(options.schema):
         path = scanned[0][0].file.path
         raise DataError(f"{path}: it has no keys, and so no columns. Check the path.")
     plan = Planner(survey, request.casts).plan(options.schema)
-    # Each key has a cell in every object, so those of many keys must come few at a time.
+    # Every object gets a cell for every key, so the more keys, the fewer objects fit in a chunk.
     objects = _CHUNK_CELLS // max(1, len(survey))
-    for read, _ in scanned:
-        yield JsonFile(read.version, plan.schema, read.stretches, read.file, plan, objects).open
+    for first_pass, _ in scanned:
+        yield JsonFile(
+            first_pass.version, plan.schema, first_pass.sections, first_pass.file, plan, objects
+        ).open
 
 
-def _refuse_documents(scanned: Sequence[_Scanned]) -> None:
-    """Finds a `.json` file that says something of the others, and would pass for one more row."""
-    rows = [sum(stretch.rows for stretch in own.stretches) for own, _ in scanned]
+def _refuse_documents(scanned: Sequence[_ScannedKeys]) -> None:
+    """Refuses a `.json` file that seems to be metadata, and would be read as one more row.
+
+    Such a file is a single object, most of whose keys are in no file that has several rows.
+    """
+    rows = [sum(section.rows for section in first_pass.sections) for first_pass, _ in scanned]
     tables = {keys for count, (_, keys) in zip(rows, scanned, strict=True) if count > 1}
     usual = {key for keys in tables for key in keys}
-    for (own, names), count in zip(scanned, rows, strict=True) if usual else ():
+    for (first_pass, names), count in zip(scanned, rows, strict=True) if usual else ():
         is_document = count == 1 and 2 * len(names & usual) < len(names)
-        if is_document and own.file.path.lower().endswith(".json"):
+        if is_document and first_pass.file.path.lower().endswith(".json"):
             raise DataError(
-                f"{own.file.path}: it is one object, with other keys than the rows of the files "
-                "beside it.\nNarrow the pattern or, if it is a row, give it the suffix .jsonl."
+                f"{first_pass.file.path}: it is one object, with other keys than the rows of the "
+                "files beside it.\n"
+                "Narrow the pattern or, if it is a row, give it the suffix .jsonl."
             )
 
 
@@ -194,17 +209,20 @@ def _scan(
 ) -> tuple[FirstPass, Survey]:
     first_pass = FirstPass(match, options.encoding, options.skips_bad_lines)
     survey: Survey = {}
-    look = partial(_look_at, first_pass.file, options, request)
+    examine = partial(_examine_chunk, first_pass.file, options, request)
     with closing(first_pass.file.opened()) as text:
         text.skip_mark()
-        for found in first_pass.over(text, partial(_rows_end, sys.maxsize), look, threads):
+        for found in first_pass.examine_chunks(
+            text, partial(_rows_end, sys.maxsize), examine, threads
+        ):
             add_survey(survey, found, match.path)
     return first_pass, survey
 
 
-def _look_at(
+def _examine_chunk(
     file: TextFile, options: TextOptions, request: Request, chunk: Chunk
 ) -> tuple[int, Survey]:
+    """Returns a chunk's number of rows and its survey, or raises BadRows."""
     rules = Rules(options.schema, request.is_wanted)
     try:
         described, paths, _ = _walk(chunk, rules)
@@ -218,15 +236,16 @@ def _look_at(
     survey: Survey = {}
     for path, rule, (bits, places) in list(zip(rules.paths, rules.rules, paths, strict=True))[1:]:
         first = sorted((at, kind) for at, kind in zip(places, KINDS, strict=True) if bits & kind)
-        held = Held(bits, {kind: (file, chunk.start + at) for at, kind in first})
-        survey.setdefault(path, Held(is_ignored=rule == json_rows.IGNORED)).add(held)
+        held = PathValues(bits, {kind: (file, chunk.start + at) for at, kind in first})
+        survey.setdefault(path, PathValues(is_ignored=rule == json_rows.IGNORED)).add(held)
     given = [field for field in options.schema if request.is_wanted(field.name)]
-    if options.skips_bad_lines and given and len(rows):  # Later it is too late to skip a misfit.
+    # Only the first pass can skip a line, so it checks that values fit the user's schema.
+    if options.skips_bad_lines and given and len(rows):
         plan = Planner(survey, {}).plan(pa.schema(given), infers=False)
-        parsed = _parsed(file, chunk, plan, plan.schema.names)
+        parsed = _parse(file, chunk, plan, plan.schema.names)
         for field in given:
             values = _values(parsed, field.name)
-            check_values(values, partial(_converted, field), lambda: rows, field.name)
+            check_values(values, partial(_convert, field), lambda: rows, field.name)
     return len(rows), survey
 
 
@@ -240,11 +259,12 @@ def _fault(chunk: Chunk, rules: Rules, start: int, end: int, fault: int, path: i
         reason = f"this is a JSON list.\n{_ONE_ON_EACH_LINE}"
     else:
         reason = _REASONS[fault]
-    # The later lines of such a value could pass for rows of their own.
+    # A value that is spread over lines cannot be skipped: its later lines could pass for rows.
     return RowFault(start, end, reason, not _SPREAD_OVER_LINES.match(chunk.text, start))
 
 
 def _not_utf8(chunk: Chunk, rows: Indices) -> Iterator[RowFault]:
+    """Yields a fault for each row that is not valid UTF-8."""
     try:
         str(chunk.text, "utf-8")
     except UnicodeDecodeError:

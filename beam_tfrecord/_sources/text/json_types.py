@@ -1,4 +1,4 @@
-"""Finds the types of JSON Lines from what each key has held, and how to parse it exactly."""
+"""Infers the types of JSON Lines from the values of each key, and plans how to parse them."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -35,6 +35,7 @@ def name_of(path: KeyPath) -> str:
 
 
 def child_path(parent: KeyPath, written: bytes | None) -> KeyPath:
+    """Returns the path of a key as it is written in JSON, or of a list's items for None."""
     if written is None:
         return (*parent, None)
     key = written.decode(errors="replace")
@@ -50,25 +51,27 @@ def too_many_keys(path: str) -> DataError:
 
 
 @dataclass
-class Held:
-    """What the values at one path have been."""
+class PathValues:
+    """What kinds of value have been seen at one key path."""
 
-    bits: int = 0
-    first: dict[int, tuple[TextFile, int]] = field(default_factory=dict)  # where, for each kind
+    bits: int = 0  # the kernel's flags, such as NUMBER and POINT
+    # For each kind, the file and the position of its first value.
+    first: dict[int, tuple[TextFile, int]] = field(default_factory=dict)
     is_ignored: bool = False
 
-    def add(self, later: "Held") -> None:
+    def add(self, later: "PathValues") -> None:
         self.bits |= later.bits
         self.first = {**self.first, **later.first, **self.first}
 
 
-Survey: TypeAlias = dict[KeyPath, Held]  # A parent comes before its children.
+Survey: TypeAlias = dict[KeyPath, PathValues]  # A parent comes before its children.
 
 
 def add_survey(survey: Survey, later: Survey, path: str) -> None:
+    """Merges a later survey into `survey`. `path` names the file if there are too many keys."""
     for key_path, held in later.items():
-        survey.setdefault(key_path, Held(is_ignored=held.is_ignored)).add(held)
-    if len(survey) > MAX_KEYS and sum(own[-1] is not None for own in survey) > MAX_KEYS:
+        survey.setdefault(key_path, PathValues(is_ignored=held.is_ignored)).add(held)
+    if len(survey) > MAX_KEYS and sum(key_path[-1] is not None for key_path in survey) > MAX_KEYS:
         raise too_many_keys(path)
 
 
@@ -86,10 +89,10 @@ class Rules:
         self.given: list[pa.DataType | None] = [None]
 
     def __call__(self, parent: int, written: bytes | None) -> int:
-        path, around = child_path(self.paths[parent], written), self.given[parent]
-        given = _part(self._schema if parent == 0 else around, path[-1])
-        # A struct in the schema chooses its parts.
-        is_wanted = self._is_wanted(name_of(path)) if around is None else given is not None
+        path, parent_type = child_path(self.paths[parent], written), self.given[parent]
+        given = _child_type(self._schema if parent == 0 else parent_type, path[-1])
+        # Inside a column that the user's schema gives, only the keys that it lists are wanted.
+        is_wanted = self._is_wanted(name_of(path)) if parent_type is None else given is not None
         if not is_wanted:
             rule = kernel.IGNORED
         elif given is None:
@@ -104,7 +107,7 @@ class Rules:
         return rule
 
 
-def _part(whole: pa.Schema | pa.DataType | None, key: str | None) -> pa.DataType | None:
+def _child_type(whole: pa.Schema | pa.DataType | None, key: str | None) -> pa.DataType | None:
     """Returns the type that a schema gives to a key, or to a list's items."""
     if key is None:
         return None if whole is None or (item := item_type(whole)) is None else _plain(item)
@@ -118,16 +121,19 @@ class Plan(NamedTuple):
     """How to read rows: quote the values at some paths, parse, and convert to the schema."""
 
     schema: pa.Schema
-    parsed: pa.Schema
+    parsed: pa.Schema  # the types that pyarrow parses, before they are converted to `schema`
     quoted: frozenset[KeyPath]
 
     def quoting_rules(self) -> Callable[[int, bytes | None], int]:
+        """Returns the kernel's rules for turning the values at the `quoted` paths into strings."""
         paths: list[KeyPath] = [()]
-        around = {path[:end] for path in self.quoted for end in range(len(path))}
+        ancestors = {path[:end] for path in self.quoted for end in range(len(path))}
 
         def rule_of(parent: int, written: bytes | None) -> int:
             paths.append(path := child_path(paths[parent], written))
-            return kernel.QUOTED if path in self.quoted else kernel.IGNORED * (path not in around)
+            return (
+                kernel.QUOTED if path in self.quoted else kernel.IGNORED * (path not in ancestors)
+            )
 
         return rule_of
 
@@ -143,28 +149,32 @@ class Planner:
             self._children.setdefault(path[:-1], []).append(path)
 
     def plan(self, given: pa.Schema, infers: bool = True) -> Plan:
+        """Returns the plan for the `given` columns and, if `infers`, for all the others too."""
         # A key that the schema names may be in no row, since JSON leaves nulls out.
         fields = {name_of(path): None for path in self._children.get((), ()) if infers} | {
             item.name: item for item in given
         }
         schema = pa.schema(
             [
-                pa.field(name, self._type((name,))) if own is None else own
-                for name, own in fields.items()
+                pa.field(name, self._type((name,))) if given_field is None else given_field
+                for name, given_field in fields.items()
             ]
         )
-        parsed = pa.schema(list(self._parsed_parts((), schema)))
+        parsed = pa.schema(list(self._parsed_fields((), schema)))
         return Plan(schema, parsed, frozenset(self._quoted))
 
     def _type(self, path: KeyPath) -> pa.DataType:
-        held = self._survey.get(path, Held())
+        """Returns the type that is inferred for a path from its values."""
+        held = self._survey.get(path, PathValues())
         bits, kinds = held.bits, held.bits & _ANY_KIND
         if held.is_ignored or not kinds:
             return pa.null()
         if kinds not in KINDS:
-            raise _of_two_kinds(path, held)
+            raise _two_kinds_error(path, held)
         if kinds == kernel.OBJECT:
-            return pa.struct([(own[-1], self._type(own)) for own in self._children.get(path, ())])
+            return pa.struct(
+                [(child[-1], self._type(child)) for child in self._children.get(path, ())]
+            )
         if kinds == kernel.LIST:
             return pa.list_(self._type((*path, None)))
         if kinds != kernel.NUMBER:
@@ -177,19 +187,23 @@ class Planner:
         cast = next((self._casts[name] for name in names if name in self._casts), None)
         return type_of_long_numbers(bool(bits & (kernel.FRACTION | kernel.HUGE)), cast)
 
-    def _parsed_parts(self, path: KeyPath, whole: pa.Schema | pa.DataType) -> Iterator[pa.Field]:
+    def _parsed_fields(self, path: KeyPath, whole: pa.Schema | pa.DataType) -> Iterator[pa.Field]:
         for part in whole:
-            held = self._survey.get(own := (*path, part.name))
+            held = self._survey.get(child := (*path, part.name))
             if held and not held.is_ignored:
-                yield pa.field(part.name, self._parsed_type(own, part.type))
+                yield pa.field(part.name, self._parsed_type(child, part.type))
 
     def _parsed_type(self, path: KeyPath, wanted: pa.DataType) -> pa.DataType:
-        bits, wanted = self._survey.get(path, Held()).bits, _plain(wanted)
+        """Returns the type in which pyarrow should parse a path, on the way to `wanted`.
+
+        If the values must be parsed as text, it also adds the path to those to quote.
+        """
+        bits, wanted = self._survey.get(path, PathValues()).bits, _plain(wanted)
         kinds = bits & _ANY_KIND
         if not kinds:  # pyarrow miscounts the items of a list of the null type.
             return pa.bool_()
         if pa.types.is_struct(wanted):
-            return pa.struct(list(self._parsed_parts(path, wanted)))
+            return pa.struct(list(self._parsed_fields(path, wanted)))
         if (item := item_type(wanted)) is not None:
             return pa.list_(self._parsed_type((*path, None), item))
         if kinds == kernel.BOOLEAN and not is_bytes(wanted):
@@ -203,7 +217,7 @@ class Planner:
         return pa.string()
 
 
-def _of_two_kinds(path: KeyPath, held: Held) -> DataError:
+def _two_kinds_error(path: KeyPath, held: PathValues) -> DataError:
     (earlier, (first_file, start)), (later, (file, position)), *_ = held.first.items()
     other = f"line {first_file.lines([start])[0]:,}" + f" of {first_file.path}" * (
         first_file != file

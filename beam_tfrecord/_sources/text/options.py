@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 
@@ -75,6 +74,7 @@ class TextOptions:
         return self.schema.field(name).type if self.schema.get_field_index(name) >= 0 else None
 
     def check_schema(self, names: Iterable[str], path: str) -> None:
+        """Refuses a `schema` option that names a column which is not among `names`."""
         known = dict.fromkeys(names)
         for name in self.schema.names:
             if name not in known:
@@ -84,13 +84,14 @@ class TextOptions:
 
 
 def as_text_flag(name: str) -> str:
-    """Returns the flag that makes a column text. An odd name needs the schema's JSON spelling."""
+    """Returns the flag that makes a column text, in JSON if the name is not a plain word."""
     is_plain = re.fullmatch(r"\w+", name)
     schema = f"{name}:STRING" if is_plain else json.dumps([{"name": name, "type": "STRING"}])
     return f"--schema {shlex.quote(schema)}"
 
 
 def _check_signs(delimiter: object, quote: object, escape: object) -> None:
+    """Refuses a delimiter, quote or escape that is not one ASCII character, or is used twice."""
     signs = [
         ("delimiter", delimiter, '";" or "\\t"'),
         ("quote_char", quote or None, '"\'", or empty for none'),
@@ -109,14 +110,15 @@ def _check_signs(delimiter: object, quote: object, escape: object) -> None:
         )
 
 
-def _texts(name: str, given: Any, example: str) -> tuple[str, ...]:
-    texts = () if given is None else name_list(given) if isinstance(given, Iterable) else (given,)
-    if not all(isinstance(text, str) for text in texts):
+def _texts(name: str, given: object, example: str) -> tuple[str, ...]:
+    items = () if given is None else name_list(given) if isinstance(given, Iterable) else (given,)
+    texts = tuple(item for item in items if isinstance(item, str))
+    if len(texts) < len(items):
         raise OptionError(f"{name} must be text, such as {example}, not {given!r}.")
     return texts
 
 
-def _column_names(given: Any) -> tuple[str, ...]:
+def _column_names(given: object) -> tuple[str, ...]:
     names = _texts(
         "column_names", given.split(",") if isinstance(given, str) else given, '["a", "b"]'
     )
