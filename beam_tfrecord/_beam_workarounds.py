@@ -112,12 +112,14 @@ def s3_client(system: Any, connections: int) -> Any:
 
 
 def with_backoff(
-    request: Callable[..., _T], may_pass: Callable[[Exception], bool]
+    request: Callable[..., _T], is_transient: Callable[[Exception], bool]
 ) -> Callable[..., _T]:
     """Returns a request that is tried again for about a minute, after errors that may pass."""
     from apache_beam.utils.retry import with_exponential_backoff
 
-    retrying = with_exponential_backoff(num_retries=6, initial_delay_secs=1, retry_filter=may_pass)
+    retrying = with_exponential_backoff(
+        num_retries=6, initial_delay_secs=1, retry_filter=is_transient
+    )
     return cast(Callable[..., _T], retrying(request))
 
 

@@ -46,9 +46,9 @@ def read_ahead(items: Iterable[_T]) -> Generator[_T, None, None]:
         return next(source, None)
 
     with helper_threads(1, "read") as thread:
-        coming = thread.submit(fetch)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(fetch)
+        next_item = thread.submit(fetch)
+        while (item := next_item.result()) is not None:
+            next_item = thread.submit(fetch)
             yield item
 
 
@@ -66,7 +66,7 @@ def map_ahead(
     running: deque[tuple[Future[_R], int]] = deque()
     with helper_threads(threads, "ahead") as pool:
         for item, size in zip(items, sizes, strict=False):
-            while running and size + sum(own for _, own in running) > room:
+            while running and size + sum(taken for _, taken in running) > room:
                 yield running.popleft()[0].result()
             running.append((pool.submit(function, item), size))
             if len(running) > threads:

@@ -196,9 +196,9 @@ def take_rows(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
     try:
         columns = [column.take(from_numbers(rows)) for column in batch.columns]
     except pa.ArrowNotImplementedError:  # Arrow has no `take` for view and run-end encoded types.
-        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        stretches = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
         columns = [
-            pa.concat_arrays([column.slice(run[0], len(run)) for run in runs])
+            pa.concat_arrays([column.slice(stretch[0], len(stretch)) for stretch in stretches])
             for column in batch.columns
         ]
     return record_batch(columns, batch.schema, len(rows))

@@ -176,11 +176,13 @@ def cast_nested(
     elif (inner := wrapped_type(target)) is not None:
         result = wrap(as_type(array, inner), target)
     elif types.is_struct(source) and types.is_struct(target):
-        given = dict(zip((own.name for own in source), array.flatten(), strict=True))
-        if unknown := given.keys() - {own.name for own in target}:
+        given = dict(zip((child.name for child in source), array.flatten(), strict=True))
+        if unknown := given.keys() - {child.name for child in target}:
             raise ValueError(f'its part "{min(unknown)}" is not in the schema')
         nulls, absent = array.null_count, pa.nulls(len(array))
-        parts = [cast_nested(given.get(own.name, absent), own, cast_flat, nulls) for own in target]
+        parts = [
+            cast_nested(given.get(child.name, absent), child, cast_flat, nulls) for child in target
+        ]
         result = struct_array(target, len(array), parts, validity(array))
     elif (is_plain_list(source) or types.is_map(source)) and item_type(target) is not None:
         offsets, items = offsets_and_items(array)

@@ -140,10 +140,10 @@ def widened(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def _widened_struct(array: pa.Array, target: pa.DataType, by_position: bool = False) -> pa.Array:
-    own, wanted = ([field.name for field in each] for each in (array.type, target))
-    children = [array.field(index) for index in range(len(own))]
-    if own != wanted and not by_position:
-        named = dict(zip(own, children, strict=True))
+    names, wanted = ([field.name for field in each] for each in (array.type, target))
+    children = [array.field(index) for index in range(len(names))]
+    if names != wanted and not by_position:
+        named = dict(zip(names, children, strict=True))
         children = [named.get(name, pa.nulls(len(array))) for name in wanted]
     children = [widened(child, field.type) for child, field in zip(children, target, strict=True)]
     return struct_array(target, len(array), children, validity(array))

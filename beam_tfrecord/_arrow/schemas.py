@@ -74,26 +74,28 @@ def schema_to_try(first: pa.Schema, second: pa.Schema, real_floats: Collection[s
         if (common := common_type(*pair)) is None and _depth(pair[0]) != _depth(pair[1]):
             return ""
         types[field.name] = common or max(pair, key=partial(rank, field.name))
-    return f" Try schema={_as_python(types)}"
+    return f" Try schema={_types_as_python(types)}"
 
 
 def _depth(data_type: pa.DataType) -> int:
     return 0 if (item := item_type(data_type)) is None else 1 + _depth(item)
 
 
-def _as_python(types: Mapping[str, pa.DataType]) -> str:
-    return "{" + ", ".join(f"{name!r}: {_source(own)}" for name, own in types.items()) + "}"
+def _types_as_python(types: Mapping[str, pa.DataType]) -> str:
+    entries = (f"{name!r}: {_type_as_python(data_type)}" for name, data_type in types.items())
+    return "{" + ", ".join(entries) + "}"
 
 
-def _source(data_type: pa.DataType) -> str:
+def _type_as_python(data_type: pa.DataType) -> str:
     if (inner := wrapped_type(data_type)) is not None:
-        return _source(inner)
+        return _type_as_python(inner)
     if pa.types.is_map(data_type):
-        return f"pa.map_({_source(data_type.key_type)}, {_source(data_type.item_type)})"
+        key, value = map(_type_as_python, (data_type.key_type, data_type.item_type))
+        return f"pa.map_({key}, {value})"
     if (item := item_type(data_type)) is not None:
-        return f"pa.list_({_source(item)})"
+        return f"pa.list_({_type_as_python(item)})"
     if pa.types.is_struct(data_type):
-        return f"pa.struct({_as_python({field.name: field.type for field in data_type})})"
+        return f"pa.struct({_types_as_python({field.name: field.type for field in data_type})})"
     if pa.types.is_decimal(data_type):
         return f"pa.{data_type}"
     if pa.types.is_timestamp(data_type) and data_type.tz:

@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 _SMALL_ROWS = 2048
 _SMALL_BYTES = BATCH_BYTES // 8
 # A run ends once it has this many times as much.
-_RUN_FACTOR = 4
+_CLUSTER_FACTOR = 4
 
 
 def batches_of(rows: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
@@ -109,38 +109,38 @@ def _dictionary_bytes(array: pa.Array) -> int:
 
 def bounded_batches(batch: Batch) -> Iterator[Batch]:
     """Yields the rows in slices near `batch_bytes`, so that a huge batch needs little memory."""
-    pieces = estimated_bytes(batch.data) // (2 * batch_bytes(batch.data.num_columns)) * 2
-    if not pieces or len(batch) < 2:
+    slice_count = estimated_bytes(batch.data) // (2 * batch_bytes(batch.data.num_columns)) * 2
+    if not slice_count or len(batch) < 2:
         yield from [batch] if len(batch) else []
         return
-    step = -(-len(batch) // pieces)
+    step = -(-len(batch) // slice_count)
     for start in range(0, len(batch), step):
         # The large rows may all lie in one slice.
         yield from bounded_batches(batch[start : start + step])
 
 
-def small_runs(
+def cluster_small_batches(
     items: Iterable[_T], rows_of: Callable[[_T], pa.RecordBatch | Records]
 ) -> Iterator[list[_T]]:
     """Yields the items in order: those with few rows in runs, and any other alone."""
-    run: list[_T] = []
+    cluster: list[_T] = []
     rows = size = 0
     for item in items:
         batch = rows_of(item)
         has_few = isinstance(batch, pa.RecordBatch) and len(batch) <= _SMALL_ROWS
-        is_small = has_few and (own := batch.get_total_buffer_size()) <= _SMALL_BYTES
+        is_small = has_few and (item_size := batch.get_total_buffer_size()) <= _SMALL_BYTES
         if is_small:
-            run.append(item)
-            rows, size = rows + len(batch), size + own
-            if rows < _RUN_FACTOR * _SMALL_ROWS and size < _RUN_FACTOR * _SMALL_BYTES:
+            cluster.append(item)
+            rows, size = rows + len(batch), size + item_size
+            if rows < _CLUSTER_FACTOR * _SMALL_ROWS and size < _CLUSTER_FACTOR * _SMALL_BYTES:
                 continue
-        if run:
-            yield run
-            run, rows, size = [], 0, 0
+        if cluster:
+            yield cluster
+            cluster, rows, size = [], 0, 0
         if not is_small:
             yield [item]
-    if run:
-        yield run
+    if cluster:
+        yield cluster
 
 
 def joined(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch | None:

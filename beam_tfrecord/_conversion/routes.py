@@ -13,7 +13,7 @@ import pyarrow as pa
 from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, partition
-from beam_tfrecord._arrow.sizes import joined, small_runs
+from beam_tfrecord._arrow.sizes import cluster_small_batches, joined
 from beam_tfrecord._arrow.types import wrapped_type
 from beam_tfrecord._counters import tallied
 from beam_tfrecord._errors import DataError, OptionError
@@ -233,8 +233,10 @@ def routed(
     calls = (
         call
         for (position, *_), alike in groupby(batches, _likeness)
-        for run in small_runs((batch for _, batch in alike), lambda batch: batch.data)
-        for call in _calls(position, run, route)
+        for cluster in cluster_small_batches(
+            (batch for _, batch in alike), lambda batch: batch.data
+        )
+        for call in _calls(position, cluster, route)
     )
     with closing(map_ahead(lambda call: call(), calls, threads)) as results:
         for some in results:

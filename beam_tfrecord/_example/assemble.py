@@ -67,8 +67,10 @@ def assemble(
     `found` holds the features that occur in the records.
     """
     try:
-        parts = [_part(leaf, _features_of(leaf, found, rows), mapping) for leaf in leaves]
-        return _NodeBuilder(parts, rows).field(field, None)
+        leaf_values = [
+            _decode_leaf(leaf, _features_of(leaf, found, rows), mapping) for leaf in leaves
+        ]
+        return _NodeBuilder(leaf_values, rows).field(field, None)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise cannot_build(field.name, field.type, error) from None
 
@@ -81,81 +83,88 @@ def _features_of(leaf: Leaf, found: dict[Key, Feature], rows: int) -> list[Featu
     ]
 
 
-def _part(leaf: Leaf, features: list[Feature], mapping: ColumnMapping) -> _LeafValues:
+def _decode_leaf(leaf: Leaf, features: list[Feature], mapping: ColumnMapping) -> _LeafValues:
     flat, *lengths = features
-    part = _LeafValues(leaf, [] if flat.steps is None else [flat.steps], flat.values)
+    decoded = _LeafValues(leaf, [] if flat.steps is None else [flat.steps], flat.values)
     for other in lengths:
         if flat.steps is not None and other.steps is not None:
             differs = flat.steps.explicit_offsets()[1:] != other.steps.explicit_offsets()[1:]
-            part.check(differs, 0, "its ragged values and lengths have different numbers of steps")
+            decoded.check(
+                differs, 0, "its ragged values and lengths have different numbers of steps"
+            )
     if leaf.is_raw:
         try:
-            part.values, cells = raw.unpacked(flat.values, flat.cells, leaf.type)
+            decoded.values, cells = raw.unpacked(flat.values, flat.cells, leaf.type)
         except BadValue as bad:
-            part.refuse(bad.index, len(part.levels), bad.reason)
-        flat = replace(flat, values=part.values, cells=cells)
+            decoded.refuse(bad.index, len(decoded.levels), bad.reason)
+        flat = replace(flat, values=decoded.values, cells=cells)
     if leaf.cell_depth == 0 and leaf.tensor is None:
-        _spread_scalars(part, flat.cells)
+        _spread_scalars(decoded, flat.cells)
     elif leaf.shape:
         size, present = math.prod(leaf.shape), flat.cells.present
         wrong = np.diff(flat.cells.explicit_offsets()) != size * (1 if present is None else present)
-        part.check(wrong, 0, f"it does not have the shape {list(leaf.shape)}")
-        part.levels += nested_levels(leaf, flat.cells)
+        decoded.check(wrong, 0, f"it does not have the shape {list(leaf.shape)}")
+        decoded.levels += nested_levels(leaf, flat.cells)
     else:
-        _restore_lists(part, flat, lengths)
-    if pa.types.is_null(leaf.type) and part.values.null_count < len(part.values):
-        first = pc.index(part.values.is_valid(), True).as_py()
-        part.refuse(first, len(part.levels), "it has values, but its type in the schema is null.")
+        _restore_lists(decoded, flat, lengths)
+    if pa.types.is_null(leaf.type) and decoded.values.null_count < len(decoded.values):
+        first = pc.index(decoded.values.is_valid(), True).as_py()
+        decoded.refuse(
+            first, len(decoded.levels), "it has values, but its type in the schema is null."
+        )
     try:
-        part.values = from_values(part.values, leaf.type, mapping)
+        decoded.values = from_values(decoded.values, leaf.type, mapping)
     except BadValue as bad:
-        part.refuse(bad.index, len(part.levels), bad.reason)
-    return part
+        decoded.refuse(bad.index, len(decoded.levels), bad.reason)
+    return decoded
 
 
-def _spread_scalars(part: _LeafValues, cells: Level) -> None:
+def _spread_scalars(decoded: _LeafValues, cells: Level) -> None:
     """Gives each cell one value, or a null if it is absent. Refuses any other number of values."""
     if cells.offsets is None or cells.present is None:
         return
     if (index := cells.first_not_single()) is not None:
         count = cells.offsets[index + 1] - cells.offsets[index]
         reason = f"it holds {count} values, but the schema needs one.\nMake its type a list."
-        part.refuse(index, len(part.levels), reason)
-    part.values, part.present = spread(part.values, cells.present, cells.offsets), cells.present
+        decoded.refuse(index, len(decoded.levels), reason)
+    decoded.values, decoded.present = (
+        spread(decoded.values, cells.present, cells.offsets),
+        cells.present,
+    )
 
 
-def _restore_lists(part: _LeafValues, flat: Feature, lengths: list[Feature]) -> None:
+def _restore_lists(decoded: _LeafValues, flat: Feature, lengths: list[Feature]) -> None:
     """Adds the levels of lists inside each cell to `part`, from the ragged row lengths."""
-    depth, tensor = len(part.levels), part.leaf.tensor
+    depth, tensor = len(decoded.levels), decoded.leaf.tensor
     innermost = flat.cells
     width = 0 if tensor is None else tensor.storage_type.list_size
-    if tensor is not None and part.leaf.cell_depth:
+    if tensor is not None and decoded.leaf.cell_depth:
         tensors, rest = np.divmod(innermost.explicit_offsets(), max(width, 1))
-        part.check(rest[1:] != 0, depth, f"its length is not a multiple of {width}")
+        decoded.check(rest[1:] != 0, depth, f"its length is not a multiple of {width}")
         innermost = Level(innermost.length, tensors, innermost.present)
 
     # Each feature's cells span the items of one level, and its values are their lengths.
-    spans = [feature.cells for feature in lengths] + [innermost]
-    part.levels.append(spans[0])
-    for feature, outer, inner in zip(lengths, spans, spans[1:], strict=False):
+    cell_levels = [feature.cells for feature in lengths] + [innermost]
+    decoded.levels.append(cell_levels[0])
+    for feature, outer, inner in zip(lengths, cell_levels, cell_levels[1:], strict=False):
         counts, expected = numbers(feature.values), inner.explicit_offsets()
         # Clipped so that no sum overflows, yet a false length stays false.
         offsets = offsets_of(
             np.where((counts < 0) | (counts > expected[-1]), expected[-1] + 1, counts)
         )
         differs = offsets[outer.explicit_offsets()][1:] != expected[1:]
-        part.check(differs, depth, "its ragged row lengths do not add up to its values")
-        part.levels.append(Level(len(counts), offsets))
-    if tensor is not None and part.leaf.cell_depth:
+        decoded.check(differs, depth, "its ragged row lengths do not add up to its values")
+        decoded.levels.append(Level(len(counts), offsets))
+    if tensor is not None and decoded.leaf.cell_depth:
         count = int(innermost.explicit_offsets()[-1])
-        part.levels.append(Level(count, np.arange(count + 1, dtype=np.int64) * width))
+        decoded.levels.append(Level(count, np.arange(count + 1, dtype=np.int64) * width))
 
 
 @dataclass(frozen=True)
 class _NodeBuilder:
     """Builds one node of a column's type, from the parts beneath it."""
 
-    parts: list[_LeafValues]
+    leaf_values: list[_LeafValues]
     length: int
     depth: int = 0  # the lists above this node
     structs: int = 0  # the structs above it
@@ -163,14 +172,14 @@ class _NodeBuilder:
     def present(self) -> Mask | None:
         """Returns which items are not null (None if all): those with any leaf present."""
         result = np.zeros(self.length, np.bool_)
-        for part in self.parts:
-            if (present := part.present_at(self.depth)) is None:
+        for decoded in self.leaf_values:
+            if (present := decoded.present_at(self.depth)) is None:
                 return None
             result |= present
         return result
 
     def field(self, field: pa.Field, parent_present: Mask | None) -> pa.Array:
-        if not self.parts:
+        if not self.leaf_values:
             return pa.nulls(self.length, field.type)
         present = self.present()
         if not field.nullable and present is not None:
@@ -178,7 +187,7 @@ class _NodeBuilder:
                 present = parent_present
             else:
                 missing = ~present if parent_present is None else parent_present & ~present
-                self.parts[0].check(missing, self.depth, "it is absent, but not nullable")
+                self.leaf_values[0].check(missing, self.depth, "it is absent, but not nullable")
         return self.array(field.type, present)
 
     def array(self, data_type: pa.DataType, present: Mask | None) -> pa.Array:
@@ -187,30 +196,38 @@ class _NodeBuilder:
         if (inner := wrapped_type(data_type)) is not None:
             return wrap(self.array(inner, present), data_type)
         if pa.types.is_struct(data_type):
-            if len(self.parts[0].leaf.route) == self.structs + 1:  # The route ends at a vector.
-                return vectors.from_lists(data_type, self.offsets(), self.parts[0].values, present)
+            if (
+                len(self.leaf_values[0].leaf.route) == self.structs + 1
+            ):  # The route ends at a vector.
+                return vectors.from_lists(
+                    data_type, self.offsets(), self.leaf_values[0].values, present
+                )
             return self.struct(data_type, present)
         if item_type(data_type) is not None:
             return list_array(data_type, *self.lists(data_type, present))
-        return self.parts[0].values
+        return self.leaf_values[0].values
 
     def struct(self, data_type: pa.DataType, present: Mask | None) -> pa.Array:
         below: list[list[_LeafValues]] = [[] for _ in data_type]
-        for part in self.parts:
-            below[part.leaf.route[self.structs + 1]].append(part)
+        for decoded in self.leaf_values:
+            below[decoded.leaf.route[self.structs + 1]].append(decoded)
         children = [
-            _NodeBuilder(parts, self.length, self.depth, self.structs + 1).field(child, present)
-            for parts, child in zip(below, data_type, strict=True)
+            _NodeBuilder(leaf_values, self.length, self.depth, self.structs + 1).field(
+                child, present
+            )
+            for leaf_values, child in zip(below, data_type, strict=True)
         ]
         return struct_array(data_type, self.length, children, present)
 
     def offsets(self) -> Indices:
         """Returns the offsets of this node's lists, after checking that all its parts agree."""
-        first, *others = self.parts
+        first, *others = self.leaf_values
         offsets = first.levels[self.depth].explicit_offsets()
-        for part in others:
-            differs = part.levels[self.depth].explicit_offsets()[1:] != offsets[1:]
-            part.check(differs, self.depth, f'its length differs from that of "{first.leaf.name}"')
+        for decoded in others:
+            differs = decoded.levels[self.depth].explicit_offsets()[1:] != offsets[1:]
+            decoded.check(
+                differs, self.depth, f'its length differs from that of "{first.leaf.name}"'
+            )
         return offsets
 
     def lists(
@@ -222,6 +239,6 @@ class _NodeBuilder:
             if self.depth and present is None and size:
                 present = lengths != 0  # An inner null was written as an empty list.
             wrong = lengths != (size if present is None else present * size)
-            self.parts[0].check(wrong, self.depth, f"a list's length is not {size}")
-        below = _NodeBuilder(self.parts, int(offsets[-1]), self.depth + 1, self.structs)
+            self.leaf_values[0].check(wrong, self.depth, f"a list's length is not {size}")
+        below = _NodeBuilder(self.leaf_values, int(offsets[-1]), self.depth + 1, self.structs)
         return offsets, below.field(item_field(list_type), None), present

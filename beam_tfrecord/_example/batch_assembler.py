@@ -38,7 +38,7 @@ class BatchAssembler:
         unplaced: Container[str],
     ) -> None:
         self._mapping = mapping
-        self._as_steps = {
+        self._as_feature_lists = {
             leaf.route: replace(leaf, is_sequence=True)
             for leaf in leaves
             if leaf.paths[0] in unplaced
@@ -53,40 +53,44 @@ class BatchAssembler:
 
         self.wanted: list[Wanted] = []
         self.row_cells = 0  # what a row takes even if its record is empty
-        self._columns = []
-        for index, parts in by_column.items():
+        self._plans = []
+        for index, column_leaves in by_column.items():
             field = schema.field(index)
-            forms = parts + [self._as_steps[leaf.route] for leaf in parts if field.name in unplaced]
+            forms = column_leaves + [
+                self._as_feature_lists[leaf.route]
+                for leaf in column_leaves
+                if field.name in unplaced
+            ]
             wanted = [
                 (name, leaf.is_sequence, kind) for leaf in forms for name, kind in leaf.features
             ]
             keys = {item[:2] for item in wanted}
-            self._columns.append(_ColumnPlan(field, parts, keys, str(field.type)))
+            self._plans.append(_ColumnPlan(field, column_leaves, keys, str(field.type)))
             self.wanted += wanted
-            self.row_cells += max(len(parts), cells_of_null(field.type))
-        self._schema = pa.schema([column.field for column in self._columns], schema.metadata)
+            self.row_cells += max(len(column_leaves), cells_of_null(field.type))
+        self._schema = pa.schema([plan.field for plan in self._plans], schema.metadata)
 
     def batch(self, found: dict[Key, Feature], rows: int) -> pa.RecordBatch:
         """Returns the rows, given the wanted features that occur in their records."""
         # Most columns of a sparse batch have only nulls, so those of one type share an array.
         nulls: dict[str, pa.Array] = {}
         arrays = []
-        for column in self._columns:
-            is_null = column.field.nullable and found.keys().isdisjoint(column.keys)
-            array = nulls.get(column.type_name) if is_null else None
-            if array is None or array.type != column.field.type:
-                leaves = [self._as_stored(leaf, found) for leaf in column.leaves]
-                mapping = self._mapping.of_column(column.field.name)
-                array = assemble(column.field, leaves, found, rows, mapping)
+        for plan in self._plans:
+            is_null = plan.field.nullable and found.keys().isdisjoint(plan.keys)
+            array = nulls.get(plan.type_name) if is_null else None
+            if array is None or array.type != plan.field.type:
+                leaves = [self._as_stored(leaf, found) for leaf in plan.leaves]
+                mapping = self._mapping.of_column(plan.field.name)
+                array = assemble(plan.field, leaves, found, rows, mapping)
                 if is_null:
-                    nulls[column.type_name] = array
+                    nulls[plan.type_name] = array
             arrays.append(array)
         return record_batch(arrays, self._schema, rows)
 
     def _as_stored(self, leaf: Leaf, found: dict[Key, Feature]) -> Leaf:
         """Returns the leaf as a feature list, if that is how these records hold it."""
-        as_steps = self._as_steps.get(leaf.route)
-        if as_steps is None or (row := _first_row(as_steps, found)) is None:
+        as_feature_list = self._as_feature_lists.get(leaf.route)
+        if as_feature_list is None or (row := _first_row(as_feature_list, found)) is None:
             return leaf
         if not leaf.depth:
             reason = "it is a feature list, but no list in the schema.\nCorrect the schema."
@@ -94,7 +98,7 @@ class BatchAssembler:
         if (row := _first_row(leaf, found)) is not None:
             reason = "it is both in the context and a feature list.\nDecode without a schema."
             raise RowError(reason, row, f'feature "{leaf.name}"', "record")
-        return as_steps
+        return as_feature_list
 
 
 def _first_row(leaf: Leaf, found: dict[Key, Feature]) -> int | None:

@@ -28,7 +28,7 @@ def with_features_in_fields(schema: pa.Schema) -> pa.Schema:
 
 
 def with_features_in_schema(schema: pa.Schema) -> pa.Schema:
-    features = {item.name: own for item in schema if (own := _feature_of(item)) is not None}
+    features = {item.name: feature for item in schema if (feature := _feature_of(item)) is not None}
     if not features:
         return schema
     text = json.dumps({"info": {"features": features}})
@@ -55,18 +55,18 @@ def _feature_of(column: pa.Field) -> Any:
 def class_names(column: pa.Field) -> dict[str, list[str]]:
     """Returns the names of the classes of each label in a column, by the label's path."""
 
-    def found(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+    def find_labels(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
         if isinstance(feature, list) and feature:
-            yield from found(feature[0], path)
+            yield from find_labels(feature[0], path)
         elif isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
             yield path, list(map(str, feature.get("names") or ()))
         elif isinstance(feature, dict) and isinstance(feature.get("_type"), str):
-            yield from found(feature.get("feature"), path)
+            yield from find_labels(feature.get("feature"), path)
         elif isinstance(feature, dict):
             for name, child in feature.items():
-                yield from found(child, f"{path}/{name}")
+                yield from find_labels(child, f"{path}/{name}")
 
-    return {path: names for path, names in found(_feature_of(column), column.name) if names}
+    return {path: names for path, names in find_labels(_feature_of(column), column.name) if names}
 
 
 def with_class_names(column: pa.Field, names: Mapping[str, Sequence[str]]) -> pa.Field:
@@ -77,7 +77,7 @@ def with_class_names(column: pa.Field, names: Mapping[str, Sequence[str]]) -> pa
             length = getattr(data_type, "list_size", -1)
             return {"feature": feature(item, path), "length": length, "_type": "List"}
         if pa.types.is_struct(data_type):
-            return {own.name: feature(own.type, f"{path}/{own.name}") for own in data_type}
+            return {child.name: feature(child.type, f"{path}/{child.name}") for child in data_type}
         if path in names:
             return {"names": list(names[path]), "_type": "ClassLabel"}
         is_float = pa.types.is_floating(data_type)

@@ -95,15 +95,17 @@ class Decoder:
         """Takes a user's schema, which may carry options of its own."""
         if schema is None:
             return cls(None, ColumnMapping.of(options), sequences, sliced)
-        schema, choices = as_arrow_schema(schema), (repr(options), sequences, sliced)
-        for known, known_choices, found in _recent_decoders.copy():
-            if choices == known_choices and schema.equals(known, check_metadata=True):
-                return found
+        schema, settings = as_arrow_schema(schema), (repr(options), sequences, sliced)
+        for cached_schema, cached_settings, instance in _recent_decoders.copy():
+            if settings == cached_settings and schema.equals(cached_schema, check_metadata=True):
+                return instance
         encoding = Encoding.of(schema)
-        own, placed = as_rows(schema_of_records(schema)), encoding.sequence_example_columns
-        found = cls(own, encoding.mapping(options), sequences or bool(placed), sliced, placed)
-        _recent_decoders.appendleft((schema, choices, found))
-        return found
+        row_schema, placed = as_rows(schema_of_records(schema)), encoding.sequence_example_columns
+        instance = cls(
+            row_schema, encoding.mapping(options), sequences or bool(placed), sliced, placed
+        )
+        _recent_decoders.appendleft((schema, settings, instance))
+        return instance
 
     def __init__(
         self,
@@ -114,14 +116,14 @@ class Decoder:
         placed: Collection[str] = (),  # the columns known to be feature lists, or known not to be
     ) -> None:
         self._mapping, self._sequences, self._sliced = mapping, sequences, sliced
-        self._layout, self._wanted = None, None
+        self._assembler, self._wanted = None, None
         self.row_cells = 1  # as far as is known without the records
         if schema is not None:
             unplaced = set(schema.names).difference(placed) if sequences else ()
-            self._layout = BatchAssembler(
+            self._assembler = BatchAssembler(
                 schema, checked_leaves(schema, mapping), mapping, unplaced
             )
-            self._wanted, self.row_cells = self._layout.wanted, self._layout.row_cells
+            self._wanted, self.row_cells = self._assembler.wanted, self._assembler.row_cells
         elif mapping.columns is not None:
             names = [mapping.rename.get(name, name) for name in mapping.columns]
             self._wanted = [
@@ -134,8 +136,8 @@ class Decoder:
         found = self._features(records)
         if error := first_other_message(records):  # It would pass for a row of nulls.
             raise error
-        if self._layout is not None:
-            return self._layout.batch(found, len(records))
+        if self._assembler is not None:
+            return self._assembler.batch(found, len(records))
         return self._as_lists(found, len(records))
 
     def _features(self, records: Records) -> dict[Key, Feature]:
@@ -151,11 +153,11 @@ class Decoder:
             for name, _, _ in self._wanted:
                 if (name, True) not in arrays:
                     arrays.setdefault((name, False), nulls)
-        original = {feature: column for column, feature in self._mapping.rename.items()}
+        column_of_feature = {feature: column for column, feature in self._mapping.rename.items()}
         context = {name for name, is_list in arrays if not is_list}
         named = ((column_name(*key, context), array) for key, array in arrays.items())
         columns = sorted(
-            ((original.get(name, name), array) for name, array in named),
+            ((column_of_feature.get(name, name), array) for name, array in named),
             key=lambda column: column[0],
         )
         columns = [column for column in columns if column[0] not in self._mapping.exclude]
@@ -290,11 +292,11 @@ def in_slices(records: Records, work: Callable[[Records], _T], row_cells: int = 
     pending = [(start, records[start : start + step]) for start in range(0, len(records), step)]
     pending.reverse()
     while pending:
-        start, some = pending.pop()
+        start, chunk = pending.pop()
         try:
-            yield work(some)
+            yield work(chunk)
         except TooManyRecords:
-            middle = len(some) // 2
-            pending += [(start + middle, some[middle:]), (start, some[:middle])]
+            middle = len(chunk) // 2
+            pending += [(start + middle, chunk[middle:]), (start, chunk[:middle])]
         except RowError as error:
             raise error.moved(start + error.row) from None

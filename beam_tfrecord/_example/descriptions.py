@@ -23,28 +23,28 @@ from .values import from_values
 
 
 def described_schema(
-    schema: pa.Schema, mapping: ColumnMapping, of_files: Sequence[Leaf], folders: Sequence[str]
+    schema: pa.Schema, mapping: ColumnMapping, file_leaves: Sequence[Leaf], folders: Sequence[str]
 ) -> pa.Schema:
     """Returns the columns that are written, to records or as `folders`, with their `Encoding`.
 
     `schema` is that of all the input, and `of_files` are the leaves that its files give.
     """
     types: dict[str, set[pa.DataType]] = {}
-    for leaf in of_files:
+    for leaf in file_leaves:
         types.setdefault(leaf.paths[-1], set()).add(leaf.type)
     schema = with_features_in_fields(schema)
     leaves = [leaf for leaf in leaves_of(schema, mapping) if leaf.paths[-1] in types]
-    by_column = {index: list(own) for index, own in groupby(leaves, _index)}
-    pruning = _Pruning(mapping, partial(_type_for_all, mapping, types))
+    by_column = {index: list(group) for index, group in groupby(leaves, _column_index)}
+    pruner = _Pruner(mapping, partial(_type_holding_all_values, mapping, types))
     fields = [
-        field if field.name in folders else pruning.field(field, by_column[index], 1)
+        field if field.name in folders else pruner.field(field, by_column[index], 1)
         for index, field in enumerate(schema)
         if index in by_column or field.name in folders
     ]
     types_with_nan = (pa.types.is_floating, is_time)
     with_nulls = {
         leaf.paths[0]
-        for leaf in of_files
+        for leaf in file_leaves
         if leaf.has_pandas_nulls and any(test(leaf.type) for test in types_with_nan)
     }
     fields = [item.with_nullable(True) if item.name in with_nulls else item for item in fields]
@@ -60,15 +60,18 @@ def with_cast_types(described: pa.Schema) -> pa.Schema:
         is_cast = not leaf.is_raw and leaf.kind is not natural_kind(leaf.type)
         return _PLAIN_TYPES[leaf.kind] if is_cast else leaf.type
 
-    pruning, by_column = _Pruning(mapping, type_of), groupby(described_leaves(described), _index)
-    return pa.schema(pruning.field(described.field(i), list(own), 1) for i, own in by_column)
+    pruner, by_column = (
+        _Pruner(mapping, type_of),
+        groupby(described_leaves(described), _column_index),
+    )
+    return pa.schema(pruner.field(described.field(i), list(group), 1) for i, group in by_column)
 
 
-def _index(leaf: Leaf) -> int:
+def _column_index(leaf: Leaf) -> int:
     return leaf.route[0]
 
 
-class _Pruning:
+class _Pruner:
     """Drops the parts of a column that are not written. `type_of` gives each leaf its type."""
 
     def __init__(self, mapping: ColumnMapping, type_of: Callable[[Leaf], pa.DataType]) -> None:
@@ -98,10 +101,12 @@ class _Pruning:
         if len(leaf.route) == structs:  # A vector.
             return data_type
         children = groupby(leaves, lambda leaf: leaf.route[structs])
-        return pa.struct(self.field(data_type[i], list(own), structs + 1) for i, own in children)
+        return pa.struct(
+            self.field(data_type[i], list(group), structs + 1) for i, group in children
+        )
 
 
-def _type_for_all(
+def _type_holding_all_values(
     mapping: ColumnMapping, types: Mapping[str, set[pa.DataType]], leaf: Leaf
 ) -> pa.DataType:
     """Returns the leaf's own type if that holds all its values, and else its kind's.
@@ -111,7 +116,7 @@ def _type_for_all(
     if leaf.is_raw:
         return leaf.type
     plain = _PLAIN_TYPES[leaf.kind]
-    if any(common_type(leaf.type, own) != leaf.type for own in types[leaf.paths[-1]]):
+    if any(common_type(leaf.type, file_type) != leaf.type for file_type in types[leaf.paths[-1]]):
         return plain
     fill = leaf.null_fill if leaf.is_scalar else leaf.null_items
     if fill is None or fill in NULL_ITEM_POLICIES:
@@ -140,9 +145,11 @@ def _type_of_kind(leaf: Leaf) -> pa.DataType:
 
 def _as_encoded(schema: pa.Schema, leaves: Sequence[Leaf], name: str) -> pa.Field:
     """Returns a column of a described schema with the `_type_of_kind` of each of its leaves."""
-    own = [leaf for leaf in leaves if leaf.paths[0] == name]
-    pruning = _Pruning(Encoding.of(schema).mapping({}), _type_of_kind)
-    return pruning.field(schema.field(name), own, 1) if own else schema.field(name)
+    column_leaves = [leaf for leaf in leaves if leaf.paths[0] == name]
+    pruner = _Pruner(Encoding.of(schema).mapping({}), _type_of_kind)
+    return (
+        pruner.field(schema.field(name), column_leaves, 1) if column_leaves else schema.field(name)
+    )
 
 
 _PLAIN_TYPES = {**{kind: kind.arrow_type for kind in Kind}, Kind.BYTES: pa.binary()}
@@ -157,7 +164,7 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
         return new
     before, after = Encoding.of(old), Encoding.of(new)
     old_leaves, new_leaves = described_leaves(old), described_leaves(new)
-    _check_features(old_leaves, new_leaves)
+    _check_features_agree(old_leaves, new_leaves)
     fields = {field.name: field.with_nullable(True) for field in (*old, *new)}
     for name in sorted(set(old.names) & set(new.names)):
         for option in ("time_unit", "separator", "uint64"):
@@ -184,7 +191,7 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
     )
     merged = encoding.attached_to(pa.schema(fields.values()))
     # An option of one run must not change how the other's column is read.
-    _check_features([*old_leaves, *new_leaves], described_leaves(merged))
+    _check_features_agree([*old_leaves, *new_leaves], described_leaves(merged))
     return merged
 
 
@@ -193,7 +200,7 @@ def described_leaves(schema: pa.Schema) -> list[Leaf]:
     return leaves_of(schema_of_records(schema), Encoding.of(schema).mapping({}))
 
 
-def _check_features(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
+def _check_features_agree(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
     by_name = {(leaf.name, leaf.is_sequence): leaf for leaf in new if leaf.kind}
     by_path = {leaf.paths[-1]: leaf for leaf in new if leaf.kind}
     for leaf in (leaf for leaf in old if leaf.kind):

@@ -46,7 +46,7 @@ def encode_examples(batch: Tabular, **mapping: Unpack[MappingOptions]) -> Record
     Returns:
       An Arrow large_binary array, with one record for each row.
     """
-    return _encode_alone(batch, ColumnMapping.of(mapping))
+    return _encode_and_check(batch, ColumnMapping.of(mapping))
 
 
 @lists_options({}, takes_mapping=True)
@@ -63,10 +63,10 @@ def encode_sequence_examples(
     """
     if not sequence_columns:
         raise OptionError("sequence_columns is empty. Name a list column, or use encode_examples.")
-    return _encode_alone(batch, ColumnMapping.of(mapping, sequence_columns))
+    return _encode_and_check(batch, ColumnMapping.of(mapping, sequence_columns))
 
 
-def _encode_alone(batch: Tabular, mapping: ColumnMapping) -> Records:
+def _encode_and_check(batch: Tabular, mapping: ColumnMapping) -> Records:
     rows = as_arrow(batch, mapping)
     # All calls share a scope, so that a loop over batches warns only once.
     mapping, watch = replace(with_carried(mapping, rows.schema), warning_scope=""), FeatureWatch()
@@ -126,8 +126,8 @@ def checked_leaves(
     The options may also name `absent_columns`, which other files of the data set have.
     """
     options = repr(mapping), tuple(absent_columns)  # As text, where a fill of 1 is not one of 1.0.
-    for known, known_options, leaves in _recent_leaves.copy():
-        if options == known_options and schema.equals(known, check_metadata=True):
+    for cached_schema, cached_options, leaves in _recent_leaves.copy():
+        if options == cached_options and schema.equals(cached_schema, check_metadata=True):
             return list(leaves)
     if any(mapping.named_columns()):
         check_named_columns(mapping, dict.fromkeys([*column_paths(schema), *absent_columns]))
@@ -140,18 +140,18 @@ def flatten(batch: pa.RecordBatch, leaves: Iterable[Leaf], mapping: ColumnMappin
     """Returns the features that these leaves of the batch become."""
     features, rows = [], len(batch)
     for leaf in leaves:
-        column, own = batch.column(leaf.route[0]), mapping.of_column(leaf.paths[0])
+        column, column_mapping = batch.column(leaf.route[0]), mapping.of_column(leaf.paths[0])
         # Most columns of a sparse batch are all null, and then add nothing to any record.
         may_be_skipped = not (leaf.is_sequence or leaf.shape) and leaf.null_fill is None
-        if column.null_count < rows or own.nulls != "omit" or not may_be_skipped:
-            features += features_of(column, leaf, own)
+        if column.null_count < rows or column_mapping.nulls != "omit" or not may_be_skipped:
+            features += features_of(column, leaf, column_mapping)
     return features
 
 
 def serialize(features: list[Feature], rows: int) -> Records:
     """Returns one record for each row, with the features in the order given."""
-    context = [_for_kernel(item) for item in features if item.steps is None]
-    lists = [_for_kernel(item) for item in features if item.steps is not None]
+    context = [_for_kernel(feature) for feature in features if feature.steps is None]
+    lists = [_for_kernel(feature) for feature in features if feature.steps is not None]
     try:
         return from_byte_strings(*encoder.encode_records(rows, context, lists, allocate))
     except encoder.RecordTooLarge as error:
@@ -168,7 +168,7 @@ def serialize_bare(features: list[Feature], rows: int) -> Records:
 
     Each feature's `cells` must have explicit offsets.
     """
-    columns = [_for_kernel(item) for item in features]
+    columns = [_for_kernel(feature) for feature in features]
     return from_byte_strings(*encoder.join_features(rows, columns, allocate))
 
 

@@ -37,7 +37,7 @@ _Facts: TypeAlias = Mapping[str, Any]  # one field's JSON object
 ENCODING_KEY = b"beam_tfrecord.encoding"
 # How release 0.2.0 marked a feature list in Parquet files. The value is the list's name.
 _LIST_KEY = b"beam_tfrecord.feature_list"
-_OF_FILES = ("folder", "complete", "in_sequences")
+_FILE_FACTS = ("folder", "complete", "in_sequences")
 # Decoded rows hold the filled values. A null among them was one in its record too.
 _FILLS = ("fill_nulls", "null_items")
 
@@ -62,10 +62,10 @@ class FeatureWatch:
         self.rounding = Rounding()
 
     def __call__(self, features: list[Feature]) -> None:
-        found = [feature.rounding for feature in features if feature.rounding]
+        roundings = [feature.rounding for feature in features if feature.rounding]
         self.rounding |= Rounding(
-            frozenset(path for own in found for path in own.fractional),
-            {path: value for own in found for path, value in own.rounded.items()},
+            frozenset(path for seen in roundings for path in seen.fractional),
+            {path: value for seen in roundings for path, value in seen.rounded.items()},
         )
         if self._tracks_lengths:
             self._track_lengths(features)
@@ -79,8 +79,8 @@ class FeatureWatch:
             if feature.steps or feature.kind is Kind.NONE:
                 continue
             if cells.present is None or cells.present.all():
-                own = np.ones(1) if cells.offsets is None else np.diff(cells.offsets)
-                lengths[feature.name] = int(own[0]) if (own == own[0]).all() else None
+                counts = np.ones(1) if cells.offsets is None else np.diff(cells.offsets)
+                lengths[feature.name] = int(counts[0]) if (counts == counts[0]).all() else None
         self.lengths = common_lengths(self.lengths, lengths)
 
 
@@ -98,14 +98,14 @@ class Encoding:
     @classmethod
     def of(cls, schema: pa.Schema | None) -> "Encoding":
         """Returns what a schema carries. A field that was renamed still stands for its feature."""
-        return _gathered({item.name: _facts_of(item) for item in schema or ()})
+        return _combine_facts({item.name: _facts_of(item) for item in schema or ()})
 
     def attached_to(self, schema: pa.Schema) -> pa.Schema:
         """Returns the schema with each field's share of this, in place of what it carried."""
         complete: dict[str, dict[str, int | None]] = {}
         if self.complete_features:
-            held = pa.schema(item for item in schema if item.name not in self.folder_columns)
-            for leaf in leaves_of(held, self.mapping({})):
+            in_records = pa.schema(item for item in schema if item.name not in self.folder_columns)
+            for leaf in leaves_of(in_records, self.mapping({})):
                 complete.setdefault(leaf.paths[0], {}).update(
                     (name, self.complete_features[name])
                     for name, _ in leaf.features
@@ -132,12 +132,14 @@ class Encoding:
             "complete": complete,
             "in_sequences": bool(lists or self.sequence_example_columns),
         }
-        return {"column": column.name, **{name: own for name, own in facts.items() if own}}
+        return {"column": column.name, **{name: value for name, value in facts.items() if value}}
 
     def shared_options(self, column: str) -> dict[str, Any]:
         """Returns a column's value of each `SHARED` option."""
-        own = self.options.get("column_options", {}).get(column, {})
-        return {name: own.get(name) or self.options.get(name) or SHARED[name] for name in SHARED}
+        overrides = self.options.get("column_options", {}).get(column, {})
+        return {
+            name: overrides.get(name) or self.options.get(name) or SHARED[name] for name in SHARED
+        }
 
     def may_lack(self, leaf: Leaf, name: str, is_nullable: bool) -> bool:
         """Returns whether a record may lack this feature of the leaf."""
@@ -150,9 +152,9 @@ class Encoding:
 
     def mapping(self, given: MappingOptions) -> ColumnMapping:
         """Returns the mapping of these options, with the user's own on top."""
-        return self.beneath(ColumnMapping.of(given))
+        return self.as_defaults_for(ColumnMapping.of(given))
 
-    def beneath(self, mapping: ColumnMapping) -> ColumnMapping:
+    def as_defaults_for(self, mapping: ColumnMapping) -> ColumnMapping:
         """Returns a user's mapping, with these options wherever it has none."""
         changes: dict[str, Any] = {
             name: self.options[name]
@@ -162,31 +164,31 @@ class Encoding:
         carried = set(mapping.carried)
         for name in BY_COLUMN:
             given = getattr(mapping, name)
-            own = {
+            inherited = {
                 path: tuple(value) if name == "shapes" else value
                 for path, value in (self.options.get(name) or {}).items()
-                if name not in mapping.stated or given.keys().isdisjoint(_covering(path))
+                if name not in mapping.stated or given.keys().isdisjoint(_covering_names(path))
             }
-            changes[name] = {**given, **own}
-            carried.update((name, path) for path in own)
+            changes[name] = {**given, **inherited}
+            carried.update((name, path) for path in inherited)
         if not mapping.sequence_columns:
             changes["sequence_columns"] = tuple(self.sequence_columns)
             carried.update(("sequence_columns", path) for path in self.sequence_columns)
         column_options = {
-            column: {name: value for name, value in own.items() if name not in mapping.stated}
-            for column, own in self.options.get("column_options", {}).items()
+            column: {name: value for name, value in shared.items() if name not in mapping.stated}
+            for column, shared in self.options.get("column_options", {}).items()
         }
         return replace(
             mapping, **changes, column_options=column_options, carried=frozenset(carried)
         )
 
 
-def _covering(path: str) -> list[str]:
+def _covering_names(path: str) -> list[str]:
     """Returns the names by which an option would hold for this part of a column."""
     return [EVERY_OTHER_COLUMN, *accumulate(path.split("/"), "{}/{}".format)]
 
 
-def _gathered(columns: Mapping[str, _Facts]) -> Encoding:
+def _combine_facts(columns: Mapping[str, _Facts]) -> Encoding:
     """Joins what each column carries, which is empty if it carries nothing."""
     if not any(columns.values()):
         return Encoding()
@@ -196,12 +198,14 @@ def _gathered(columns: Mapping[str, _Facts]) -> Encoding:
         options[name] = next(iter(values.values())) if len({*values.values()}) == 1 else default
         for column in (column for column in values if values[column] != options[name]):
             options.setdefault("column_options", {}).setdefault(column, {})[name] = values[column]
-    rests = {
+    wildcards = {
         column: facts.get("null_items", {}).get(EVERY_OTHER_COLUMN, "error")
         for column, facts in columns.items()
     }
-    is_one_rest = len({*rests.values()}) == 1
-    options["null_items"] = {EVERY_OTHER_COLUMN: rests.popitem()[1]} if is_one_rest else rests
+    wildcards_agree = len({*wildcards.values()}) == 1
+    options["null_items"] = (
+        {EVERY_OTHER_COLUMN: wildcards.popitem()[1]} if wildcards_agree else wildcards
+    )
     lists, complete = [], {}
     for column, facts in columns.items():
         if facts.get("column", column) != column:
@@ -209,7 +213,9 @@ def _gathered(columns: Mapping[str, _Facts]) -> Encoding:
             options["rename"][column] = old_name
         for name in BY_COLUMN:
             parts = facts.get(name, {}).items()
-            options[name].update((column + p, own) for p, own in parts if p != EVERY_OTHER_COLUMN)
+            options[name].update(
+                (column + part, value) for part, value in parts if part != EVERY_OTHER_COLUMN
+            )
         lists += [column + part for part in facts.get("sequence_columns", ())]
         complete.update(facts.get("complete", {}))
     folders, in_sequences = (
@@ -222,7 +228,7 @@ def _gathered(columns: Mapping[str, _Facts]) -> Encoding:
 def _facts_of(column: pa.Field) -> _Facts:
     metadata = column.metadata or {}
     if ENCODING_KEY in metadata:
-        return _parsed(metadata[ENCODING_KEY], column.name)
+        return _parse_facts(metadata[ENCODING_KEY], column.name)
     if _LIST_KEY not in metadata:
         return {}
     name = metadata[_LIST_KEY].decode(errors="replace")
@@ -231,7 +237,7 @@ def _facts_of(column: pa.Field) -> _Facts:
 
 
 @lru_cache(maxsize=4096)  # Every batch repeats them.
-def _parsed(text: bytes, column: str) -> _Facts:
+def _parse_facts(text: bytes, column: str) -> _Facts:
     """Parses and checks a field's facts, which may come from a file."""
     try:
         facts = dict(from_json(json.loads(text)))
@@ -266,24 +272,26 @@ def without_encoding(schema: pa.Schema) -> pa.Schema:
 
 def schema_of_records(schema: pa.Schema) -> pa.Schema:
     """Returns a schema without the columns that folders give."""
-    held = [item for item in schema if not _facts_of(item).get("folder")]
-    return schema if len(held) == len(schema) else pa.schema(held, schema.metadata)
+    in_records = [item for item in schema if not _facts_of(item).get("folder")]
+    return schema if len(in_records) == len(schema) else pa.schema(in_records, schema.metadata)
 
 
 def as_rows(schema: pa.Schema) -> pa.Schema:
     """Returns a described schema as decoded rows have it, with only what encodes them again."""
 
-    def carrying(column: pa.Field, facts: _Facts) -> pa.Field:
-        own = {name: facts[name] for name in facts if name not in (*_OF_FILES, *_FILLS, "column")}
+    def row_field(column: pa.Field, facts: _Facts) -> pa.Field:
+        kept = {
+            name: facts[name] for name in facts if name not in (*_FILE_FACTS, *_FILLS, "column")
+        }
         if facts.get("column", column.name) != column.name:
-            own["rename"] = {**own.get("rename", {}), "": renamed[column.name]}
-        return _with_facts(column, own and {"column": column.name, **own})
+            kept["rename"] = {**kept.get("rename", {}), "": renamed[column.name]}
+        return _with_facts(column, kept and {"column": column.name, **kept})
 
     all_facts = list(map(_facts_of, schema))
     if not any(all_facts):
         return schema
     renamed = Encoding.of(schema).options["rename"]
-    return pa.schema(map(carrying, schema, all_facts), schema.metadata)
+    return pa.schema(map(row_field, schema, all_facts), schema.metadata)
 
 
 def column_name(name: str, is_list: bool, context_names: Container[str]) -> str:
@@ -296,15 +304,15 @@ def column_name(name: str, is_list: bool, context_names: Container[str]) -> str:
 
 def with_carried(mapping: ColumnMapping, *schemas: pa.Schema) -> ColumnMapping:
     """Returns the mapping to encode such rows by: the user's, over what their columns carry."""
-    columns = {item.name: _for_encoding(item) for schema in schemas for item in schema}
-    return _gathered(columns).beneath(mapping) if any(columns.values()) else mapping
+    columns = {item.name: _facts_to_encode_by(item) for schema in schemas for item in schema}
+    return _combine_facts(columns).as_defaults_for(mapping) if any(columns.values()) else mapping
 
 
-def _for_encoding(column: pa.Field) -> _Facts:
+def _facts_to_encode_by(column: pa.Field) -> _Facts:
     """A user who has renamed a column wants a feature of the new name."""
     if not (facts := _facts_of(column)):
         return facts
-    dropped = (*_OF_FILES, *_FILLS, "column")
+    dropped = (*_FILE_FACTS, *_FILLS, "column")
     is_renamed = facts.get("column", column.name) != column.name
     return {k: facts[k] for k in facts if k not in dropped and not (is_renamed and k == "rename")}
 
@@ -315,7 +323,9 @@ def check_carried_agree(schemas: Mapping[str, pa.Schema], mapping: ColumnMapping
     for path, schema in schemas.items():
         for column in schema:
             other, where = first_seen.setdefault(column.name, (column, path))
-            if _for_encoding(other) == _for_encoding(column) or not _is_kept(column, mapping):
+            if _facts_to_encode_by(other) == _facts_to_encode_by(column) or not _is_kept(
+                column, mapping
+            ):
                 continue
             ours, theirs = (with_carried(mapping, pa.schema([item])) for item in (other, column))
             if ours.sequence_columns != theirs.sequence_columns:
@@ -324,7 +334,7 @@ def check_carried_agree(schemas: Mapping[str, pa.Schema], mapping: ColumnMapping
                     f'column "{column.name}" was a feature list in {marked}, but not in {plain}.\n'
                     "Convert them apart, or name it in sequence_columns (--sequence-columns)."
                 )
-            for name in _differing(ours, theirs):
+            for name in _differing_options(ours, theirs):
                 raise DataError(
                     f'column "{column.name}" was decoded from records with one {name} in {where}, '
                     f"and has another in {path}.\nConvert them apart, or pass {name} to choose."
@@ -335,5 +345,5 @@ def _is_kept(column: pa.Field, mapping: ColumnMapping) -> bool:
     return any(mapping.selects([column.name, path]) for path in column_paths([column]))
 
 
-def _differing(first: ColumnMapping, second: ColumnMapping) -> Iterable[str]:
+def _differing_options(first: ColumnMapping, second: ColumnMapping) -> Iterable[str]:
     return (name for name in (*SHARED, *BY_COLUMN) if getattr(first, name) != getattr(second, name))

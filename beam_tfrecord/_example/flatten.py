@@ -53,9 +53,9 @@ class _Items:
     def pick(self, per_item: Indices) -> Indices:
         return per_item if self.picks is None else per_item[self.picks]
 
-    def own_validity(self) -> Mask | None:
-        own = validity(self.array)
-        return both(self.valid, own if own is None or self.picks is None else own[self.picks])
+    def valid_mask(self) -> Mask | None:
+        mask = validity(self.array)
+        return both(self.valid, mask if mask is None or self.picks is None else mask[self.picks])
 
 
 def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Feature]:
@@ -68,7 +68,9 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         valid = both(valid, not_missing(items))
     rounding = None
 
-    def judge(wide: "NDArray[Any]", narrow: "NDArray[np.float32]") -> None:  # Quotes save time.
+    def check_rounding(
+        wide: "NDArray[Any]", narrow: "NDArray[np.float32]"
+    ) -> None:  # Quotes save time.
         nonlocal rounding
         if wide.dtype == np.float64 and not leaf.is_cast:
             is_decimal = pa.types.is_decimal(leaf.type)
@@ -78,13 +80,13 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         if leaf.is_raw:
             values = raw.raw_numbers(items)
         else:
-            values = to_values(items, valid, leaf.kind, mapping, judge)
+            values = to_values(items, valid, leaf.kind, mapping, check_rounding)
         if not levels:
             present = valid
             if valid is not None and leaf.null_fill is not None:
                 values, present = fill_nulls(values, valid, leaf.null_fill), None
         elif valid is not None and not valid.all():
-            values, levels = _settle_null_items(values, valid, levels, leaf)
+            values, levels = _handle_null_items(values, valid, levels, leaf)
     except BadValue as bad:
         raise RowError(bad.reason, outermost_index(bad.index, levels), leaf.subject) from None
 
@@ -108,7 +110,7 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
             levels = [np.zeros(cell_count + 1, np.int64)]
 
     if leaf.is_raw:
-        values, levels = raw.packed(values, reduce(_inside, levels)), []
+        values, levels = raw.packed(values, reduce(_compose_offsets, levels)), []
     contents = [(values, levels)] + [
         (from_numbers(np.diff(levels[depth])), levels[:depth])
         for depth in range(1, len(leaf.features))
@@ -118,7 +120,7 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
             name,
             kind,
             values,
-            Level(cell_count, spanning(above), present),
+            Level(cell_count, merged_offsets(above), present),
             steps,
             keep_nulls,
             rounding,
@@ -149,12 +151,12 @@ def _from_dictionary(column: pa.DictionaryArray, leaf: Leaf, keep_nulls: bool) -
     return Feature(leaf.name, leaf.kind, entries, cells, None, keep_nulls, picks=picks)
 
 
-def spanning(levels: list[Indices]) -> Indices | None:
+def merged_offsets(levels: list[Indices]) -> Indices | None:
     """Merges nested levels into one: offsets from the outermost lists to the innermost items."""
-    return reduce(_inside, levels) if levels else None
+    return reduce(_compose_offsets, levels) if levels else None
 
 
-def _inside(outer: Indices, inner: Indices) -> Indices:
+def _compose_offsets(outer: Indices, inner: Indices) -> Indices:
     return inner[outer]
 
 
@@ -168,7 +170,7 @@ def leaf_items(
     None is all true.
     """
     if column.type == leaf.type:
-        return _widened(column), validity(column), [], None
+        return _with_large_bytes(column), validity(column), [], None
     items, route = _Items(column), iter(leaf.route[1:])
     levels: list[Indices] = []
     present = None
@@ -179,9 +181,9 @@ def leaf_items(
             if (child := next(route, None)) is None:  # Only a vector's route ends at a struct.
                 items = _vectors_as_lists(items, levels, leaf)
             else:
-                items = _Items(items.array.field(child), items.picks, items.own_validity())
+                items = _Items(items.array.field(child), items.picks, items.valid_mask())
         else:
-            valid = items.own_validity()
+            valid = items.valid_mask()
             if not levels:
                 present = valid
             if compat.is_tensor(data_type):
@@ -189,7 +191,7 @@ def leaf_items(
             else:
                 offsets, items = _open_lists(items, valid)
             levels.append(offsets)
-    return _gather(items), items.own_validity(), levels, present
+    return _gather(items), items.valid_mask(), levels, present
 
 
 def _vectors_as_lists(items: _Items, levels: list[Indices], leaf: Leaf) -> _Items:
@@ -197,7 +199,7 @@ def _vectors_as_lists(items: _Items, levels: list[Indices], leaf: Leaf) -> _Item
     children = [array.field(index) for index in range(array.type.num_fields)]
     try:
         return _Items(
-            vectors.as_lists(struct_array(array.type, len(array), children, items.own_validity()))
+            vectors.as_lists(struct_array(array.type, len(array), children, items.valid_mask()))
         )
     except BadValue as bad:
         raise RowError(bad.reason, outermost_index(bad.index, levels), leaf.subject) from None
@@ -210,9 +212,9 @@ def _unwrap(items: _Items) -> _Items:
         return _Items(array.storage, items.picks, items.valid)
     if compat.is_run_end_encoded(array.type):
         positions = items.pick(np.arange(len(array), dtype=np.int64)) + array.offset
-        runs = np.searchsorted(numbers(array.run_ends), positions, side="right")
-        return _Items(array.values, runs, items.valid)
-    valid = _Items(array.indices, items.picks, items.valid).own_validity()
+        value_indices = np.searchsorted(numbers(array.run_ends), positions, side="right")
+        return _Items(array.values, value_indices, items.valid)
+    valid = _Items(array.indices, items.picks, items.valid).valid_mask()
     picks = items.pick(numbers(array.indices).astype(np.int64))
     if valid is not None:
         picks = np.where(valid, picks, 0)
@@ -268,13 +270,13 @@ def _open_tensors(items: _Items, valid: Mask | None, keep_nulls: bool) -> tuple[
     return offsets, _Items(values.array, picks, inherited)
 
 
-def _widened(array: pa.Array) -> pa.Array:
+def _with_large_bytes(array: pa.Array) -> pa.Array:
     return as_large_binary(array) if is_bytes(array.type) else array
 
 
 def _gather(items: _Items) -> pa.Array:
     # Widened first, because a dictionary's strings may pass 2 GiB once they are repeated.
-    array = _widened(items.array)
+    array = _with_large_bytes(items.array)
     if items.picks is None:
         return array
     if pa.types.is_floating(array.type):  # Old versions cannot take float16.
@@ -282,7 +284,7 @@ def _gather(items: _Items) -> pa.Array:
     return array.take(from_numbers(items.picks))
 
 
-def _settle_null_items(
+def _handle_null_items(
     values: pa.Array, valid: Mask, levels: list[Indices], leaf: Leaf
 ) -> tuple[pa.Array, list[Indices]]:
     """Drops, fills or refuses the nulls inside lists, as the leaf's `null_items` says."""

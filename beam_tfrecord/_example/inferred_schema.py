@@ -117,11 +117,11 @@ class DescribedDecoder(Decoder):
     def __init__(
         self, description: Description, columns: Collection[str], converted: Collection[str]
     ) -> None:
-        held = schema_of_records(description.schema)
-        schema = pa.schema(item for item in held if item.name in columns)
+        record_schema = schema_of_records(description.schema)
+        schema = pa.schema(item for item in record_schema if item.name in columns)
         super().__init__(schema, Encoding.of(schema).mapping({}), True, True, schema.names)
         self._guess = description.guess
-        leaves = described_leaves(held) if converted or self._guess else []
+        leaves = described_leaves(record_schema) if converted or self._guess else []
         self._kinds = {(leaf.name, leaf.is_sequence): leaf.kind for leaf in leaves}
         self._converted = {
             (leaf.name, leaf.is_sequence) for leaf in leaves if leaf.paths[0] in converted
@@ -137,7 +137,7 @@ class DescribedDecoder(Decoder):
 
     def _features(self, records: Records) -> dict[Key, Feature]:
         if self._guess:
-            return self._as_guessed(records, self._guess.looked_for)
+            return self._parse_and_check_guess(records, self._guess.looked_for)
         if not self._converted:
             return super()._features(records)
         wanted = [
@@ -151,11 +151,13 @@ class DescribedDecoder(Decoder):
                 raise
             raise TooManyRecords from None
         return {
-            key: self._as_kind(own, self._kinds[key]) if key in self._converted else own
-            for key, own in found.items()
+            key: self._as_kind(feature, self._kinds[key]) if key in self._converted else feature
+            for key, feature in found.items()
         }
 
-    def _as_guessed(self, records: Records, wanted: list[Wanted] | None) -> dict[Key, Feature]:
+    def _parse_and_check_guess(
+        self, records: Records, wanted: list[Wanted] | None
+    ) -> dict[Key, Feature]:
         found = {}
         for key, feature in parse_present(records, wanted, sequences=True, sliced=True).items():
             if feature.first_row() is None and (key in self._kinds or wanted is not None):
@@ -169,7 +171,7 @@ class DescribedDecoder(Decoder):
         try:
             values = to_values(feature.values, None, kind, self._mapping)
         except BadValue as bad:
-            levels = [own.explicit_offsets() for own in (feature.steps, feature.cells) if own]
+            levels = [level.explicit_offsets() for level in (feature.steps, feature.cells) if level]
             row = outermost_index(bad.index, levels)
             raise RowError(bad.reason, row, f'feature "{feature.name}"', "record") from None
         return replace(feature, kind=kind, values=values)

@@ -221,13 +221,13 @@ def _leaf(
             f'column "{path}" has the type {data_type}, which tf.Example cannot store.\n'
             "Convert it first, or leave it out (columns, --columns)."
         )
-    is_sequence = any(part in mapping.sequence_columns for part in paths)
+    is_sequence = any(prefix in mapping.sequence_columns for prefix in paths)
     if is_sequence and depth == 0 and kind is not Kind.NONE:
         raise DataError(
             f'column "{path}" is not a list, so it cannot be a feature list.\n'
             "Take it out of sequence_columns (--sequence-columns)."
         )
-    renamed = next((part for part in reversed(paths) if part in mapping.rename), None)
+    renamed = next((prefix for prefix in reversed(paths) if prefix in mapping.rename), None)
     name = "" if renamed is None else mapping.rename[renamed]
     name += path[len(renamed or "") :].replace("/", mapping.separator)
     cast = _most_specific(mapping.cast, paths, "")
@@ -250,12 +250,12 @@ def _leaf(
         is_vector=is_vector,
         is_cast=bool(cast),
     )
-    if (cast or leaf.shape) and (misfit := _misfit(leaf, cast)):
-        raise DataError(f"{leaf.subject} {misfit}")
+    if (cast or leaf.shape) and (reason := _misfit_reason(leaf, cast)):
+        raise DataError(f"{leaf.subject} {reason}")
     return leaf
 
 
-def _misfit(leaf: Leaf, cast: str) -> str | None:
+def _misfit_reason(leaf: Leaf, cast: str) -> str | None:
     """Returns why the leaf's cast or shape does not suit its type, if so, with a way out."""
     if pa.types.is_null(leaf.type) and not leaf.depth:  # Any other file may have the real type.
         return None

@@ -176,7 +176,9 @@ class ColumnMapping:
                 raise OptionError(f"rename[{column!r}] must be a string, not {name!r}.")
         for column, kind in given["cast"].items():
             check_choice(f"cast[{column!r}]", kind, CASTS)
-        given["shapes"] = {name: _shape(name, shape) for name, shape in given["shapes"].items()}
+        given["shapes"] = {
+            name: _checked_shape(name, shape) for name, shape in given["shapes"].items()
+        }
         if not isinstance(given["separator"], str) or not given["separator"]:
             raise OptionError(f'separator must be text, such as "_", not {given["separator"]!r}.')
         given["exclude"] = name_list(() if given["exclude"] is None else given["exclude"])
@@ -189,14 +191,14 @@ class ColumnMapping:
 
     def of_column(self, name: str) -> "ColumnMapping":
         """Returns the mapping with this column's own `SHARED` options."""
-        own = self.column_options.get(name)
-        return replace(self, **own) if own else self
+        overrides = self.column_options.get(name)
+        return replace(self, **overrides) if overrides else self
 
     def describe(self) -> str:
         """Returns the options that differ from their defaults, as text for Beam's display data."""
-        default, own = vars(ColumnMapping.of({})), vars(self)
+        default, current = vars(ColumnMapping.of({})), vars(self)
         names = (*defaults_of(MappingOptions), "sequence_columns")
-        changed = [f"{name}={own[name]}" for name in names if own[name] != default[name]]
+        changed = [f"{name}={current[name]}" for name in names if current[name] != default[name]]
         return ", ".join(changed)[:500] or "default"
 
     def selects(self, paths: Sequence[str]) -> bool:
@@ -209,12 +211,12 @@ class ColumnMapping:
         """Yields (option, name) for each column name that an option of the user's mentions."""
         for option in ("columns", "exclude", *BY_COLUMN, "sequence_columns"):
             for name in getattr(self, option) or ():
-                is_rest = (option, name) == ("null_items", EVERY_OTHER_COLUMN)
-                if not is_rest and (option, name) not in self.carried:
+                is_wildcard = (option, name) == ("null_items", EVERY_OTHER_COLUMN)
+                if not is_wildcard and (option, name) not in self.carried:
                     yield option, name
 
 
-def _shape(column: str, shape: Any) -> tuple[int, ...]:
+def _checked_shape(column: str, shape: Any) -> tuple[int, ...]:
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     for size in sizes or [shape]:
         check_count(f"Each size in shapes[{column!r}]", size, required=True)

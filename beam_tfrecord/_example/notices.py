@@ -13,9 +13,9 @@ from .mapping import EVERY_OTHER_COLUMN, ColumnMapping
 
 _LOG = logging.getLogger("beam_tfrecord")
 _LOCK = threading.Lock()
-_given: set[tuple[str, str]] = set()
+_logged: set[tuple[str, str]] = set()
 
-_CHOOSING = ("columns", "exclude")
+_SELECTING_OPTIONS = ("columns", "exclude")
 _ONLY_IN_LISTS = (
     "It applies only to nulls inside lists. Any other null is left out, or written as nulls "
     "(--nulls) says. To store a value in its place, pass fill_nulls (--fill-nulls)."
@@ -25,9 +25,9 @@ _ONLY_IN_LISTS = (
 def warn_once(message: str, scope: str = "") -> None:
     """Logs a warning, unless this process has already logged it for the same scope."""
     with _LOCK:
-        if (message, scope) in _given:
+        if (message, scope) in _logged:
             return
-        _given.add((message, scope))
+        _logged.add((message, scope))
     _LOG.warning("%s", message)
 
 
@@ -36,7 +36,7 @@ def idle_options(
 ) -> Iterator[str]:
     """Yields a warning for each option that can have no effect on these leaves."""
     fills = mapping.null_items.get(EVERY_OTHER_COLUMN, "error") not in ("error", "drop")
-    if fills or any(option not in _CHOOSING for option, _ in mapping.named_columns()):
+    if fills or any(option not in _SELECTING_OPTIONS for option, _ in mapping.named_columns()):
         yield from _idle_column_options(mapping, leaves, absent_columns, fills)
     if "time_unit" in mapping.stated and mapping.time_unit != "us":
         times = [leaf.type for leaf in leaves if is_time(leaf.type)]
@@ -56,11 +56,11 @@ def _idle_column_options(
     with_items = {path for leaf in lists for path in leaf.paths}.union(absent_columns)
     scalars = {path for leaf in leaves if leaf.is_scalar for path in leaf.paths}
     for option, name in mapping.named_columns():
-        if option not in _CHOOSING and name not in written:
-            way_out = "To write it, name it in columns (--columns)."
+        if option not in _SELECTING_OPTIONS and name not in written:
+            advice = "To write it, name it in columns (--columns)."
             if name in mapping.exclude:
-                way_out = "It is excluded, or names a partition's folder."
-            yield f'{option} has no effect on "{name}", which is not written. {way_out}'
+                advice = "It is excluded, or names a partition's folder."
+            yield f'{option} has no effect on "{name}", which is not written. {advice}'
         elif option == "fill_nulls" and name not in scalars and name not in absent_columns:
             yield (
                 f'fill_nulls has no effect on "{name}", which is a list. '

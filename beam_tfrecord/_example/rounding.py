@@ -55,12 +55,12 @@ def rounding_of(
 ) -> Rounding:
     """Judges some float64 values of a column. NaN and infinities count for nothing."""
     for end in (_SAMPLE, None):  # Nearly every column of measurements shows a fraction at once.
-        own = wide[:end]
+        sample = wide[:end]
         with np.errstate(invalid="ignore"):
             if is_decimal:
-                has_fraction = np.abs(own - np.rint(own)) > np.abs(own) * DECIMAL_TOLERANCE
+                has_fraction = np.abs(sample - np.rint(sample)) > np.abs(sample) * DECIMAL_TOLERANCE
             else:
-                has_fraction = np.floor(own) < own
+                has_fraction = np.floor(sample) < sample
         if (has_fraction if valid is None else has_fraction & valid[:end]).any():
             return Rounding(fractional=frozenset([path]))
     if is_small(narrow):

@@ -12,7 +12,7 @@ from beam_tfrecord._errors import RowError
 from .features import Level
 from .leaves import Leaf
 
-_WAY_OUT = "Correct the shape (shapes, --shape), or leave such rows out (filters, --filter)."
+_ADVICE = "Correct the shape (shapes, --shape), or leave such rows out (filters, --filter)."
 
 
 def _list_lengths(leaf: Leaf) -> list[int]:
@@ -27,7 +27,7 @@ def flattened_levels(leaf: Leaf, levels: list[Indices], present: Mask | None) ->
     assert leaf.shape is not None
     shape = list(leaf.shape)
     if present is not None and not present.all():
-        reason = f"it is null, but its shape is {shape}.\n{_WAY_OUT}"
+        reason = f"it is null, but its shape is {shape}.\n{_ADVICE}"
         raise RowError(reason, int(present.argmin()), leaf.subject)
     for depth, (offsets, length) in enumerate(zip(levels, _list_lengths(leaf), strict=False)):
         lengths = np.diff(offsets)
@@ -35,7 +35,7 @@ def flattened_levels(leaf: Leaf, levels: list[Indices], present: Mask | None) ->
             index = int(wrong.argmax())
             reason = f"a list's length is {lengths[index]}, where the shape {shape} needs {length}"
             row = outermost_index(index, levels[:depth])
-            raise RowError(f"{reason}.\n{_WAY_OUT}", row, leaf.subject)
+            raise RowError(f"{reason}.\n{_ADVICE}", row, leaf.subject)
     return [offsets * math.prod(shape[1:] if len(levels) > 1 else ()) for offsets in levels[:1]]
 
 

@@ -30,18 +30,18 @@ class Statistics:
     counts: Counter[float | bytes] | None = field(default_factory=Counter)
 
     def add(self, feature: Feature) -> None:
-        values, own = feature.values, Statistics()
+        values, added = feature.values, Statistics()
         if feature.kind in (Kind.INT64, Kind.FLOAT) and len(values):
             stored = numbers(values)
             if np.isnan(least := stored.min()):
                 stored = stored[~np.isnan(stored)]
-                own.nans, values = len(values) - len(stored), from_numbers(stored)
+                added.nans, values = len(values) - len(stored), from_numbers(stored)
                 least = stored.min(initial=np.inf)
             if len(stored):
-                own.least, own.most = least.item(), stored.max().item()
+                added.least, added.most = least.item(), stored.max().item()
         if self.counts is not None and feature.kind is not Kind.NONE:
-            own.counts = _few(values[:_SAMPLE_VALUES]) and _few(values)
-        self.merge(own)
+            added.counts = _count_if_few(values[:_SAMPLE_VALUES]) and _count_if_few(values)
+        self.merge(added)
 
     def merge(self, other: "Statistics") -> None:
         ends = [end for end in (self.least, self.most, other.least, other.most) if end is not None]
@@ -51,7 +51,7 @@ class Statistics:
         self.counts = None if len(counts or ()) > MOST_LISTED_VALUES else counts
 
 
-def _few(values: pa.Array) -> Counter[float | bytes] | None:
+def _count_if_few(values: pa.Array) -> Counter[float | bytes] | None:
     is_bytes = values.type == pa.large_binary()
     if is_bytes and np.diff(byte_strings(values)[0]).max(initial=0) > _LONGEST_LISTED_BYTES:
         return None

@@ -68,17 +68,17 @@ def as_lists(vectors: pa.StructArray) -> pa.Array:
     index_counts = _numbers_or_zero(pc.list_value_length(indices))
     _refuse_malformed((lengths < 0) | (index_counts != np.where(is_dense, 0, counts)))
     rows = np.repeat(np.arange(len(vectors)), counts)
-    places = np.arange(len(rows)) - offsets_of(counts)[rows]
-    places[~is_dense[rows]] = numbers(indices.flatten().cast(pa.int64()).fill_null(-1))
+    positions = np.arange(len(rows)) - offsets_of(counts)[rows]
+    positions[~is_dense[rows]] = numbers(indices.flatten().cast(pa.int64()).fill_null(-1))
     floats = values.flatten().cast(pa.float64())
-    is_wrong = (places < 0) | (places >= lengths[rows])
-    is_wrong[1:] |= (rows[1:] == rows[:-1]) & (places[1:] <= places[:-1])
+    is_wrong = (positions < 0) | (positions >= lengths[rows])
+    is_wrong[1:] |= (rows[1:] == rows[:-1]) & (positions[1:] <= positions[:-1])
     if (valid := validity(floats)) is not None:
         is_wrong |= ~valid
     _refuse_malformed(np.bincount(rows[is_wrong], minlength=len(vectors)) > 0)
     offsets = offsets_of(lengths)
     dense = np.zeros(offsets[-1])
-    dense[offsets[rows] + places] = numbers(floats)
+    dense[offsets[rows] + positions] = numbers(floats)
     return list_array(pa.large_list(pa.float64()), offsets, from_numbers(dense), validity(vectors))
 
 
@@ -108,9 +108,9 @@ def within_bounds(batch: Batch, mapping: ColumnMapping | None) -> Iterator[Batch
         yield batch
         return
     floats = sum(
-        _floats(column)
-        for own, column in zip(batch.data.schema.names, batch.data.columns, strict=True)
-        if any(name == own or name.startswith(f"{own}/") for name in names)
+        _count_floats(column)
+        for column_name, column in zip(batch.data.schema.names, batch.data.columns, strict=True)
+        if any(name == column_name or name.startswith(f"{column_name}/") for name in names)
     )
     if floats <= 2 * _MOST_FLOATS:
         yield batch
@@ -120,9 +120,9 @@ def within_bounds(batch: Batch, mapping: ColumnMapping | None) -> Iterator[Batch
         yield from within_bounds(batch[start : start + step], mapping)
 
 
-def _floats(array: pa.Array) -> int:
+def _count_floats(array: pa.Array) -> int:
     if is_vector(array.type):
         return int(dense_lengths(array).clip(0).sum())
     if pa.types.is_struct(array.type):
-        return sum(map(_floats, array.flatten()))
-    return _floats(array.flatten()) if is_plain_list(array.type) else 0
+        return sum(map(_count_floats, array.flatten()))
+    return _count_floats(array.flatten()) if is_plain_list(array.type) else 0

@@ -61,7 +61,7 @@ def rows_to_batch(rows: Values, schema: pa.Schema, is_inferred: bool = False) ->
     If the schema `is_inferred`, text is not parsed as a number, nor a number taken for a time.
     """
     try:
-        structs = _field(
+        structs = _convert_field(
             rows,
             pa.field("", pa.struct(list(schema)), nullable=False),
             _TargetField("", not is_inferred),
@@ -89,11 +89,11 @@ def _renumbering(outer_index: Callable[[int], int]) -> Iterator[None]:
         raise
 
 
-def _field(values: Values, field: pa.Field, place: _TargetField) -> pa.Array:
+def _convert_field(values: Values, field: pa.Field, target_field: _TargetField) -> pa.Array:
     if field.metadata == BASE64_TEXT:
-        place = place._replace(is_base64=True)
+        target_field = target_field._replace(is_base64=True)
     try:
-        array = _array(values, field.type, place)
+        array = _convert_values(values, field.type, target_field)
         if not field.nullable and (valid := validity(array)) is not None:
             refuse_first(
                 ~valid,
@@ -103,27 +103,29 @@ def _field(values: Values, field: pa.Field, place: _TargetField) -> pa.Array:
     except _BadItem:
         raise
     except BadValue as bad:
-        raise _BadItem(bad.index, bad.reason, place.path) from None
+        raise _BadItem(bad.index, bad.reason, target_field.path) from None
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise cannot_build(place.path, field.type, error) from None
+        raise cannot_build(target_field.path, field.type, error) from None
     return array
 
 
-def _array(values: Values, target: pa.DataType, place: _TargetField) -> pa.Array:
+def _convert_values(values: Values, target: pa.DataType, target_field: _TargetField) -> pa.Array:
     if not compat.is_tensor(target) and (inner := wrapped_type(target)) is not None:
-        return wrap(_array(values, inner, place), target)
+        return wrap(_convert_values(values, inner, target_field), target)
     if compat.is_binary_view(target):  # Arrow cannot put nulls between views.
         plain = pa.large_string() if compat.is_text(target) else pa.large_binary()
         try:
-            return _array(values, plain, place).cast(target)
+            return _convert_values(values, plain, target_field).cast(target)
         except BadValue as bad:
             raise BadValue(bad.index, bad.reason.replace(f" {plain}", f" {target}")) from None
     if not pa.types.is_floating(target) and any(group.has_floats for group in values.groups):
         values = values.without_nans()
-    return _by_group(values, target, lambda group: _dense(group, target, place))
+    return _convert_by_group(
+        values, target, lambda group: _convert_group(group, target, target_field)
+    )
 
 
-def _by_group(
+def _convert_by_group(
     values: Values, target: pa.DataType, convert: Callable[[ValueGroup], pa.Array]
 ) -> pa.Array:
     """Converts each group by itself, and puts its values in their places, with nulls between."""
@@ -144,29 +146,37 @@ def _by_group(
     return spread(dense, present)
 
 
-def _scalars(group: ValueGroup, target: pa.DataType, place: _TargetField) -> pa.Array:
-    if place.is_base64 and issubclass(group.python_class, str) and pa.types.is_binary(target):
-        return decoded_base64(scalar_array(group, pa.large_string(), place.parses))
-    array = scalar_array(group, target, place.parses)
+def _convert_scalars(
+    group: ValueGroup, target: pa.DataType, target_field: _TargetField
+) -> pa.Array:
+    if (
+        target_field.is_base64
+        and issubclass(group.python_class, str)
+        and pa.types.is_binary(target)
+    ):
+        return decoded_base64(scalar_array(group, pa.large_string(), target_field.parses))
+    array = scalar_array(group, target, target_field.parses)
     if pa.types.is_float32(target) and not is_small(numbers(array)):
-        wide = scalar_array(group, pa.float64(), place.parses)
+        wide = scalar_array(group, pa.float64(), target_field.parses)
         tally_lost_digits(numbers(wide), numbers(array), validity(array))
     return array
 
 
-def _dense(group: ValueGroup, target: pa.DataType, place: _TargetField) -> pa.Array:
+def _convert_group(group: ValueGroup, target: pa.DataType, target_field: _TargetField) -> pa.Array:
     python_class, is_struct = group.python_class, pa.types.is_struct(target)
     if issubclass(python_class, np.ndarray):
-        return _from_numpy(group.objects, target, place)
+        return _convert_ndarrays(group.objects, target, target_field)
     if not (is_struct or compat.is_tensor(target) or item_type(target) is not None):
-        return _scalars(group, target, place)
+        return _convert_scalars(group, target, target_field)
     to_dict = dict_maker(group.python_class)
     if is_struct and to_dict:
-        return _structs(group, target, place)
+        return _convert_structs(group, target, target_field)
     if pa.types.is_map(target) and (to_dict or issubclass(python_class, list | tuple)):
-        entry = partial(_entry, (target.key_field.name, target.item_field.name))
+        entry = partial(_map_entry, (target.key_field.name, target.item_field.name))
         pairs = (to_dict(value).items() if to_dict else value for value in group.objects)
-        return _lists(*items_of(map(entry, own) for own in pairs), target, place)
+        return _convert_lists(
+            *items_of(map(entry, entries) for entries in pairs), target, target_field
+        )
     if is_struct or to_dict or not issubclass(python_class, LISTS):
         needed = "a dict, NamedTuple or beam.Row" if is_struct else "a list or an array"
         raise BadValue(
@@ -179,16 +189,16 @@ def _dense(group: ValueGroup, target: pa.DataType, place: _TargetField) -> pa.Ar
             lambda part: [np.array(value, object) for value in part],
             lambda *_: "its lists have different lengths, so it is no tensor.",
         )
-        return _from_numpy(arrays, target, place)
-    return _lists(*group.items, target, place)
+        return _convert_ndarrays(arrays, target, target_field)
+    return _convert_lists(*group.items, target, target_field)
 
 
-def _entry(names: tuple[str, str], pair: Any) -> Any:
+def _map_entry(names: tuple[str, str], pair: Any) -> Any:
     is_pair = isinstance(pair, list | tuple) and len(pair) == 2
     return dict(zip(names, pair, strict=True)) if is_pair else pair
 
 
-def _structs(rows: ValueGroup, target: pa.DataType, place: _TargetField) -> pa.Array:
+def _convert_structs(rows: ValueGroup, target: pa.DataType, target_field: _TargetField) -> pa.Array:
     names = dict.fromkeys(child.name for child in target)
     columns = rows.columns(len(names))
     for key, column in columns.items():
@@ -197,22 +207,24 @@ def _structs(rows: ValueGroup, target: pa.DataType, place: _TargetField) -> pa.A
                 "it is not in the schema" if isinstance(key, str) else "a key must be a string"
             )
             reason = f"{problem}.\n{suggest(key, names)}"
-            raise _BadItem(column.first_row, reason, place.child(key).path)
+            raise _BadItem(column.first_row, reason, target_field.child(key).path)
     children, absent = [], Values(len(rows))
     all_null = cache(partial(pa.nulls, len(rows)))  # Sparse rows may lack thousands of columns.
     for field in target:
         column, data_type = columns.get(field.name, absent), field.type
         if column.groups or not field.nullable or data_type.num_fields or wrapped_type(data_type):
-            children.append(_field(column, field, place.child(field.name)))
+            children.append(_convert_field(column, field, target_field.child(field.name)))
         else:
             children.append(all_null(data_type))
     return struct_array(target, len(rows), children, None)
 
 
-def _lists(offsets: Indices, items: Values, target: pa.DataType, place: _TargetField) -> pa.Array:
+def _convert_lists(
+    offsets: Indices, items: Values, target: pa.DataType, target_field: _TargetField
+) -> pa.Array:
     _check_lengths(np.diff(offsets), target)
     with _renumbering(lambda index: outermost_index(index, [offsets])):
-        converted = _field(items, item_field(target), place)
+        converted = _convert_field(items, item_field(target), target_field)
     return list_array(target, offsets, converted, None)
 
 
@@ -228,19 +240,23 @@ def _check_lengths(lengths: Indices, target: pa.DataType) -> None:
         )
 
 
-def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, place: _TargetField) -> pa.Array:
+def _convert_ndarrays(
+    arrays: list[NDArray[Any]], target: pa.DataType, target_field: _TargetField
+) -> pa.Array:
     forms = defaultdict(list)
     for index, array in enumerate(arrays):
         forms[array.dtype, array.ndim].append(index)
     if len(forms) > 1:
         whole = ValueGroup(np.ndarray, np.arange(len(arrays)), arrays)
-        values = Values(len(arrays), (whole.keeping(np.array(own)) for own in forms.values()))
-        return _by_group(values, target, lambda own: _from_numpy(own.objects, target, place))
+        values = Values(len(arrays), (whole.take(np.array(indices)) for indices in forms.values()))
+        return _convert_by_group(
+            values, target, lambda group: _convert_ndarrays(group.objects, target, target_field)
+        )
     [(dtype, rank)] = forms
     # Strings, objects and masks have no buffer to share.
     holds_objects = dtype.kind not in "biufmM" or isinstance(arrays[0], np.ma.MaskedArray)
     if holds_objects and not compat.is_tensor(target):
-        return _array(Values.of(array.tolist() for array in arrays), target, place)
+        return _convert_values(Values.of(array.tolist() for array in arrays), target, target_field)
     if holds_objects:
         flat = np.array(
             list(chain.from_iterable(array.ravel().tolist() for array in arrays)), object
@@ -250,11 +266,11 @@ def _from_numpy(arrays: list[NDArray[Any]], target: pa.DataType, place: _TargetF
         flat = np.frombuffer(allocate(size * dtype.itemsize + 1), dtype.newbyteorder("="), size)
         np.concatenate([np.asarray(array).reshape(-1) for array in arrays], out=flat)
     shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), rank)
-    return _shaped(flat, shapes, target, place)
+    return _nest_by_shapes(flat, shapes, target, target_field)
 
 
-def _shaped(
-    flat: NDArray[Any], shapes: NDArray[np.int64], target: pa.DataType, place: _TargetField
+def _nest_by_shapes(
+    flat: NDArray[Any], shapes: NDArray[np.int64], target: pa.DataType, target_field: _TargetField
 ) -> pa.Array:
     """Returns an array of `target` with an item for each row of `shapes`, cut from `flat`."""
 
@@ -269,27 +285,37 @@ def _shaped(
         refuse_first(np.any(shapes != expected, axis=1), None, wrong_shape)
         offsets = offsets_of(shapes.prod(axis=1))
         with _renumbering(lambda index: outermost_index(index, [offsets])):
-            return tensor_array(target, offsets, _flat(flat, target.value_type, place), None)
+            return tensor_array(
+                target, offsets, _convert_flat(flat, target.value_type, target_field), None
+            )
     if (inner := wrapped_type(target)) is not None:
-        return wrap(_shaped(flat, shapes, inner, place), target)
+        return wrap(_nest_by_shapes(flat, shapes, inner, target_field), target)
     items = item_type(target)
     if (items is None) != (shapes.shape[1] == 0) or pa.types.is_struct(target):
         raise BadValue(0, wrong_shape(0))
     if items is None:
-        return _flat(flat, target, place)
+        return _convert_flat(flat, target, target_field)
     _check_lengths(shapes[:, 0], target)
     offsets = offsets_of(shapes[:, 0])
     with _renumbering(lambda index: outermost_index(index, [offsets])):
         inner_shapes = np.empty((offsets[-1], 0), np.int64)
         if shapes.shape[1] > 1:
             inner_shapes = np.repeat(shapes[:, 1:], shapes[:, 0], axis=0)
-        values = _shaped(flat, inner_shapes, items, place) if offsets[-1] else pa.nulls(0, items)
+        values = (
+            _nest_by_shapes(flat, inner_shapes, items, target_field)
+            if offsets[-1]
+            else pa.nulls(0, items)
+        )
     return list_array(target, offsets, values, None)
 
 
-def _flat(values: NDArray[Any], target: pa.DataType, place: _TargetField) -> pa.Array:
+def _convert_flat(
+    values: NDArray[Any], target: pa.DataType, target_field: _TargetField
+) -> pa.Array:
     if values.dtype == object:
-        return _array(Values.of(values.tolist()), target, place._replace(parses=False))
+        return _convert_values(
+            Values.of(values.tolist()), target, target_field._replace(parses=False)
+        )
     if values.dtype in (np.float16, np.longdouble) and target != pa.float16():
         values = values.astype(np.float64)
     array = convert_or_locate(

@@ -52,17 +52,19 @@ def _infer(values: Values, known: pa.DataType, depth: int) -> pa.DataType:
         values = values.without_nans()
     if not (groups := values.groups):
         return known
-    is_open, first = pa.types.is_null(known), groups[0]
-    if pa.types.is_struct(known) or (is_open and dict_maker(first.python_class)):
-        rows = ValueGroup.joining([group for group in groups if dict_maker(group.python_class)])
-        return _infer_struct(rows, [] if is_open else list(known), depth)
-    if pa.types.is_large_list(known) or (is_open and is_list(first.first)):
+    is_unknown, first = pa.types.is_null(known), groups[0]
+    if pa.types.is_struct(known) or (is_unknown and dict_maker(first.python_class)):
+        rows = ValueGroup.join([group for group in groups if dict_maker(group.python_class)])
+        return _infer_struct(rows, [] if is_unknown else list(known), depth)
+    if pa.types.is_large_list(known) or (is_unknown and is_list(first.first)):
         return pa.large_list(
-            _infer_items(groups, pa.null() if is_open else known.value_type, depth)
+            _infer_items(groups, pa.null() if is_unknown else known.value_type, depth)
         )
     if issubclass(first.python_class, np.ndarray):
         return _dtype_type(first.first)
-    found = [own for group in groups if (own := natural_type(group.python_class)) is not None]
+    found = [
+        data_type for group in groups if (data_type := natural_type(group.python_class)) is not None
+    ]
     return _widest(found) if found else known
 
 
@@ -97,7 +99,7 @@ def _infer_struct(rows: ValueGroup, known: list[pa.Field], depth: int) -> pa.Dat
 
 def _infer_items(groups: list[ValueGroup], known: pa.DataType, depth: int) -> pa.DataType:
     groups = [group for group in groups if issubclass(group.python_class, (*LISTS, np.ndarray))]
-    joined = ValueGroup.joining(groups)
+    joined = ValueGroup.join(groups)
     if not any(issubclass(group.python_class, np.ndarray) for group in groups):
         return _infer(joined.items[1], known, depth + 1)
     others = lists = list(filter(is_list, joined.objects))

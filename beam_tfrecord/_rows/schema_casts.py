@@ -30,7 +30,7 @@ def cast_to_schema(
     for field in schema:
         column = given.pop(field.name) if field.name in given else pa.nulls(len(rows))
         try:
-            explain = partial(_misfit, column.type, field.type)
+            explain = partial(_misfit_reason, column.type, field.type)
             fit = partial(cast_nested, field=field, cast_flat=_cast_flat)
             columns.append(convert_or_locate(column, fit, explain))
         except BadValue as bad:
@@ -46,7 +46,7 @@ def cast_to_schema(
     return record_batch(columns, pa.schema(fields), len(rows))
 
 
-def _misfit(source: pa.DataType, target: pa.DataType, row: int, cause: str) -> str:
+def _misfit_reason(source: pa.DataType, target: pa.DataType, row: int, cause: str) -> str:
     return f"this {source} does not fit {target}: {cause}.\nCorrect the row or the schema."
 
 

@@ -36,7 +36,7 @@ def _cells_in_lists(values: Values, data_type: pa.DataType) -> int:
     if not _has_wide_items(data_type):
         return 0
     if pa.types.is_struct(data_type):
-        rows = ValueGroup.joining([own for own in values.groups if dict_maker(own.python_class)])
+        rows = ValueGroup.join([group for group in values.groups if dict_maker(group.python_class)])
         columns = rows.columns(data_type.num_fields)
         return sum(
             _cells_in_lists(columns[child.name], child.type)

@@ -24,24 +24,29 @@ class ValueGroup:
 
     @classmethod
     def from_kernel(
-        cls, kind: type, positions: bytearray, objects: list[Any] | None, data: Any, offsets: Any
+        cls,
+        python_class: type,
+        positions: bytearray,
+        objects: list[Any] | None,
+        data: Any,
+        offsets: Any,
     ) -> "ValueGroup":
         if objects is not None:
             held = objects
-        elif kind in _DTYPES:
-            held = from_numbers(np.frombuffer(data, _DTYPES[kind]))
+        elif python_class in _DTYPES:
+            held = from_numbers(np.frombuffer(data, _DTYPES[python_class]))
         else:
             held = from_byte_strings(offsets, data)
-            held = held.view(pa.large_string()) if kind is str else held
-        return cls(kind, np.frombuffer(positions, np.int64), held)
+            held = held.view(pa.large_string()) if python_class is str else held
+        return cls(python_class, np.frombuffer(positions, np.int64), held)
 
     @classmethod
-    def joining(cls, groups: Sequence["ValueGroup"]) -> "ValueGroup":
+    def join(cls, groups: Sequence["ValueGroup"]) -> "ValueGroup":
         """Returns the rows or lists of several classes as one group, in their column's order."""
         if len(groups) == 1:
             return groups[0]
-        positions = np.concatenate([np.empty(0, np.int64), *(own.positions for own in groups)])
-        objects, order = [item for own in groups for item in own.objects], positions.argsort()
+        positions = np.concatenate([np.empty(0, np.int64), *(group.positions for group in groups)])
+        objects, order = [item for group in groups for item in group.objects], positions.argsort()
         return cls(object, positions[order], list(map(objects.__getitem__, order.tolist())))
 
     def __len__(self) -> int:
@@ -59,19 +64,19 @@ class ValueGroup:
     def has_floats(self) -> bool:
         return issubclass(self.python_class, float | np.floating)
 
-    def keeping(self, places: Indices) -> "ValueGroup":
+    def take(self, indices: Indices) -> "ValueGroup":
         """Returns the group of only the values at these places in it."""
         if isinstance(self.held, list):
-            held = list(map(self.held.__getitem__, places.tolist()))
+            held = list(map(self.held.__getitem__, indices.tolist()))
         else:
-            held = self.held.take(from_numbers(places))
-        return ValueGroup(self.python_class, self.positions[places], held)
+            held = self.held.take(from_numbers(indices))
+        return ValueGroup(self.python_class, self.positions[indices], held)
 
     def without_nans(self) -> "ValueGroup":
         if not self.has_floats:
             return self
         floats = np.array(self.held) if isinstance(self.held, list) else numbers(self.held)
-        return self.keeping(np.flatnonzero(floats == floats))
+        return self.take(np.flatnonzero(floats == floats))
 
     def columns(self, most_keys: int) -> dict[Any, "Values"]:
         """Returns the values of each key of these rows, in the order in which the keys were met.
@@ -81,7 +86,9 @@ class ValueGroup:
         if self._columns is not None:
             return self._columns
         found = python_rows.split_rows(self.objects, row_reader, most_keys)
-        columns = {key: Values.from_kernel(len(self), own, first) for key, first, own in found}
+        columns = {
+            key: Values.from_kernel(len(self), groups, first) for key, first, groups in found
+        }
         if len(columns) <= most_keys:
             self._columns = columns
         return columns
@@ -109,7 +116,7 @@ class Values:
     @classmethod
     def from_kernel(cls, length: int, groups: list[Any], first_row: int = 0) -> "Values":
         nulls = null_classes()
-        kept = (ValueGroup.from_kernel(*own) for own in groups if own[0] not in nulls)
+        kept = (ValueGroup.from_kernel(*group) for group in groups if group[0] not in nulls)
         return cls(length, kept, first_row)
 
     def without_nans(self) -> "Values":

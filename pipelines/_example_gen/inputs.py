@@ -18,7 +18,7 @@ from beam_tfrecord._dataset.finder import unopened_table
 from beam_tfrecord._example.decode import parse
 from beam_tfrecord._example.encode import encode, serialize
 from beam_tfrecord._example.features import Feature, Kind, Level
-from beam_tfrecord._example.flatten import fill_nulls, leaf_items, spanning
+from beam_tfrecord._example.flatten import fill_nulls, leaf_items, merged_offsets
 from beam_tfrecord._example.leaves import Leaf, leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._example.messages import sequence_example_class
@@ -140,7 +140,7 @@ def _stock_feature(column: pa.Array, leaf: Leaf) -> Feature:
         "",
         kind,
         values,
-        Level(len(column), spanning(levels), both(present, np.diff(levels[0]) > 0)),
+        Level(len(column), merged_offsets(levels), both(present, np.diff(levels[0]) > 0)),
     )
 
 

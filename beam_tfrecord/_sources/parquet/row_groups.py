@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from beam_tfrecord._arrow import compat
 from beam_tfrecord._arrow.arrays import from_numbers, record_batch
 from beam_tfrecord._arrow.common_types import without_fixed_sizes
-from beam_tfrecord._arrow.sizes import joined, key_bytes, small_runs
+from beam_tfrecord._arrow.sizes import cluster_small_batches, joined, key_bytes
 from beam_tfrecord._errors import DataError, Error
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.stores.downloads import RemoteFile
@@ -228,9 +228,9 @@ def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
 
 
 def _without_small_ones(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    for run in small_runs(batches, lambda batch: batch):
-        whole = joined(run)
-        yield from run if whole is None else [whole]
+    for cluster in cluster_small_batches(batches, lambda batch: batch):
+        whole = joined(cluster)
+        yield from cluster if whole is None else [whole]
 
 
 def _open(

@@ -16,7 +16,7 @@ from helpers import collect, create, parquet, run
 @pytest.fixture
 def warned(caplog, monkeypatch):
     """Returns the library's warnings so far, as a new process would give them."""
-    monkeypatch.setattr(notices, "_given", set())
+    monkeypatch.setattr(notices, "_logged", set())
     caplog.set_level(logging.WARNING, "beam_tfrecord")
     return lambda: [text for name, _, text in caplog.record_tuples if name == "beam_tfrecord"]
 
