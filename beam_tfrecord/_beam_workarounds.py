@@ -28,7 +28,7 @@ def stop_timed_flushes() -> None:
     worker_handlers.DATA_BUFFER_TIME_LIMIT_MS = 0
 
 
-def unbatch_on_old_runner(batch_type: type, explode: Callable[[Any], Iterable[Any]]) -> None:
+def unbatch_on_old_runner(batch_type: type[_T], explode: Callable[[_T], Iterable[object]]) -> None:
     """Lets `BundleBasedDirectRunner` take our batches, which it passes on as single elements.
 
     It has no batched DoFns. A plain pipeline falls back to it for a TestStream or Pub/Sub, which

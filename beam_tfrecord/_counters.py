@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar
+from typing import ParamSpec, TypeAlias, TypeVar
 
 # Adds an amount to the counter of a name. Call it on the task's own thread only: Beam drops
 # what any other thread counts.
 Count: TypeAlias = Callable[[str, int], None]
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _TALLY: ContextVar[Counter[str] | None] = ContextVar("tally", default=None)
@@ -24,7 +25,9 @@ def tally(name: str, amount: int) -> None:
         amounts[name] += amount
 
 
-def tallied(function: Callable[..., _T], *arguments: Any) -> tuple[_T, Counter[str]]:
+def tallied(
+    function: Callable[_P, _T], *arguments: _P.args, **keywords: _P.kwargs
+) -> tuple[_T, Counter[str]]:
     """Returns a call's result, and the amounts that it passed to `tally`.
 
     The caller counts them, since the call may run on another thread, or be one of several tries.
@@ -32,6 +35,6 @@ def tallied(function: Callable[..., _T], *arguments: Any) -> tuple[_T, Counter[s
     amounts: Counter[str] = Counter()
     token = _TALLY.set(amounts)
     try:
-        return function(*arguments), amounts
+        return function(*arguments, **keywords), amounts
     finally:
         _TALLY.reset(token)

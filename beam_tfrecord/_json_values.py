@@ -4,12 +4,14 @@ import base64
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
+
+Json: TypeAlias = "str | int | float | list[Json] | dict[str, Json] | None"
 
 _BYTES, _FLOAT = "$bytes", "$float"
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: Any) -> Json:
     """Returns the value in types that strict JSON has. Raises TypeError if there are none."""
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays.
         value = value.tolist()
@@ -20,7 +22,8 @@ def to_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return {_BYTES: base64.b64encode(value).decode()}
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        path: str = os.fspath(value)
+        return path
     if isinstance(value, Mapping):
         return {key: to_json(item) for key, item in value.items()}
     return list(map(to_json, value))

@@ -2,18 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
+from typing_extensions import Self
 
 from beam_tfrecord._errors import BadValue, first_line
 
 Indices: TypeAlias = NDArray[np.int64]
 Mask: TypeAlias = NDArray[np.bool_]
+BytesLike: TypeAlias = bytes | bytearray | memoryview | NDArray[np.generic] | pa.Buffer
+
+
+class _Sliceable(Protocol):
+    """A list, a NumPy array or an Arrow array."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, part: slice, /) -> Self: ...
+
 
 _T = TypeVar("_T")
+_Items = TypeVar("_Items", bound=_Sliceable)
 
 _FLOAT_IDS = {pa.float16().id, pa.float32().id, pa.float64().id}
 _UNSIGNED_IDS = {pa.uint8().id, pa.uint16().id, pa.uint32().id, pa.uint64().id}
@@ -54,7 +65,7 @@ def numbers(array: pa.Array) -> NDArray[Any]:
 
 
 @cache
-def _storage_dtype(type_id: int, bits: int) -> np.dtype[Any]:
+def _storage_dtype(type_id: int, bits: int) -> np.dtype[np.generic]:
     letter = "f" if type_id in _FLOAT_IDS else "u" if type_id in _UNSIGNED_IDS else "i"
     return np.dtype(f"{letter}{bits // 8}")
 
@@ -70,12 +81,12 @@ def from_numbers(values: NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def from_byte_strings(offsets: Any, data: Any) -> pa.LargeBinaryArray:
+def from_byte_strings(offsets: BytesLike, data: BytesLike) -> pa.LargeBinaryArray:
     """Returns a large_binary array made of 64-bit offsets and the bytes that they point into."""
-    offsets, data = (
+    ends, values = (
         item if isinstance(item, pa.Buffer) else pa.py_buffer(item) for item in (offsets, data)
     )
-    return pa.Array.from_buffers(pa.large_binary(), offsets.size // 8 - 1, [None, offsets, data])
+    return pa.Array.from_buffers(pa.large_binary(), ends.size // 8 - 1, [None, ends, values])
 
 
 def byte_strings(array: pa.LargeBinaryArray) -> tuple[Indices, pa.Buffer]:
@@ -131,7 +142,7 @@ def unit_offsets(lists: int) -> Indices:
     return shared
 
 
-def offsets_of(lengths: NDArray[Any]) -> Indices:
+def offsets_of(lengths: NDArray[np.integer | np.bool_]) -> Indices:
     """Returns the offsets of lists with these lengths: [2, 0, 3] gives [0, 2, 2, 5]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
@@ -155,7 +166,7 @@ def refuse_first(bad: Mask, valid: Mask | None, reason: Callable[[int], str]) ->
 
 
 def convert_or_locate(
-    items: Any, convert: Callable[[Any], _T], reason: Callable[[int, str], str]
+    items: _Items, convert: Callable[[_Items], _T], reason: Callable[[int, str], str]
 ) -> _T:
     """Returns `convert(items)`, or raises BadValue for the first item that makes it fail.
 

@@ -3,7 +3,6 @@
 import string
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -97,7 +96,7 @@ def fixed_size(values: pa.Array, target: pa.DataType) -> pa.Array:
     return dense if valid is None else spread(dense, valid)
 
 
-def time_array(times: NDArray[Any]) -> pa.Array:
+def time_array(times: NDArray[np.datetime64 | np.timedelta64]) -> pa.Array:
     """Returns NumPy datetimes or timedeltas as an Arrow array.
 
     Units longer than a second become seconds, because Arrow has no such units.

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from functools import cache
-from typing import Any
 
 import pyarrow as pa
 
@@ -59,7 +58,7 @@ def text_to_decimal(text: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 @cache
-def page_checksum_arguments() -> dict[str, Any]:
+def page_checksum_arguments() -> dict[str, bool]:
     """Returns the arguments that make `ParquetFile` verify page checksums, if it can."""
     import pyarrow.parquet as pq
 

@@ -34,7 +34,7 @@ _RECORDS = ("RECORD", "STRUCT")
 _MODES = ("NULLABLE", "REQUIRED", "REPEATED")
 
 
-def as_arrow_schema(schema: Any) -> pa.Schema:
+def as_arrow_schema(schema: object) -> pa.Schema:
     """Returns a user's schema as an Arrow schema.
 
     It may be one already, something that has one as its `schema`, a dict of names and types, or a
@@ -131,7 +131,7 @@ def as_type(column: str, name: str | pa.DataType) -> pa.DataType:
         ) from None
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str) -> object:
     if text.startswith(("{", "[")):
         try:
             return json.loads(text)
@@ -146,11 +146,11 @@ def _parse(text: str) -> Any:
     ]
 
 
-def _get(item: Any, key: str) -> Any:
+def _get(item: object, key: str) -> Any:
     return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
 
 
-def _field(item: Any) -> pa.Field:
+def _field(item: object) -> pa.Field:
     name = _get(item, "name")
     type_name = str(_get(item, "type") or _get(item, "field_type")).strip().upper()
     mode = str(_get(item, "mode") or "NULLABLE").strip().upper()
@@ -171,7 +171,7 @@ def _field(item: Any) -> pa.Field:
     return pa.field(name, data_type, mode != "REQUIRED", metadata)
 
 
-def _decimal(name: str, precision: Any, scale: Any) -> pa.DataType:
+def _decimal(name: str, precision: int | str, scale: int | str) -> pa.DataType:
     try:
         decimal = pa.decimal128 if int(precision) <= 38 else pa.decimal256
         return decimal(int(precision), int(scale))

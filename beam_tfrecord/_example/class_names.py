@@ -6,7 +6,6 @@ into each field's metadata on the way in, and is gathered again on the way out.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import pyarrow as pa
 
@@ -35,17 +34,17 @@ def with_features_in_schema(schema: pa.Schema) -> pa.Schema:
     return schema.with_metadata({**(schema.metadata or {}), _KEY: text})
 
 
-def _adds_to_type(feature: Any) -> bool:
+def _adds_to_type(feature: object) -> bool:
     return feature is not None and not (
         isinstance(feature, dict) and feature.get("_type") == "Value"
     )
 
 
-def _with_feature(column: pa.Field, feature: Any) -> pa.Field:
+def _with_feature(column: pa.Field, feature: object) -> pa.Field:
     return column.with_metadata({**(column.metadata or {}), _KEY: json.dumps(feature)})
 
 
-def _feature_of(column: pa.Field) -> Any:
+def _feature_of(column: pa.Field) -> object:
     try:
         return json.loads((column.metadata or {})[_KEY])
     except (KeyError, ValueError):
@@ -55,7 +54,7 @@ def _feature_of(column: pa.Field) -> Any:
 def class_names(column: pa.Field) -> dict[str, list[str]]:
     """Returns the names of the classes of each label in a column, by the label's path."""
 
-    def find_labels(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+    def find_labels(feature: object, path: str) -> Iterator[tuple[str, list[str]]]:
         if isinstance(feature, list) and feature:
             yield from find_labels(feature[0], path)
         elif isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
@@ -72,7 +71,7 @@ def class_names(column: pa.Field) -> dict[str, list[str]]:
 def with_class_names(column: pa.Field, names: Mapping[str, Sequence[str]]) -> pa.Field:
     """Returns a column that says, as Hugging Face would, what the labels at these paths mean."""
 
-    def feature(data_type: pa.DataType, path: str) -> Any:
+    def feature(data_type: pa.DataType, path: str) -> dict[str, object]:
         if (item := item_type(getattr(data_type, "storage_type", data_type))) is not None:
             length = getattr(data_type, "list_size", -1)
             return {"feature": feature(item, path), "length": length, "_type": "List"}

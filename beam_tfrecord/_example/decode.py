@@ -87,7 +87,7 @@ class Decoder:
     @classmethod
     def of(
         cls,
-        schema: Any,
+        schema: OptionalSchema,
         options: MappingOptions,
         sequences: bool = False,
         sliced: bool = False,

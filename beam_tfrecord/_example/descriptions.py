@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import pyarrow as pa
 
@@ -180,7 +179,7 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
         fields[name] = with_common_metadata(common, new.field(name))
     shared = {name: before.shared_options(name) for name in old.names}
     shared |= {name: after.shared_options(name) for name in new.names}
-    options: dict[str, Any] = {"column_options": shared}
+    options: dict[str, object] = {"column_options": shared}
     for name in BY_COLUMN:
         options[name] = {**before.options.get(name, {}), **after.options.get(name, {})}
     encoding = replace(

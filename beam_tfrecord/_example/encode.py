@@ -5,11 +5,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow import compat
-from beam_tfrecord._arrow.arrays import allocate, byte_strings, from_byte_strings, numbers
+from beam_tfrecord._arrow.arrays import (
+    BytesLike,
+    Indices,
+    Mask,
+    allocate,
+    byte_strings,
+    from_byte_strings,
+    numbers,
+)
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, is_data_frame, join
 from beam_tfrecord._arrow.sizes import batches_of
@@ -28,6 +38,18 @@ from .notices import idle_options, warn_once
 Tabular: TypeAlias = Any  # whatever `as_arrow` takes
 Names: TypeAlias = Any  # a sequence of str; Beam 2.59 would take no list for that hint
 OnFeatures: TypeAlias = Callable[[list[Feature]], None]  # is shown what each chunk of rows became
+# A feature as encoder.pyx takes it.
+_KernelFeature: TypeAlias = tuple[
+    bytes,  # name
+    int,  # kind
+    BytesLike,  # values
+    Indices | None,  # byte offsets
+    NDArray[np.uint32] | None,  # picks
+    Indices | None,  # offsets
+    Mask | None,  # present
+    Indices | None,  # steps
+    bool,  # keep_nulls
+]
 
 # Batches mostly repeat a schema, and a wide one takes longer to work through than their rows do.
 _recent_leaves: deque[tuple[pa.Schema, object, list[Leaf]]] = deque(maxlen=4)
@@ -172,12 +194,13 @@ def serialize_bare(features: list[Feature], rows: int) -> Records:
     return from_byte_strings(*encoder.join_features(rows, columns, allocate))
 
 
-def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, Any, bool]:
-    byte_offsets, values = None, b""
+def _for_kernel(feature: Feature) -> _KernelFeature:
+    values: BytesLike = b""
+    byte_offsets = None
     if feature.kind is Kind.BYTES:
         byte_offsets, values = byte_strings(feature.values)
     elif feature.kind is not Kind.NONE:
-        values = numbers(feature.values).data  # type: ignore[assignment]
+        values = numbers(feature.values).data
     steps = None if feature.steps is None else feature.steps.explicit_offsets()
     name, offsets, present = feature.name.encode(), feature.cells.offsets, feature.rows.present
     kind, picks = feature.kind, feature.picks

@@ -120,12 +120,15 @@ class Encoding:
     def _facts(self, column: pa.Field, lists: set[str], complete: Lengths | None) -> _Facts:
         parts = {path: path[len(column.name) :] for path in column_paths([column])}
         shared = self.shared_options(column.name)
-        facts = {name: value for name, value in shared.items() if value != SHARED[name]}
+        facts: dict[str, object] = {
+            name: value for name, value in shared.items() if value != SHARED[name]
+        }
         for name in BY_COLUMN:
             values = self.options.get(name) or {}
-            facts[name] = {part: values[path] for path, part in parts.items() if path in values}
+            by_part = {part: values[path] for path, part in parts.items() if path in values}
             if name == "null_items" and values.get(EVERY_OTHER_COLUMN, "error") != "error":
-                facts[name][EVERY_OTHER_COLUMN] = values[EVERY_OTHER_COLUMN]
+                by_part[EVERY_OTHER_COLUMN] = values[EVERY_OTHER_COLUMN]
+            facts[name] = by_part
         facts |= {
             "sequence_columns": [part for path, part in parts.items() if path in lists],
             "folder": column.name in self.folder_columns,
@@ -134,7 +137,7 @@ class Encoding:
         }
         return {"column": column.name, **{name: value for name, value in facts.items() if value}}
 
-    def shared_options(self, column: str) -> dict[str, Any]:
+    def shared_options(self, column: str) -> dict[str, str]:
         """Returns a column's value of each `SHARED` option."""
         overrides = self.options.get("column_options", {}).get(column, {})
         return {

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -69,7 +68,7 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
     rounding = None
 
     def check_rounding(
-        wide: "NDArray[Any]", narrow: "NDArray[np.float32]"
+        wide: "NDArray[np.number]", narrow: "NDArray[np.float32]"
     ) -> None:  # Quotes save time.
         nonlocal rounding
         if wide.dtype == np.float64 and not leaf.is_cast:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from beam_tfrecord._arrow.arrays import Mask, numbers, offsets_of, record_batch
 from beam_tfrecord._arrow.nested import list_array
@@ -38,7 +39,7 @@ def from_data_frame(frame: Any, mapping: ColumnMapping) -> pa.RecordBatch | pa.T
     return pa.Table.from_arrays(columns, [name for name, _ in named])
 
 
-def frame_rows(frame: Any) -> list[dict[str, Any]]:
+def frame_rows(frame: Any) -> list[dict[str, object]]:
     """Returns the rows of what `from_data_frame` converts, with None for each missing value."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     whole = (frame.reset_index(levels) if levels else frame).rename(columns=str)
@@ -92,7 +93,7 @@ def _from_tensors(column: Any, is_sequence: bool) -> pa.Array:
     if len(shapes) > 1:
         raise ValueError(f"its arrays differ after their first axis: {shapes[0]} and {shapes[1]}")
     has_masks = any(map(np.ma.isMaskedArray, cells))
-    join: Callable[..., Any] = np.ma.concatenate if has_masks else np.concatenate
+    join: Callable[..., NDArray[np.generic]] = np.ma.concatenate if has_masks else np.concatenate
     joined = join(cells)
     items, width = pa.array(np.ravel(joined)), math.prod(shapes[0])
     lengths = np.zeros(len(column), np.int64)

@@ -216,7 +216,7 @@ class ColumnMapping:
                     yield option, name
 
 
-def _checked_shape(column: str, shape: Any) -> tuple[int, ...]:
+def _checked_shape(column: str, shape: int | Iterable[int]) -> tuple[int, ...]:
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     for size in sizes or [shape]:
         check_count(f"Each size in shapes[{column!r}]", size, required=True)

@@ -4,14 +4,16 @@ It lives in a private descriptor pool, so that it never clashes with TensorFlow'
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _PACKAGE = "beam_tfrecord"
-# message -> fields in the order of their numbers: name, type, is repeated
-_MESSAGES = {
+# A field's name, its type (a scalar type's number or a message's name), and whether it repeats.
+_FieldSpec: TypeAlias = tuple[str, int | str, bool]
+# Each message's fields, in the order of their numbers.
+_MESSAGES: dict[str, list[_FieldSpec]] = {
     "BytesList": [("value", _Field.TYPE_BYTES, True)],
     "FloatList": [("value", _Field.TYPE_FLOAT, True)],
     "Int64List": [("value", _Field.TYPE_INT64, True)],
@@ -28,7 +30,7 @@ _MESSAGES = {
 _MAP_VALUES = {"Features": "Feature", "FeatureLists": "FeatureList"}
 
 
-def _add_fields(message: Any, fields: list[Any]) -> None:
+def _add_fields(message: descriptor_pb2.DescriptorProto, fields: list[_FieldSpec]) -> None:
     for number, (name, field_type, repeated) in enumerate(fields, start=1):
         label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
         field = message.field.add(name=name, number=number, label=label)

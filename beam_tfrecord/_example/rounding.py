@@ -6,7 +6,6 @@ if one of them would lose digits. Only all its values together can show that.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +50,11 @@ _NOTHING = Rounding()
 
 
 def rounding_of(
-    path: str, wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None, is_decimal: bool
+    path: str,
+    wide: NDArray[np.number],
+    narrow: NDArray[np.float32],
+    valid: Mask | None,
+    is_decimal: bool,
 ) -> Rounding:
     """Judges some float64 values of a column. NaN and infinities count for nothing."""
     for end in (_SAMPLE, None):  # Nearly every column of measurements shows a fraction at once.
@@ -76,14 +79,16 @@ def is_small(narrow: NDArray[np.float32]) -> bool:
     return not len(narrow) or bool(narrow.min() > -_EXACT_BELOW and narrow.max() < _EXACT_BELOW)
 
 
-def tally_lost_digits(wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None) -> None:
+def tally_lost_digits(
+    wide: NDArray[np.number], narrow: NDArray[np.float32], valid: Mask | None
+) -> None:
     if amount := len(_rounded_whole_numbers(wide, narrow, valid, _LARGEST_COUNTED)):
         tally("whole_numbers_rounded", amount)
 
 
 def _rounded_whole_numbers(
-    wide: NDArray[Any], narrow: NDArray[np.float32], valid: Mask | None, largest: float
-) -> NDArray[Any]:
+    wide: NDArray[np.number], narrow: NDArray[np.float32], valid: Mask | None, largest: float
+) -> NDArray[np.number]:
     with np.errstate(invalid="ignore"):
         size = np.abs(narrow)
         large = (size >= _EXACT_BELOW) & (size <= largest) & np.isfinite(size)

@@ -1,7 +1,6 @@
 """Converts flat Arrow arrays to the three kinds of feature value, and back."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -55,7 +54,7 @@ def to_values(
     valid: Mask | None,
     kind: Kind,
     mapping: ColumnMapping,
-    on_narrowing: Callable[[NDArray[Any], NDArray[np.float32]], None] | None = None,
+    on_narrowing: Callable[[NDArray[np.number], NDArray[np.float32]], None] | None = None,
 ) -> pa.Array:
     """Converts a flat array to the values of a kind. Raises BadValue for one that does not fit.
 
@@ -93,7 +92,7 @@ def to_values(
     return from_numbers(narrow)
 
 
-def _to_int64(values: NDArray[Any], valid: Mask | None, keep_bits: bool) -> Indices:
+def _to_int64(values: NDArray[np.number], valid: Mask | None, keep_bits: bool) -> Indices:
     if values.dtype == np.uint64 and not keep_bits:
         refuse_first(
             values.view(np.int64) < 0,
@@ -110,7 +109,9 @@ def _to_int64(values: NDArray[Any], valid: Mask | None, keep_bits: bool) -> Indi
         return values.astype(np.int64, copy=False)
 
 
-def _to_float32(values: NDArray[Any], valid: Mask | None, tallies: bool) -> NDArray[np.float32]:
+def _to_float32(
+    values: NDArray[np.number], valid: Mask | None, tallies: bool
+) -> NDArray[np.float32]:
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = values.astype(np.float32, copy=False)
         if is_small(narrow):
@@ -166,7 +167,7 @@ def _tick_nanoseconds(data_type: pa.DataType, unit: str) -> tuple[int, int]:
     return NANOSECONDS[compat.unit_of(data_type)], NANOSECONDS[unit]
 
 
-def _rescale(ticks: NDArray[Any], valid: Mask | None, old: int, new: int) -> Indices:
+def _rescale(ticks: NDArray[np.number], valid: Mask | None, old: int, new: int) -> Indices:
     """Converts ticks of length `old` to ticks of length `new`, rounding down."""
     wide: Indices = ticks.astype(np.int64, copy=False)
     if old <= new:

@@ -193,9 +193,10 @@ def _convert_group(group: ValueGroup, target: pa.DataType, target_field: _Target
     return _convert_lists(*group.items, target, target_field)
 
 
-def _map_entry(names: tuple[str, str], pair: Any) -> Any:
-    is_pair = isinstance(pair, list | tuple) and len(pair) == 2
-    return dict(zip(names, pair, strict=True)) if is_pair else pair
+def _map_entry(names: tuple[str, str], pair: object) -> object:
+    if isinstance(pair, list | tuple) and len(pair) == 2:
+        return dict(zip(names, pair, strict=True))
+    return pair
 
 
 def _convert_structs(rows: ValueGroup, target: pa.DataType, target_field: _TargetField) -> pa.Array:
@@ -206,7 +207,7 @@ def _convert_structs(rows: ValueGroup, target: pa.DataType, target_field: _Targe
             problem = (
                 "it is not in the schema" if isinstance(key, str) else "a key must be a string"
             )
-            reason = f"{problem}.\n{suggest(key, names)}"
+            reason = f"{problem}.\n{suggest(str(key), names)}"
             raise _BadItem(column.first_row, reason, target_field.child(key).path)
     children, absent = [], Values(len(rows))
     all_null = cache(partial(pa.nulls, len(rows)))  # Sparse rows may lack thousands of columns.
@@ -241,7 +242,7 @@ def _check_lengths(lengths: Indices, target: pa.DataType) -> None:
 
 
 def _convert_ndarrays(
-    arrays: list[NDArray[Any]], target: pa.DataType, target_field: _TargetField
+    arrays: list[NDArray[np.generic]], target: pa.DataType, target_field: _TargetField
 ) -> pa.Array:
     forms = defaultdict(list)
     for index, array in enumerate(arrays):
@@ -270,7 +271,10 @@ def _convert_ndarrays(
 
 
 def _nest_by_shapes(
-    flat: NDArray[Any], shapes: NDArray[np.int64], target: pa.DataType, target_field: _TargetField
+    flat: NDArray[np.generic],
+    shapes: NDArray[np.int64],
+    target: pa.DataType,
+    target_field: _TargetField,
 ) -> pa.Array:
     """Returns an array of `target` with an item for each row of `shapes`, cut from `flat`."""
 

@@ -10,7 +10,6 @@ import typing
 from collections import abc
 from collections.abc import Iterator
 from numbers import Number
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -79,7 +78,7 @@ def _is_name(key: object) -> bool:
     return isinstance(key, str) and key.encode(errors="ignore").decode() == key
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufmM"
 
 
@@ -124,7 +123,7 @@ def _infer_items(groups: list[ValueGroup], known: pa.DataType, depth: int) -> pa
     return item_type
 
 
-def _dtype_type(array: NDArray[Any]) -> pa.DataType:
+def _dtype_type(array: NDArray[np.generic]) -> pa.DataType:
     if array.dtype.kind == "f" and array.dtype.itemsize <= 4:
         return pa.float32()
     found = natural_type(type(array.item()) if array.dtype == object else array.dtype.type)
@@ -158,7 +157,7 @@ def feature_forms(
         yield path, kind.label + (f" in {lists} levels of lists" if lists > 1 else "")
 
 
-def hinted_schema(element_type: Any) -> pa.Schema:
+def hinted_schema(element_type: object) -> pa.Schema:
     """Returns the schema of a NamedTuple, a dataclass or a row type of Beam's, or an empty one.
 
     Its types are those that inference gives. A hint that does not settle a type, such as `Any` or
@@ -168,7 +167,7 @@ def hinted_schema(element_type: Any) -> pa.Schema:
     return pa.schema(list(found) if pa.types.is_struct(found) else [])
 
 
-def _arrow_type(hint: Any, outer_rows: tuple[type, ...]) -> pa.DataType:
+def _arrow_type(hint: object, outer_rows: tuple[type, ...]) -> pa.DataType:
     hint = getattr(hint, "user_type", hint)  # Beam's row type stands for a class.
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
@@ -187,7 +186,7 @@ def _arrow_type(hint: Any, outer_rows: tuple[type, ...]) -> pa.DataType:
     return natural_type(hint) or pa.null()
 
 
-def _field_hints(python_class: type) -> dict[str, Any]:
+def _field_hints(python_class: type) -> dict[str, object]:
     """Returns the hint of each field of a NamedTuple or dataclass, and none for other classes."""
     if dataclasses.is_dataclass(python_class):
         names = [field.name for field in dataclasses.fields(python_class)]

@@ -16,7 +16,7 @@ from beam_tfrecord._arrow.types import is_bytes, is_time
 from .values import ValueGroup, as_objects
 
 # Each class gets its widest type, so that later rows fit too. Order matters: a bool is an int.
-_INFERRED: list[tuple[Any, pa.DataType]] = [
+_INFERRED: list[tuple[type | tuple[type, ...], pa.DataType]] = [
     ((bool, np.bool_), pa.bool_()),
     (np.uint64, pa.uint64()),
     ((datetime.timedelta, np.timedelta64), pa.duration("us")),
@@ -102,7 +102,7 @@ def _convert(
     return cast(pa.array(values, source), target)
 
 
-def _numpy_times(values: list[Any], target: pa.DataType) -> pa.Array:
+def _numpy_times(values: list[object], target: pa.DataType) -> pa.Array:
     dtypes = set(map(attrgetter("dtype"), values))
     if len(dtypes) > 1:  # NumPy would take the finest unit for all, and overflow.
         return pa.concat_arrays([_numpy_times([value], target) for value in values])

@@ -20,12 +20,12 @@ def null_classes() -> tuple[type, ...]:
     return (type(pandas.NA), type(pandas.NaT)) if hasattr(pandas, "NaT") else ()
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     return value.ndim > 0 if isinstance(value, np.ndarray) else isinstance(value, LISTS)
 
 
 @lru_cache(maxsize=256)
-def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, Any]] | None:
+def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, object]] | None:
     """Returns a function that gives a row of this class as a mapping, or None if it is no row."""
     if issubclass(python_class, Mapping):
         return lambda row: row
@@ -35,7 +35,9 @@ def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, Any]] | None:
     return getattr(python_class, "_asdict", None)  # NamedTuple and beam.Row
 
 
-def row_reader(python_class: type) -> tuple[str, ...] | Callable[[Any], Mapping[str, Any]] | None:
+def row_reader(
+    python_class: type,
+) -> tuple[str, ...] | Callable[[Any], Mapping[str, object]] | None:
     """Returns a NamedTuple's names, which spare making a dict, or else the `dict_maker`."""
     to_dict = dict_maker(python_class)
     if issubclass(python_class, tuple) and getattr(to_dict, "__module__", "") == "collections":
@@ -43,7 +45,7 @@ def row_reader(python_class: type) -> tuple[str, ...] | Callable[[Any], Mapping[
     return to_dict
 
 
-def row_bytes(value: Any) -> int:
+def row_bytes(value: object) -> int:
     """Returns a rough size of a row or value in memory."""
     return python_rows.size_of(value, _other_bytes)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,24 +12,29 @@ from beam_tfrecord._kernels import python_rows
 
 from .value_kinds import null_classes, row_reader
 
+# The arguments of `ValueGroup.from_kernel`.
+_KernelGroup: TypeAlias = tuple[type, bytearray, list[object] | None, bytearray, bytearray]
+
 _DTYPES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
 class ValueGroup:
     """Values of one class, and their positions in a column. Plain scalars are an Arrow array."""
 
-    def __init__(self, python_class: type, positions: Indices, held: list[Any] | pa.Array) -> None:
+    def __init__(
+        self, python_class: type, positions: Indices, held: list[object] | pa.Array
+    ) -> None:
         self.python_class, self.positions, self.held = python_class, positions, held
-        self._columns: dict[Any, Values] | None = None
+        self._columns: dict[object, Values] | None = None
 
     @classmethod
     def from_kernel(
         cls,
         python_class: type,
         positions: bytearray,
-        objects: list[Any] | None,
-        data: Any,
-        offsets: Any,
+        objects: list[object] | None,
+        data: bytearray,
+        offsets: bytearray,
     ) -> "ValueGroup":
         if objects is not None:
             held = objects
@@ -78,7 +83,7 @@ class ValueGroup:
         floats = np.array(self.held) if isinstance(self.held, list) else numbers(self.held)
         return self.take(np.flatnonzero(floats == floats))
 
-    def columns(self, most_keys: int) -> dict[Any, "Values"]:
+    def columns(self, most_keys: int) -> dict[object, "Values"]:
         """Returns the values of each key of these rows, in the order in which the keys were met.
 
         If there are over `most_keys`, it returns just one more, which is enough to refuse them.
@@ -110,11 +115,11 @@ class Values:
         self.length, self.groups, self.first_row = length, list(groups), first_row
 
     @classmethod
-    def of(cls, values: Iterable[Any]) -> "Values":
+    def of(cls, values: Iterable[object]) -> "Values":
         return items_of([values])[1]
 
     @classmethod
-    def from_kernel(cls, length: int, groups: list[Any], first_row: int = 0) -> "Values":
+    def from_kernel(cls, length: int, groups: list[_KernelGroup], first_row: int = 0) -> "Values":
         nulls = null_classes()
         kept = (ValueGroup.from_kernel(*group) for group in groups if group[0] not in nulls)
         return cls(length, kept, first_row)
@@ -125,12 +130,12 @@ class Values:
         return Values(self.length, sorted(groups, key=lambda group: group.positions[0]))
 
 
-def items_of(lists: Iterable[Iterable[Any]]) -> tuple[Indices, Values]:
+def items_of(lists: Iterable[Iterable[object]]) -> tuple[Indices, Values]:
     """Returns the offsets and the items of some lists."""
     data, groups = python_rows.join_lists(lists)
     offsets = np.frombuffer(data, np.int64)
     return offsets, Values.from_kernel(int(offsets[-1]), groups)
 
 
-def as_objects(held: list[Any] | pa.Array) -> list[Any]:
+def as_objects(held: list[object] | pa.Array) -> list[Any]:
     return held if isinstance(held, list) else list(held.to_pylist())
