@@ -1,7 +1,8 @@
 """Every use of a name that is private to Beam, and every workaround for a fault of Beam's.
 
-Importing this module neither imports Beam nor changes it. Each function has a test in
-tests/beam_tfrecord/test_beam_workarounds.py that fails when Beam changes what it relies on.
+Importing this module neither imports Beam nor changes it. The tests in
+tests/beam_tfrecord/test_beam_workarounds.py fail when Beam changes what a workaround relies on.
+The stores' clients are covered by tests/pipelines/test_object_stores.py instead.
 """
 
 import argparse
@@ -31,8 +32,8 @@ def stop_timed_flushes() -> None:
 def unbatch_on_old_runner(batch_type: type[_T], explode: Callable[[_T], Iterable[object]]) -> None:
     """Lets `BundleBasedDirectRunner` take our batches, which it passes on as single elements.
 
-    It has no batched DoFns. A plain pipeline falls back to it for a TestStream or Pub/Sub, which
-    may be added to the graph after our transform.
+    That runner has no batched DoFns. A plain pipeline falls back to it for a TestStream or Pub/Sub,
+    which may be added to the graph after our transform.
     """
     from apache_beam.runners import common
     from apache_beam.runners.direct.bundle_factory import _Bundle
@@ -68,7 +69,7 @@ def keep_display_data(output: Any, display_data: Mapping[str, object]) -> None:
 
 
 def options() -> Any:
-    """Returns the options that Beam gives its file systems now: its own class, a dict, or None."""
+    """Returns the options that Beam gives its file systems now: PipelineOptions, a dict or None."""
     from apache_beam.io.filesystems import FileSystems
     from apache_beam.options.value_provider import RuntimeValueProvider
 
@@ -96,10 +97,10 @@ def file_system(url: str) -> Any:
 
 
 def s3_client(system: Any, connections: int) -> Any:
-    """Returns boto3's client, as Beam sets it up. Raises ImportError without it.
+    """Returns boto3's client, as Beam sets it up. Raises ImportError if boto3 is missing.
 
-    Beam makes a new one for every call, and ends a listing at its first empty page. It takes no
-    setting for the number of connections to keep.
+    Beam's file system makes a new client for every call, and ends a listing at its first empty
+    page. It has no setting for the number of connections to keep.
     """
     from apache_beam.io.aws.clients.s3 import boto3_client
 
@@ -114,7 +115,7 @@ def s3_client(system: Any, connections: int) -> Any:
 def with_backoff(
     request: Callable[..., _T], is_transient: Callable[[Exception], bool]
 ) -> Callable[..., _T]:
-    """Returns a request that is tried again for about a minute, after errors that may pass."""
+    """Returns `request` wrapped to retry for about a minute after an error that `is_transient`."""
     from apache_beam.utils.retry import with_exponential_backoff
 
     retrying = with_exponential_backoff(
@@ -124,7 +125,7 @@ def with_backoff(
 
 
 def _keep_connections(session: Any, connections: int) -> None:
-    """Takes a session of the package `requests`, which would keep ten."""
+    """Makes a `requests` session keep this many connections open, instead of ten."""
     for adapter in session.adapters.values():
         adapter.poolmanager.connection_pool_kw["maxsize"] = connections
 
@@ -164,8 +165,8 @@ def hdfs_path(system: Any, url: str) -> str:
 def rename_over_hdfs_file(client: Any, source: str, target: str) -> bool:
     """Moves a file, replacing the target in one step. Returns False if the server declines.
 
-    Neither Beam nor its client can pass the option. A gateway that does not know it makes a plain
-    rename, and answers whether that worked.
+    Neither Beam nor the client's public methods can pass WebHDFS's OVERWRITE option. A gateway
+    that does not know the option makes a plain rename, and answers whether that worked.
     """
     answer = client._rename(source, destination=client.resolve(target), renameoptions="OVERWRITE")
     return not answer.content or bool(answer.json()["boolean"])
@@ -174,8 +175,8 @@ def rename_over_hdfs_file(client: Any, source: str, target: str) -> bool:
 def create_hdfs_file(system: Any, url: str) -> BinaryIO:
     """Opens a new file that does not keep the program from ending if it is never closed.
 
-    Beam uploads on a thread, which Python would wait for forever. A thread is a daemon if the one
-    that starts it is.
+    Beam uploads on a thread, which Python would wait for forever. So the file is opened on a
+    daemon thread, because a thread that a daemon starts is a daemon too.
     """
     file: Future[BinaryIO] = Future()
 
@@ -190,7 +191,9 @@ def create_hdfs_file(system: Any, url: str) -> BinaryIO:
 
 
 def azure_client(system: Any, connections: int) -> Any:
-    """Returns Azure's `BlobServiceClient`, as Beam sets it up. Raises ImportError without it.
+    """Returns Azure's `BlobServiceClient`, as Beam sets it up.
+
+    Raises ImportError if Azure's packages are missing.
 
     Beam's own `exists` and `delete` raise an error for a missing blob. Its `rename` copies from
     blob.core.windows.net whatever the endpoint is, and deletes the source without waiting for the
@@ -211,7 +214,7 @@ def gcs_client(system: Any, connections: int) -> Any:
     """Returns Beam's `GcsIO`, which copies or deletes many objects in one request.
 
     The file system's own `delete` takes each path for a pattern, and would delete what it matches.
-    That and its `copy` also make requests for one object after another.
+    Its `delete` and `copy` also make requests for one object after another.
     """
     gcs = system._gcsIO()
     _keep_connections(gcs.client._http, connections)
@@ -221,8 +224,9 @@ def gcs_client(system: Any, connections: int) -> Any:
 def give_workers_the_options(runner: Any) -> None:
     """Makes a bare FnApiRunner pass a pipeline's options to worker processes, as DirectRunner does.
 
-    They would have none, and so would go to Amazon in spite of `--s3_endpoint_url`. The options
-    are read as each pipeline starts, since they may change until then and a runner may be reused.
+    Otherwise the workers have no options, and would go to Amazon in spite of `--s3_endpoint_url`.
+    The options are read as each pipeline starts, since they may change until then and a runner may
+    be reused.
     """
     from apache_beam.options.pipeline_options import DirectOptions
     from apache_beam.runners.portability.fn_api_runner import FnApiRunner
@@ -231,7 +235,7 @@ def give_workers_the_options(runner: Any) -> None:
     if not isinstance(runner, FnApiRunner) or "run_pipeline" in vars(runner):
         return
     provided = runner._provision_info.provision_info.pipeline_options
-    if provided.fields:  # The user has seen to it.
+    if provided.fields:  # The user has given the runner options already.
         return
     run_pipeline = runner.run_pipeline
 

@@ -1,12 +1,12 @@
-"""How code that knows nothing of Beam reports the counters that docs/transforms.md lists."""
+"""Lets code that does not import Beam report the counters that docs/transforms.md lists."""
 
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import ParamSpec, TypeAlias, TypeVar
 
-# Adds an amount to the counter of a name. Call it on the task's own thread only: Beam drops
-# what any other thread counts.
+# A function that adds an amount to the named counter. Call it on the task's own thread only: Beam
+# drops what any other thread counts.
 Count: TypeAlias = Callable[[str, int], None]
 
 _P = ParamSpec("_P")
@@ -20,7 +20,7 @@ def count_nothing(name: str, amount: int) -> None:
 
 
 def tally(name: str, amount: int) -> None:
-    """Adds an amount to what the enclosing `tallied` call returns, if there is one."""
+    """Adds an amount to the totals of the enclosing `tallied` call. Outside one it does nothing."""
     if (amounts := _TALLY.get()) is not None:
         amounts[name] += amount
 
@@ -28,9 +28,10 @@ def tally(name: str, amount: int) -> None:
 def tallied(
     function: Callable[_P, _T], *arguments: _P.args, **keywords: _P.kwargs
 ) -> tuple[_T, Counter[str]]:
-    """Returns a call's result, and the amounts that it passed to `tally`.
+    """Calls a function, and returns its result with the amounts that it passed to `tally`.
 
-    The caller counts them, since the call may run on another thread, or be one of several tries.
+    Adding the amounts to the real counters is left to the caller, because the call may run on
+    another thread, or be one of several attempts.
     """
     amounts: Counter[str] = Counter()
     token = _TALLY.set(amounts)

@@ -1,7 +1,7 @@
 """The library's errors.
 
-Each can be built from a message alone, because Beam rebuilds an error that way to add the name of
-the step that failed.
+Each `Error` can be built from a message alone, because Beam rebuilds an error that way to add the
+name of the step that failed.
 """
 
 from collections.abc import Iterator
@@ -93,7 +93,7 @@ class BadValue(Exception):
 
 @contextmanager
 def advising(advice: str) -> Iterator[None]:
-    """Adds a way out to any FileError in the block."""
+    """Adds a line of advice to any FileError that the block raises."""
     try:
         yield
     except FileError as error:

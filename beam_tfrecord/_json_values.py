@@ -12,7 +12,7 @@ _BYTES, _FLOAT = "$bytes", "$float"
 
 
 def to_json(value: Any) -> Json:
-    """Returns the value in types that strict JSON has. Raises TypeError if there are none."""
+    """Returns the value in types that strict JSON has. Raises TypeError if that is impossible."""
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays.
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -30,6 +30,7 @@ def to_json(value: Any) -> Json:
 
 
 def from_json(value: Any) -> Any:
+    """Undoes `to_json` on parsed JSON: restores bytes, NaN and infinities."""
     if isinstance(value, list):
         return list(map(from_json, value))
     if not isinstance(value, dict):

@@ -16,6 +16,7 @@ _this_thread = threading.local()
 
 
 def _become_helper(starter: Context) -> None:
+    """Marks a new thread as a helper, and gives it the context variables of the pool's creator."""
     _this_thread.is_helper = True
     for variable, value in starter.items():
         variable.set(value)
@@ -23,10 +24,11 @@ def _become_helper(starter: Context) -> None:
 
 @contextmanager
 def helper_threads(count: int, name: str) -> Iterator[ThreadPoolExecutor]:
-    """A pool for use inside a generator, whose threads see the caller's context variables.
+    """Yields a pool for use inside a generator. Its threads see the caller's context variables.
 
-    The garbage collector may close an abandoned generator on any thread. On a helper it must not
-    wait for the pool, whose work may be that very thread's, or be waiting for it.
+    Leaving the block waits for the pool's running work, except on a helper thread. The garbage
+    collector may close an abandoned generator on any thread. If that is a helper, waiting could
+    deadlock: the pool's work may be running on that very thread, or be waiting for it.
     """
     pool = ThreadPoolExecutor(count, name, _become_helper, (copy_context(),))
     try:
@@ -36,7 +38,7 @@ def helper_threads(count: int, name: str) -> Iterator[ThreadPoolExecutor]:
 
 
 def read_ahead(items: Iterable[_T]) -> Generator[_T, None, None]:
-    """Yields the items, fetching the next on a thread while the caller works on this one.
+    """Yields the items, fetching the next on a thread while the caller works on the current one.
 
     No item may be None, which marks the end.
     """
@@ -59,9 +61,9 @@ def map_ahead(
     sizes: Iterable[int] = repeat(0),
     room: int = 0,
 ) -> Generator[_R, None, None]:
-    """Yields each item's result in order, working on no more items at once than it has threads.
+    """Yields `function(item)` for each item in order, computed ahead on `threads` threads.
 
-    Several items are worked on at once only if their `sizes` fit in `room`.
+    An item is started beside others only if the sum of their `sizes` fits in `room`.
     """
     running: deque[tuple[Future[_R], int]] = deque()
     with helper_threads(threads, "ahead") as pool:

@@ -20,13 +20,15 @@ from beam_tfrecord._files.staging import Staging, new_token
 _STOP_SECONDS = 10
 _FAILURE, _WARNING = "failure-", "warning-"
 _REPORT_BYTES = 1 << 16
-_MOST_REPORTED, _MOST_RELAYED = 128, 1000  # warnings, by one process and by all
+# The most warnings that one worker process reports, and that the launcher relays from all of them.
+_MOST_REPORTED, _MOST_RELAYED = 128, 1000
 
 _LOG = logging.getLogger("beam_tfrecord")
 _T = TypeVar("_T")
 
 
 def _report(folder: Staging, kind: str, text: str) -> None:
+    """Writes an error or warning to a new file in `folder`, for the launcher to read."""
     with suppress(FileError):  # The text is still in the worker's own log.
         storage.write(
             folder.new_path(f"{kind}{time.time_ns()}-"), text.encode(errors="backslashreplace")
@@ -49,14 +51,15 @@ class _WarningReporter(logging.Handler):
 
 @lru_cache(maxsize=16)
 def _reported_warnings(folder: Staging) -> set[str]:
+    """Returns the mutable set of warnings that this process has reported to `folder`."""
     return set()
 
 
 class Supervisor:
-    """What a running task reports to, and asks whether it should stop.
+    """The object that a running task reports to, and asks whether it should stop.
 
-    This base serves worker processes, where the runner is in charge. If it has a folder for
-    `reports`, it leaves errors and warnings there for the launcher.
+    This base class serves worker processes, where the runner stops the tasks. If it has a folder
+    for `reports`, it leaves errors and warnings there for the launcher.
     """
 
     def __init__(self, reports: Staging | None = None) -> None:
@@ -64,7 +67,10 @@ class Supervisor:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Surrounds each step of a job that may write a file, warn or fail."""
+        """Watches a block, and reports its warnings and its error.
+
+        Every step of a job that may write a file, warn or fail runs in such a block.
+        """
         if self._reports is None:
             yield
             return
@@ -78,10 +84,10 @@ class Supervisor:
             _LOG.removeHandler(reporter)
 
     def count(self, name: str, amount: int) -> None:
-        """Takes what a task adds to a counter, which is how its progress is known."""
+        """Receives an amount that a task adds to a counter. A launcher follows progress by it."""
 
     def raise_if_stopped(self) -> None:
-        """Ends the task that calls it, if the job has failed or was interrupted."""
+        """Raises Error to end the calling task, if the job has failed or was interrupted."""
 
 
 class Launcher(Supervisor):
@@ -108,7 +114,7 @@ class Launcher(Supervisor):
         return _unpickle, (self._token, self._reports)
 
     def submit(self, task: Callable[[], _T]) -> Future[_T]:
-        """Runs a task on one of this process's threads, of which there is one for each core.
+        """Runs a task on this process's pool, which has a thread for each core.
 
         Threads are enough, because reading, the kernels and the codecs all release the GIL.
         """
@@ -116,6 +122,7 @@ class Launcher(Supervisor):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Counts the block as a running task, and keeps its error if that is the first."""
         with self._changed:
             self.raise_if_stopped()
             self._running += 1
@@ -159,7 +166,8 @@ class Launcher(Supervisor):
                 self._reports.discard()
 
     def _read_reports(self, kind: str, most: int) -> list[str]:
-        with suppress(FileError):  # The runner has its own account of an error.
+        """Returns the texts of the oldest reports of a kind, at most `most` of them."""
+        with suppress(FileError):  # Without the reports, the runner still shows its own error.
             if self._reports:
                 files = sorted(storage.list_files(self._reports.folder + kind))[:most]  # by time
                 read = partial(storage.read_start, size=_REPORT_BYTES)

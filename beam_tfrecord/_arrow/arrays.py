@@ -42,7 +42,7 @@ allocate: Callable[[int], pa.Buffer] = pa.allocate_buffer
 
 
 def writable(size: int) -> memoryview:
-    """Returns new memory from that pool, as bytes."""
+    """Returns `size` uninitialized bytes from Arrow's pool."""
     return memoryview(allocate(size)).cast("B")
 
 
@@ -60,7 +60,7 @@ def view(array: pa.Array, dtype: DTypeLike, buffer: int = 1, extra: int = 0) -> 
 
 
 def numbers(array: pa.Array) -> NDArray[Any]:
-    """Returns the values of an integer, float or time array. Those of nulls are arbitrary."""
+    """Returns the values of an integer, float or time array. A null has an arbitrary value."""
     return view(array, _storage_dtype(array.type.id, array.type.bit_width))
 
 

@@ -52,7 +52,7 @@ def cast_bytes(values: pa.LargeBinaryArray, target: pa.DataType) -> pa.Array:
     """Casts to a string or binary type of varying size. Raises ArrowInvalid as Arrow does."""
     if compat.is_text(target):
         offsets, data = byte_strings(values)
-        # Arrow checks the values one by one, which takes long for short ones. ASCII needs no check.
+        # Arrow checks UTF-8 value by value, which is slow if they are short. ASCII needs no check.
         is_ascii = np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]].max(initial=0) < 0x80
         values = values.view(pa.large_string()) if is_ascii else values.cast(pa.large_string())
     return values.cast(target)
@@ -75,7 +75,7 @@ def as_large_binary(array: pa.Array) -> pa.LargeBinaryArray:
 
 
 def narrow_floats(values: pa.Array, target: pa.DataType) -> pa.Array:
-    """Rounds numbers to a float type. Raises ValueError if a finite one would become infinite."""
+    """Rounds numbers to a float type. Raises ValueError if a finite number becomes infinite."""
     wide = values.cast(pa.float64())
     narrow = wide.cast(target, safe=False)
     if pc.any(pc.and_(pc.is_inf(narrow.cast(pa.float64())), pc.is_finite(wide))).as_py():
@@ -141,7 +141,7 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def cast_exported(array: pa.Array, field: pa.Field) -> pa.Array:
-    """Does as `cast`, but takes the text in a BigQuery BYTES field for base64."""
+    """Casts as `cast` does, but decodes the text in a BigQuery BYTES field as base64."""
     is_base64 = field.metadata == BASE64_TEXT and compat.is_text(array.type)
     return from_base64(array) if is_base64 else cast(array, field.type)
 
@@ -152,9 +152,11 @@ def cast_nested(
     cast_flat: Callable[[pa.Array, pa.Field], pa.Array],
     parent_nulls: int = 0,
 ) -> pa.Array:
-    """Casts an array of any nesting to a field. `cast_flat` casts the values at its ends.
+    """Casts an array of any nesting to a field. `cast_flat` casts the innermost values.
 
-    Raises ValueError or TypeError if they do not fit. A struct's absent parts become null.
+    Raises ValueError or TypeError if the values do not fit. A struct's absent parts become null.
+    `parent_nulls` is the number of nulls in the enclosing struct, which a field may have even if it
+    is not nullable.
     """
     source, target, types = array.type, field.type, pa.types
 
@@ -232,15 +234,18 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_integer(target):
         with suppress(pa.ArrowInvalid):
             return parse_integers(text, target)
-        # A float would round the long ones among such numbers as 5.0 and 1e3.
+        # Text such as 5.0 or 1e3 is parsed as a decimal, because a float would round long numbers.
         return parse_decimals(text, pa.decimal128(20)).cast(target)
     return parse_decimals(text, target) if pa.types.is_decimal(target) else text.cast(target)
 
 
 def parse_integers(text: pa.Array, target: pa.DataType) -> pa.Array:
-    """Raises ArrowInvalid also for hexadecimal digits, which Arrow would let wrap around."""
+    """Parses text as integers. Raises ArrowInvalid for any other text.
+
+    Hexadecimal numbers are refused too, because Arrow would let them wrap around.
+    """
     offsets, data = byte_strings(as_large_binary(text))
-    # Under a null there may be any bytes, so the quick test only says where to look closer.
+    # This quick test also sees the arbitrary bytes under nulls, so an exact test follows it.
     has_letters = np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]].max(initial=0) > ord("9")
     if has_letters and pc.any(pc.match_substring(text, "x", ignore_case=True)).as_py():
         raise pa.ArrowInvalid("not a whole number")
@@ -281,7 +286,7 @@ def parse_decimals(text: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def from_base64(text: pa.Array) -> pa.Array:
-    """Returns the bytes that each string stands for. Raises ValueError if one is not base64."""
+    """Returns the bytes that each string encodes. Raises ValueError if any is not base64."""
     valid, present = validity(text), text.drop_null().cast(pa.large_string())
     offsets, data = byte_strings(as_large_binary(present))
     lengths = np.diff(offsets)
@@ -302,7 +307,7 @@ def from_base64(text: pa.Array) -> pa.Array:
 
 
 def decoded_base64(text: pa.Array) -> pa.Array:
-    """Does as `from_base64`, but raises BadValue."""
+    """Decodes as `from_base64` does, but raises BadValue, which says which string is bad."""
     return convert_or_locate(
         text,
         from_base64,

@@ -1,4 +1,4 @@
-"""Finds a type that holds the values of two others, and rebuilds arrays as such a type."""
+"""Finds a type that holds the values of two other types, and rebuilds arrays as that type."""
 
 import pyarrow as pa
 
@@ -19,7 +19,7 @@ _SIGNED = {16: pa.int16(), 32: pa.int32(), 64: pa.int64()}
 
 
 def common_field(first: pa.Field, second: pa.Field) -> pa.Field | None:
-    """Returns the first field, changed to hold the second's values too, or None if none can."""
+    """Returns the first field, widened to hold the second's values too, or None if it cannot be."""
     data_type = common_type(first.type, second.type)
     if data_type is None:
         return None
@@ -27,9 +27,10 @@ def common_field(first: pa.Field, second: pa.Field) -> pa.Field | None:
 
 
 def with_common_metadata(first: pa.Field, second: pa.Field, kept: bytes = b"") -> pa.Field:
-    """Returns the first field with only the metadata that both have, and that of the key `kept`.
+    """Returns the first field with only the metadata that both fields share.
 
-    Class names that hold for only some of a column's rows would mislead.
+    The key `kept` stays even if they differ in it. Other keys must go: class names that hold for
+    only some of a column's rows would mislead.
     """
     ours, theirs = first.metadata or {}, second.metadata or {}
     common = {key: value for key, value in ours.items() if key == kept or theirs.get(key) == value}
@@ -115,9 +116,10 @@ def _common_scalar(first: pa.DataType, second: pa.DataType) -> pa.DataType | Non
 
 
 def widened(array: pa.Array, target: pa.DataType) -> pa.Array:
-    """Returns the array as a `common_type`, or with the fixed-size lists that it was read without.
+    """Rebuilds an array as the type `target`. Arrow's own cast lacks most nested cases.
 
-    Raises ArrowInvalid for a value that does not fit. Arrow's own cast lacks most nested cases.
+    `target` is a `common_type` of the array's type, or has fixed-size lists where the array was
+    read with ordinary lists. Raises ArrowInvalid for a value that does not fit.
     """
     types = pa.types
     if array.type == target:

@@ -11,7 +11,8 @@ import pyarrow as pa
 def _any_of(*names: str) -> Callable[[pa.DataType], bool]:
     """Returns a test that passes if any of these `pa.types` tests exists and passes."""
     tests = [getattr(pa.types, name) for name in names if hasattr(pa.types, name)]
-    known: dict[int, bool] = {}  # They go by the type's id alone, and run for every column.
+    # The answers are cached, because the tests run for every column and depend only on the id.
+    known: dict[int, bool] = {}
 
     def passes(data_type: pa.DataType) -> bool:
         if data_type.id not in known:

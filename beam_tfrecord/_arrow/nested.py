@@ -38,7 +38,7 @@ def is_plain_list(data_type: pa.DataType) -> bool:
 
 
 def offsets_and_items(array: pa.Array) -> tuple[Indices, pa.Array]:
-    """Returns the offsets, from 0, of plain lists or maps, and the items that they span."""
+    """Returns the offsets, from 0, of plain lists or maps, and the items in them."""
     if pa.types.is_fixed_size_list(array.type):
         present = validity(array)
         counts = np.ones(len(array), np.int64) if present is None else present
@@ -48,7 +48,7 @@ def offsets_and_items(array: pa.Array) -> tuple[Indices, pa.Array]:
 
 
 def flat_parts(array: pa.Array) -> list[pa.Array]:
-    """Returns the arrays at the ends of an array's lists, maps, structs and extension types."""
+    """Returns the innermost arrays of an array's lists, maps, structs and extension types."""
     data_type = array.type
     if isinstance(data_type, pa.BaseExtensionType):
         inner = [array.storage]
@@ -83,7 +83,7 @@ def spread(dense: pa.Array, present: Mask, positions: Indices | None = None) -> 
     if positions is None:
         positions = offsets_of(present)
     if dense.type in _PLAIN_NUMBERS and dense.null_count == 0:
-        # A null gets its neighbour's value, which spares the branch that Arrow's `take` has.
+        # A null's slot gets its neighbour's value. That avoids the branch in Arrow's `take`.
         values = numbers(dense).take(positions[:-1], mode="clip")
         return pa.Array.from_buffers(
             dense.type, len(present), [bitmap(present), pa.py_buffer(values)]
@@ -104,7 +104,7 @@ def item_field(list_type: pa.DataType) -> pa.Field:
 
 
 def check_list_sizes(list_type: pa.DataType, offsets: Indices, present: Mask | None) -> None:
-    """Raises ArrowInvalid if the type has a fixed size, and one of these lists has another."""
+    """Raises ArrowInvalid if the type has a fixed size, and any list has another length."""
     if pa.types.is_fixed_size_list(list_type):
         expected = list_type.list_size * (1 if present is None else present)
         if (np.diff(offsets) != expected).any():

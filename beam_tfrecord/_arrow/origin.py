@@ -30,7 +30,7 @@ class Origin:
         return self.first_row + (row if self.kept is None else int(np.flatnonzero(self.kept)[row]))
 
     def keeping(self, rows: Mask) -> "Origin":
-        """Returns the origin of some of the batch's rows."""
+        """Returns the origin of the batch's rows at which the mask is true."""
         if self.kept is None:
             return replace(self, kept=rows)
         kept = np.zeros_like(self.kept)
@@ -38,7 +38,7 @@ class Origin:
         return replace(self, kept=kept)
 
     def from_row(self, row: int) -> "Origin":
-        """Returns the origin of the batch's rows from this one on."""
+        """Returns the origin of the batch's rows from `row` on."""
         first_row = self.file_row(row)
         kept = None if self.kept is None else self.kept[first_row - self.first_row :]
         return Origin(self.path, first_row, kept)
@@ -52,7 +52,7 @@ class Batch:
     origin: Origin | None = None
     # The data set's columns, and parts of structs, that this batch's file does not store.
     absent_columns: tuple[str, ...] = ()
-    # The types that hold these columns' values in all of the data set's files.
+    # For this batch's columns, the types that hold their values in all of the data set's files.
     common_schema: pa.Schema | None = None
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class Batch:
         return replace(self, data=self.data[rows], origin=origin)
 
     def keeping(self, rows: Mask) -> "Batch":
-        """Returns some of the rows, with their origin adjusted to match."""
+        """Returns the rows at which the mask is true, with their origin adjusted to match."""
         origin = self.origin and self.origin.keeping(rows)
         return replace(self, data=take_rows(self.data, np.flatnonzero(rows)), origin=origin)
 

@@ -98,7 +98,7 @@ def payload_bytes(records: Records) -> int:
 
 
 def framed_offsets(records: Records) -> Indices:
-    """Returns where each record would start in a file of just these, and where the last ends."""
+    """Returns each record's offset in an uncompressed file of these records, then its size."""
     offsets, _ = byte_strings(records)
     ends: Indices = offsets - offsets[0] + np.arange(len(offsets)) * FRAMING_BYTES
     return ends
@@ -117,9 +117,10 @@ def framed(records: Records) -> memoryview:
 
 
 def pack(records: Records) -> tuple[memoryview, memoryview]:
-    """Returns the records' lengths, as uint32, and their bytes. `unpack` takes the two joined.
+    """Returns the records' lengths, as uint32, and their bytes.
 
-    Unlike framed records, these can be used where they were read to, with no copy.
+    `unpack` takes the two, concatenated. Unlike framed records, packed records need no copy after
+    they are read.
     """
     offsets, data = byte_strings(records)
     lengths = np.diff(offsets).astype(_LENGTH)
@@ -127,6 +128,7 @@ def pack(records: Records) -> tuple[memoryview, memoryview]:
 
 
 def unpack(packed: bytes | memoryview, count: int) -> Records:
+    """Undoes `pack` for `count` records. The result shares the bytes of `packed`."""
     lengths = np.frombuffer(packed, _LENGTH, count)
     return from_byte_strings(offsets_of(lengths), memoryview(packed)[lengths.nbytes :])
 
@@ -152,12 +154,12 @@ def bounded(records: Records, limit: int = BATCH_BYTES) -> Iterator[Records]:
 
 
 def gather(batches: Sequence[Records], picks: Indices) -> Records:
-    """Returns the records of these numbers, which count through all the batches."""
+    """Returns the records at the indices `picks`, which count on through all the batches."""
     return gatherer(batches)(picks)
 
 
 def gatherer(batches: Sequence[Records]) -> Callable[[Indices], Records]:
-    """Returns `gather` for these batches, which is quicker to call many times."""
+    """Returns `gather` bound to these batches, which is faster if it is called many times."""
     buffers = list(map(byte_strings, batches))
     return lambda picks: from_byte_strings(
         *gathering.gather(buffers, np.ascontiguousarray(picks, np.int64), allocate)
@@ -165,7 +167,10 @@ def gatherer(batches: Sequence[Records]) -> Callable[[Indices], Records]:
 
 
 def partition(batches: Sequence[Records], groups: Indices, count: int) -> list[Records]:
-    """Returns the records of each of `count` groups, in their order, given each one's group."""
+    """Returns the records of each of `count` groups, given each record's group number.
+
+    Within a group, the records keep their order.
+    """
     ordered = gather(batches, order_by_group(groups))
     starts = offsets_of(np.bincount(groups, minlength=count)).tolist()
     return [ordered[start:end] for start, end in pairwise(starts)]
@@ -173,5 +178,5 @@ def partition(batches: Sequence[Records], groups: Indices, count: int) -> list[R
 
 def order_by_group(groups: Indices) -> Indices:
     """Returns the order that sorts items by group, and keeps their order within each."""
-    narrow = groups.astype(np.min_scalar_type(groups.max(initial=0)))  # These sort by radix.
+    narrow = groups.astype(np.min_scalar_type(groups.max(initial=0)))  # Radix sort needs few bits.
     return np.argsort(narrow, kind="stable")

@@ -37,8 +37,9 @@ _MODES = ("NULLABLE", "REQUIRED", "REPEATED")
 def as_arrow_schema(schema: object) -> pa.Schema:
     """Returns a user's schema as an Arrow schema.
 
-    It may be one already, something that has one as its `schema`, a dict of names and types, or a
-    BigQuery schema: `name:TYPE,...`, JSON, a list of fields, or a dict or object with `fields`.
+    It may be an Arrow schema, an object with an Arrow `schema` attribute, a dict of names and
+    types, or a BigQuery schema: `name:TYPE,...`, JSON, a list of fields, or a dict or object with
+    `fields`.
     """
     if isinstance(found := getattr(schema, "schema", schema), pa.Schema):
         return found
@@ -56,9 +57,11 @@ def as_arrow_schema(schema: object) -> pa.Schema:
 
 
 def schema_to_try(first: pa.Schema, second: pa.Schema, real_floats: Collection[str]) -> str:
-    """Returns a sentence with the schema that the rows of both are likeliest to fit, if any may.
+    """Returns a sentence for an error that suggests a schema for the rows of both schemas.
 
-    A float column that is not among `real_floats` is taken for what pandas makes of integers.
+    Returns "" if a column is nested differently in the two. Where a column has no common type, the
+    likelier of its types is suggested. A float column that is not among `real_floats` is taken to
+    hold integers that pandas made floats of.
     """
 
     def rank(name: str, data_type: pa.DataType) -> int:
@@ -87,6 +90,7 @@ def _types_as_python(types: Mapping[str, pa.DataType]) -> str:
 
 
 def _type_as_python(data_type: pa.DataType) -> str:
+    """Returns Python source for a type, such as `pa.list_(pa.int64())`."""
     if (inner := wrapped_type(data_type)) is not None:
         return _type_as_python(inner)
     if pa.types.is_map(data_type):
@@ -132,6 +136,7 @@ def as_type(column: str, name: str | pa.DataType) -> pa.DataType:
 
 
 def _parse(text: str) -> object:
+    """Parses a BigQuery schema that is given as JSON or as `name:TYPE,...`."""
     if text.startswith(("{", "[")):
         try:
             return json.loads(text)
@@ -151,6 +156,7 @@ def _get(item: object, key: str) -> Any:
 
 
 def _field(item: object) -> pa.Field:
+    """Returns a BigQuery field, given as a dict or as an object, as an Arrow field."""
     name = _get(item, "name")
     type_name = str(_get(item, "type") or _get(item, "field_type")).strip().upper()
     mode = str(_get(item, "mode") or "NULLABLE").strip().upper()

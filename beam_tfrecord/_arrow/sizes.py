@@ -1,4 +1,4 @@
-"""Estimates the size of a batch of rows, and cuts large batches into smaller ones."""
+"""Estimates the size of a batch of rows, cuts large batches, and joins small batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -23,10 +23,10 @@ _SHORT_BYTES = 32
 
 _T = TypeVar("_T")
 
-# Past either of these, a batch's fixed cost is less than that of copying it.
+# A batch is small up to these limits. Above either, copying it costs more than joining saves.
 _SMALL_ROWS = 2048
 _SMALL_BYTES = BATCH_BYTES // 8
-# A run ends once it has this many times as much.
+# A cluster of small batches ends once it reaches this multiple of either limit.
 _CLUSTER_FACTOR = 4
 
 
@@ -43,7 +43,10 @@ def batch_bytes(columns: int) -> int:
 
 
 def decoding_bytes(records: Records, usual: int = BATCH_BYTES) -> int:
-    """Returns the size for batches of Examples like the first of these: more if it is wide."""
+    """Returns the batch size to decode such Examples in: `usual`, or more if they are wide.
+
+    Only the first record is looked at.
+    """
     return max(usual, _bytes_for_columns(decoder.count_features(*byte_strings(records[:1]))))
 
 
@@ -72,7 +75,7 @@ def estimated_bytes(batch: pa.RecordBatch) -> int:
 
 
 def array_bytes(array: pa.Array) -> int:
-    """Returns the size of an array's values, with a shared one counted each time it is used."""
+    """Returns the size of an array's values. A dictionary's entry counts each time it is used."""
     return sum(map(_flat_bytes, flat_parts(array)))
 
 
@@ -122,7 +125,10 @@ def bounded_batches(batch: Batch) -> Iterator[Batch]:
 def cluster_small_batches(
     items: Iterable[_T], rows_of: Callable[[_T], pa.RecordBatch | Records]
 ) -> Iterator[list[_T]]:
-    """Yields the items in order: those with few rows in runs, and any other alone."""
+    """Yields the items in order, in lists: neighbouring small batches together, others alone.
+
+    `rows_of` gives an item's batch. A batch of serialized records never counts as small.
+    """
     cluster: list[_T] = []
     rows = size = 0
     for item in items:
@@ -144,7 +150,11 @@ def cluster_small_batches(
 
 
 def joined(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch | None:
-    """Returns the batches as one, or None if there is only one or they are better left apart."""
+    """Returns the batches as a single batch, or None if they should stay as they are.
+
+    They stay if there are fewer than two, if they have no columns, if Arrow cannot join them, or if
+    the result would be too large.
+    """
     if len(batches) < 2 or not batches[0].num_columns:
         return None
     try:

@@ -44,7 +44,11 @@ def wrapped_type(data_type: pa.DataType) -> pa.DataType | None:
 
 
 def cells_of_null(data_type: pa.DataType) -> int:
-    """Returns the cells that a null takes. Arrow keeps room for all of a fixed size under it."""
+    """Returns how many cells a null of this type takes.
+
+    Under a null, Arrow still keeps room for a struct's children, and for all of a fixed-size list
+    or binary value.
+    """
     if (inner := wrapped_type(data_type)) is not None:
         return cells_of_null(inner)
     if pa.types.is_struct(data_type):

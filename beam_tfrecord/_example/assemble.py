@@ -37,9 +37,10 @@ class _LeafValues:
     leaf: Leaf
     levels: list[Level]  # the outermost first
     values: pa.Array
-    present: Mask | None = None  # of the values; those that are absent hold a null
+    present: Mask | None = None  # which values are present; an absent value is a null
 
     def present_at(self, depth: int) -> Mask | None:
+        """Returns which items inside `depth` lists are present, or None if all are."""
         return self.levels[depth].present if depth < len(self.levels) else self.present
 
     def refuse(self, index: int, depth: int, reason: str) -> NoReturn:
@@ -84,6 +85,7 @@ def _features_of(leaf: Leaf, found: dict[Key, Feature], rows: int) -> list[Featu
 
 
 def _decode_leaf(leaf: Leaf, features: list[Feature], mapping: ColumnMapping) -> _LeafValues:
+    """Returns a leaf's values in its Arrow type, with their lists, given its features."""
     flat, *lengths = features
     decoded = _LeafValues(leaf, [] if flat.steps is None else [flat.steps], flat.values)
     for other in lengths:
@@ -127,14 +129,12 @@ def _spread_scalars(decoded: _LeafValues, cells: Level) -> None:
         count = cells.offsets[index + 1] - cells.offsets[index]
         reason = f"it holds {count} values, but the schema needs one.\nMake its type a list."
         decoded.refuse(index, len(decoded.levels), reason)
-    decoded.values, decoded.present = (
-        spread(decoded.values, cells.present, cells.offsets),
-        cells.present,
-    )
+    decoded.values = spread(decoded.values, cells.present, cells.offsets)
+    decoded.present = cells.present
 
 
 def _restore_lists(decoded: _LeafValues, flat: Feature, lengths: list[Feature]) -> None:
-    """Adds the levels of lists inside each cell to `part`, from the ragged row lengths."""
+    """Adds the levels of lists inside each cell to `decoded`, from the ragged row lengths."""
     depth, tensor = len(decoded.levels), decoded.leaf.tensor
     innermost = flat.cells
     width = 0 if tensor is None else tensor.storage_type.list_size
@@ -143,12 +143,13 @@ def _restore_lists(decoded: _LeafValues, flat: Feature, lengths: list[Feature]) 
         decoded.check(rest[1:] != 0, depth, f"its length is not a multiple of {width}")
         innermost = Level(innermost.length, tensors, innermost.present)
 
-    # Each feature's cells span the items of one level, and its values are their lengths.
+    # Each feature of lengths describes one level: it has a value for each list of that level.
     cell_levels = [feature.cells for feature in lengths] + [innermost]
     decoded.levels.append(cell_levels[0])
     for feature, outer, inner in zip(lengths, cell_levels, cell_levels[1:], strict=False):
         counts, expected = numbers(feature.values), inner.explicit_offsets()
-        # Clipped so that no sum overflows, yet a false length stays false.
+        # An impossible length is replaced by one that is just too large. It still fails the check
+        # below, but cannot overflow the sum.
         offsets = offsets_of(
             np.where((counts < 0) | (counts > expected[-1]), expected[-1] + 1, counts)
         )
@@ -162,7 +163,7 @@ def _restore_lists(decoded: _LeafValues, flat: Feature, lengths: list[Feature]) 
 
 @dataclass(frozen=True)
 class _NodeBuilder:
-    """Builds one node of a column's type, from the parts beneath it."""
+    """Builds the array for one node of a column's type, from the leaves beneath that node."""
 
     leaf_values: list[_LeafValues]
     length: int
@@ -170,7 +171,7 @@ class _NodeBuilder:
     structs: int = 0  # the structs above it
 
     def present(self) -> Mask | None:
-        """Returns which items are not null (None if all): those with any leaf present."""
+        """Returns a mask of the items in which any leaf is present, or None for all items."""
         result = np.zeros(self.length, np.bool_)
         for decoded in self.leaf_values:
             if (present := decoded.present_at(self.depth)) is None:
@@ -179,6 +180,7 @@ class _NodeBuilder:
         return result
 
     def field(self, field: pa.Field, parent_present: Mask | None) -> pa.Array:
+        """Returns this node's array. Raises RowError for a null that `field` does not allow."""
         if not self.leaf_values:
             return pa.nulls(self.length, field.type)
         present = self.present()
@@ -196,12 +198,9 @@ class _NodeBuilder:
         if (inner := wrapped_type(data_type)) is not None:
             return wrap(self.array(inner, present), data_type)
         if pa.types.is_struct(data_type):
-            if (
-                len(self.leaf_values[0].leaf.route) == self.structs + 1
-            ):  # The route ends at a vector.
-                return vectors.from_lists(
-                    data_type, self.offsets(), self.leaf_values[0].values, present
-                )
+            first = self.leaf_values[0]
+            if len(first.leaf.route) == self.structs + 1:  # The route ends at a vector.
+                return vectors.from_lists(data_type, self.offsets(), first.values, present)
             return self.struct(data_type, present)
         if item_type(data_type) is not None:
             return list_array(data_type, *self.lists(data_type, present))
@@ -212,15 +211,13 @@ class _NodeBuilder:
         for decoded in self.leaf_values:
             below[decoded.leaf.route[self.structs + 1]].append(decoded)
         children = [
-            _NodeBuilder(leaf_values, self.length, self.depth, self.structs + 1).field(
-                child, present
-            )
-            for leaf_values, child in zip(below, data_type, strict=True)
+            _NodeBuilder(group, self.length, self.depth, self.structs + 1).field(child, present)
+            for group, child in zip(below, data_type, strict=True)
         ]
         return struct_array(data_type, self.length, children, present)
 
     def offsets(self) -> Indices:
-        """Returns the offsets of this node's lists, after checking that all its parts agree."""
+        """Returns the offsets of this node's lists, after checking that all its leaves agree."""
         first, *others = self.leaf_values
         offsets = first.levels[self.depth].explicit_offsets()
         for decoded in others:
@@ -233,6 +230,7 @@ class _NodeBuilder:
     def lists(
         self, list_type: pa.DataType, present: Mask | None
     ) -> tuple[Indices, pa.Array, Mask | None]:
+        """Returns the offsets, the items and the mask of this node's lists."""
         offsets = self.offsets()
         if pa.types.is_fixed_size_list(list_type):
             lengths, size = np.diff(offsets), list_type.list_size

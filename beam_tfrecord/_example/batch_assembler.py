@@ -17,17 +17,19 @@ from .mapping import ColumnMapping
 
 @dataclass(frozen=True)
 class _ColumnPlan:
+    """What `BatchAssembler` works out beforehand about one column of its schema."""
+
     field: pa.Field
     leaves: list[Leaf]
-    keys: set[Key]  # of the features that it may be built from
-    type_name: str
+    keys: set[Key]  # the features that the column may be built from
+    type_name: str  # the type as text, to look up an all-null array of that type
 
 
 class BatchAssembler:
-    """Builds batches of a schema, whose selected `leaves` are given, from decoded features.
+    """Builds batches of a schema from decoded features.
 
-    A leaf of the `unplaced` columns is read from the context or from the feature lists, wherever
-    the records have it.
+    `leaves` are the schema's selected leaves. For the `unplaced` columns it is not known whether
+    they are context features or feature lists, so each is read from wherever the records have it.
     """
 
     def __init__(
@@ -52,7 +54,7 @@ class BatchAssembler:
             by_column.setdefault(leaf.route[0], []).append(leaf)
 
         self.wanted: list[Wanted] = []
-        self.row_cells = 0  # what a row takes even if its record is empty
+        self.row_cells = 0  # the cells that a row takes, even if its record is empty
         self._plans = []
         for index, column_leaves in by_column.items():
             field = schema.field(index)
@@ -72,7 +74,7 @@ class BatchAssembler:
 
     def batch(self, found: dict[Key, Feature], rows: int) -> pa.RecordBatch:
         """Returns the rows, given the wanted features that occur in their records."""
-        # Most columns of a sparse batch have only nulls, so those of one type share an array.
+        # Most columns of a sparse batch are all null. One array for each type serves them all.
         nulls: dict[str, pa.Array] = {}
         arrays = []
         for plan in self._plans:

@@ -1,7 +1,8 @@
 """Keeps Hugging Face's description of each column, such as its class names, with that column.
 
-Hugging Face has it in the schema's metadata, which is lost with any choice of columns. So it moves
-into each field's metadata on the way in, and is gathered again on the way out.
+Hugging Face calls such a description a "feature", and stores it in the schema's metadata, which is
+lost whenever columns are selected. So it is copied into each field's metadata on input, and
+collected into the schema's metadata again on output.
 """
 
 import json
@@ -15,6 +16,7 @@ _KEY = b"huggingface"
 
 
 def with_features_in_fields(schema: pa.Schema) -> pa.Schema:
+    """Returns the schema with Hugging Face's description of each column in that column's field."""
     try:
         features = dict(json.loads((schema.metadata or {})[_KEY])["info"]["features"])
     except (KeyError, TypeError, ValueError):
@@ -27,6 +29,7 @@ def with_features_in_fields(schema: pa.Schema) -> pa.Schema:
 
 
 def with_features_in_schema(schema: pa.Schema) -> pa.Schema:
+    """Returns the schema with its fields' descriptions where Hugging Face looks for them."""
     features = {item.name: feature for item in schema if (feature := _feature_of(item)) is not None}
     if not features:
         return schema
@@ -35,6 +38,7 @@ def with_features_in_schema(schema: pa.Schema) -> pa.Schema:
 
 
 def _adds_to_type(feature: object) -> bool:
+    """Returns whether a description says more than the column's Arrow type does."""
     return feature is not None and not (
         isinstance(feature, dict) and feature.get("_type") == "Value"
     )
@@ -69,7 +73,7 @@ def class_names(column: pa.Field) -> dict[str, list[str]]:
 
 
 def with_class_names(column: pa.Field, names: Mapping[str, Sequence[str]]) -> pa.Field:
-    """Returns a column that says, as Hugging Face would, what the labels at these paths mean."""
+    """Returns the field with class names for the labels at these paths, in Hugging Face's form."""
 
     def feature(data_type: pa.DataType, path: str) -> dict[str, object]:
         if (item := item_type(getattr(data_type, "storage_type", data_type))) is not None:

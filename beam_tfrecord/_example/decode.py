@@ -23,17 +23,19 @@ from .field_metadata import Encoding, as_rows, column_name, schema_of_records
 from .mapping import ColumnMapping, MappingOptions
 from .values import zeros
 
-# Beam reads the signature of a function that it maps. It cannot match `Unpack` to anything, so
-# `lists_options` hides that.
+# Beam checks the hints of a function that it maps, so these two accept anything. It cannot match
+# `Unpack` to any value, so `lists_options` removes that hint from the signature.
 Serialized: TypeAlias = Any  # an Arrow binary array, or an iterable of bytes
 OptionalSchema: TypeAlias = Any  # None, or whatever `as_arrow_schema` takes
 
 _NO_EXAMPLE = "the bytes are not a tf.Example or tf.SequenceExample.\nRead them as plain records."
-# A value takes at least a byte of its record, so a batch of dense records is never cut.
+# The most cells to decode at once. A value takes at least a byte of its record, so only a batch
+# of sparse records reaches this limit.
 MAX_CELLS = BATCH_BYTES
 
 _T = TypeVar("_T")
-# `decode_examples` is called for batch after batch, and a decoder takes as long to make as to use.
+# A cache for `Decoder.of`. Users call `decode_examples` for each batch, and making a decoder takes
+# as long as decoding a batch.
 _recent_decoders: "deque[tuple[pa.Schema, object, Decoder]]" = deque(maxlen=4)
 
 
@@ -78,10 +80,10 @@ def decode_sequence_examples(
 
 
 class Decoder:
-    """Decodes batches of records alike. With `sequences`, they are read as SequenceExamples.
+    """Decodes batches of records, all with the same schema and options.
 
-    One that is `sliced` is meant for `in_slices`: it raises TooManyRecords for a batch that
-    turns out to have too many cells.
+    With `sequences`, the records are read as SequenceExamples. A `sliced` decoder is meant for
+    `in_slices`: it raises TooManyRecords for a batch that turns out to have too many cells.
     """
 
     @classmethod
@@ -92,7 +94,10 @@ class Decoder:
         sequences: bool = False,
         sliced: bool = False,
     ) -> "Decoder":
-        """Takes a user's schema, which may carry options of its own."""
+        """Returns a decoder for a user's schema and options.
+
+        The schema's fields may carry options too, which apply where the user gives none.
+        """
         if schema is None:
             return cls(None, ColumnMapping.of(options), sequences, sliced)
         schema, settings = as_arrow_schema(schema), (repr(options), sequences, sliced)
@@ -117,7 +122,7 @@ class Decoder:
     ) -> None:
         self._mapping, self._sequences, self._sliced = mapping, sequences, sliced
         self._assembler, self._wanted = None, None
-        self.row_cells = 1  # as far as is known without the records
+        self.row_cells = 1  # the cells that each record takes, as far as is known beforehand
         if schema is not None:
             unplaced = set(schema.names).difference(placed) if sequences else ()
             self._assembler = BatchAssembler(
@@ -134,7 +139,7 @@ class Decoder:
     def __call__(self, records: Records) -> pa.RecordBatch:
         """Returns one row for each record."""
         found = self._features(records)
-        if error := first_other_message(records):  # It would pass for a row of nulls.
+        if error := first_other_message(records):  # It would decode as a row of nulls.
             raise error
         if self._assembler is not None:
             return self._assembler.batch(found, len(records))
@@ -166,9 +171,10 @@ class Decoder:
 
 
 def first_other_message(records: Records) -> RowError | None:
-    """Returns the error for the first record that is plainly of another message, if one is.
+    """Returns an error for the first record that is plainly not an Example, or None.
 
-    That includes records which protobuf parses, but in which it finds only unknown fields.
+    A SequenceExample counts as an Example. A record in which protobuf would find only unknown
+    fields does not.
     """
     row = decoder.first_other_message(*byte_strings(records))
     return None if row is None else RowError(_NO_EXAMPLE, row, unit="record")
@@ -192,7 +198,10 @@ def _large_list(level: Level, items: pa.Array) -> pa.Array:
 
 
 def parse(records: Records, wanted: list[Wanted] | None, sequences: bool) -> list[Feature]:
-    """Returns the `wanted` features, whether they occur or not. If that is None, all that occur."""
+    """Returns the `wanted` features, even any that no record has.
+
+    If `wanted` is None, it returns every feature that occurs.
+    """
     found = parse_present(records, wanted, sequences)
     if wanted is None:
         return list(found.values())
@@ -261,6 +270,7 @@ def _feature(
     byte_offsets: memoryview,
     levels: list[tuple[int, memoryview | None, memoryview | None]],
 ) -> Feature:
+    """Returns one of the decoder kernel's columns as a Feature."""
     kind = Kind(kind_number)
     if count == 0:
         values = zeros(kind, 0)
@@ -278,7 +288,10 @@ def _feature(
 
 
 class TooManyRecords(Exception):
-    """Several records cannot be decoded together, though none of them may be at fault."""
+    """Asks `in_slices` for a smaller slice: these records cannot be decoded together.
+
+    Each of them may be fine by itself.
+    """
 
 
 def in_slices(records: Records, work: Callable[[Records], _T], row_cells: int = 1) -> Iterator[_T]:

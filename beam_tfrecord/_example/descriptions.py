@@ -1,4 +1,7 @@
-"""Works out the schema that decodes a conversion's records, and merges those of several runs."""
+"""Works out the described schema of a conversion's records, and merges those of several jobs.
+
+A described schema is one whose fields carry their `Encoding`: see field_metadata.py.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +29,8 @@ def described_schema(
 ) -> pa.Schema:
     """Returns the columns that are written, to records or as `folders`, with their `Encoding`.
 
-    `schema` is that of all the input, and `of_files` are the leaves that its files give.
+    `schema` is the merged schema of all the input. `file_leaves` are the leaves of the individual
+    files, whose types may differ from it.
     """
     types: dict[str, set[pa.DataType]] = {}
     for leaf in file_leaves:
@@ -71,12 +75,16 @@ def _column_index(leaf: Leaf) -> int:
 
 
 class _Pruner:
-    """Drops the parts of a column that are not written. `type_of` gives each leaf its type."""
+    """Rebuilds a column's field with only the leaves that are written.
+
+    `type_of` gives each leaf its new type.
+    """
 
     def __init__(self, mapping: ColumnMapping, type_of: Callable[[Leaf], pa.DataType]) -> None:
         self._mapping, self._type_of = mapping, type_of
 
     def field(self, field: pa.Field, leaves: list[Leaf], structs: int) -> pa.Field:
+        """Returns `field` with only these leaves. `structs` is the length of the route to it."""
         empty_lists = self._mapping.of_column(leaves[0].paths[0]).empty_lists
         loses_empty = empty_lists == "null" and any(leaf.depth for leaf in leaves)
         data_type = self._type(field.type, leaves, structs)
@@ -108,9 +116,10 @@ class _Pruner:
 def _type_holding_all_values(
     mapping: ColumnMapping, types: Mapping[str, set[pa.DataType]], leaf: Leaf
 ) -> pa.DataType:
-    """Returns the leaf's own type if that holds all its values, and else its kind's.
+    """Returns the leaf's type if that holds every value written, or else its kind's plain type.
 
-    A cast may join files of unlike types, and a fill of -1 is no uint8.
+    The leaf's type may not do: a cast can join files of different types, and a fill value may lie
+    outside it, as -1 does for uint8.
     """
     if leaf.is_raw:
         return leaf.type
@@ -132,9 +141,10 @@ def _type_holding_all_values(
 
 
 def _type_of_kind(leaf: Leaf) -> pa.DataType:
-    """Returns the type that stands for all which encode as this leaf does.
+    """Returns one type for all the types that encode as this leaf does, such as int64 for int8.
 
-    A time keeps its own, since its numbers mean something else than a date's or a count's.
+    A time keeps its type, because a timestamp, a date and a count mean different things by the same
+    number.
     """
     if leaf.is_raw or is_time(leaf.type):
         return leaf.type
@@ -155,9 +165,10 @@ _PLAIN_TYPES = {**{kind: kind.arrow_type for kind in Kind}, Kind.BYTES: pa.binar
 
 
 def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
-    """Returns the described schema that decodes the records of both.
+    """Returns the described schema that decodes the records of both schemas.
 
-    Raises DataError, with a clause that says what differs, if a feature would change its meaning.
+    Raises DataError if a feature would change its meaning. Its text is a clause that says what
+    differs, for the caller to put in a sentence.
     """
     if old.equals(new, check_metadata=True):
         return new
@@ -189,7 +200,7 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
         complete_features=common_lengths(before.complete_features, after.complete_features) or {},
     )
     merged = encoding.attached_to(pa.schema(fields.values()))
-    # An option of one run must not change how the other's column is read.
+    # An option from one schema must not change how a column of the other is read.
     _check_features_agree([*old_leaves, *new_leaves], described_leaves(merged))
     return merged
 
@@ -200,6 +211,7 @@ def described_leaves(schema: pa.Schema) -> list[Leaf]:
 
 
 def _check_features_agree(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
+    """Raises DataError if a feature has another kind or `_form` in `new` than in `old`."""
     by_name = {(leaf.name, leaf.is_sequence): leaf for leaf in new if leaf.kind}
     by_path = {leaf.paths[-1]: leaf for leaf in new if leaf.kind}
     for leaf in (leaf for leaf in old if leaf.kind):
@@ -212,6 +224,7 @@ def _check_features_agree(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
 
 
 def _form(leaf: Leaf) -> tuple[object, ...]:
+    """Returns what, beside its kind, decides how a leaf's values lie in a record."""
     return (
         leaf.name,
         leaf.paths,

@@ -36,8 +36,8 @@ from .mapping import ColumnMapping, MappingOptions
 from .notices import idle_options, warn_once
 
 Tabular: TypeAlias = Any  # whatever `as_arrow` takes
-Names: TypeAlias = Any  # a sequence of str; Beam 2.59 would take no list for that hint
-OnFeatures: TypeAlias = Callable[[list[Feature]], None]  # is shown what each chunk of rows became
+Names: TypeAlias = Any  # a Sequence[str], but Beam 2.59 would refuse a list for that hint
+OnFeatures: TypeAlias = Callable[[list[Feature]], None]  # called with each chunk's features
 # A feature as encoder.pyx takes it.
 _KernelFeature: TypeAlias = tuple[
     bytes,  # name
@@ -51,7 +51,8 @@ _KernelFeature: TypeAlias = tuple[
     bool,  # keep_nulls
 ]
 
-# Batches mostly repeat a schema, and a wide one takes longer to work through than their rows do.
+# A cache for `checked_leaves`. Most batches repeat a schema, and finding the leaves of a wide
+# schema takes longer than encoding the batch.
 _recent_leaves: deque[tuple[pa.Schema, object, list[Leaf]]] = deque(maxlen=4)
 
 
@@ -89,6 +90,7 @@ def encode_sequence_examples(
 
 
 def _encode_and_check(batch: Tabular, mapping: ColumnMapping) -> Records:
+    """Encodes a table that is not part of a job, and refuses ids that float32 would round."""
     rows = as_arrow(batch, mapping)
     # All calls share a scope, so that a loop over batches warns only once.
     mapping, watch = replace(with_carried(mapping, rows.schema), warning_scope=""), FeatureWatch()
@@ -103,7 +105,10 @@ def encode(
     leaves: list[Leaf] | None = None,
     on_features: OnFeatures | None = None,
 ) -> Records:
-    """Returns one record for each row. A caller that has the `leaves_to_encode` may pass them."""
+    """Returns one record for each row.
+
+    A caller that has the result of `leaves_to_encode` may pass it as `leaves`.
+    """
     rows = as_arrow(batch, mapping)
     if leaves is None:
         leaves = leaves_to_encode(rows.schema, mapping)
@@ -147,7 +152,8 @@ def checked_leaves(
 
     The options may also name `absent_columns`, which other files of the data set have.
     """
-    options = repr(mapping), tuple(absent_columns)  # As text, where a fill of 1 is not one of 1.0.
+    # The mapping is compared as text, because `==` would take a fill value of 1 for 1.0.
+    options = repr(mapping), tuple(absent_columns)
     for cached_schema, cached_options, leaves in _recent_leaves.copy():
         if options == cached_options and schema.equals(cached_schema, check_metadata=True):
             return list(leaves)

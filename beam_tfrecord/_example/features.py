@@ -38,14 +38,14 @@ class Level:
     """One level of nesting: `length` lists, where their items lie, and which are not null."""
 
     length: int
-    offsets: Indices | None = None  # None: each has one item
+    offsets: Indices | None = None  # None: each list has one item
     present: Mask | None = None  # None: no list is null
 
     def explicit_offsets(self) -> Indices:
         return unit_offsets(self.length) if self.offsets is None else self.offsets
 
     def first_not_single(self) -> int | None:
-        """Returns the first list that is neither null nor of one item, or None."""
+        """Returns the index of the first list that is neither null nor one item long, or None."""
         if self.offsets is None or not self.length:
             return None
         wrong = self.offsets[1:] - self.offsets[:-1] != (
@@ -65,11 +65,11 @@ class Feature:
 
     name: str
     kind: Kind
-    values: pa.Array  # of kind.arrow_type; its own nulls are ignored
+    values: pa.Array  # of kind.arrow_type; any nulls in this array are ignored
     cells: Level  # cells -> values
     steps: Level | None = None  # rows -> cells, in a feature list
     keep_nulls: bool = False  # write a null as a feature of no kind, instead of omitting it
-    rounding: Rounding | None = None  # what the values showed before they became float32
+    rounding: Rounding | None = None  # what the conversion to float32 did to the values
     picks: NDArray[np.uint32] | None = None  # if `values` is a dictionary, the entry of each value
 
     @property
@@ -94,4 +94,4 @@ def absent_feature(name: str, is_list: bool, kind: Kind, rows: int) -> Feature:
 
 
 Key: TypeAlias = tuple[str, bool]  # a feature's name, and whether it is a feature list
-Wanted: TypeAlias = tuple[str, bool, Kind]  # and its kind, or NONE for any
+Wanted: TypeAlias = tuple[str, bool, Kind]  # a `Key` and the expected kind, or NONE for any

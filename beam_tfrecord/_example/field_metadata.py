@@ -1,15 +1,16 @@
-"""Fields that carry, in their metadata, all else that decoding and encoding their records needs.
+"""Stores in each Arrow field's metadata the options that decode and encode its features.
 
-`describe` gives such fields, so whatever takes a schema, or a part of one, needs no options beside
-it. Each has one JSON object, which leaves out what is as by default:
+A field is said to "carry" these options, and a schema of such fields is "described". `describe`
+returns such a schema, so code that takes it, or only some of its fields, needs no other options.
+Each field has one JSON object, its "facts", which leaves out any default value:
 
     column            the field's name, to notice that a user has changed it
-    rename, cast, ... its options. Those by column are keyed by "" for itself, or by "/child"
-    folder            whether the files' folders give it, and no record holds it
+    rename, cast, ... its options. A `BY_COLUMN` option is keyed by "" for the column, or "/child"
+    folder            whether the column comes from folders' names, and is in no record
     complete          the `Lengths` of its features
     in_sequences      whether its records are SequenceExamples
 
-The last three are true only of the files that were described, so rows do not carry them on.
+The last three are true only of the files that were described, so decoded rows omit them.
 """
 
 import json
@@ -38,12 +39,13 @@ ENCODING_KEY = b"beam_tfrecord.encoding"
 # How release 0.2.0 marked a feature list in Parquet files. The value is the list's name.
 _LIST_KEY = b"beam_tfrecord.feature_list"
 _FILE_FACTS = ("folder", "complete", "in_sequences")
-# Decoded rows hold the filled values. A null among them was one in its record too.
+# Decoded rows omit these options too. They already hold the filled values, and any null in them
+# was a null in its record as well.
 _FILLS = ("fill_nulls", "null_items")
 
 
 def common_lengths(first: Lengths | None, second: Lengths | None) -> Lengths | None:
-    """Returns what holds for the records of both. None stands for no records."""
+    """Returns the `Lengths` of two sets of records together. None stands for no records."""
     if first is None or second is None or first == second:
         return second if first is None else first
     return {
@@ -54,7 +56,10 @@ def common_lengths(first: Lengths | None, second: Lengths | None) -> Lengths | N
 
 
 class FeatureWatch:
-    """An `OnFeatures` that adds up the `rounding` of what it is shown, and perhaps `lengths`."""
+    """An `OnFeatures` callback that accumulates the `rounding` of the encoded features.
+
+    With `tracks_lengths`, it also accumulates their `lengths`.
+    """
 
     def __init__(self, tracks_lengths: bool = False) -> None:
         self._tracks_lengths = tracks_lengths
@@ -88,7 +93,7 @@ class FeatureWatch:
 class Encoding:
     """How rows became records: what all the fields of a schema carry, taken together."""
 
-    # Those of `MappingOptions`, and `column_options` if columns differ in the `SHARED` ones.
+    # Keyed as `MappingOptions` is. If columns differ in a `SHARED` option, `column_options` too.
     options: Mapping[str, Any] = field(default_factory=dict)
     sequence_columns: Sequence[str] = ()
     folder_columns: Sequence[str] = ()
@@ -97,11 +102,11 @@ class Encoding:
 
     @classmethod
     def of(cls, schema: pa.Schema | None) -> "Encoding":
-        """Returns what a schema carries. A field that was renamed still stands for its feature."""
+        """Returns what a schema carries. A renamed field still stands for its original feature."""
         return _combine_facts({item.name: _facts_of(item) for item in schema or ()})
 
     def attached_to(self, schema: pa.Schema) -> pa.Schema:
-        """Returns the schema with each field's share of this, in place of what it carried."""
+        """Returns the schema with this encoding in its fields, in place of what they carried."""
         complete: dict[str, dict[str, int | None]] = {}
         if self.complete_features:
             in_records = pa.schema(item for item in schema if item.name not in self.folder_columns)
@@ -118,6 +123,7 @@ class Encoding:
         return pa.schema(fields, schema.metadata)
 
     def _facts(self, column: pa.Field, lists: set[str], complete: Lengths | None) -> _Facts:
+        """Returns the part of this encoding that one column carries."""
         parts = {path: path[len(column.name) :] for path in column_paths([column])}
         shared = self.shared_options(column.name)
         facts: dict[str, object] = {
@@ -146,7 +152,8 @@ class Encoding:
 
     def may_lack(self, leaf: Leaf, name: str, is_nullable: bool) -> bool:
         """Returns whether a record may lack this feature of the leaf."""
-        # A fill or a shape may be that of only one of the runs that wrote a data set.
+        # A fill value or a shape does not prove that the feature is always there. If several jobs
+        # wrote the data set, only one of them may have had that option.
         in_doubt = bool(self.options) and (bool(leaf.shape) or leaf.null_fill is not None)
         return (is_nullable or in_doubt) and name not in self.complete_features
 
@@ -154,11 +161,11 @@ class Encoding:
         return replace(self, complete_features=lengths or {})
 
     def mapping(self, given: MappingOptions) -> ColumnMapping:
-        """Returns the mapping of these options, with the user's own on top."""
+        """Returns the mapping of these options, overridden by the user's `given` options."""
         return self.as_defaults_for(ColumnMapping.of(given))
 
     def as_defaults_for(self, mapping: ColumnMapping) -> ColumnMapping:
-        """Returns a user's mapping, with these options wherever it has none."""
+        """Returns a user's mapping, with these options wherever the user has given none."""
         changes: dict[str, Any] = {
             name: self.options[name]
             for name in SHARED
@@ -187,12 +194,12 @@ class Encoding:
 
 
 def _covering_names(path: str) -> list[str]:
-    """Returns the names by which an option would hold for this part of a column."""
+    """Returns the keys under which an option applies to a path: "*", "a" and "a/b" for "a/b"."""
     return [EVERY_OTHER_COLUMN, *accumulate(path.split("/"), "{}/{}".format)]
 
 
 def _combine_facts(columns: Mapping[str, _Facts]) -> Encoding:
-    """Joins what each column carries, which is empty if it carries nothing."""
+    """Returns the encoding that these columns' facts make up. A column's facts may be empty."""
     if not any(columns.values()):
         return Encoding()
     options: dict[str, Any] = {name: {} for name in BY_COLUMN}
@@ -229,6 +236,7 @@ def _combine_facts(columns: Mapping[str, _Facts]) -> Encoding:
 
 
 def _facts_of(column: pa.Field) -> _Facts:
+    """Returns the facts that a field carries, also in the form that release 0.2.0 wrote."""
     metadata = column.metadata or {}
     if ENCODING_KEY in metadata:
         return _parse_facts(metadata[ENCODING_KEY], column.name)
@@ -239,12 +247,13 @@ def _facts_of(column: pa.Field) -> _Facts:
     return {"sequence_columns": [""], **({"rename": {"": name}} if is_prefixed else {})}
 
 
-@lru_cache(maxsize=4096)  # Every batch repeats them.
+@lru_cache(maxsize=4096)  # Every batch has the same metadata.
 def _parse_facts(text: bytes, column: str) -> _Facts:
     """Parses and checks a field's facts, which may come from a file."""
     try:
         facts = dict(from_json(json.loads(text)))
         ColumnMapping.of({name: facts.get(name) for name in (*SHARED, *BY_COLUMN)})  # type: ignore[arg-type]
+        # This raises TypeError unless all the names are strings.
         "".join([facts["column"], *facts.get("sequence_columns", ()), *facts.get("complete", {})])
     except (KeyError, TypeError, ValueError):
         raise DataError(
@@ -280,7 +289,10 @@ def schema_of_records(schema: pa.Schema) -> pa.Schema:
 
 
 def as_rows(schema: pa.Schema) -> pa.Schema:
-    """Returns a described schema as decoded rows have it, with only what encodes them again."""
+    """Returns the schema that decoded rows have, given a described schema.
+
+    Its fields keep only the facts that are needed to encode the rows again.
+    """
 
     def row_field(column: pa.Field, facts: _Facts) -> pa.Field:
         kept = {
@@ -298,21 +310,26 @@ def as_rows(schema: pa.Schema) -> pa.Schema:
 
 
 def column_name(name: str, is_list: bool, context_names: Container[str]) -> str:
-    """Returns a feature's column name: its own, unless a feature list needs a prefix.
+    """Returns the name of a feature's column.
 
-    It needs one if a context feature has the same name.
+    That is the feature's name, with a prefix if it is a feature list and a context feature has the
+    same name.
     """
     return f"feature_lists/{name}" if is_list and name in context_names else name
 
 
 def with_carried(mapping: ColumnMapping, *schemas: pa.Schema) -> ColumnMapping:
-    """Returns the mapping to encode such rows by: the user's, over what their columns carry."""
+    """Returns the user's mapping, completed with the options that these schemas' fields carry."""
     columns = {item.name: _facts_to_encode_by(item) for schema in schemas for item in schema}
     return _combine_facts(columns).as_defaults_for(mapping) if any(columns.values()) else mapping
 
 
 def _facts_to_encode_by(column: pa.Field) -> _Facts:
-    """A user who has renamed a column wants a feature of the new name."""
+    """Returns the facts of a column that apply when it is encoded again.
+
+    If the user has renamed the column, its `rename` is dropped, so that the feature gets the new
+    name.
+    """
     if not (facts := _facts_of(column)):
         return facts
     dropped = (*_FILE_FACTS, *_FILLS, "column")

@@ -50,9 +50,11 @@ class _Items:
         return len(self.array if self.picks is None else self.picks)
 
     def pick(self, per_item: Indices) -> Indices:
+        """Returns the entries of the selected items, given an entry for each item of `array`."""
         return per_item if self.picks is None else per_item[self.picks]
 
     def valid_mask(self) -> Mask | None:
+        """Returns which selected items are neither null nor under a null. None means all."""
         mask = validity(self.array)
         return both(self.valid, mask if mask is None or self.picks is None else mask[self.picks])
 
@@ -67,9 +69,8 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         valid = both(valid, not_missing(items))
     rounding = None
 
-    def check_rounding(
-        wide: "NDArray[np.number]", narrow: "NDArray[np.float32]"
-    ) -> None:  # Quotes save time.
+    # The hints are quoted, or Python would evaluate them on each call of `features_of`.
+    def check_rounding(wide: "NDArray[np.number]", narrow: "NDArray[np.float32]") -> None:
         nonlocal rounding
         if wide.dtype == np.float64 and not leaf.is_cast:
             is_decimal = pa.types.is_decimal(leaf.type)
@@ -139,6 +140,7 @@ def _stays_dictionary(column: pa.Array, leaf: Leaf) -> bool:
 
 
 def _from_dictionary(column: pa.DictionaryArray, leaf: Leaf, keep_nulls: bool) -> Feature:
+    """Returns a feature that refers to a dictionary's entries, without repeating them."""
     entries, indices = as_large_binary(column.dictionary), column.indices
     picks, present = view(indices, f"u{indices.type.bit_width // 8}"), validity(indices)
     if picks.max(initial=0) >= len(entries):
@@ -194,6 +196,7 @@ def leaf_items(
 
 
 def _vectors_as_lists(items: _Items, levels: list[Indices], leaf: Leaf) -> _Items:
+    """Returns Spark ML vectors as lists of floats. Raises RowError for a malformed vector."""
     array = items.array if items.picks is None else items.array.take(from_numbers(items.picks))
     children = [array.field(index) for index in range(array.type.num_fields)]
     try:
@@ -274,11 +277,12 @@ def _with_large_bytes(array: pa.Array) -> pa.Array:
 
 
 def _gather(items: _Items) -> pa.Array:
-    # Widened first, because a dictionary's strings may pass 2 GiB once they are repeated.
+    """Returns the selected items as one array."""
+    # 64-bit offsets come first: a dictionary's strings may pass 2 GiB once they are repeated.
     array = _with_large_bytes(items.array)
     if items.picks is None:
         return array
-    if pa.types.is_floating(array.type):  # Old versions cannot take float16.
+    if pa.types.is_floating(array.type):  # Old pyarrow has no `take` for float16.
         return from_numbers(numbers(array)[items.picks])
     return array.take(from_numbers(items.picks))
 
@@ -297,6 +301,7 @@ def _handle_null_items(
 
 
 def fill_nulls(values: pa.Array, valid: Mask, fill: Fill) -> pa.Array:
+    """Returns the values with `fill` wherever they are not valid. "zero" means 0 or b""."""
     if fill == "zero":
         fill = b"" if pa.types.is_large_binary(values.type) else 0
     return pc.if_else(from_numbers(valid), values, pa.scalar(fill, values.type))

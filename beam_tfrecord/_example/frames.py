@@ -40,7 +40,10 @@ def from_data_frame(frame: Any, mapping: ColumnMapping) -> pa.RecordBatch | pa.T
 
 
 def frame_rows(frame: Any) -> list[dict[str, object]]:
-    """Returns the rows of what `from_data_frame` converts, with None for each missing value."""
+    """Returns a DataFrame's rows as dicts, with None for each missing value.
+
+    They have the same columns as the result of `from_data_frame`.
+    """
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     whole = (frame.reset_index(levels) if levels else frame).rename(columns=str)
     return list(whole.astype(object).where(whole.notna(), None).to_dict("records"))
@@ -70,11 +73,11 @@ def _from_pandas(name: str, column: Any, mapping: ColumnMapping) -> pa.Array | p
             if not any(isinstance(cell, np.ndarray) and cell.ndim > 1 for cell in column):
                 raise
             return _from_tensors(column, name in mapping.sequence_columns)
-        # pandas makes floats of a column in which all values are missing, whatever it stood for.
+        # pandas gives float64 to a column whose values are all missing, whatever its real type.
         is_missing = pa.types.is_float64(array.type) and array.null_count == len(array)
         if is_missing and name not in mapping.fill_nulls:
             return pa.nulls(len(array))
-        # Arrow goes by the first value, and would drop the later ones' time of day.
+        # Arrow infers the type from the first value. After a date, datetimes would lose their time.
         times = {datetime.datetime, sys.modules["pandas"].Timestamp}
         if pa.types.is_date(array.type) and not times.isdisjoint(map(type, column)):
             raise TypeError("it mixes dates and datetimes")

@@ -1,4 +1,8 @@
-"""The schema that a survey of records gives, and the decoder for what such a schema cannot say."""
+"""Infers a schema from a survey of records, and decodes records by such a schema.
+
+The decoder handles what an Arrow schema cannot express: a feature of several kinds, and a schema
+that was only guessed from the first records.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,28 +24,30 @@ from .values import to_values
 
 
 class WrongGuess(Error):
-    """A record does not fit the schema that the first ones gave."""
+    """A record does not fit the schema that was guessed from the first records."""
 
 
 @dataclass(frozen=True)
 class Guess:
-    """Says that a schema is only that of the first records, so all others must be checked."""
+    """Marks a schema as inferred from the first records only. Later records must be checked."""
 
-    looked_for: list[Wanted] | None  # None for all features
+    looked_for: list[Wanted] | None  # the features that were surveyed, or None for all
 
 
 @dataclass(frozen=True, eq=False)
 class Description:
-    """What some files hold: all of their columns, or those that a reader has asked for."""
+    """The columns of some TFRecord files: all of them, or those that a reader has asked for."""
 
     schema: pa.Schema  # with its `Encoding`
-    # The columns whose feature has several kinds, each with a clause that says where.
+    # The columns whose feature has several kinds, each with text that names the kinds and files.
     mixed: Mapping[str, str] = field(default_factory=dict)
-    # By path: the columns that other files have as features, but this one only as a folder's name.
+    # For each file's path: the columns that it has only in a folder's name, though other files
+    # have them as features.
     from_folders: Mapping[str, Collection[str]] = field(default_factory=dict)
     guess: Guess | None = None
 
     def refuse_mixed(self, columns: Collection[str]) -> None:
+        """Raises DataError if any of these columns has a feature of several kinds."""
         for name in filter(columns.__contains__, self.mixed):
             raise DataError(
                 f"{self.mixed[name]}, and a column has one type.\n"
@@ -49,7 +55,10 @@ class Description:
             )
 
     def settled_by(self, casts: Mapping[str, str]) -> tuple["Description", set[str]]:
-        """Gives each mixed column that is cast that kind's type. Also returns those columns."""
+        """Gives each mixed column that has a cast the type of that cast's kind.
+
+        Returns the new description, and the names of those columns.
+        """
         settled = {name for name in self.mixed if casts.get(name) in ("int64", "float", "bytes")}
         fields = [
             item.with_type(_with_kind(item.type, CASTS[casts[item.name]]))
@@ -70,7 +79,11 @@ def _with_kind(data_type: pa.DataType, kind: Kind) -> pa.DataType:
 def inferred(
     features: Mapping[Key, FeatureFacts], records: int, folders: Sequence[pa.Field]
 ) -> Description:
-    """Describes the features of so many records. A folder's column gives way to a feature."""
+    """Returns the description of the features that a survey found in `records` records.
+
+    `folders` are the columns that folders' names give. If records have a feature of the same name,
+    the column is read from the feature.
+    """
     folder_names = {item.name for item in folders}
     features = {
         key: facts
@@ -98,7 +111,11 @@ def inferred(
 
 
 def _type_of(facts: FeatureFacts) -> pa.DataType:
-    """Returns a scalar type if there is always one value, and a string if all bytes are UTF-8."""
+    """Returns the Arrow type for a feature.
+
+    It is a scalar if every record with the feature has one value, and otherwise a list. Bytes
+    become strings if all of them are UTF-8.
+    """
     kind = next(iter(facts.kinds), Kind.NONE)
     data_type = kind.arrow_type
     if kind is Kind.BYTES:
@@ -109,9 +126,10 @@ def _type_of(facts: FeatureFacts) -> pa.DataType:
 
 
 class DescribedDecoder(Decoder):
-    """Decodes some columns of a `Description`, whatever else the records hold.
+    """Decodes some columns of a `Description`, and skips the other features.
 
-    The `converted` columns may have any kind in a record, and get that of their type.
+    A `converted` column may have any kind in a record. Its values are converted to the kind of the
+    column's type.
     """
 
     def __init__(
@@ -146,7 +164,7 @@ class DescribedDecoder(Decoder):
         ]
         try:
             found = parse_present(records, wanted, sequences=True, sliced=True)
-        except KindConflict:  # They are halved until each slice has one kind.
+        except KindConflict:  # `in_slices` halves the records until each slice has one kind.
             if len(records) == 1:
                 raise
             raise TooManyRecords from None
@@ -158,6 +176,7 @@ class DescribedDecoder(Decoder):
     def _parse_and_check_guess(
         self, records: Records, wanted: list[Wanted] | None
     ) -> dict[Key, Feature]:
+        """Returns the features that occur. Raises WrongGuess for a new feature or another kind."""
         found = {}
         for key, feature in parse_present(records, wanted, sequences=True, sliced=True).items():
             if feature.first_row() is None and (key in self._kinds or wanted is not None):

@@ -40,7 +40,7 @@ class Leaf:
     name: str  # the feature's name, after renaming
     type: pa.DataType
     kind: Kind
-    depth: int  # the lists around it; a tensor is not counted
+    depth: int  # how many lists enclose it; a tensor is not counted
     tensor: pa.DataType | None  # the tensor type whose values it is, if any
     droppable: bool  # dropping a null item would not misalign it with other values
     null_items: Fill
@@ -48,7 +48,7 @@ class Leaf:
     has_pandas_nulls: bool = False  # NaN and NaT stand for nulls
     separator: str = "/"
     null_fill: Fill | None = None  # for a null that is in no list
-    shape: tuple[int, ...] | None = None  # of every row, which makes nested lists one feature
+    shape: tuple[int, ...] | None = None  # every row's shape; nested lists then need no lengths
     is_raw: bool = False  # each cell's numbers are one bytes value
     is_vector: bool = False  # its innermost list stands for a Spark ML vector
     is_cast: bool = False
@@ -60,7 +60,7 @@ class Leaf:
 
     @property
     def time_meaning(self) -> str | None:
-        """What its numbers count, if it is a date or a time. Its kind does not tell."""
+        """What its numbers stand for, such as "a date", or None if it is not of a time type."""
         return next((name for name, test in _TIME_MEANINGS.items() if test(self.type)), None)
 
     @property
@@ -69,7 +69,7 @@ class Leaf:
 
     @property
     def cell_depth(self) -> int:
-        """The levels of lists that one tf.train.Feature holds: all but a feature list's steps."""
+        """How many levels of lists one cell holds: all of them but a feature list's steps."""
         return self.depth - self.is_sequence
 
     @property
@@ -100,7 +100,7 @@ def natural_kind(data_type: pa.DataType) -> Kind | None:
 def leaves_of(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
     """Returns the leaves that the options select.
 
-    It raises for whatever the schema alone shows cannot be converted.
+    Raises DataError or OptionError if the schema alone shows that a column cannot be converted.
     """
     skipped = unnamed_index(schema) if mapping.columns is None else ()
     leaves = [
@@ -110,12 +110,13 @@ def leaves_of(schema: pa.Schema, mapping: ColumnMapping) -> list[Leaf]:
         for leaf in _column_leaves(index, column, mapping.of_column(column.name))
     ]
     if b"pandas" in (schema.metadata or {}):
-        # A column that may hold no null keeps its NaN, and fastparquet may keep any column's.
-        keeps_all = _is_from_fastparquet(schema)
+        # pandas' missing values may be stored as NaN or NaT instead of nulls. That happens in a
+        # column that is not nullable, and in any column that fastparquet wrote.
+        is_fastparquet = _is_from_fastparquet(schema)
         leaves = [
             replace(leaf, has_pandas_nulls=True)
             if not leaf.depth
-            and (keeps_all or not (leaf.tensor or schema.field(leaf.route[0]).nullable))
+            and (is_fastparquet or not (leaf.tensor or schema.field(leaf.route[0]).nullable))
             else leaf
             for leaf in leaves
         ]
@@ -140,7 +141,7 @@ def unnamed_index(schema: pa.Schema) -> list[str]:
 
 
 def _is_from_fastparquet(schema: pa.Schema) -> bool:
-    """Returns whether pandas' other engine wrote this, which may store NaN and NaT as values."""
+    """Returns whether pandas wrote the data with fastparquet, going by the metadata."""
     if b"fastparquet" not in (schema.metadata or {}).get(b"pandas", b""):
         return False
     try:
@@ -170,6 +171,8 @@ def column_paths(fields: Iterable[pa.Field], parent: str = "") -> Iterator[str]:
 
 
 def _column_leaves(index: int, column: pa.Field, mapping: ColumnMapping) -> Iterator[Leaf]:
+    """Yields the selected leaves of the column at `index` in its schema."""
+
     def descend(
         data_type: pa.DataType,
         route: tuple[int, ...],
@@ -214,6 +217,7 @@ def _leaf(
     mapping: ColumnMapping,
     is_vector: bool = False,
 ) -> Leaf:
+    """Returns a leaf with the options that apply to it. Raises if they do not suit its type."""
     path = paths[-1]
     kind = natural_kind(data_type)
     if kind is None:
@@ -256,8 +260,8 @@ def _leaf(
 
 
 def _misfit_reason(leaf: Leaf, cast: str) -> str | None:
-    """Returns why the leaf's cast or shape does not suit its type, if so, with a way out."""
-    if pa.types.is_null(leaf.type) and not leaf.depth:  # Any other file may have the real type.
+    """Returns why the leaf's cast or shape does not suit its type, with advice, or None."""
+    if pa.types.is_null(leaf.type) and not leaf.depth:  # Another file may have the real type.
         return None
     if cast == DENSE and not leaf.is_vector:
         return 'is not a Spark ML vector, so it cannot be cast to "dense".\nDrop its cast.'

@@ -39,7 +39,8 @@ CASTS = {
 }
 # The options that are dicts, keyed by column.
 BY_COLUMN = ("rename", "cast", "null_items", "fill_nulls", "shapes")
-# The options that hold for all columns, with the values for a column that carries none of its own.
+# The options that a user gives once for all columns, with their defaults. A decoded column may
+# carry another value in its metadata.
 SHARED = {
     "separator": "/",
     "nulls": "omit",
@@ -47,7 +48,7 @@ SHARED = {
     "time_unit": "us",
     "uint64": "error",
 }
-# What holds where neither the user nor a column gives an option.
+# The values of options that neither the user nor a column's metadata gives.
 FALLBACKS = {**SHARED, "null_items": "error"}
 # A value of `nulls` that only TFX's CSV convention uses: an empty feature of the column's kind.
 TYPED_NULLS = "typed"
@@ -147,18 +148,18 @@ class ColumnMapping:
     uint64: str
     sequence_columns: tuple[str, ...]
     stated: frozenset[str] = frozenset()  # the options that the user gave
-    # What columns carry: the `SHARED` options of each that has others than the rest, and the
-    # (option, column) pairs above that are not the user's.
+    # By column: the `SHARED` options in its metadata, where they differ from the fields above.
     column_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The (option, column) pairs above that came from columns' metadata, and not from the user.
     carried: frozenset[tuple[str, str]] = frozenset()
-    # The copies that a job's tasks get share this, so that a process warns once for each job.
+    # The same in every task's copy of the mapping, so that a process warns once for each job.
     warning_scope: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False, compare=False)
 
     @classmethod
     def of(
         cls, options: MappingOptions, sequence_columns: Iterable[str] | None = None
     ) -> "ColumnMapping":
-        """Checks a user's keywords and returns their mapping. One that is None gets its default."""
+        """Checks a user's keywords and returns their mapping. None stands for the default."""
         checked = with_defaults(MappingOptions, options)
         stated = {name: value for name, value in checked.items() if value is not None}
         given: dict[str, Any] = {**checked, **FALLBACKS, **stated}
@@ -190,7 +191,7 @@ class ColumnMapping:
         return cls(**given, sequence_columns=lists, stated=frozenset(stated))
 
     def of_column(self, name: str) -> "ColumnMapping":
-        """Returns the mapping with this column's own `SHARED` options."""
+        """Returns the mapping for one column, with its `column_options` applied."""
         overrides = self.column_options.get(name)
         return replace(self, **overrides) if overrides else self
 
@@ -208,7 +209,7 @@ class ColumnMapping:
         return self.columns is None or any(path in self.columns for path in paths)
 
     def named_columns(self) -> Iterable[tuple[str, str]]:
-        """Yields (option, name) for each column name that an option of the user's mentions."""
+        """Yields (option, name) for each column that the user has named in an option."""
         for option in ("columns", "exclude", *BY_COLUMN, "sequence_columns"):
             for name in getattr(self, option) or ():
                 is_wildcard = (option, name) == ("null_items", EVERY_OTHER_COLUMN)

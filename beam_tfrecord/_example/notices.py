@@ -50,8 +50,9 @@ def idle_options(
 def _idle_column_options(
     mapping: ColumnMapping, leaves: list[Leaf], absent_columns: Collection[str], fills: bool
 ) -> Iterator[str]:
+    """Yields the warnings for options that name columns, and for a `null_items` that `fills`."""
     written = {path for leaf in leaves for path in leaf.paths}.union(absent_columns)
-    # A column of no type may be a list in the next batch.
+    # A column of the null type may be a list in the next batch.
     lists = [leaf for leaf in leaves if leaf.depth or leaf.tensor or pa.types.is_null(leaf.type)]
     with_items = {path for leaf in lists for path in leaf.paths}.union(absent_columns)
     scalars = {path for leaf in leaves if leaf.is_scalar for path in leaf.paths}

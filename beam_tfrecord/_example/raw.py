@@ -20,13 +20,14 @@ from .mapping import Fill
 
 
 def holds_raw_numbers(data_type: pa.DataType) -> bool:
+    """Returns whether items of this type can be cast to "raw"."""
     types = pa.types
     tests = (types.is_integer, types.is_floating, types.is_boolean, types.is_null)
     return any(test(data_type) for test in tests)
 
 
 def _stored_type(data_type: pa.DataType) -> pa.DataType:
-    """A boolean takes a byte, as in NumPy and TensorFlow."""
+    """Returns the type to store items as. A boolean takes a byte, as in NumPy and TensorFlow."""
     is_number = pa.types.is_integer(data_type) or pa.types.is_floating(data_type)
     return data_type if is_number else pa.uint8()
 
@@ -37,7 +38,10 @@ def raw_numbers(items: pa.Array) -> pa.Array:
 
 
 def filled(values: pa.Array, valid: Mask, fill: Fill) -> pa.Array:
-    """Returns raw numbers with `fill` wherever they are not valid. A wide one is a BadValue."""
+    """Returns raw numbers with `fill` wherever they are not valid.
+
+    Raises BadValue if `fill` does not fit the numbers' type.
+    """
     stored, fill = numbers(values), 0 if fill == "zero" else fill
     with np.errstate(over="ignore"):
         narrow = np.array(fill).astype(stored.dtype)

@@ -1,7 +1,8 @@
-"""Tells a column of measurements, which float32 rounds, from one of ids, which it would merge.
+"""Detects columns of ids that float32 would round, so that different ids become equal.
 
-pandas makes floats of integers that have nulls. So a column whose values are all whole is refused
-if one of them would lose digits. Only all its values together can show that.
+Rounding is harmless for measurements. But pandas makes floats of integers that have nulls, so a
+float column may hold ids. A column is refused if all its values are whole and any of them would
+lose digits. That is known only once every batch has been seen.
 """
 
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from beam_tfrecord._errors import DataError
 _EXACT_BELOW = 2.0**24
 # A larger float64 is whole only because it has no room for a fraction.
 LARGEST_EXACT_FLOAT = 2.0**53
-# A whole decimal may be off by this share of its value once it is a float64.
+# A whole decimal may be off by this fraction of its value once it is a float64.
 DECIMAL_TOLERANCE = 2.0**-50
 _LARGEST_COUNTED = 2.0**64
 _SAMPLE = 64
@@ -25,10 +26,14 @@ _SAMPLE = 64
 
 @dataclass(frozen=True)
 class Rounding:
-    """What has been seen of some columns that become float features without a cast."""
+    """What float32 does to the columns that become float features without a cast.
 
-    fractional: frozenset[str] = frozenset()
-    rounded: Mapping[str, int] = field(default_factory=dict)  # a value of each that loses digits
+    Columns are named by their paths. `|` combines what different batches have shown.
+    """
+
+    fractional: frozenset[str] = frozenset()  # the columns in which a value is not whole
+    # The columns in which a whole number loses digits, each with such a number as an example.
+    rounded: Mapping[str, int] = field(default_factory=dict)
 
     def __or__(self, other: "Rounding") -> "Rounding":
         if other in (self, _NOTHING):
@@ -36,6 +41,7 @@ class Rounding:
         return Rounding(self.fractional | other.fractional, {**other.rounded, **self.rounded})
 
     def refuse(self) -> None:
+        """Raises DataError if a column has only whole numbers, and any of them loses digits."""
         for path in sorted(self.rounded.keys() - self.fractional):
             value = self.rounded[path]
             raise DataError(
@@ -56,7 +62,10 @@ def rounding_of(
     valid: Mask | None,
     is_decimal: bool,
 ) -> Rounding:
-    """Judges some float64 values of a column. NaN and infinities count for nothing."""
+    """Returns the `Rounding` of a column's float64 values, given the same values as float32.
+
+    NaN and infinities are ignored.
+    """
     for end in (_SAMPLE, None):  # Nearly every column of measurements shows a fraction at once.
         sample = wide[:end]
         with np.errstate(invalid="ignore"):
@@ -75,13 +84,17 @@ def rounding_of(
 
 
 def is_small(narrow: NDArray[np.float32]) -> bool:
-    """Returns whether all lie where float32 holds every whole number. A NaN does not."""
+    """Returns whether every value is in the range where float32 holds all whole numbers.
+
+    Returns False if there is a NaN.
+    """
     return not len(narrow) or bool(narrow.min() > -_EXACT_BELOW and narrow.max() < _EXACT_BELOW)
 
 
 def tally_lost_digits(
     wide: NDArray[np.number], narrow: NDArray[np.float32], valid: Mask | None
 ) -> None:
+    """Tallies the whole numbers in `wide` that have changed in `narrow`, their float32 form."""
     if amount := len(_rounded_whole_numbers(wide, narrow, valid, _LARGEST_COUNTED)):
         tally("whole_numbers_rounded", amount)
 
@@ -89,6 +102,7 @@ def tally_lost_digits(
 def _rounded_whole_numbers(
     wide: NDArray[np.number], narrow: NDArray[np.float32], valid: Mask | None, largest: float
 ) -> NDArray[np.number]:
+    """Returns the whole numbers in `wide`, up to `largest` in size, that differ in `narrow`."""
     with np.errstate(invalid="ignore"):
         size = np.abs(narrow)
         large = (size >= _EXACT_BELOW) & (size <= largest) & np.isfinite(size)

@@ -16,7 +16,11 @@ _ADVICE = "Correct the shape (shapes, --shape), or leave such rows out (filters,
 
 
 def _list_lengths(leaf: Leaf) -> list[int]:
-    """Returns the length of the lists at each level. The innermost hold all further axes."""
+    """Returns the length that the shape requires of the lists at each level.
+
+    If the shape has more axes than there are levels, the innermost lists hold all the remaining
+    axes.
+    """
     assert leaf.shape is not None
     outer = max(0, leaf.depth + (leaf.tensor is not None) - 1)
     return [*leaf.shape[:outer], math.prod(leaf.shape[outer:])]
@@ -51,6 +55,7 @@ def nested_levels(leaf: Leaf, cells: Level) -> list[Level]:
 
 
 def tensor_shape(leaf: Leaf) -> list[int]:
+    """Returns the shape of the leaf's tensor after any permutation, or [] if it is no tensor."""
     if leaf.tensor is None:
         return []
     return [

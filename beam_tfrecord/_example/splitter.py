@@ -68,7 +68,7 @@ class Splitter:
                 raise OptionError(f'split key "{name}": {_IS_FLOAT}')
 
     def split(self, records: Records, keys: Records | None = None) -> list[Records]:
-        """Returns the records of each split. `keys`, if given, holds the bytes to hash for each."""
+        """Returns the records of each split. `keys`, if given, has the bytes to hash per record."""
         return partition([records], self.assign(records, keys), len(self.names))
 
     def assign(self, records: Records, keys: Records | None = None) -> Indices:

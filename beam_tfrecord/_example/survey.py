@@ -23,10 +23,12 @@ MAX_SURVEYED_FEATURES = 100_000
 
 @dataclass
 class Statistics:
+    """The range of a feature's values, its NaNs, and the count of each value if there are few."""
+
     least: float | None = None
     most: float | None = None
     nans: int = 0
-    # How often each value occurs, or None once there are too many or one is long.
+    # How often each value occurs, or None if there are too many values or any is long.
     counts: Counter[float | bytes] | None = field(default_factory=Counter)
 
     def add(self, feature: Feature) -> None:
@@ -52,6 +54,7 @@ class Statistics:
 
 
 def _count_if_few(values: pa.Array) -> Counter[float | bytes] | None:
+    """Returns how often each value occurs, or None if there are too many or any is long."""
     is_bytes = values.type == pa.large_binary()
     if is_bytes and np.diff(byte_strings(values)[0]).max(initial=0) > _LONGEST_LISTED_BYTES:
         return None
@@ -60,7 +63,7 @@ def _count_if_few(values: pa.Array) -> Counter[float | bytes] | None:
         return None
     found: Counter[float | bytes] = Counter()
     for value, count in zip(distinct.to_pylist(), counts.to_pylist(), strict=True):
-        found[value] += count  # 0.0 and -0.0 are one.
+        found[value] += count  # Arrow counts 0.0 and -0.0 apart, but they are one key here.
     return found
 
 
@@ -94,13 +97,14 @@ class FeatureFacts:
     """What the records so far have shown of one feature."""
 
     kinds: dict[Kind, str] = field(default_factory=dict)  # each kind seen, and a file that has it
-    values: LengthRange = field(default_factory=LengthRange)
-    steps: LengthRange | None = None  # in a feature list
+    values: LengthRange = field(default_factory=LengthRange)  # the values in each cell
+    steps: LengthRange | None = None  # the steps in each record, if it is a feature list
     is_text: bool = True  # all its bytes values are UTF-8
     statistics: Statistics | None = None
 
     @property
     def records(self) -> int:
+        """How many records have the feature."""
         return (self.steps or self.values).count
 
     def add(self, feature: Feature, path: str) -> None:
@@ -153,7 +157,7 @@ class FeatureSurvey:
         return sum(self.features[key].records for key in keys if key in self.features)
 
     def add(self, records: Records, path: str) -> None:
-        """Takes in a batch. Raises RowError for a record that is of another message."""
+        """Surveys a batch from the file `path`. Raises RowError if a record is no Example."""
         if error := first_other_message(records):
             raise error
         for found in in_slices(records, self._parse, len(self.wanted or ())):
@@ -167,12 +171,12 @@ class FeatureSurvey:
                 raise error
 
     def merge(self, later: "FeatureSurvey") -> None:
-        """Takes in what another survey found. The caller then asks for any `excess`."""
+        """Adds what another survey found. The caller must then check `excess`."""
         for key, facts in later.features.items():
             self.features.setdefault(key, FeatureFacts()).merge(facts)
 
     def excess(self, path: str) -> RowError | None:
-        """Returns an error, which blames this file, if there are too many features by now."""
+        """Returns an error that names `path` if the survey has too many features, or else None."""
         if len(self.features) <= MAX_SURVEYED_FEATURES:
             return None
         reason = f"there are over {MAX_SURVEYED_FEATURES:,} different feature names."
@@ -181,7 +185,9 @@ class FeatureSurvey:
     def _parse(self, records: Records) -> dict[Key, Feature]:
         try:
             return parse_present(records, self.wanted, sequences=True, sliced=True)
-        except KindConflict:  # A survey lists each kind, but a decoded column has only one.
+        except KindConflict:
+            # A survey lists all of a feature's kinds, but a decoded column has only one. So
+            # `in_slices` halves the records until each slice has one kind.
             if len(records) == 1:
                 raise
             raise TooManyRecords from None

@@ -56,11 +56,12 @@ def to_values(
     mapping: ColumnMapping,
     on_narrowing: Callable[[NDArray[np.number], NDArray[np.float32]], None] | None = None,
 ) -> pa.Array:
-    """Converts a flat array to the values of a kind. Raises BadValue for one that does not fit.
+    """Converts a flat array to the values of a kind. Raises BadValue if a value does not fit.
 
     Items that are not `valid` become arbitrary. Strings must be large_binary already.
-    `on_narrowing` is shown numbers before and after they become float32. With it, whole ones that
-    get rounded are tallied.
+
+    If numbers are converted to float32, `on_narrowing` is called with them before and after.
+    Passing it also turns on the tally of whole numbers that get rounded.
     """
     if array.type == kind.arrow_type:
         return array
@@ -214,7 +215,8 @@ def _decimals_to_float64(array: pa.Array) -> NDArray[np.float64]:
     """
     words = _decimal_words(array)
     negative = words[:, -1] < 0
-    # Flipping the bits gives the magnitude less one, with no words that cancel each other.
+    # Flipping a negative number's bits gives its magnitude minus one. All words are then
+    # positive, so none cancels another in the sum.
     magnitude = np.where(negative[:, None], ~words, words).view(np.uint64)
     total = negative.astype(np.float64)
     for position in range(words.shape[1]):
@@ -247,6 +249,7 @@ def from_values(values: pa.Array, target: pa.DataType, mapping: ColumnMapping) -
 
 
 def _restore(values: pa.Array, target: pa.DataType, mapping: ColumnMapping) -> pa.Array:
+    """Does the work of `from_values`, but raises errors that do not say which value failed."""
     types = pa.types
     if is_bytes(target):
         if not types.is_large_binary(values.type):

@@ -53,7 +53,7 @@ def dense_lengths(vectors: pa.StructArray) -> Indices:
 
 
 def as_lists(vectors: pa.StructArray) -> pa.Array:
-    """Returns the vectors as lists of float64. Raises BadValue for one that is malformed."""
+    """Returns the vectors as lists of float64. Raises BadValue if one is malformed or too long."""
     kinds, _, indices, values = vectors.flatten()
     lengths, is_dense = dense_lengths(vectors), _numbers_or_zero(kinds) == 1
     refuse_first(
@@ -102,7 +102,7 @@ def from_lists(
 
 
 def within_bounds(batch: Batch, mapping: ColumnMapping | None) -> Iterator[Batch]:
-    """Yields the rows in slices that are at most about a batch's size once they are dense."""
+    """Yields the batch in slices that stay near `BATCH_BYTES` once their vectors are dense."""
     names = [name for name, cast in mapping.cast.items() if cast == DENSE] if mapping else ()
     if not names or len(batch) < 2:
         yield batch
@@ -121,6 +121,7 @@ def within_bounds(batch: Batch, mapping: ColumnMapping | None) -> Iterator[Batch
 
 
 def _count_floats(array: pa.Array) -> int:
+    """Returns how many floats the vectors anywhere inside an array have once they are dense."""
     if is_vector(array.type):
         return int(dense_lengths(array).clip(0).sum())
     if pa.types.is_struct(array.type):

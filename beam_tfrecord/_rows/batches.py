@@ -48,7 +48,7 @@ class _TargetField(NamedTuple):
     """The column or struct child that is being converted."""
 
     path: str
-    parses: bool  # the schema is the user's, so text may stand for a number
+    parses: bool  # the schema is the user's, so text may be parsed as a number
     is_base64: bool = False  # text here stands for the bytes that it encodes
 
     def child(self, name: object) -> "_TargetField":
@@ -90,6 +90,7 @@ def _renumbering(outer_index: Callable[[int], int]) -> Iterator[None]:
 
 
 def _convert_field(values: Values, field: pa.Field, target_field: _TargetField) -> pa.Array:
+    """Converts a column to the field's type. Raises _BadItem, with its path, for a bad value."""
     if field.metadata == BASE64_TEXT:
         target_field = target_field._replace(is_base64=True)
     try:
@@ -128,7 +129,7 @@ def _convert_values(values: Values, target: pa.DataType, target_field: _TargetFi
 def _convert_by_group(
     values: Values, target: pa.DataType, convert: Callable[[ValueGroup], pa.Array]
 ) -> pa.Array:
-    """Converts each group by itself, and puts its values in their places, with nulls between."""
+    """Converts each group by itself, and puts its values at their positions, with nulls between."""
     arrays = []
     for group in values.groups:
         with _renumbering(group.positions.__getitem__):
@@ -163,6 +164,7 @@ def _convert_scalars(
 
 
 def _convert_group(group: ValueGroup, target: pa.DataType, target_field: _TargetField) -> pa.Array:
+    """Converts the values of one class to an array with one item for each of them."""
     python_class, is_struct = group.python_class, pa.types.is_struct(target)
     if issubclass(python_class, np.ndarray):
         return _convert_ndarrays(group.objects, target, target_field)
@@ -183,7 +185,7 @@ def _convert_group(group: ValueGroup, target: pa.DataType, target_field: _Target
             0, f"{repr(group.first)[:60]} is not {needed}.\nCorrect the row or the schema."
         )
     if compat.is_tensor(target):
-        # As objects, or NumPy would round integers that stand beside floats.
+        # With the dtype object, because NumPy would round integers that are mixed with floats.
         arrays = convert_or_locate(
             group.objects,
             lambda part: [np.array(value, object) for value in part],
@@ -194,6 +196,7 @@ def _convert_group(group: ValueGroup, target: pa.DataType, target_field: _Target
 
 
 def _map_entry(names: tuple[str, str], pair: object) -> object:
+    """Returns a (key, value) pair as a dict with these names, and anything else unchanged."""
     if isinstance(pair, list | tuple) and len(pair) == 2:
         return dict(zip(names, pair, strict=True))
     return pair
@@ -244,6 +247,7 @@ def _check_lengths(lengths: Indices, target: pa.DataType) -> None:
 def _convert_ndarrays(
     arrays: list[NDArray[np.generic]], target: pa.DataType, target_field: _TargetField
 ) -> pa.Array:
+    """Converts NumPy arrays to an array of `target`, with one item for each of them."""
     forms = defaultdict(list)
     for index, array in enumerate(arrays):
         forms[array.dtype, array.ndim].append(index)
@@ -254,7 +258,7 @@ def _convert_ndarrays(
             values, target, lambda group: _convert_ndarrays(group.objects, target, target_field)
         )
     [(dtype, rank)] = forms
-    # Strings, objects and masks have no buffer to share.
+    # Arrow cannot use the buffer of strings, objects or a masked array, so they go through Python.
     holds_objects = dtype.kind not in "biufmM" or isinstance(arrays[0], np.ma.MaskedArray)
     if holds_objects and not compat.is_tensor(target):
         return _convert_values(Values.of(array.tolist() for array in arrays), target, target_field)

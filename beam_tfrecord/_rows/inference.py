@@ -25,7 +25,7 @@ from .values import ValueGroup, Values, items_of
 
 # Keys are limited because each becomes a column, which takes room in every row.
 MAX_INFERRED_KEYS = 5_000
-# If one batch mixes types from one of these groups, the one that is listed last is chosen.
+# If one batch mixes types from the same tuple, the type that is listed later is chosen.
 _WIDENING = (
     (pa.bool_(), pa.int64(), pa.uint64(), pa.float32(), pa.float64()),
     (pa.int64(), pa.decimal256(76, 38)),
@@ -44,9 +44,10 @@ def infer_schema(rows: Values, known: pa.Schema) -> pa.Schema:
 
 
 def _infer(values: Values, known: pa.DataType, depth: int) -> pa.DataType:
+    """Returns the type `known` with its gaps filled from these values."""
     if depth > MAX_NESTING or not _has_gaps(known):
         return known
-    # Beside values that are no numbers, a NaN is pandas' missing value.
+    # In a column that is not all numbers, a NaN is pandas' missing value.
     if not all(issubclass(group.python_class, Number | np.bool_) for group in values.groups):
         values = values.without_nans()
     if not (groups := values.groups):
@@ -75,6 +76,7 @@ def _has_gaps(known: pa.DataType) -> bool:
 
 
 def _is_name(key: object) -> bool:
+    """Returns whether a key can name a column: it is a string that UTF-8 can encode."""
     return isinstance(key, str) and key.encode(errors="ignore").decode() == key
 
 
@@ -97,6 +99,7 @@ def _infer_struct(rows: ValueGroup, known: list[pa.Field], depth: int) -> pa.Dat
 
 
 def _infer_items(groups: list[ValueGroup], known: pa.DataType, depth: int) -> pa.DataType:
+    """Returns the type of the items of these lists and arrays, given what is `known` of it."""
     groups = [group for group in groups if issubclass(group.python_class, (*LISTS, np.ndarray))]
     joined = ValueGroup.join(groups)
     if not any(issubclass(group.python_class, np.ndarray) for group in groups):
@@ -106,7 +109,7 @@ def _infer_items(groups: list[ValueGroup], known: pa.DataType, depth: int) -> pa
         others = [item for item in lists if not _is_numeric(item)]
     plain = (item.tolist() if isinstance(item, np.ndarray) else item for item in others)
     found = _infer(items_of(plain)[1], known, depth + 1)
-    # np.array([]) is float64 whatever it stands for, so an empty array has no say.
+    # np.array([]) is float64 whatever it stands for, so such an array is ignored.
     arrays = [item for item in lists if _is_numeric(item) and (item.size or item.dtype != float)]
     if not arrays or not pa.types.is_null(known):
         return found
@@ -168,6 +171,7 @@ def hinted_schema(element_type: object) -> pa.Schema:
 
 
 def _arrow_type(hint: object, outer_rows: tuple[type, ...]) -> pa.DataType:
+    """Returns the type for a hint. `outer_rows` are the enclosing classes, to stop recursion."""
     hint = getattr(hint, "user_type", hint)  # Beam's row type stands for a class.
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
@@ -187,7 +191,7 @@ def _arrow_type(hint: object, outer_rows: tuple[type, ...]) -> pa.DataType:
 
 
 def _field_hints(python_class: type) -> dict[str, object]:
-    """Returns the hint of each field of a NamedTuple or dataclass, and none for other classes."""
+    """Returns the hint of each field of a NamedTuple or dataclass, or {} for other classes."""
     if dataclasses.is_dataclass(python_class):
         names = [field.name for field in dataclasses.fields(python_class)]
     elif issubclass(python_class, tuple):
@@ -196,6 +200,6 @@ def _field_hints(python_class: type) -> dict[str, object]:
         return {}
     try:
         hints = typing.get_type_hints(python_class)
-    except (AttributeError, NameError, SyntaxError, TypeError):  # A hint in text names nothing.
+    except (AttributeError, NameError, SyntaxError, TypeError):  # A quoted hint is unresolvable.
         hints = getattr(python_class, "__annotations__", {})
     return {name: hints.get(name) for name in names}

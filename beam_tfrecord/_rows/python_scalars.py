@@ -62,6 +62,7 @@ def does_not_fit(value: object, target: pa.DataType) -> str:
 def _convert(
     values: list[Any] | pa.Array, python_class: type, target: pa.DataType, parses: bool
 ) -> pa.Array:
+    """Does the work of `scalar_array`, but raises errors that do not say which value failed."""
     source, types = natural_type(python_class), pa.types
     if source is None:
         raise TypeError("not a scalar")

@@ -14,13 +14,17 @@ from beam_tfrecord._errors import BadValue, DataError, RowError
 from beam_tfrecord._example.leaves import unnamed_index
 from beam_tfrecord._options import suggest
 
-_EXACT_FLOATS = 2**53  # Larger ones may be integers that have lost digits.
+_EXACT_FLOATS = 2**53  # A float from here up may be an integer that has lost digits.
 
 
 def cast_to_schema(
     rows: pa.RecordBatch, schema: pa.Schema, is_written: Callable[[str], bool]
 ) -> pa.RecordBatch:
-    """Returns the schema's columns, and any others that are not written. Missing ones are null."""
+    """Returns the rows cast to the schema. A column that the rows lack is null.
+
+    A column that is not in the schema is an error if it `is_written`, and otherwise stays as it is.
+    pandas' unnamed index is dropped.
+    """
     if rows.schema.equals(schema):
         return record_batch(rows.columns, schema, len(rows))
     given = dict(zip(rows.schema.names, rows.columns, strict=True))

@@ -16,7 +16,7 @@ _WIDE_CELLS = 8
 
 
 def rows_within_cells(rows: Values, schema: pa.Schema, limit: int = MAX_BATCH_CELLS) -> int:
-    """Returns how many of the rows take about `limit` cells at most, nulls included."""
+    """Returns how many of the rows fit in about `limit` cells, counting nulls. It is at least 1."""
     row_type = pa.struct(list(schema))
     cells = rows.length * cells_of_null(row_type) + _cells_in_lists(rows, row_type)
     return max(1, rows.length * limit // max(cells, limit))
@@ -33,6 +33,7 @@ def _has_wide_items(data_type: pa.DataType) -> bool:
 
 
 def _cells_in_lists(values: Values, data_type: pa.DataType) -> int:
+    """Returns the cells that the items of lists take, in columns that have wide items."""
     if not _has_wide_items(data_type):
         return 0
     if pa.types.is_struct(data_type):
@@ -44,7 +45,7 @@ def _cells_in_lists(values: Values, data_type: pa.DataType) -> int:
             if child.name in columns
         )
     inner = item_type(data_type)
-    # An array of numbers fills its cells, and so is bounded by its bytes.
+    # A NumPy array of numbers leaves no cell empty, so the limit on a batch's bytes bounds it.
     lists = (item for group in values.groups for item in group.objects if is_list(item))
     _, items = items_of(item for item in lists if getattr(item, "dtype", "O") == "O")
     return items.length * cells_of_null(inner) + _cells_in_lists(items, inner)

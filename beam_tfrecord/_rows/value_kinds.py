@@ -26,7 +26,7 @@ def is_list(value: object) -> bool:
 
 @lru_cache(maxsize=256)
 def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, object]] | None:
-    """Returns a function that gives a row of this class as a mapping, or None if it is no row."""
+    """Returns a function that makes a mapping of a row of this class, or None for a non-row."""
     if issubclass(python_class, Mapping):
         return lambda row: row
     if dataclasses.is_dataclass(python_class):
@@ -38,7 +38,10 @@ def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, object]] | No
 def row_reader(
     python_class: type,
 ) -> tuple[str, ...] | Callable[[Any], Mapping[str, object]] | None:
-    """Returns a NamedTuple's names, which spare making a dict, or else the `dict_maker`."""
+    """Returns how the kernel reads rows of this class: by field names, or by the `dict_maker`.
+
+    A NamedTuple is read by its field names, which saves making a dict of each row.
+    """
     to_dict = dict_maker(python_class)
     if issubclass(python_class, tuple) and getattr(to_dict, "__module__", "") == "collections":
         return tuple(python_class._fields)  # type: ignore[attr-defined]
@@ -51,6 +54,7 @@ def row_bytes(value: object) -> int:
 
 
 def _other_bytes(value: Any) -> int:
+    """Returns the rough size of a value that the kernel cannot measure itself."""
     if isinstance(value, np.ndarray):
         return int(value.nbytes) if value.dtype != object else row_bytes(value.tolist())
     if to_dict := dict_maker(value.__class__):

@@ -1,4 +1,4 @@
-"""Python values as the kernel takes them apart: a column of them, in a group for each class."""
+"""A column of Python values as the kernel takes it apart, with one group for each class."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -19,7 +19,10 @@ _DTYPES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
 class ValueGroup:
-    """Values of one class, and their positions in a column. Plain scalars are an Arrow array."""
+    """Values of one class, and their positions in a column.
+
+    `held` has the values: as an Arrow array if they are plain scalars, and otherwise as a list.
+    """
 
     def __init__(
         self, python_class: type, positions: Indices, held: list[object] | pa.Array
@@ -47,7 +50,7 @@ class ValueGroup:
 
     @classmethod
     def join(cls, groups: Sequence["ValueGroup"]) -> "ValueGroup":
-        """Returns the rows or lists of several classes as one group, in their column's order."""
+        """Merges groups of rows or lists into one group, in their column's order."""
         if len(groups) == 1:
             return groups[0]
         positions = np.concatenate([np.empty(0, np.int64), *(group.positions for group in groups)])
@@ -70,7 +73,7 @@ class ValueGroup:
         return issubclass(self.python_class, float | np.floating)
 
     def take(self, indices: Indices) -> "ValueGroup":
-        """Returns the group of only the values at these places in it."""
+        """Returns a group of only the values at these indices of this group."""
         if isinstance(self.held, list):
             held = list(map(self.held.__getitem__, indices.tolist()))
         else:
@@ -84,9 +87,10 @@ class ValueGroup:
         return self.take(np.flatnonzero(floats == floats))
 
     def columns(self, most_keys: int) -> dict[object, "Values"]:
-        """Returns the values of each key of these rows, in the order in which the keys were met.
+        """Returns the values of each key of these rows, with the keys in order of appearance.
 
-        If there are over `most_keys`, it returns just one more, which is enough to refuse them.
+        If there are over `most_keys` keys, it returns only `most_keys + 1`, which is enough for the
+        caller to refuse them.
         """
         if self._columns is not None:
             return self._columns
@@ -107,8 +111,9 @@ class ValueGroup:
 class Values:
     """A column of `length` Python values. A null is in none of its groups.
 
-    It keeps what it has taken apart, so that inferring a schema and converting share the work.
-    `first_row` is the first row that has its key, even with a null.
+    The groups cache what they take apart, so that inferring a schema and converting share the work.
+    If the column is a key of some rows, `first_row` is the first row that has the key, even with a
+    null.
     """
 
     def __init__(self, length: int, groups: Iterable[ValueGroup] = (), first_row: int = 0) -> None:
