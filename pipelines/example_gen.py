@@ -60,7 +60,7 @@ class TableExampleGen(FileBasedExampleGen):
         output_config: example_gen_pb2.Output | None = None,
         range_config: range_config_pb2.RangeConfig | None = None,
         *,
-        output_data_format: int = example_gen_pb2.PAYLOAD_FORMAT_UNSPECIFIED,
+        output_data_format: int | None = None,
         **options: Unpack[TableExampleGenOptions],
     ) -> None:
         # All options are checked now, so that a mistake shows where the pipeline is defined.
@@ -79,7 +79,7 @@ class TableExampleGen(FileBasedExampleGen):
             output_config=output_config,
             custom_config=pack(Settings(options, not (has_splits or checked["splits"]))),
             range_config=range_config,
-            output_data_format=output_data_format,
+            output_data_format=output_data_format or 0,  # TFX takes no None, and 0 means unset.
         )
 
 

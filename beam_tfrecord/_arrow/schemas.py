@@ -34,11 +34,12 @@ _RECORDS = ("RECORD", "STRUCT")
 _MODES = ("NULLABLE", "REQUIRED", "REPEATED")
 
 
-def as_arrow_schema(schema: Any) -> pa.Schema:
+def as_arrow_schema(schema: object) -> pa.Schema:
     """Returns a user's schema as an Arrow schema.
 
-    It may be one already, something that has one as its `schema`, a dict of names and types, or a
-    BigQuery schema: `name:TYPE,...`, JSON, a list of fields, or a dict or object with `fields`.
+    It may be an Arrow schema, an object with an Arrow `schema` attribute, a dict of names and
+    types, or a BigQuery schema: `name:TYPE,...`, JSON, a list of fields, or a dict or object with
+    `fields`.
     """
     if isinstance(found := getattr(schema, "schema", schema), pa.Schema):
         return found
@@ -56,9 +57,11 @@ def as_arrow_schema(schema: Any) -> pa.Schema:
 
 
 def schema_to_try(first: pa.Schema, second: pa.Schema, real_floats: Collection[str]) -> str:
-    """Returns a sentence with the schema that the rows of both are likeliest to fit, if any may.
+    """Returns a sentence for an error that suggests a schema for the rows of both schemas.
 
-    A float column that is not among `real_floats` is taken for what pandas makes of integers.
+    Returns "" if a column is nested differently in the two. Where a column has no common type, the
+    likelier of its types is suggested. A float column that is not among `real_floats` is taken to
+    hold integers that pandas made floats of.
     """
 
     def rank(name: str, data_type: pa.DataType) -> int:
@@ -74,26 +77,29 @@ def schema_to_try(first: pa.Schema, second: pa.Schema, real_floats: Collection[s
         if (common := common_type(*pair)) is None and _depth(pair[0]) != _depth(pair[1]):
             return ""
         types[field.name] = common or max(pair, key=partial(rank, field.name))
-    return f" Try schema={_as_python(types)}"
+    return f" Try schema={_types_as_python(types)}"
 
 
 def _depth(data_type: pa.DataType) -> int:
     return 0 if (item := item_type(data_type)) is None else 1 + _depth(item)
 
 
-def _as_python(types: Mapping[str, pa.DataType]) -> str:
-    return "{" + ", ".join(f"{name!r}: {_source(own)}" for name, own in types.items()) + "}"
+def _types_as_python(types: Mapping[str, pa.DataType]) -> str:
+    entries = (f"{name!r}: {_type_as_python(data_type)}" for name, data_type in types.items())
+    return "{" + ", ".join(entries) + "}"
 
 
-def _source(data_type: pa.DataType) -> str:
+def _type_as_python(data_type: pa.DataType) -> str:
+    """Returns Python source for a type, such as `pa.list_(pa.int64())`."""
     if (inner := wrapped_type(data_type)) is not None:
-        return _source(inner)
+        return _type_as_python(inner)
     if pa.types.is_map(data_type):
-        return f"pa.map_({_source(data_type.key_type)}, {_source(data_type.item_type)})"
+        key, value = map(_type_as_python, (data_type.key_type, data_type.item_type))
+        return f"pa.map_({key}, {value})"
     if (item := item_type(data_type)) is not None:
-        return f"pa.list_({_source(item)})"
+        return f"pa.list_({_type_as_python(item)})"
     if pa.types.is_struct(data_type):
-        return f"pa.struct({_as_python({field.name: field.type for field in data_type})})"
+        return f"pa.struct({_types_as_python({field.name: field.type for field in data_type})})"
     if pa.types.is_decimal(data_type):
         return f"pa.{data_type}"
     if pa.types.is_timestamp(data_type) and data_type.tz:
@@ -129,7 +135,8 @@ def as_type(column: str, name: str | pa.DataType) -> pa.DataType:
         ) from None
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str) -> object:
+    """Parses a BigQuery schema that is given as JSON or as `name:TYPE,...`."""
     if text.startswith(("{", "[")):
         try:
             return json.loads(text)
@@ -144,11 +151,12 @@ def _parse(text: str) -> Any:
     ]
 
 
-def _get(item: Any, key: str) -> Any:
+def _get(item: object, key: str) -> Any:
     return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
 
 
-def _field(item: Any) -> pa.Field:
+def _field(item: object) -> pa.Field:
+    """Returns a BigQuery field, given as a dict or as an object, as an Arrow field."""
     name = _get(item, "name")
     type_name = str(_get(item, "type") or _get(item, "field_type")).strip().upper()
     mode = str(_get(item, "mode") or "NULLABLE").strip().upper()
@@ -169,7 +177,7 @@ def _field(item: Any) -> pa.Field:
     return pa.field(name, data_type, mode != "REQUIRED", metadata)
 
 
-def _decimal(name: str, precision: Any, scale: Any) -> pa.DataType:
+def _decimal(name: str, precision: int | str, scale: int | str) -> pa.DataType:
     try:
         decimal = pa.decimal128 if int(precision) <= 38 else pa.decimal256
         return decimal(int(precision), int(scale))

@@ -1,4 +1,4 @@
-"""Estimates the size of a batch of rows, and cuts large batches into smaller ones."""
+"""Estimates the size of a batch of rows, cuts large batches, and joins small batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -23,11 +23,11 @@ _SHORT_BYTES = 32
 
 _T = TypeVar("_T")
 
-# Past either of these, a batch's fixed cost is less than that of copying it.
+# A batch is small up to these limits. Above either, copying it costs more than joining saves.
 _SMALL_ROWS = 2048
 _SMALL_BYTES = BATCH_BYTES // 8
-# A run ends once it has this many times as much.
-_RUN_FACTOR = 4
+# A cluster of small batches ends once it reaches this multiple of either limit.
+_CLUSTER_FACTOR = 4
 
 
 def batches_of(rows: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
@@ -43,7 +43,10 @@ def batch_bytes(columns: int) -> int:
 
 
 def decoding_bytes(records: Records, usual: int = BATCH_BYTES) -> int:
-    """Returns the size for batches of Examples like the first of these: more if it is wide."""
+    """Returns the batch size to decode such Examples in: `usual`, or more if they are wide.
+
+    Only the first record is looked at.
+    """
     return max(usual, _bytes_for_columns(decoder.count_features(*byte_strings(records[:1]))))
 
 
@@ -72,7 +75,7 @@ def estimated_bytes(batch: pa.RecordBatch) -> int:
 
 
 def array_bytes(array: pa.Array) -> int:
-    """Returns the size of an array's values, with a shared one counted each time it is used."""
+    """Returns the size of an array's values. A dictionary's entry counts each time it is used."""
     return sum(map(_flat_bytes, flat_parts(array)))
 
 
@@ -109,42 +112,49 @@ def _dictionary_bytes(array: pa.Array) -> int:
 
 def bounded_batches(batch: Batch) -> Iterator[Batch]:
     """Yields the rows in slices near `batch_bytes`, so that a huge batch needs little memory."""
-    pieces = estimated_bytes(batch.data) // (2 * batch_bytes(batch.data.num_columns)) * 2
-    if not pieces or len(batch) < 2:
+    slice_count = estimated_bytes(batch.data) // (2 * batch_bytes(batch.data.num_columns)) * 2
+    if not slice_count or len(batch) < 2:
         yield from [batch] if len(batch) else []
         return
-    step = -(-len(batch) // pieces)
+    step = -(-len(batch) // slice_count)
     for start in range(0, len(batch), step):
         # The large rows may all lie in one slice.
         yield from bounded_batches(batch[start : start + step])
 
 
-def small_runs(
+def cluster_small_batches(
     items: Iterable[_T], rows_of: Callable[[_T], pa.RecordBatch | Records]
 ) -> Iterator[list[_T]]:
-    """Yields the items in order: those with few rows in runs, and any other alone."""
-    run: list[_T] = []
+    """Yields the items in order, in lists: neighbouring small batches together, others alone.
+
+    `rows_of` gives an item's batch. A batch of serialized records never counts as small.
+    """
+    cluster: list[_T] = []
     rows = size = 0
     for item in items:
         batch = rows_of(item)
         has_few = isinstance(batch, pa.RecordBatch) and len(batch) <= _SMALL_ROWS
-        is_small = has_few and (own := batch.get_total_buffer_size()) <= _SMALL_BYTES
+        is_small = has_few and (item_size := batch.get_total_buffer_size()) <= _SMALL_BYTES
         if is_small:
-            run.append(item)
-            rows, size = rows + len(batch), size + own
-            if rows < _RUN_FACTOR * _SMALL_ROWS and size < _RUN_FACTOR * _SMALL_BYTES:
+            cluster.append(item)
+            rows, size = rows + len(batch), size + item_size
+            if rows < _CLUSTER_FACTOR * _SMALL_ROWS and size < _CLUSTER_FACTOR * _SMALL_BYTES:
                 continue
-        if run:
-            yield run
-            run, rows, size = [], 0, 0
+        if cluster:
+            yield cluster
+            cluster, rows, size = [], 0, 0
         if not is_small:
             yield [item]
-    if run:
-        yield run
+    if cluster:
+        yield cluster
 
 
 def joined(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch | None:
-    """Returns the batches as one, or None if there is only one or they are better left apart."""
+    """Returns the batches as a single batch, or None if they should stay as they are.
+
+    They stay if there are fewer than two, if they have no columns, if Arrow cannot join them, or if
+    the result would be too large.
+    """
     if len(batches) < 2 or not batches[0].num_columns:
         return None
     try:

@@ -23,17 +23,19 @@ from .field_metadata import Encoding, as_rows, column_name, schema_of_records
 from .mapping import ColumnMapping, MappingOptions
 from .values import zeros
 
-# Beam reads the signature of a function that it maps. It cannot match `Unpack` to anything, so
-# `lists_options` hides that.
+# Beam checks the hints of a function that it maps, so these two accept anything. It cannot match
+# `Unpack` to any value, so `lists_options` removes that hint from the signature.
 Serialized: TypeAlias = Any  # an Arrow binary array, or an iterable of bytes
 OptionalSchema: TypeAlias = Any  # None, or whatever `as_arrow_schema` takes
 
 _NO_EXAMPLE = "the bytes are not a tf.Example or tf.SequenceExample.\nRead them as plain records."
-# A value takes at least a byte of its record, so a batch of dense records is never cut.
+# The most cells to decode at once. A value takes at least a byte of its record, so only a batch
+# of sparse records reaches this limit.
 MAX_CELLS = BATCH_BYTES
 
 _T = TypeVar("_T")
-# `decode_examples` is called for batch after batch, and a decoder takes as long to make as to use.
+# A cache for `Decoder.of`. Users call `decode_examples` for each batch, and making a decoder takes
+# as long as decoding a batch.
 _recent_decoders: "deque[tuple[pa.Schema, object, Decoder]]" = deque(maxlen=4)
 
 
@@ -78,32 +80,37 @@ def decode_sequence_examples(
 
 
 class Decoder:
-    """Decodes batches of records alike. With `sequences`, they are read as SequenceExamples.
+    """Decodes batches of records, all with the same schema and options.
 
-    One that is `sliced` is meant for `in_slices`: it raises TooManyRecords for a batch that
-    turns out to have too many cells.
+    With `sequences`, the records are read as SequenceExamples. A `sliced` decoder is meant for
+    `in_slices`: it raises TooManyRecords for a batch that turns out to have too many cells.
     """
 
     @classmethod
     def of(
         cls,
-        schema: Any,
+        schema: OptionalSchema,
         options: MappingOptions,
         sequences: bool = False,
         sliced: bool = False,
     ) -> "Decoder":
-        """Takes a user's schema, which may carry options of its own."""
+        """Returns a decoder for a user's schema and options.
+
+        The schema's fields may carry options too, which apply where the user gives none.
+        """
         if schema is None:
             return cls(None, ColumnMapping.of(options), sequences, sliced)
-        schema, choices = as_arrow_schema(schema), (repr(options), sequences, sliced)
-        for known, known_choices, found in _recent_decoders.copy():
-            if choices == known_choices and schema.equals(known, check_metadata=True):
-                return found
+        schema, settings = as_arrow_schema(schema), (repr(options), sequences, sliced)
+        for cached_schema, cached_settings, instance in _recent_decoders.copy():
+            if settings == cached_settings and schema.equals(cached_schema, check_metadata=True):
+                return instance
         encoding = Encoding.of(schema)
-        own, placed = as_rows(schema_of_records(schema)), encoding.sequence_example_columns
-        found = cls(own, encoding.mapping(options), sequences or bool(placed), sliced, placed)
-        _recent_decoders.appendleft((schema, choices, found))
-        return found
+        row_schema, placed = as_rows(schema_of_records(schema)), encoding.sequence_example_columns
+        instance = cls(
+            row_schema, encoding.mapping(options), sequences or bool(placed), sliced, placed
+        )
+        _recent_decoders.appendleft((schema, settings, instance))
+        return instance
 
     def __init__(
         self,
@@ -114,14 +121,14 @@ class Decoder:
         placed: Collection[str] = (),  # the columns known to be feature lists, or known not to be
     ) -> None:
         self._mapping, self._sequences, self._sliced = mapping, sequences, sliced
-        self._layout, self._wanted = None, None
-        self.row_cells = 1  # as far as is known without the records
+        self._assembler, self._wanted = None, None
+        self.row_cells = 1  # the cells that each record takes, as far as is known beforehand
         if schema is not None:
             unplaced = set(schema.names).difference(placed) if sequences else ()
-            self._layout = BatchAssembler(
+            self._assembler = BatchAssembler(
                 schema, checked_leaves(schema, mapping), mapping, unplaced
             )
-            self._wanted, self.row_cells = self._layout.wanted, self._layout.row_cells
+            self._wanted, self.row_cells = self._assembler.wanted, self._assembler.row_cells
         elif mapping.columns is not None:
             names = [mapping.rename.get(name, name) for name in mapping.columns]
             self._wanted = [
@@ -132,10 +139,10 @@ class Decoder:
     def __call__(self, records: Records) -> pa.RecordBatch:
         """Returns one row for each record."""
         found = self._features(records)
-        if error := first_other_message(records):  # It would pass for a row of nulls.
+        if error := first_other_message(records):  # It would decode as a row of nulls.
             raise error
-        if self._layout is not None:
-            return self._layout.batch(found, len(records))
+        if self._assembler is not None:
+            return self._assembler.batch(found, len(records))
         return self._as_lists(found, len(records))
 
     def _features(self, records: Records) -> dict[Key, Feature]:
@@ -151,11 +158,11 @@ class Decoder:
             for name, _, _ in self._wanted:
                 if (name, True) not in arrays:
                     arrays.setdefault((name, False), nulls)
-        original = {feature: column for column, feature in self._mapping.rename.items()}
+        column_of_feature = {feature: column for column, feature in self._mapping.rename.items()}
         context = {name for name, is_list in arrays if not is_list}
         named = ((column_name(*key, context), array) for key, array in arrays.items())
         columns = sorted(
-            ((original.get(name, name), array) for name, array in named),
+            ((column_of_feature.get(name, name), array) for name, array in named),
             key=lambda column: column[0],
         )
         columns = [column for column in columns if column[0] not in self._mapping.exclude]
@@ -164,9 +171,10 @@ class Decoder:
 
 
 def first_other_message(records: Records) -> RowError | None:
-    """Returns the error for the first record that is plainly of another message, if one is.
+    """Returns an error for the first record that is plainly not an Example, or None.
 
-    That includes records which protobuf parses, but in which it finds only unknown fields.
+    A SequenceExample counts as an Example. A record in which protobuf would find only unknown
+    fields does not.
     """
     row = decoder.first_other_message(*byte_strings(records))
     return None if row is None else RowError(_NO_EXAMPLE, row, unit="record")
@@ -190,7 +198,10 @@ def _large_list(level: Level, items: pa.Array) -> pa.Array:
 
 
 def parse(records: Records, wanted: list[Wanted] | None, sequences: bool) -> list[Feature]:
-    """Returns the `wanted` features, whether they occur or not. If that is None, all that occur."""
+    """Returns the `wanted` features, even any that no record has.
+
+    If `wanted` is None, it returns every feature that occurs.
+    """
     found = parse_present(records, wanted, sequences)
     if wanted is None:
         return list(found.values())
@@ -259,6 +270,7 @@ def _feature(
     byte_offsets: memoryview,
     levels: list[tuple[int, memoryview | None, memoryview | None]],
 ) -> Feature:
+    """Returns one of the decoder kernel's columns as a Feature."""
     kind = Kind(kind_number)
     if count == 0:
         values = zeros(kind, 0)
@@ -276,7 +288,10 @@ def _feature(
 
 
 class TooManyRecords(Exception):
-    """Several records cannot be decoded together, though none of them may be at fault."""
+    """Asks `in_slices` for a smaller slice: these records cannot be decoded together.
+
+    Each of them may be fine by itself.
+    """
 
 
 def in_slices(records: Records, work: Callable[[Records], _T], row_cells: int = 1) -> Iterator[_T]:
@@ -290,11 +305,11 @@ def in_slices(records: Records, work: Callable[[Records], _T], row_cells: int = 
     pending = [(start, records[start : start + step]) for start in range(0, len(records), step)]
     pending.reverse()
     while pending:
-        start, some = pending.pop()
+        start, chunk = pending.pop()
         try:
-            yield work(some)
+            yield work(chunk)
         except TooManyRecords:
-            middle = len(some) // 2
-            pending += [(start + middle, some[middle:]), (start, some[:middle])]
+            middle = len(chunk) // 2
+            pending += [(start + middle, chunk[middle:]), (start, chunk[:middle])]
         except RowError as error:
             raise error.moved(start + error.row) from None

@@ -1,10 +1,12 @@
-"""Works out the schema that decodes a conversion's records, and merges those of several runs."""
+"""Works out the described schema of a conversion's records, and merges those of several jobs.
+
+A described schema is one whose fields carry their `Encoding`: see field_metadata.py.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import pyarrow as pa
 
@@ -23,28 +25,29 @@ from .values import from_values
 
 
 def described_schema(
-    schema: pa.Schema, mapping: ColumnMapping, of_files: Sequence[Leaf], folders: Sequence[str]
+    schema: pa.Schema, mapping: ColumnMapping, file_leaves: Sequence[Leaf], folders: Sequence[str]
 ) -> pa.Schema:
     """Returns the columns that are written, to records or as `folders`, with their `Encoding`.
 
-    `schema` is that of all the input, and `of_files` are the leaves that its files give.
+    `schema` is the merged schema of all the input. `file_leaves` are the leaves of the individual
+    files, whose types may differ from it.
     """
     types: dict[str, set[pa.DataType]] = {}
-    for leaf in of_files:
+    for leaf in file_leaves:
         types.setdefault(leaf.paths[-1], set()).add(leaf.type)
     schema = with_features_in_fields(schema)
     leaves = [leaf for leaf in leaves_of(schema, mapping) if leaf.paths[-1] in types]
-    by_column = {index: list(own) for index, own in groupby(leaves, _index)}
-    pruning = _Pruning(mapping, partial(_type_for_all, mapping, types))
+    by_column = {index: list(group) for index, group in groupby(leaves, _column_index)}
+    pruner = _Pruner(mapping, partial(_type_holding_all_values, mapping, types))
     fields = [
-        field if field.name in folders else pruning.field(field, by_column[index], 1)
+        field if field.name in folders else pruner.field(field, by_column[index], 1)
         for index, field in enumerate(schema)
         if index in by_column or field.name in folders
     ]
     types_with_nan = (pa.types.is_floating, is_time)
     with_nulls = {
         leaf.paths[0]
-        for leaf in of_files
+        for leaf in file_leaves
         if leaf.has_pandas_nulls and any(test(leaf.type) for test in types_with_nan)
     }
     fields = [item.with_nullable(True) if item.name in with_nulls else item for item in fields]
@@ -60,21 +63,28 @@ def with_cast_types(described: pa.Schema) -> pa.Schema:
         is_cast = not leaf.is_raw and leaf.kind is not natural_kind(leaf.type)
         return _PLAIN_TYPES[leaf.kind] if is_cast else leaf.type
 
-    pruning, by_column = _Pruning(mapping, type_of), groupby(described_leaves(described), _index)
-    return pa.schema(pruning.field(described.field(i), list(own), 1) for i, own in by_column)
+    pruner, by_column = (
+        _Pruner(mapping, type_of),
+        groupby(described_leaves(described), _column_index),
+    )
+    return pa.schema(pruner.field(described.field(i), list(group), 1) for i, group in by_column)
 
 
-def _index(leaf: Leaf) -> int:
+def _column_index(leaf: Leaf) -> int:
     return leaf.route[0]
 
 
-class _Pruning:
-    """Drops the parts of a column that are not written. `type_of` gives each leaf its type."""
+class _Pruner:
+    """Rebuilds a column's field with only the leaves that are written.
+
+    `type_of` gives each leaf its new type.
+    """
 
     def __init__(self, mapping: ColumnMapping, type_of: Callable[[Leaf], pa.DataType]) -> None:
         self._mapping, self._type_of = mapping, type_of
 
     def field(self, field: pa.Field, leaves: list[Leaf], structs: int) -> pa.Field:
+        """Returns `field` with only these leaves. `structs` is the length of the route to it."""
         empty_lists = self._mapping.of_column(leaves[0].paths[0]).empty_lists
         loses_empty = empty_lists == "null" and any(leaf.depth for leaf in leaves)
         data_type = self._type(field.type, leaves, structs)
@@ -98,20 +108,23 @@ class _Pruning:
         if len(leaf.route) == structs:  # A vector.
             return data_type
         children = groupby(leaves, lambda leaf: leaf.route[structs])
-        return pa.struct(self.field(data_type[i], list(own), structs + 1) for i, own in children)
+        return pa.struct(
+            self.field(data_type[i], list(group), structs + 1) for i, group in children
+        )
 
 
-def _type_for_all(
+def _type_holding_all_values(
     mapping: ColumnMapping, types: Mapping[str, set[pa.DataType]], leaf: Leaf
 ) -> pa.DataType:
-    """Returns the leaf's own type if that holds all its values, and else its kind's.
+    """Returns the leaf's type if that holds every value written, or else its kind's plain type.
 
-    A cast may join files of unlike types, and a fill of -1 is no uint8.
+    The leaf's type may not do: a cast can join files of different types, and a fill value may lie
+    outside it, as -1 does for uint8.
     """
     if leaf.is_raw:
         return leaf.type
     plain = _PLAIN_TYPES[leaf.kind]
-    if any(common_type(leaf.type, own) != leaf.type for own in types[leaf.paths[-1]]):
+    if any(common_type(leaf.type, file_type) != leaf.type for file_type in types[leaf.paths[-1]]):
         return plain
     fill = leaf.null_fill if leaf.is_scalar else leaf.null_items
     if fill is None or fill in NULL_ITEM_POLICIES:
@@ -128,9 +141,10 @@ def _type_for_all(
 
 
 def _type_of_kind(leaf: Leaf) -> pa.DataType:
-    """Returns the type that stands for all which encode as this leaf does.
+    """Returns one type for all the types that encode as this leaf does, such as int64 for int8.
 
-    A time keeps its own, since its numbers mean something else than a date's or a count's.
+    A time keeps its type, because a timestamp, a date and a count mean different things by the same
+    number.
     """
     if leaf.is_raw or is_time(leaf.type):
         return leaf.type
@@ -140,24 +154,27 @@ def _type_of_kind(leaf: Leaf) -> pa.DataType:
 
 def _as_encoded(schema: pa.Schema, leaves: Sequence[Leaf], name: str) -> pa.Field:
     """Returns a column of a described schema with the `_type_of_kind` of each of its leaves."""
-    own = [leaf for leaf in leaves if leaf.paths[0] == name]
-    pruning = _Pruning(Encoding.of(schema).mapping({}), _type_of_kind)
-    return pruning.field(schema.field(name), own, 1) if own else schema.field(name)
+    column_leaves = [leaf for leaf in leaves if leaf.paths[0] == name]
+    pruner = _Pruner(Encoding.of(schema).mapping({}), _type_of_kind)
+    return (
+        pruner.field(schema.field(name), column_leaves, 1) if column_leaves else schema.field(name)
+    )
 
 
 _PLAIN_TYPES = {**{kind: kind.arrow_type for kind in Kind}, Kind.BYTES: pa.binary()}
 
 
 def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
-    """Returns the described schema that decodes the records of both.
+    """Returns the described schema that decodes the records of both schemas.
 
-    Raises DataError, with a clause that says what differs, if a feature would change its meaning.
+    Raises DataError if a feature would change its meaning. Its text is a clause that says what
+    differs, for the caller to put in a sentence.
     """
     if old.equals(new, check_metadata=True):
         return new
     before, after = Encoding.of(old), Encoding.of(new)
     old_leaves, new_leaves = described_leaves(old), described_leaves(new)
-    _check_features(old_leaves, new_leaves)
+    _check_features_agree(old_leaves, new_leaves)
     fields = {field.name: field.with_nullable(True) for field in (*old, *new)}
     for name in sorted(set(old.names) & set(new.names)):
         for option in ("time_unit", "separator", "uint64"):
@@ -173,7 +190,7 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
         fields[name] = with_common_metadata(common, new.field(name))
     shared = {name: before.shared_options(name) for name in old.names}
     shared |= {name: after.shared_options(name) for name in new.names}
-    options: dict[str, Any] = {"column_options": shared}
+    options: dict[str, object] = {"column_options": shared}
     for name in BY_COLUMN:
         options[name] = {**before.options.get(name, {}), **after.options.get(name, {})}
     encoding = replace(
@@ -183,8 +200,8 @@ def merged_description(old: pa.Schema, new: pa.Schema) -> pa.Schema:
         complete_features=common_lengths(before.complete_features, after.complete_features) or {},
     )
     merged = encoding.attached_to(pa.schema(fields.values()))
-    # An option of one run must not change how the other's column is read.
-    _check_features([*old_leaves, *new_leaves], described_leaves(merged))
+    # An option from one schema must not change how a column of the other is read.
+    _check_features_agree([*old_leaves, *new_leaves], described_leaves(merged))
     return merged
 
 
@@ -193,7 +210,8 @@ def described_leaves(schema: pa.Schema) -> list[Leaf]:
     return leaves_of(schema_of_records(schema), Encoding.of(schema).mapping({}))
 
 
-def _check_features(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
+def _check_features_agree(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
+    """Raises DataError if a feature has another kind or `_form` in `new` than in `old`."""
     by_name = {(leaf.name, leaf.is_sequence): leaf for leaf in new if leaf.kind}
     by_path = {leaf.paths[-1]: leaf for leaf in new if leaf.kind}
     for leaf in (leaf for leaf in old if leaf.kind):
@@ -206,6 +224,7 @@ def _check_features(old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
 
 
 def _form(leaf: Leaf) -> tuple[object, ...]:
+    """Returns what, beside its kind, decides how a leaf's values lie in a record."""
     return (
         leaf.name,
         leaf.paths,

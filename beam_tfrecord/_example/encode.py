@@ -5,11 +5,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from beam_tfrecord._arrow import compat
-from beam_tfrecord._arrow.arrays import allocate, byte_strings, from_byte_strings, numbers
+from beam_tfrecord._arrow.arrays import (
+    BytesLike,
+    Indices,
+    Mask,
+    allocate,
+    byte_strings,
+    from_byte_strings,
+    numbers,
+)
 from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, is_data_frame, join
 from beam_tfrecord._arrow.sizes import batches_of
@@ -26,10 +36,23 @@ from .mapping import ColumnMapping, MappingOptions
 from .notices import idle_options, warn_once
 
 Tabular: TypeAlias = Any  # whatever `as_arrow` takes
-Names: TypeAlias = Any  # a sequence of str; Beam 2.59 would take no list for that hint
-OnFeatures: TypeAlias = Callable[[list[Feature]], None]  # is shown what each chunk of rows became
+Names: TypeAlias = Any  # a Sequence[str], but Beam 2.59 would refuse a list for that hint
+OnFeatures: TypeAlias = Callable[[list[Feature]], None]  # called with each chunk's features
+# A feature as encoder.pyx takes it.
+_KernelFeature: TypeAlias = tuple[
+    bytes,  # name
+    int,  # kind
+    BytesLike,  # values
+    Indices | None,  # byte offsets
+    NDArray[np.uint32] | None,  # picks
+    Indices | None,  # offsets
+    Mask | None,  # present
+    Indices | None,  # steps
+    bool,  # keep_nulls
+]
 
-# Batches mostly repeat a schema, and a wide one takes longer to work through than their rows do.
+# A cache for `checked_leaves`. Most batches repeat a schema, and finding the leaves of a wide
+# schema takes longer than encoding the batch.
 _recent_leaves: deque[tuple[pa.Schema, object, list[Leaf]]] = deque(maxlen=4)
 
 
@@ -46,7 +69,7 @@ def encode_examples(batch: Tabular, **mapping: Unpack[MappingOptions]) -> Record
     Returns:
       An Arrow large_binary array, with one record for each row.
     """
-    return _encode_alone(batch, ColumnMapping.of(mapping))
+    return _encode_and_check(batch, ColumnMapping.of(mapping))
 
 
 @lists_options({}, takes_mapping=True)
@@ -63,10 +86,11 @@ def encode_sequence_examples(
     """
     if not sequence_columns:
         raise OptionError("sequence_columns is empty. Name a list column, or use encode_examples.")
-    return _encode_alone(batch, ColumnMapping.of(mapping, sequence_columns))
+    return _encode_and_check(batch, ColumnMapping.of(mapping, sequence_columns))
 
 
-def _encode_alone(batch: Tabular, mapping: ColumnMapping) -> Records:
+def _encode_and_check(batch: Tabular, mapping: ColumnMapping) -> Records:
+    """Encodes a table that is not part of a job, and refuses ids that float32 would round."""
     rows = as_arrow(batch, mapping)
     # All calls share a scope, so that a loop over batches warns only once.
     mapping, watch = replace(with_carried(mapping, rows.schema), warning_scope=""), FeatureWatch()
@@ -81,7 +105,10 @@ def encode(
     leaves: list[Leaf] | None = None,
     on_features: OnFeatures | None = None,
 ) -> Records:
-    """Returns one record for each row. A caller that has the `leaves_to_encode` may pass them."""
+    """Returns one record for each row.
+
+    A caller that has the result of `leaves_to_encode` may pass it as `leaves`.
+    """
     rows = as_arrow(batch, mapping)
     if leaves is None:
         leaves = leaves_to_encode(rows.schema, mapping)
@@ -125,9 +152,10 @@ def checked_leaves(
 
     The options may also name `absent_columns`, which other files of the data set have.
     """
-    options = repr(mapping), tuple(absent_columns)  # As text, where a fill of 1 is not one of 1.0.
-    for known, known_options, leaves in _recent_leaves.copy():
-        if options == known_options and schema.equals(known, check_metadata=True):
+    # The mapping is compared as text, because `==` would take a fill value of 1 for 1.0.
+    options = repr(mapping), tuple(absent_columns)
+    for cached_schema, cached_options, leaves in _recent_leaves.copy():
+        if options == cached_options and schema.equals(cached_schema, check_metadata=True):
             return list(leaves)
     if any(mapping.named_columns()):
         check_named_columns(mapping, dict.fromkeys([*column_paths(schema), *absent_columns]))
@@ -140,18 +168,18 @@ def flatten(batch: pa.RecordBatch, leaves: Iterable[Leaf], mapping: ColumnMappin
     """Returns the features that these leaves of the batch become."""
     features, rows = [], len(batch)
     for leaf in leaves:
-        column, own = batch.column(leaf.route[0]), mapping.of_column(leaf.paths[0])
+        column, column_mapping = batch.column(leaf.route[0]), mapping.of_column(leaf.paths[0])
         # Most columns of a sparse batch are all null, and then add nothing to any record.
         may_be_skipped = not (leaf.is_sequence or leaf.shape) and leaf.null_fill is None
-        if column.null_count < rows or own.nulls != "omit" or not may_be_skipped:
-            features += features_of(column, leaf, own)
+        if column.null_count < rows or column_mapping.nulls != "omit" or not may_be_skipped:
+            features += features_of(column, leaf, column_mapping)
     return features
 
 
 def serialize(features: list[Feature], rows: int) -> Records:
     """Returns one record for each row, with the features in the order given."""
-    context = [_for_kernel(item) for item in features if item.steps is None]
-    lists = [_for_kernel(item) for item in features if item.steps is not None]
+    context = [_for_kernel(feature) for feature in features if feature.steps is None]
+    lists = [_for_kernel(feature) for feature in features if feature.steps is not None]
     try:
         return from_byte_strings(*encoder.encode_records(rows, context, lists, allocate))
     except encoder.RecordTooLarge as error:
@@ -168,16 +196,17 @@ def serialize_bare(features: list[Feature], rows: int) -> Records:
 
     Each feature's `cells` must have explicit offsets.
     """
-    columns = [_for_kernel(item) for item in features]
+    columns = [_for_kernel(feature) for feature in features]
     return from_byte_strings(*encoder.join_features(rows, columns, allocate))
 
 
-def _for_kernel(feature: Feature) -> tuple[bytes, int, Any, Any, Any, Any, Any, Any, bool]:
-    byte_offsets, values = None, b""
+def _for_kernel(feature: Feature) -> _KernelFeature:
+    values: BytesLike = b""
+    byte_offsets = None
     if feature.kind is Kind.BYTES:
         byte_offsets, values = byte_strings(feature.values)
     elif feature.kind is not Kind.NONE:
-        values = numbers(feature.values).data  # type: ignore[assignment]
+        values = numbers(feature.values).data
     steps = None if feature.steps is None else feature.steps.explicit_offsets()
     name, offsets, present = feature.name.encode(), feature.cells.offsets, feature.rows.present
     kind, picks = feature.kind, feature.picks

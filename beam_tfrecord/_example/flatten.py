@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -51,11 +50,13 @@ class _Items:
         return len(self.array if self.picks is None else self.picks)
 
     def pick(self, per_item: Indices) -> Indices:
+        """Returns the entries of the selected items, given an entry for each item of `array`."""
         return per_item if self.picks is None else per_item[self.picks]
 
-    def own_validity(self) -> Mask | None:
-        own = validity(self.array)
-        return both(self.valid, own if own is None or self.picks is None else own[self.picks])
+    def valid_mask(self) -> Mask | None:
+        """Returns which selected items are neither null nor under a null. None means all."""
+        mask = validity(self.array)
+        return both(self.valid, mask if mask is None or self.picks is None else mask[self.picks])
 
 
 def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Feature]:
@@ -68,7 +69,8 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         valid = both(valid, not_missing(items))
     rounding = None
 
-    def judge(wide: "NDArray[Any]", narrow: "NDArray[np.float32]") -> None:  # Quotes save time.
+    # The hints are quoted, or Python would evaluate them on each call of `features_of`.
+    def check_rounding(wide: "NDArray[np.number]", narrow: "NDArray[np.float32]") -> None:
         nonlocal rounding
         if wide.dtype == np.float64 and not leaf.is_cast:
             is_decimal = pa.types.is_decimal(leaf.type)
@@ -78,13 +80,13 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
         if leaf.is_raw:
             values = raw.raw_numbers(items)
         else:
-            values = to_values(items, valid, leaf.kind, mapping, judge)
+            values = to_values(items, valid, leaf.kind, mapping, check_rounding)
         if not levels:
             present = valid
             if valid is not None and leaf.null_fill is not None:
                 values, present = fill_nulls(values, valid, leaf.null_fill), None
         elif valid is not None and not valid.all():
-            values, levels = _settle_null_items(values, valid, levels, leaf)
+            values, levels = _handle_null_items(values, valid, levels, leaf)
     except BadValue as bad:
         raise RowError(bad.reason, outermost_index(bad.index, levels), leaf.subject) from None
 
@@ -108,7 +110,7 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
             levels = [np.zeros(cell_count + 1, np.int64)]
 
     if leaf.is_raw:
-        values, levels = raw.packed(values, reduce(_inside, levels)), []
+        values, levels = raw.packed(values, reduce(_compose_offsets, levels)), []
     contents = [(values, levels)] + [
         (from_numbers(np.diff(levels[depth])), levels[:depth])
         for depth in range(1, len(leaf.features))
@@ -118,7 +120,7 @@ def features_of(column: pa.Array, leaf: Leaf, mapping: ColumnMapping) -> list[Fe
             name,
             kind,
             values,
-            Level(cell_count, spanning(above), present),
+            Level(cell_count, merged_offsets(above), present),
             steps,
             keep_nulls,
             rounding,
@@ -138,6 +140,7 @@ def _stays_dictionary(column: pa.Array, leaf: Leaf) -> bool:
 
 
 def _from_dictionary(column: pa.DictionaryArray, leaf: Leaf, keep_nulls: bool) -> Feature:
+    """Returns a feature that refers to a dictionary's entries, without repeating them."""
     entries, indices = as_large_binary(column.dictionary), column.indices
     picks, present = view(indices, f"u{indices.type.bit_width // 8}"), validity(indices)
     if picks.max(initial=0) >= len(entries):
@@ -149,12 +152,12 @@ def _from_dictionary(column: pa.DictionaryArray, leaf: Leaf, keep_nulls: bool) -
     return Feature(leaf.name, leaf.kind, entries, cells, None, keep_nulls, picks=picks)
 
 
-def spanning(levels: list[Indices]) -> Indices | None:
+def merged_offsets(levels: list[Indices]) -> Indices | None:
     """Merges nested levels into one: offsets from the outermost lists to the innermost items."""
-    return reduce(_inside, levels) if levels else None
+    return reduce(_compose_offsets, levels) if levels else None
 
 
-def _inside(outer: Indices, inner: Indices) -> Indices:
+def _compose_offsets(outer: Indices, inner: Indices) -> Indices:
     return inner[outer]
 
 
@@ -168,7 +171,7 @@ def leaf_items(
     None is all true.
     """
     if column.type == leaf.type:
-        return _widened(column), validity(column), [], None
+        return _with_large_bytes(column), validity(column), [], None
     items, route = _Items(column), iter(leaf.route[1:])
     levels: list[Indices] = []
     present = None
@@ -179,9 +182,9 @@ def leaf_items(
             if (child := next(route, None)) is None:  # Only a vector's route ends at a struct.
                 items = _vectors_as_lists(items, levels, leaf)
             else:
-                items = _Items(items.array.field(child), items.picks, items.own_validity())
+                items = _Items(items.array.field(child), items.picks, items.valid_mask())
         else:
-            valid = items.own_validity()
+            valid = items.valid_mask()
             if not levels:
                 present = valid
             if compat.is_tensor(data_type):
@@ -189,15 +192,16 @@ def leaf_items(
             else:
                 offsets, items = _open_lists(items, valid)
             levels.append(offsets)
-    return _gather(items), items.own_validity(), levels, present
+    return _gather(items), items.valid_mask(), levels, present
 
 
 def _vectors_as_lists(items: _Items, levels: list[Indices], leaf: Leaf) -> _Items:
+    """Returns Spark ML vectors as lists of floats. Raises RowError for a malformed vector."""
     array = items.array if items.picks is None else items.array.take(from_numbers(items.picks))
     children = [array.field(index) for index in range(array.type.num_fields)]
     try:
         return _Items(
-            vectors.as_lists(struct_array(array.type, len(array), children, items.own_validity()))
+            vectors.as_lists(struct_array(array.type, len(array), children, items.valid_mask()))
         )
     except BadValue as bad:
         raise RowError(bad.reason, outermost_index(bad.index, levels), leaf.subject) from None
@@ -210,9 +214,9 @@ def _unwrap(items: _Items) -> _Items:
         return _Items(array.storage, items.picks, items.valid)
     if compat.is_run_end_encoded(array.type):
         positions = items.pick(np.arange(len(array), dtype=np.int64)) + array.offset
-        runs = np.searchsorted(numbers(array.run_ends), positions, side="right")
-        return _Items(array.values, runs, items.valid)
-    valid = _Items(array.indices, items.picks, items.valid).own_validity()
+        value_indices = np.searchsorted(numbers(array.run_ends), positions, side="right")
+        return _Items(array.values, value_indices, items.valid)
+    valid = _Items(array.indices, items.picks, items.valid).valid_mask()
     picks = items.pick(numbers(array.indices).astype(np.int64))
     if valid is not None:
         picks = np.where(valid, picks, 0)
@@ -268,21 +272,22 @@ def _open_tensors(items: _Items, valid: Mask | None, keep_nulls: bool) -> tuple[
     return offsets, _Items(values.array, picks, inherited)
 
 
-def _widened(array: pa.Array) -> pa.Array:
+def _with_large_bytes(array: pa.Array) -> pa.Array:
     return as_large_binary(array) if is_bytes(array.type) else array
 
 
 def _gather(items: _Items) -> pa.Array:
-    # Widened first, because a dictionary's strings may pass 2 GiB once they are repeated.
-    array = _widened(items.array)
+    """Returns the selected items as one array."""
+    # 64-bit offsets come first: a dictionary's strings may pass 2 GiB once they are repeated.
+    array = _with_large_bytes(items.array)
     if items.picks is None:
         return array
-    if pa.types.is_floating(array.type):  # Old versions cannot take float16.
+    if pa.types.is_floating(array.type):  # Old pyarrow has no `take` for float16.
         return from_numbers(numbers(array)[items.picks])
     return array.take(from_numbers(items.picks))
 
 
-def _settle_null_items(
+def _handle_null_items(
     values: pa.Array, valid: Mask, levels: list[Indices], leaf: Leaf
 ) -> tuple[pa.Array, list[Indices]]:
     """Drops, fills or refuses the nulls inside lists, as the leaf's `null_items` says."""
@@ -296,6 +301,7 @@ def _settle_null_items(
 
 
 def fill_nulls(values: pa.Array, valid: Mask, fill: Fill) -> pa.Array:
+    """Returns the values with `fill` wherever they are not valid. "zero" means 0 or b""."""
     if fill == "zero":
         fill = b"" if pa.types.is_large_binary(values.type) else 0
     return pc.if_else(from_numbers(valid), values, pa.scalar(fill, values.type))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from beam_tfrecord._arrow.arrays import Mask, numbers, offsets_of, record_batch
 from beam_tfrecord._arrow.nested import list_array
@@ -38,8 +39,11 @@ def from_data_frame(frame: Any, mapping: ColumnMapping) -> pa.RecordBatch | pa.T
     return pa.Table.from_arrays(columns, [name for name, _ in named])
 
 
-def frame_rows(frame: Any) -> list[dict[str, Any]]:
-    """Returns the rows of what `from_data_frame` converts, with None for each missing value."""
+def frame_rows(frame: Any) -> list[dict[str, object]]:
+    """Returns a DataFrame's rows as dicts, with None for each missing value.
+
+    They have the same columns as the result of `from_data_frame`.
+    """
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     whole = (frame.reset_index(levels) if levels else frame).rename(columns=str)
     return list(whole.astype(object).where(whole.notna(), None).to_dict("records"))
@@ -69,11 +73,11 @@ def _from_pandas(name: str, column: Any, mapping: ColumnMapping) -> pa.Array | p
             if not any(isinstance(cell, np.ndarray) and cell.ndim > 1 for cell in column):
                 raise
             return _from_tensors(column, name in mapping.sequence_columns)
-        # pandas makes floats of a column in which all values are missing, whatever it stood for.
+        # pandas gives float64 to a column whose values are all missing, whatever its real type.
         is_missing = pa.types.is_float64(array.type) and array.null_count == len(array)
         if is_missing and name not in mapping.fill_nulls:
             return pa.nulls(len(array))
-        # Arrow goes by the first value, and would drop the later ones' time of day.
+        # Arrow infers the type from the first value. After a date, datetimes would lose their time.
         times = {datetime.datetime, sys.modules["pandas"].Timestamp}
         if pa.types.is_date(array.type) and not times.isdisjoint(map(type, column)):
             raise TypeError("it mixes dates and datetimes")
@@ -92,7 +96,7 @@ def _from_tensors(column: Any, is_sequence: bool) -> pa.Array:
     if len(shapes) > 1:
         raise ValueError(f"its arrays differ after their first axis: {shapes[0]} and {shapes[1]}")
     has_masks = any(map(np.ma.isMaskedArray, cells))
-    join: Callable[..., Any] = np.ma.concatenate if has_masks else np.concatenate
+    join: Callable[..., NDArray[np.generic]] = np.ma.concatenate if has_masks else np.concatenate
     joined = join(cells)
     items, width = pa.array(np.ravel(joined)), math.prod(shapes[0])
     lengths = np.zeros(len(column), np.int64)

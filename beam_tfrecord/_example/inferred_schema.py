@@ -1,4 +1,8 @@
-"""The schema that a survey of records gives, and the decoder for what such a schema cannot say."""
+"""Infers a schema from a survey of records, and decodes records by such a schema.
+
+The decoder handles what an Arrow schema cannot express: a feature of several kinds, and a schema
+that was only guessed from the first records.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,28 +24,30 @@ from .values import to_values
 
 
 class WrongGuess(Error):
-    """A record does not fit the schema that the first ones gave."""
+    """A record does not fit the schema that was guessed from the first records."""
 
 
 @dataclass(frozen=True)
 class Guess:
-    """Says that a schema is only that of the first records, so all others must be checked."""
+    """Marks a schema as inferred from the first records only. Later records must be checked."""
 
-    looked_for: list[Wanted] | None  # None for all features
+    looked_for: list[Wanted] | None  # the features that were surveyed, or None for all
 
 
 @dataclass(frozen=True, eq=False)
 class Description:
-    """What some files hold: all of their columns, or those that a reader has asked for."""
+    """The columns of some TFRecord files: all of them, or those that a reader has asked for."""
 
     schema: pa.Schema  # with its `Encoding`
-    # The columns whose feature has several kinds, each with a clause that says where.
+    # The columns whose feature has several kinds, each with text that names the kinds and files.
     mixed: Mapping[str, str] = field(default_factory=dict)
-    # By path: the columns that other files have as features, but this one only as a folder's name.
+    # For each file's path: the columns that it has only in a folder's name, though other files
+    # have them as features.
     from_folders: Mapping[str, Collection[str]] = field(default_factory=dict)
     guess: Guess | None = None
 
     def refuse_mixed(self, columns: Collection[str]) -> None:
+        """Raises DataError if any of these columns has a feature of several kinds."""
         for name in filter(columns.__contains__, self.mixed):
             raise DataError(
                 f"{self.mixed[name]}, and a column has one type.\n"
@@ -49,7 +55,10 @@ class Description:
             )
 
     def settled_by(self, casts: Mapping[str, str]) -> tuple["Description", set[str]]:
-        """Gives each mixed column that is cast that kind's type. Also returns those columns."""
+        """Gives each mixed column that has a cast the type of that cast's kind.
+
+        Returns the new description, and the names of those columns.
+        """
         settled = {name for name in self.mixed if casts.get(name) in ("int64", "float", "bytes")}
         fields = [
             item.with_type(_with_kind(item.type, CASTS[casts[item.name]]))
@@ -70,7 +79,11 @@ def _with_kind(data_type: pa.DataType, kind: Kind) -> pa.DataType:
 def inferred(
     features: Mapping[Key, FeatureFacts], records: int, folders: Sequence[pa.Field]
 ) -> Description:
-    """Describes the features of so many records. A folder's column gives way to a feature."""
+    """Returns the description of the features that a survey found in `records` records.
+
+    `folders` are the columns that folders' names give. If records have a feature of the same name,
+    the column is read from the feature.
+    """
     folder_names = {item.name for item in folders}
     features = {
         key: facts
@@ -98,7 +111,11 @@ def inferred(
 
 
 def _type_of(facts: FeatureFacts) -> pa.DataType:
-    """Returns a scalar type if there is always one value, and a string if all bytes are UTF-8."""
+    """Returns the Arrow type for a feature.
+
+    It is a scalar if every record with the feature has one value, and otherwise a list. Bytes
+    become strings if all of them are UTF-8.
+    """
     kind = next(iter(facts.kinds), Kind.NONE)
     data_type = kind.arrow_type
     if kind is Kind.BYTES:
@@ -109,19 +126,20 @@ def _type_of(facts: FeatureFacts) -> pa.DataType:
 
 
 class DescribedDecoder(Decoder):
-    """Decodes some columns of a `Description`, whatever else the records hold.
+    """Decodes some columns of a `Description`, and skips the other features.
 
-    The `converted` columns may have any kind in a record, and get that of their type.
+    A `converted` column may have any kind in a record. Its values are converted to the kind of the
+    column's type.
     """
 
     def __init__(
         self, description: Description, columns: Collection[str], converted: Collection[str]
     ) -> None:
-        held = schema_of_records(description.schema)
-        schema = pa.schema(item for item in held if item.name in columns)
+        record_schema = schema_of_records(description.schema)
+        schema = pa.schema(item for item in record_schema if item.name in columns)
         super().__init__(schema, Encoding.of(schema).mapping({}), True, True, schema.names)
         self._guess = description.guess
-        leaves = described_leaves(held) if converted or self._guess else []
+        leaves = described_leaves(record_schema) if converted or self._guess else []
         self._kinds = {(leaf.name, leaf.is_sequence): leaf.kind for leaf in leaves}
         self._converted = {
             (leaf.name, leaf.is_sequence) for leaf in leaves if leaf.paths[0] in converted
@@ -137,7 +155,7 @@ class DescribedDecoder(Decoder):
 
     def _features(self, records: Records) -> dict[Key, Feature]:
         if self._guess:
-            return self._as_guessed(records, self._guess.looked_for)
+            return self._parse_and_check_guess(records, self._guess.looked_for)
         if not self._converted:
             return super()._features(records)
         wanted = [
@@ -146,16 +164,19 @@ class DescribedDecoder(Decoder):
         ]
         try:
             found = parse_present(records, wanted, sequences=True, sliced=True)
-        except KindConflict:  # They are halved until each slice has one kind.
+        except KindConflict:  # `in_slices` halves the records until each slice has one kind.
             if len(records) == 1:
                 raise
             raise TooManyRecords from None
         return {
-            key: self._as_kind(own, self._kinds[key]) if key in self._converted else own
-            for key, own in found.items()
+            key: self._as_kind(feature, self._kinds[key]) if key in self._converted else feature
+            for key, feature in found.items()
         }
 
-    def _as_guessed(self, records: Records, wanted: list[Wanted] | None) -> dict[Key, Feature]:
+    def _parse_and_check_guess(
+        self, records: Records, wanted: list[Wanted] | None
+    ) -> dict[Key, Feature]:
+        """Returns the features that occur. Raises WrongGuess for a new feature or another kind."""
         found = {}
         for key, feature in parse_present(records, wanted, sequences=True, sliced=True).items():
             if feature.first_row() is None and (key in self._kinds or wanted is not None):
@@ -169,7 +190,7 @@ class DescribedDecoder(Decoder):
         try:
             values = to_values(feature.values, None, kind, self._mapping)
         except BadValue as bad:
-            levels = [own.explicit_offsets() for own in (feature.steps, feature.cells) if own]
+            levels = [level.explicit_offsets() for level in (feature.steps, feature.cells) if level]
             row = outermost_index(bad.index, levels)
             raise RowError(bad.reason, row, f'feature "{feature.name}"', "record") from None
         return replace(feature, kind=kind, values=values)

@@ -12,11 +12,15 @@ from beam_tfrecord._errors import RowError
 from .features import Level
 from .leaves import Leaf
 
-_WAY_OUT = "Correct the shape (shapes, --shape), or leave such rows out (filters, --filter)."
+_ADVICE = "Correct the shape (shapes, --shape), or leave such rows out (filters, --filter)."
 
 
 def _list_lengths(leaf: Leaf) -> list[int]:
-    """Returns the length of the lists at each level. The innermost hold all further axes."""
+    """Returns the length that the shape requires of the lists at each level.
+
+    If the shape has more axes than there are levels, the innermost lists hold all the remaining
+    axes.
+    """
     assert leaf.shape is not None
     outer = max(0, leaf.depth + (leaf.tensor is not None) - 1)
     return [*leaf.shape[:outer], math.prod(leaf.shape[outer:])]
@@ -27,7 +31,7 @@ def flattened_levels(leaf: Leaf, levels: list[Indices], present: Mask | None) ->
     assert leaf.shape is not None
     shape = list(leaf.shape)
     if present is not None and not present.all():
-        reason = f"it is null, but its shape is {shape}.\n{_WAY_OUT}"
+        reason = f"it is null, but its shape is {shape}.\n{_ADVICE}"
         raise RowError(reason, int(present.argmin()), leaf.subject)
     for depth, (offsets, length) in enumerate(zip(levels, _list_lengths(leaf), strict=False)):
         lengths = np.diff(offsets)
@@ -35,7 +39,7 @@ def flattened_levels(leaf: Leaf, levels: list[Indices], present: Mask | None) ->
             index = int(wrong.argmax())
             reason = f"a list's length is {lengths[index]}, where the shape {shape} needs {length}"
             row = outermost_index(index, levels[:depth])
-            raise RowError(f"{reason}.\n{_WAY_OUT}", row, leaf.subject)
+            raise RowError(f"{reason}.\n{_ADVICE}", row, leaf.subject)
     return [offsets * math.prod(shape[1:] if len(levels) > 1 else ()) for offsets in levels[:1]]
 
 
@@ -51,6 +55,7 @@ def nested_levels(leaf: Leaf, cells: Level) -> list[Level]:
 
 
 def tensor_shape(leaf: Leaf) -> list[int]:
+    """Returns the shape of the leaf's tensor after any permutation, or [] if it is no tensor."""
     if leaf.tensor is None:
         return []
     return [

@@ -1,7 +1,6 @@
 """Converts flat Arrow arrays to the three kinds of feature value, and back."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -55,13 +54,14 @@ def to_values(
     valid: Mask | None,
     kind: Kind,
     mapping: ColumnMapping,
-    on_narrowing: Callable[[NDArray[Any], NDArray[np.float32]], None] | None = None,
+    on_narrowing: Callable[[NDArray[np.number], NDArray[np.float32]], None] | None = None,
 ) -> pa.Array:
-    """Converts a flat array to the values of a kind. Raises BadValue for one that does not fit.
+    """Converts a flat array to the values of a kind. Raises BadValue if a value does not fit.
 
     Items that are not `valid` become arbitrary. Strings must be large_binary already.
-    `on_narrowing` is shown numbers before and after they become float32. With it, whole ones that
-    get rounded are tallied.
+
+    If numbers are converted to float32, `on_narrowing` is called with them before and after.
+    Passing it also turns on the tally of whole numbers that get rounded.
     """
     if array.type == kind.arrow_type:
         return array
@@ -93,7 +93,7 @@ def to_values(
     return from_numbers(narrow)
 
 
-def _to_int64(values: NDArray[Any], valid: Mask | None, keep_bits: bool) -> Indices:
+def _to_int64(values: NDArray[np.number], valid: Mask | None, keep_bits: bool) -> Indices:
     if values.dtype == np.uint64 and not keep_bits:
         refuse_first(
             values.view(np.int64) < 0,
@@ -110,7 +110,9 @@ def _to_int64(values: NDArray[Any], valid: Mask | None, keep_bits: bool) -> Indi
         return values.astype(np.int64, copy=False)
 
 
-def _to_float32(values: NDArray[Any], valid: Mask | None, tallies: bool) -> NDArray[np.float32]:
+def _to_float32(
+    values: NDArray[np.number], valid: Mask | None, tallies: bool
+) -> NDArray[np.float32]:
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = values.astype(np.float32, copy=False)
         if is_small(narrow):
@@ -166,7 +168,7 @@ def _tick_nanoseconds(data_type: pa.DataType, unit: str) -> tuple[int, int]:
     return NANOSECONDS[compat.unit_of(data_type)], NANOSECONDS[unit]
 
 
-def _rescale(ticks: NDArray[Any], valid: Mask | None, old: int, new: int) -> Indices:
+def _rescale(ticks: NDArray[np.number], valid: Mask | None, old: int, new: int) -> Indices:
     """Converts ticks of length `old` to ticks of length `new`, rounding down."""
     wide: Indices = ticks.astype(np.int64, copy=False)
     if old <= new:
@@ -213,7 +215,8 @@ def _decimals_to_float64(array: pa.Array) -> NDArray[np.float64]:
     """
     words = _decimal_words(array)
     negative = words[:, -1] < 0
-    # Flipping the bits gives the magnitude less one, with no words that cancel each other.
+    # Flipping a negative number's bits gives its magnitude minus one. All words are then
+    # positive, so none cancels another in the sum.
     magnitude = np.where(negative[:, None], ~words, words).view(np.uint64)
     total = negative.astype(np.float64)
     for position in range(words.shape[1]):
@@ -246,6 +249,7 @@ def from_values(values: pa.Array, target: pa.DataType, mapping: ColumnMapping) -
 
 
 def _restore(values: pa.Array, target: pa.DataType, mapping: ColumnMapping) -> pa.Array:
+    """Does the work of `from_values`, but raises errors that do not say which value failed."""
     types = pa.types
     if is_bytes(target):
         if not types.is_large_binary(values.type):

@@ -10,7 +10,6 @@ import typing
 from collections import abc
 from collections.abc import Iterator
 from numbers import Number
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +25,7 @@ from .values import ValueGroup, Values, items_of
 
 # Keys are limited because each becomes a column, which takes room in every row.
 MAX_INFERRED_KEYS = 5_000
-# If one batch mixes types from one of these groups, the one that is listed last is chosen.
+# If one batch mixes types from the same tuple, the type that is listed later is chosen.
 _WIDENING = (
     (pa.bool_(), pa.int64(), pa.uint64(), pa.float32(), pa.float64()),
     (pa.int64(), pa.decimal256(76, 38)),
@@ -45,24 +44,27 @@ def infer_schema(rows: Values, known: pa.Schema) -> pa.Schema:
 
 
 def _infer(values: Values, known: pa.DataType, depth: int) -> pa.DataType:
+    """Returns the type `known` with its gaps filled from these values."""
     if depth > MAX_NESTING or not _has_gaps(known):
         return known
-    # Beside values that are no numbers, a NaN is pandas' missing value.
+    # In a column that is not all numbers, a NaN is pandas' missing value.
     if not all(issubclass(group.python_class, Number | np.bool_) for group in values.groups):
         values = values.without_nans()
     if not (groups := values.groups):
         return known
-    is_open, first = pa.types.is_null(known), groups[0]
-    if pa.types.is_struct(known) or (is_open and dict_maker(first.python_class)):
-        rows = ValueGroup.joining([group for group in groups if dict_maker(group.python_class)])
-        return _infer_struct(rows, [] if is_open else list(known), depth)
-    if pa.types.is_large_list(known) or (is_open and is_list(first.first)):
+    is_unknown, first = pa.types.is_null(known), groups[0]
+    if pa.types.is_struct(known) or (is_unknown and dict_maker(first.python_class)):
+        rows = ValueGroup.join([group for group in groups if dict_maker(group.python_class)])
+        return _infer_struct(rows, [] if is_unknown else list(known), depth)
+    if pa.types.is_large_list(known) or (is_unknown and is_list(first.first)):
         return pa.large_list(
-            _infer_items(groups, pa.null() if is_open else known.value_type, depth)
+            _infer_items(groups, pa.null() if is_unknown else known.value_type, depth)
         )
     if issubclass(first.python_class, np.ndarray):
         return _dtype_type(first.first)
-    found = [own for group in groups if (own := natural_type(group.python_class)) is not None]
+    found = [
+        data_type for group in groups if (data_type := natural_type(group.python_class)) is not None
+    ]
     return _widest(found) if found else known
 
 
@@ -74,10 +76,11 @@ def _has_gaps(known: pa.DataType) -> bool:
 
 
 def _is_name(key: object) -> bool:
+    """Returns whether a key can name a column: it is a string that UTF-8 can encode."""
     return isinstance(key, str) and key.encode(errors="ignore").decode() == key
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufmM"
 
 
@@ -96,8 +99,9 @@ def _infer_struct(rows: ValueGroup, known: list[pa.Field], depth: int) -> pa.Dat
 
 
 def _infer_items(groups: list[ValueGroup], known: pa.DataType, depth: int) -> pa.DataType:
+    """Returns the type of the items of these lists and arrays, given what is `known` of it."""
     groups = [group for group in groups if issubclass(group.python_class, (*LISTS, np.ndarray))]
-    joined = ValueGroup.joining(groups)
+    joined = ValueGroup.join(groups)
     if not any(issubclass(group.python_class, np.ndarray) for group in groups):
         return _infer(joined.items[1], known, depth + 1)
     others = lists = list(filter(is_list, joined.objects))
@@ -105,7 +109,7 @@ def _infer_items(groups: list[ValueGroup], known: pa.DataType, depth: int) -> pa
         others = [item for item in lists if not _is_numeric(item)]
     plain = (item.tolist() if isinstance(item, np.ndarray) else item for item in others)
     found = _infer(items_of(plain)[1], known, depth + 1)
-    # np.array([]) is float64 whatever it stands for, so an empty array has no say.
+    # np.array([]) is float64 whatever it stands for, so such an array is ignored.
     arrays = [item for item in lists if _is_numeric(item) and (item.size or item.dtype != float)]
     if not arrays or not pa.types.is_null(known):
         return found
@@ -122,7 +126,7 @@ def _infer_items(groups: list[ValueGroup], known: pa.DataType, depth: int) -> pa
     return item_type
 
 
-def _dtype_type(array: NDArray[Any]) -> pa.DataType:
+def _dtype_type(array: NDArray[np.generic]) -> pa.DataType:
     if array.dtype.kind == "f" and array.dtype.itemsize <= 4:
         return pa.float32()
     found = natural_type(type(array.item()) if array.dtype == object else array.dtype.type)
@@ -156,7 +160,7 @@ def feature_forms(
         yield path, kind.label + (f" in {lists} levels of lists" if lists > 1 else "")
 
 
-def hinted_schema(element_type: Any) -> pa.Schema:
+def hinted_schema(element_type: object) -> pa.Schema:
     """Returns the schema of a NamedTuple, a dataclass or a row type of Beam's, or an empty one.
 
     Its types are those that inference gives. A hint that does not settle a type, such as `Any` or
@@ -166,7 +170,8 @@ def hinted_schema(element_type: Any) -> pa.Schema:
     return pa.schema(list(found) if pa.types.is_struct(found) else [])
 
 
-def _arrow_type(hint: Any, outer_rows: tuple[type, ...]) -> pa.DataType:
+def _arrow_type(hint: object, outer_rows: tuple[type, ...]) -> pa.DataType:
+    """Returns the type for a hint. `outer_rows` are the enclosing classes, to stop recursion."""
     hint = getattr(hint, "user_type", hint)  # Beam's row type stands for a class.
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
@@ -185,8 +190,8 @@ def _arrow_type(hint: Any, outer_rows: tuple[type, ...]) -> pa.DataType:
     return natural_type(hint) or pa.null()
 
 
-def _field_hints(python_class: type) -> dict[str, Any]:
-    """Returns the hint of each field of a NamedTuple or dataclass, and none for other classes."""
+def _field_hints(python_class: type) -> dict[str, object]:
+    """Returns the hint of each field of a NamedTuple or dataclass, or {} for other classes."""
     if dataclasses.is_dataclass(python_class):
         names = [field.name for field in dataclasses.fields(python_class)]
     elif issubclass(python_class, tuple):
@@ -195,6 +200,6 @@ def _field_hints(python_class: type) -> dict[str, Any]:
         return {}
     try:
         hints = typing.get_type_hints(python_class)
-    except (AttributeError, NameError, SyntaxError, TypeError):  # A hint in text names nothing.
+    except (AttributeError, NameError, SyntaxError, TypeError):  # A quoted hint is unresolvable.
         hints = getattr(python_class, "__annotations__", {})
     return {name: hints.get(name) for name in names}

@@ -20,13 +20,13 @@ def null_classes() -> tuple[type, ...]:
     return (type(pandas.NA), type(pandas.NaT)) if hasattr(pandas, "NaT") else ()
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     return value.ndim > 0 if isinstance(value, np.ndarray) else isinstance(value, LISTS)
 
 
 @lru_cache(maxsize=256)
-def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, Any]] | None:
-    """Returns a function that gives a row of this class as a mapping, or None if it is no row."""
+def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, object]] | None:
+    """Returns a function that makes a mapping of a row of this class, or None for a non-row."""
     if issubclass(python_class, Mapping):
         return lambda row: row
     if dataclasses.is_dataclass(python_class):
@@ -35,20 +35,26 @@ def dict_maker(python_class: type) -> Callable[[Any], Mapping[str, Any]] | None:
     return getattr(python_class, "_asdict", None)  # NamedTuple and beam.Row
 
 
-def row_reader(python_class: type) -> tuple[str, ...] | Callable[[Any], Mapping[str, Any]] | None:
-    """Returns a NamedTuple's names, which spare making a dict, or else the `dict_maker`."""
+def row_reader(
+    python_class: type,
+) -> tuple[str, ...] | Callable[[Any], Mapping[str, object]] | None:
+    """Returns how the kernel reads rows of this class: by field names, or by the `dict_maker`.
+
+    A NamedTuple is read by its field names, which saves making a dict of each row.
+    """
     to_dict = dict_maker(python_class)
     if issubclass(python_class, tuple) and getattr(to_dict, "__module__", "") == "collections":
         return tuple(python_class._fields)  # type: ignore[attr-defined]
     return to_dict
 
 
-def row_bytes(value: Any) -> int:
+def row_bytes(value: object) -> int:
     """Returns a rough size of a row or value in memory."""
     return python_rows.size_of(value, _other_bytes)
 
 
 def _other_bytes(value: Any) -> int:
+    """Returns the rough size of a value that the kernel cannot measure itself."""
     if isinstance(value, np.ndarray):
         return int(value.nbytes) if value.dtype != object else row_bytes(value.tolist())
     if to_dict := dict_maker(value.__class__):

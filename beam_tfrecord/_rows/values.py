@@ -1,8 +1,8 @@
-"""Python values as the kernel takes them apart: a column of them, in a group for each class."""
+"""A column of Python values as the kernel takes it apart, with one group for each class."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,36 +12,49 @@ from beam_tfrecord._kernels import python_rows
 
 from .value_kinds import null_classes, row_reader
 
+# The arguments of `ValueGroup.from_kernel`.
+_KernelGroup: TypeAlias = tuple[type, bytearray, list[object] | None, bytearray, bytearray]
+
 _DTYPES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
 class ValueGroup:
-    """Values of one class, and their positions in a column. Plain scalars are an Arrow array."""
+    """Values of one class, and their positions in a column.
 
-    def __init__(self, python_class: type, positions: Indices, held: list[Any] | pa.Array) -> None:
+    `held` has the values: as an Arrow array if they are plain scalars, and otherwise as a list.
+    """
+
+    def __init__(
+        self, python_class: type, positions: Indices, held: list[object] | pa.Array
+    ) -> None:
         self.python_class, self.positions, self.held = python_class, positions, held
-        self._columns: dict[Any, Values] | None = None
+        self._columns: dict[object, Values] | None = None
 
     @classmethod
     def from_kernel(
-        cls, kind: type, positions: bytearray, objects: list[Any] | None, data: Any, offsets: Any
+        cls,
+        python_class: type,
+        positions: bytearray,
+        objects: list[object] | None,
+        data: bytearray,
+        offsets: bytearray,
     ) -> "ValueGroup":
         if objects is not None:
             held = objects
-        elif kind in _DTYPES:
-            held = from_numbers(np.frombuffer(data, _DTYPES[kind]))
+        elif python_class in _DTYPES:
+            held = from_numbers(np.frombuffer(data, _DTYPES[python_class]))
         else:
             held = from_byte_strings(offsets, data)
-            held = held.view(pa.large_string()) if kind is str else held
-        return cls(kind, np.frombuffer(positions, np.int64), held)
+            held = held.view(pa.large_string()) if python_class is str else held
+        return cls(python_class, np.frombuffer(positions, np.int64), held)
 
     @classmethod
-    def joining(cls, groups: Sequence["ValueGroup"]) -> "ValueGroup":
-        """Returns the rows or lists of several classes as one group, in their column's order."""
+    def join(cls, groups: Sequence["ValueGroup"]) -> "ValueGroup":
+        """Merges groups of rows or lists into one group, in their column's order."""
         if len(groups) == 1:
             return groups[0]
-        positions = np.concatenate([np.empty(0, np.int64), *(own.positions for own in groups)])
-        objects, order = [item for own in groups for item in own.objects], positions.argsort()
+        positions = np.concatenate([np.empty(0, np.int64), *(group.positions for group in groups)])
+        objects, order = [item for group in groups for item in group.objects], positions.argsort()
         return cls(object, positions[order], list(map(objects.__getitem__, order.tolist())))
 
     def __len__(self) -> int:
@@ -59,29 +72,32 @@ class ValueGroup:
     def has_floats(self) -> bool:
         return issubclass(self.python_class, float | np.floating)
 
-    def keeping(self, places: Indices) -> "ValueGroup":
-        """Returns the group of only the values at these places in it."""
+    def take(self, indices: Indices) -> "ValueGroup":
+        """Returns a group of only the values at these indices of this group."""
         if isinstance(self.held, list):
-            held = list(map(self.held.__getitem__, places.tolist()))
+            held = list(map(self.held.__getitem__, indices.tolist()))
         else:
-            held = self.held.take(from_numbers(places))
-        return ValueGroup(self.python_class, self.positions[places], held)
+            held = self.held.take(from_numbers(indices))
+        return ValueGroup(self.python_class, self.positions[indices], held)
 
     def without_nans(self) -> "ValueGroup":
         if not self.has_floats:
             return self
         floats = np.array(self.held) if isinstance(self.held, list) else numbers(self.held)
-        return self.keeping(np.flatnonzero(floats == floats))
+        return self.take(np.flatnonzero(floats == floats))
 
-    def columns(self, most_keys: int) -> dict[Any, "Values"]:
-        """Returns the values of each key of these rows, in the order in which the keys were met.
+    def columns(self, most_keys: int) -> dict[object, "Values"]:
+        """Returns the values of each key of these rows, with the keys in order of appearance.
 
-        If there are over `most_keys`, it returns just one more, which is enough to refuse them.
+        If there are over `most_keys` keys, it returns only `most_keys + 1`, which is enough for the
+        caller to refuse them.
         """
         if self._columns is not None:
             return self._columns
         found = python_rows.split_rows(self.objects, row_reader, most_keys)
-        columns = {key: Values.from_kernel(len(self), own, first) for key, first, own in found}
+        columns = {
+            key: Values.from_kernel(len(self), groups, first) for key, first, groups in found
+        }
         if len(columns) <= most_keys:
             self._columns = columns
         return columns
@@ -95,21 +111,22 @@ class ValueGroup:
 class Values:
     """A column of `length` Python values. A null is in none of its groups.
 
-    It keeps what it has taken apart, so that inferring a schema and converting share the work.
-    `first_row` is the first row that has its key, even with a null.
+    The groups cache what they take apart, so that inferring a schema and converting share the work.
+    If the column is a key of some rows, `first_row` is the first row that has the key, even with a
+    null.
     """
 
     def __init__(self, length: int, groups: Iterable[ValueGroup] = (), first_row: int = 0) -> None:
         self.length, self.groups, self.first_row = length, list(groups), first_row
 
     @classmethod
-    def of(cls, values: Iterable[Any]) -> "Values":
+    def of(cls, values: Iterable[object]) -> "Values":
         return items_of([values])[1]
 
     @classmethod
-    def from_kernel(cls, length: int, groups: list[Any], first_row: int = 0) -> "Values":
+    def from_kernel(cls, length: int, groups: list[_KernelGroup], first_row: int = 0) -> "Values":
         nulls = null_classes()
-        kept = (ValueGroup.from_kernel(*own) for own in groups if own[0] not in nulls)
+        kept = (ValueGroup.from_kernel(*group) for group in groups if group[0] not in nulls)
         return cls(length, kept, first_row)
 
     def without_nans(self) -> "Values":
@@ -118,12 +135,12 @@ class Values:
         return Values(self.length, sorted(groups, key=lambda group: group.positions[0]))
 
 
-def items_of(lists: Iterable[Iterable[Any]]) -> tuple[Indices, Values]:
+def items_of(lists: Iterable[Iterable[object]]) -> tuple[Indices, Values]:
     """Returns the offsets and the items of some lists."""
     data, groups = python_rows.join_lists(lists)
     offsets = np.frombuffer(data, np.int64)
     return offsets, Values.from_kernel(int(offsets[-1]), groups)
 
 
-def as_objects(held: list[Any] | pa.Array) -> list[Any]:
+def as_objects(held: list[object] | pa.Array) -> list[Any]:
     return held if isinstance(held, list) else list(held.to_pylist())
