@@ -257,7 +257,7 @@ def test_bigquery_reaches_statistics_with_its_span_and_is_never_cached():
 
 def test_an_artifact_inside_the_input_is_refused():
     parquet("in/x.parquet", ROWS)
-    with pytest.raises(bt.Error, match=r"in.* matches"):
+    with pytest.raises(bt.Error, match="its input takes that in too"):
         run("in", folder="in/root")
 
 
