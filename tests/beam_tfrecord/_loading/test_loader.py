@@ -136,10 +136,10 @@ def test_a_look_at_the_first_batch_leaves_the_count_of_a_running_pass():
 
 COLLECTED_ON_A_HELPER = """
 import gc, threading, beam_tfrecord as bt
-from beam_tfrecord._loading.ordering import Cursor
+from beam_tfrecord._loading.record_order import RecordCursor
 
 gc.disable()
-abandoned, collected, take = threading.Event(), threading.Event(), Cursor.take
+abandoned, collected, take = threading.Event(), threading.Event(), RecordCursor.take
 
 def collecting(self, count):
     if abandoned.is_set() and threading.current_thread().name.startswith("lane"):
@@ -147,7 +147,7 @@ def collecting(self, count):
         collected.set()
     return take(self, count)
 
-Cursor.take = collecting
+RecordCursor.take = collecting
 loader = bt.ExampleLoader("o", 1, shuffle=True, shuffle_bytes=300, threads=1)
 while not collected.is_set():
     abandoned.clear()
