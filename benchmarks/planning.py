@@ -155,7 +155,7 @@ class _Simulation:
 
     def _handle(self, keys: list[str], lists: int, size: int) -> Handle:
         runs = np.zeros(len(keys) * lists, RUN)
-        runs["key"], runs["form"] = np.repeat(range(len(keys)), lists), RunFormat.LIST
+        runs["key"], runs["format"] = np.repeat(range(len(keys)), lists), RunFormat.LIST
         runs["size"], runs["rows"], runs["stored_size"] = size, size // ROW_BYTES, 16 * RUN.itemsize
         return Handle(self.job.destination.stagings[0].new_path(), keys, runs, Sorting.IN_ORDER, 1)
 

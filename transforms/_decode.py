@@ -39,15 +39,16 @@ class ExamplesToRecordBatches(SettingAside):
     Args:
       schema: The schema of every batch, from `describe` or spelt as for `RowsToRecordBatches`;
         other features are skipped. Without one, each feature that occurs in a batch is a
-        `large_list` column, as in tfx-bsl. The columns of a described schema that partitions'
-        folders hold need the records straight from `ReadFromTFRecord`, or must be excluded.
+        `large_list` column, as in tfx-bsl. If a described schema has partition columns, whose
+        values are in folder names, exclude them or take the records straight from
+        `ReadFromTFRecord`.
       sequence_examples: Whether the records are tf.SequenceExamples.
       **mapping: The options that the records were encoded with. A described schema has them.
     """
 
     def __init__(
         self,
-        schema: Any = None,
+        schema: object = None,
         *,
         sequence_examples: bool = False,
         **mapping: Unpack[MappingOptions],
@@ -82,6 +83,7 @@ class ExamplesToRecordBatches(SettingAside):
         return self._outputs(with_workarounds(self, self._result(batches, folders)), bad)
 
     def _result(self, batches: beam.PCollection, folders: FolderColumns | None) -> beam.PCollection:
+        """Returns the transform's output for the decoded batches. A subclass may convert them."""
         return batches
 
 
@@ -92,7 +94,8 @@ class _DecodeFn(beam.DoFn):
         self._new_decoder, self._folders, self._sets_aside = new_decoder, folders, sets_aside
 
     def setup(self) -> None:
-        self._decoder = self._new_decoder()  # For a wide schema that takes longer than a batch.
+        # It is made only once, since for a wide schema that takes longer than decoding a batch.
+        self._decoder = self._new_decoder()
 
     @no_annotations
     def process(self, element: Block | KeyedBlock) -> Iterator[pa.RecordBatch | TaggedOutput]:

@@ -88,7 +88,7 @@ class RecordBatchToExamples(SettingAside):
         return self._outputs(records, bad)
 
 
-def _encoded(mapping: ColumnMapping, batch: Batch) -> tuple[Records, Rounding]:
+def _encode(mapping: ColumnMapping, batch: Batch) -> tuple[Records, Rounding]:
     watch = FeatureWatch()
     return encode_batch(batch, mapping, watch), watch.rounding
 
@@ -100,6 +100,8 @@ def _refuse_rounded_ids(group: tuple[int, Iterable[Rounding]]) -> list[Any]:
 
 
 class _EncodeFn(beam.DoFn):
+    """Encodes batches as blocks, and reports the features' kinds and rounding for later checks."""
+
     def __init__(
         self, mapping: ColumnMapping, sets_aside: bool, reports_forms: bool, is_bounded: bool
     ) -> None:
@@ -116,29 +118,32 @@ class _EncodeFn(beam.DoFn):
     def process(self, element: object) -> Iterator[Block | TaggedOutput]:
         for batch in bounded(element, self._mapping):
             mapping = with_carried(self._mapping, batch.data.schema)
-            encode = partial(_encoded, mapping)
+            encode = partial(_encode, mapping)
             outputs = list(work_on_rows(batch, encode, self._sets_aside)) if len(batch) else []
             if self._reports_forms and outputs:
-                yield from self._new_forms(batch, mapping)
+                yield from self._report_forms(batch, mapping)
             for output in outputs:
                 if isinstance(output, TaggedOutput):
                     yield output
                     continue
                 records, rounding = output
-                yield from self._new_rounding(rounding)
+                yield from self._report_rounding(rounding)
                 count("rows_encoded", len(records))
                 yield Block(records)
 
-    def _new_rounding(self, rounding: Rounding) -> Iterator[TaggedOutput]:
-        """A stream has no end at which to judge, so it goes by what this worker has seen."""
+    def _report_rounding(self, rounding: Rounding) -> Iterator[TaggedOutput]:
+        """Reports the bundle's `Rounding` if it has changed, to be judged after the last row.
+
+        A stream has no end, so there each worker judges at once by what it has seen.
+        """
         known, self._rounding = self._rounding, self._rounding | rounding
         if not self._is_bounded:
             self._rounding.refuse()
         elif self._rounding != known:
             yield TaggedOutput("roundings", (0, self._rounding))
 
-    def _new_forms(self, batch: Batch, mapping: ColumnMapping) -> Iterator[TaggedOutput]:
-        """Reports the kind of each feature that has its first values. A second is an error."""
+    def _report_forms(self, batch: Batch, mapping: ColumnMapping) -> Iterator[TaggedOutput]:
+        """Reports each feature's kind when its first values come. A second kind is an error."""
         rows = batch.data
         for leaf in checked_leaves(rows.schema, mapping, batch.absent_columns):
             form = leaf.kind.label + (f" ({leaf.time_meaning})" if leaf.time_meaning else "")

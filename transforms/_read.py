@@ -29,8 +29,8 @@ from ._beam.readers import FileReader, link_paths
 from ._beam.runners import distribute
 from ._beam.worker_files import beside_the_graph
 
-_Sized: TypeAlias = tuple[FileRange, int]  # with its bytes as stored
-_Matching: TypeAlias = Callable[[Patterns], list[tuple[str, int]]]
+_Sized: TypeAlias = tuple[FileRange, int]  # a range, and its size as stored
+_MatchFiles: TypeAlias = Callable[[Patterns], list[tuple[str, int]]]
 
 
 class ReadFromTFRecord(FileReader):
@@ -99,7 +99,7 @@ class ReadFromTFRecord(FileReader):
 
 
 @no_annotations
-def _match(_: bytes, pattern: Deferred[Patterns], match: _Matching) -> list[tuple[str, int]]:
+def _match(_: bytes, pattern: Deferred[Patterns], match: _MatchFiles) -> list[tuple[str, int]]:
     files = match(pattern.get())
     report_read(pattern.get())
     return files
@@ -149,7 +149,7 @@ class ReadAllFromTFRecord(beam.PTransform):
 
 
 @no_annotations
-def _match_element(pattern: Any, match: _Matching) -> list[tuple[str, int]]:
+def _match_element(pattern: Any, match: _MatchFiles) -> list[tuple[str, int]]:
     # Beam's own transform also takes the results of fileio.MatchFiles, which have a `path`.
     files = match(getattr(pattern, "path", pattern))
     report_read([path for path, _ in files])
@@ -219,26 +219,29 @@ class _FileReading:
 
 @no_annotations
 def _split(file: tuple[str, int], reader: Reader, split_bytes: int) -> list[_Sized]:
-    return [(own, (own.end or file[1]) - own.start) for own in reader.split(*file, split_bytes)]
+    return [
+        (file_range, (file_range.end or file[1]) - file_range.start)
+        for file_range in reader.split(*file, split_bytes)
+    ]
 
 
 @no_annotations
 def _read_range(sized: _Sized, reader: Reader) -> Iterator[KeyedBlock | TaggedOutput]:
-    part, _ = sized
+    file_range, _ = sized
     count("ranges_read")
-    for item in read_ahead(reader.read(part)):
+    for item in read_ahead(reader.read(file_range)):
         if isinstance(item, Damage):
             count("damage_skipped")
             yield TaggedOutput(BAD, item)
         else:
             count("records_read", len(item))
             count("bytes_after_decompression", framed_bytes(item))
-            yield part.path, Block(item)
+            yield file_range.path, Block(item)
 
 
 @no_annotations
-def _pack(named: KeyedBlock) -> tuple[str, bytes]:
-    return named[0], BlockCoder().encode(named[1])
+def _pack(keyed: KeyedBlock) -> tuple[str, bytes]:
+    return keyed[0], BlockCoder().encode(keyed[1])
 
 
 @no_annotations
@@ -247,7 +250,7 @@ def _unpack(packed: tuple[str, bytes]) -> KeyedBlock:
 
 
 @no_annotations
-def _decode(named: KeyedBlock, coder: beam.coders.Coder, with_filename: bool) -> Iterable[Any]:
-    path, block = named
+def _decode(keyed: KeyedBlock, coder: beam.coders.Coder, with_filename: bool) -> Iterable[Any]:
+    path, block = keyed
     values = map(coder.decode, as_list(block.records))
     return ((path, value) for value in values) if with_filename else values

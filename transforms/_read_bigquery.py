@@ -28,7 +28,9 @@ from ._beam.runners import distribute, turn_for
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _Request:
+    """What to read from BigQuery, as the user has asked for it."""
+
     service: Service
     table: TableName | None
     query: str | None
@@ -38,8 +40,10 @@ class _Wanted:
 
 
 class _SessionStream(NamedTuple):
+    """What one task reads: a stream of a read session."""
+
     session: Session  # with this stream alone or, if there are no rows, with none
-    result: QueryResult | None
+    result: QueryResult | None  # a query's temporary table, to delete at the end
 
 
 class ReadBigQueryBatches(beam.PTransform):
@@ -88,28 +92,30 @@ class ReadBigQueryBatches(beam.PTransform):
                 raise OptionError("temp_dataset has no effect without a query. Leave it out.")
         names = None if columns is None else name_list(columns)
         # BigQuery would take an empty list for all columns.
-        if names is not None and not (names and all(isinstance(own, str) and own for own in names)):
+        if names is not None and not (
+            names and all(isinstance(name, str) and name for name in names)
+        ):
             raise OptionError(f"columns must name at least one column, not {columns!r}.")
-        own = None if table is None else TableName.of(table)
+        table_name = None if table is None else TableName.of(table)
         service = Service(project, endpoint)
-        self._wanted = _Wanted(service, own, query, names, row_restriction, temp_dataset)
+        self._request = _Request(service, table_name, query, names, row_restriction, temp_dataset)
 
     def display_data(self) -> dict[str, str]:
-        return {"table": str(self._wanted.table or "a query's result")}
+        return {"table": str(self._request.table or "a query's result")}
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         if not isinstance(begin, beam.pvalue.PBegin):
             raise OptionError("ReadBigQueryBatches takes no collection. Apply it to the pipeline.")
-        wanted, pipeline = self._wanted, begin.pipeline
-        project = wanted.service.project or pipeline.options.view_as(GoogleCloudOptions).project
-        project = replace(wanted.service, project=project).payer(wanted.table)
-        wanted = replace(wanted, service=replace(wanted.service, project=project))
-        planning = beam.FlatMap(_plan, wanted).with_output_types(Any)
+        request, pipeline = self._request, begin.pipeline
+        project = request.service.project or pipeline.options.view_as(GoogleCloudOptions).project
+        project = replace(request.service, project=project).payer(request.table)
+        request = replace(request, service=replace(request.service, project=project))
+        planning = beam.FlatMap(_plan, request).with_output_types(Any)
         streams = pipeline | "Start" >> beam.Impulse() | "Plan" >> planning
         batches, done = apply_tagged(
             distribute(streams, "Distribute", _size),
             "Read",
-            beam.FlatMap(_read, wanted.columns),
+            beam.FlatMap(_read, request.columns),
             batches=Batch,
             done=tuple[int, Any],
         )
@@ -118,19 +124,19 @@ class ReadBigQueryBatches(beam.PTransform):
 
 
 @no_annotations
-def _plan(_: bytes, wanted: _Wanted) -> list[_SessionStream]:
-    table, result = wanted.table, None
+def _plan(_: bytes, request: _Request) -> list[_SessionStream]:
+    table, result = request.table, None
     if table is None:
-        result = QueryResult.of(wanted.service, str(wanted.query), wanted.temp_dataset)
+        result = QueryResult.of(request.service, str(request.query), request.temp_dataset)
         table = result.table
     try:
-        session = Session.open(wanted.service, table, wanted.columns, wanted.row_restriction)
+        session = Session.open(request.service, table, request.columns, request.row_restriction)
     except BaseException:
         if result:
             result.delete()
         raise
     sessions = [replace(session, streams=[stream]) for stream in session.streams]
-    return [_SessionStream(own, result) for own in sessions or [session]]
+    return [_SessionStream(single, result) for single in sessions or [session]]
 
 
 def _size(stream: _SessionStream) -> int:
@@ -150,14 +156,20 @@ def _read(stream: _SessionStream, columns: Sequence[str] | None) -> Iterator[Bat
 
 
 def _in_order(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
-    """BigQuery gives the columns in the table's order, and takes their names in any letter case."""
+    """Returns the schema with its columns in the order in which the user named them.
+
+    BigQuery gives the columns in the table's order, and takes their names in any letter case.
+    """
     named = dict.fromkeys(name.split(".")[0].lower() for name in columns or ())
     places = {name: place for place, name in enumerate(named)}
-    return pa.schema(sorted(schema, key=lambda own: places.get(own.name.lower(), len(places))))
+    return pa.schema(
+        sorted(schema, key=lambda column: places.get(column.name.lower(), len(places)))
+    )
 
 
 @no_annotations
 def _finish(group: tuple[int, Iterable[tuple[int, QueryResult | None]]]) -> None:
+    """Deletes a query's temporary table, and checks that all streams were of one session."""
     results = dict(group[1])
     for result in filter(None, results.values()):
         result.delete()

@@ -105,7 +105,7 @@ class ReadTableBatches(FileReader, SettingAside):
             checked, self._reader, split, allow_incomplete, parquet=PARQUET_WITH_DICTIONARIES
         )
         if validate and self._pattern.is_known:
-            self.note(self._find(self._pattern.get()))
+            self.remember_match(self._find(self._pattern.get()))
 
     def display_data(self) -> dict[str, str]:
         return {"pattern": str(self._pattern)}

@@ -1,7 +1,8 @@
 """Collects Python rows into Arrow batches."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import apache_beam as beam
 import pyarrow as pa
@@ -24,6 +25,8 @@ from ._beam.metrics import count, count_tally
 from ._beam.outputs import SeveralOutputs, apply_tagged, with_workarounds
 from ._beam.user_batches import compare_workers
 
+_Tallied: TypeAlias = tuple[pa.RecordBatch, Counter[str]]
+
 
 class RowsToRecordBatches(SettingAside):
     """Collects dicts, NamedTuples and `beam.Row`s into RecordBatches of bounded size.
@@ -39,11 +42,11 @@ class RowsToRecordBatches(SettingAside):
     Args:
       schema: An Arrow schema, a dict of names and types, or a BigQuery schema in any form that
         Beam takes. An unknown key, a wrong shape or a lossy cast is then an error. Without one,
-        types come from the collection's type hints. For a feature that has none, each worker keeps
+        types come from the collection's type hints. For a feature without a hint, each worker keeps
         the type that it first sees, and the job fails if two workers disagree.
     """
 
-    def __init__(self, schema: Any = None) -> None:
+    def __init__(self, schema: object = None) -> None:
         super().__init__()
         self._schema = None if schema is None else as_arrow_schema(schema)
 
@@ -86,22 +89,22 @@ class ToBatchesFn(GatherFn):
         self._reported: pa.Schema | None = None
         self._reported_forms: set[tuple[str, str]] = set()
 
-    def size_of(self, element: Any) -> int:
+    def size_of(self, element: object) -> int:
         try:
             return row_bytes(element)
         except RecursionError:  # Converting it gives an error that names the feature.
             return 0
 
-    def convert(self, elements: list[Any]) -> Iterator[Any]:
+    def convert(self, elements: list[object]) -> Iterator[pa.RecordBatch | TaggedOutput]:
         if self._has_untried_hints:
             self._has_untried_hints = False
             self._drop_false_hints(elements)
         whole = Values.of(elements)
         schema = self._schema_for(whole)
-        runs = _runs(elements, whole, schema)
-        if len(runs) > 1:  # A later run may be what widens a type.
+        slices = _slices(elements, whole, schema)
+        if len(slices) > 1:  # A later slice may be what widens a type.
             self._schema = schema
-        for rows, values in runs:
+        for rows, values in slices:
             for output in self._outputs(rows, values, schema):
                 if not isinstance(output, TaggedOutput):
                     output = count_tally(*output)
@@ -114,10 +117,10 @@ class ToBatchesFn(GatherFn):
                 yield TaggedOutput("forms", (path, [form]))
             self._reported, self._reported_forms = self._schema, forms
 
-    def _drop_false_hints(self, rows: list[Any]) -> None:
-        """Goes by the values alone if the first rows convert only that way.
+    def _drop_false_hints(self, rows: list[object]) -> None:
+        """Drops the type hints if the first rows convert without them, but not with them.
 
-        Python enforces no hints, and Beam guesses some.
+        Hints may be wrong, because Python does not enforce them, and Beam guesses some.
         """
         problem = _problem(rows, self._schema)
         if problem and not _problem(rows, pa.schema([])):
@@ -130,50 +133,54 @@ class ToBatchesFn(GatherFn):
     def _schema_for(self, rows: Values) -> pa.Schema:
         return infer_schema(rows, self._schema) if self._infers else self._schema
 
-    def _outputs(self, rows: list[Any], values: Values, schema: pa.Schema) -> Iterable[Any]:
+    def _outputs(
+        self, rows: list[object], values: Values, schema: pa.Schema
+    ) -> Iterable[_Tallied | TaggedOutput]:
         """Returns the good rows' batch with its tally, and then any bad rows, tagged."""
 
-        def attempt(picks: Indices) -> object:
+        def attempt(picks: Indices) -> _Tallied:
             if len(picks) == len(rows):
                 return tallied(self._batch, rows, values, schema)
             chosen = list(map(rows.__getitem__, picks.tolist()))
-            own = Values.of(chosen)
-            return tallied(self._batch, chosen, own, self._schema_for(own))
+            chosen_values = Values.of(chosen)
+            return tallied(self._batch, chosen, chosen_values, self._schema_for(chosen_values))
 
         if self._sets_aside:
             return set_bad_rows_aside(len(rows), attempt, lambda i, reason: (rows[i], reason))
         return [tallied(self._batch, rows, values, schema)]
 
-    def _batch(self, rows: list[Any], values: Values, schema: pa.Schema) -> pa.RecordBatch:
+    def _batch(self, rows: list[object], values: Values, schema: pa.Schema) -> pa.RecordBatch:
         try:
             return rows_to_batch(values, schema, self._infers)
         except RowError as error:
-            # No schema can mend a row that does not even fit the types that it shows itself.
+            # If the row fails even with the types inferred from it alone, no schema would help.
             if not self._infers or _problem([rows[error.row]], pa.schema([])):
                 raise
             problem = error.reason.split("\n")[0]
             advice = "Types come from type hints, or the rows before it. "
             advice += f"Pass a schema to {self._owner}."
             if not self._sets_aside:
-                own = infer_schema(Values.of([rows[error.row]]), pa.schema([]))
-                advice += schema_to_try(schema, own, {*schema.names})
+                row_schema = infer_schema(Values.of([rows[error.row]]), pa.schema([]))
+                advice += schema_to_try(schema, row_schema, {*schema.names})
             raise RowError(f"{problem}\n{advice}", error.row, error.subject) from None
 
 
-def _runs(rows: list[Any], whole: Values, schema: pa.Schema) -> list[tuple[list[Any], Values]]:
-    """Cuts sparse rows into even runs, whose batches have a bounded number of cells."""
+def _slices(
+    rows: list[object], whole: Values, schema: pa.Schema
+) -> list[tuple[list[object], Values]]:
+    """Cuts sparse rows into even slices, whose batches have a bounded number of cells."""
     step = rows_within_cells(whole, schema)
-    runs = [rows[start : start + step] for start in range(0, len(rows), step)]
-    return [(run, Values.of(run) if runs[1:] else whole) for run in runs]
+    slices = [rows[start : start + step] for start in range(0, len(rows), step)]
+    return [(some, Values.of(some) if slices[1:] else whole) for some in slices]
 
 
-def _problem(rows: list[Any], known: pa.Schema) -> str | None:
-    """Returns why the rows do not convert with these types and inferred ones, if they do not."""
+def _problem(rows: list[object], known: pa.Schema) -> str | None:
+    """Returns why the rows do not convert, or None. Types that are not `known` are inferred."""
     whole = Values.of(rows)
     schema = infer_schema(whole, known)
     try:
-        for _, run in _runs(rows, whole, schema):
-            rows_to_batch(run, schema, is_inferred=True)
+        for _, values in _slices(rows, whole, schema):
+            rows_to_batch(values, schema, is_inferred=True)
     except RowError as error:
         return error.without_position().split("\n")[0]
     return None

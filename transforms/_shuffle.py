@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.transforms.trigger import DefaultTrigger
+from apache_beam.transforms.window import BoundedWindow
 from apache_beam.typehints.decorators import no_annotations
 from apache_beam.utils.windowed_value import WindowedValue
 
@@ -27,7 +28,7 @@ from beam_tfrecord._conversion.runs import (
     runs_by_key,
     sections_between,
 )
-from beam_tfrecord._conversion.shuffle import Scatterer, buckets_by_key, permuted
+from beam_tfrecord._conversion.shuffle import Scatterer, buckets_by_key, permute_buckets
 from beam_tfrecord._conversion.spans import spans_by_size
 from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._files import storage
@@ -38,7 +39,7 @@ from beam_tfrecord._options import with_defaults
 from ._beam.blocks import Block, from_blocks, to_blocks, to_keyed_blocks
 from ._beam.deferred import known
 from ._beam.element_lists import ANY_TIME
-from ._beam.grouped_shuffle import measured, scatter_and_permute
+from ._beam.grouped_shuffle import add_bucket_counts, scatter_and_permute
 from ._beam.metrics import count
 from ._beam.outputs import apply_tagged, with_workarounds
 from ._beam.rounds import ALL, placed
@@ -77,7 +78,7 @@ class ShuffleRecords(beam.PTransform):
         super().__init__()
         given = {"shuffle": True, "seed": seed, "shuffle_folder": shuffle_folder}
         self._options = with_defaults(JobOptions, given)
-        new_job(_NO_OUTPUT, self._options)  # It checks them.
+        new_job(_NO_OUTPUT, self._options)  # It checks the options.
 
     def display_data(self) -> dict[str, str]:
         return {"seed": str(self._options["seed"])}
@@ -98,7 +99,7 @@ class ShuffleRecords(beam.PTransform):
                 to_blocks(records, ANY_TIME), replace(job, shuffle_folder=folder)
             )
         else:
-            blocks = measured(to_keyed_blocks(records, ANY_TIME), job.sizes.largest_bucket)
+            blocks = add_bucket_counts(to_keyed_blocks(records, ANY_TIME), job.sizes.largest_bucket)
             job = replace(job, shuffle_folder=folder or _WORKERS_OWN_FOLDER)
             mixed = scatter_and_permute(blocks, job.seed, known(job)) | "DropKeys" >> beam.Values()
         return with_workarounds(self, from_blocks(mixed))
@@ -148,7 +149,7 @@ class _ScatterToFilesFn(beam.DoFn):
     def start_bundle(self) -> None:
         self.teardown()  # The last bundle may have failed in another step.
         self._writer = RunWriter(self._job, Scatterer(self._job.seed, self._job.sizes.most_buckets))
-        self._keys: dict[Any, str] = {}  # by window
+        self._keys: dict[BoundedWindow, str] = {}
 
     @no_annotations
     def process(self, block: Block, window: Any = beam.DoFn.WindowParam) -> Iterable[Any]:
@@ -156,14 +157,14 @@ class _ScatterToFilesFn(beam.DoFn):
         self._writer.write(self._keys.setdefault(window, str(len(self._keys))), 0, block.records)
         return ()
 
-    def finish_bundle(self) -> Iterator[Any]:
+    def finish_bundle(self) -> Iterator[WindowedValue]:
         assert self._writer is not None
         windows = {key: window for window, key in self._keys.items()}
         for handle in self._writer.close():
             for key, runs in runs_by_key([handle])[1].items():
                 runs["key"], window = 0, windows[key]
-                own = replace(handle, keys=[""], runs=runs)
-                yield WindowedValue((ALL, own), window.max_timestamp(), [window])
+                of_window = replace(handle, keys=[""], runs=runs)
+                yield WindowedValue((ALL, of_window), window.max_timestamp(), [window])
 
     def teardown(self) -> None:
         if self._writer is not None:
@@ -172,12 +173,13 @@ class _ScatterToFilesFn(beam.DoFn):
 
 @no_annotations
 def _plan(group: tuple[int, Iterable[Handle]], job: Job) -> Iterator[_KeyedBuckets]:
+    """Divides a window's buckets among tasks."""
     handles = sorted(group[1], key=lambda handle: handle.fingerprint)  # They come in any order.
     paths, by_key = buckets_by_key(handles, job)
     runs, bounds, plan = by_key[""], bucket_bounds(by_key[""]), plan_checksum(handles)
     for span in spans_by_size(sections_between(runs, bounds), job.sizes.shard):
-        own = runs[bounds[span.start] : bounds[span.end]]
-        yield span.position, _Buckets(plan, paths_for(own, paths), own)
+        task_runs = runs[bounds[span.start] : bounds[span.end]]
+        yield span.position, _Buckets(plan, paths_for(task_runs, paths), task_runs)
 
 
 @no_annotations
@@ -187,7 +189,7 @@ def _permute(
     for task in group[1]:
         stored = read_runs(task.paths, task.runs, job)
         with turn_for(int(task.runs["size"].sum())), closing(stored):
-            yield from map(Block, permuted(str(window.end.micros), task.runs, stored, job))
+            yield from map(Block, permute_buckets(str(window.end.micros), task.runs, stored, job))
         yield TaggedOutput("done", (ALL, (str(window), task.plan)))
 
 

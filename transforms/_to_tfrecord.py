@@ -23,7 +23,7 @@ from ._beam.rounds import GraphJob
 
 
 class TableToTFRecord(FileReader):
-    """Does as `ParquetToTFRecord`, also for TFRecord, Arrow, Avro, ORC, Delta and text.
+    """Converts Parquet, TFRecord, Arrow, Avro, ORC, Delta or text, as `ParquetToTFRecord` does.
 
     Example:
       ```python
@@ -54,7 +54,7 @@ class TableToTFRecord(FileReader):
         if draft.late is None:
             folder = draft.job.destination.names.prefix
         if self.may_match_now(validate):
-            self.note(found := files.find(self._pattern.get()))
+            self.remember_match(found := files.find(self._pattern.get()))
             structure = files.structure(found, folder)
         self._job = GraphJob.of(data_set_names, [output], checked, structure.job)
         self._find = partial(_find, files, structure, folder)
@@ -64,7 +64,7 @@ class TableToTFRecord(FileReader):
         return {"input": str(self._pattern), **self._job.display_data()}
 
     def known_patterns(self) -> list[str]:
-        return []  # What follows it gets the paths of its output, and no rows of its input.
+        return []  # Later steps get only the paths of its output, and no rows of its input.
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         pipeline = self.pipeline_of(begin)

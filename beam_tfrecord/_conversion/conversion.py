@@ -93,7 +93,10 @@ class Conversion:
         given: ConvertOptions,
         describes: bool = False,
     ) -> "Conversion":
-        """With `describes`, the records' schema is wanted even without a manifest."""
+        """Checks the options, matches the files, and puts the job together.
+
+        With `describes`, the job works out the records' schema even if it writes no manifest.
+        """
         options = with_defaults(ConvertOptions, {**_DEFAULTS, **given})
         path = storage.as_path(output)
         patterns = pattern if isinstance(pattern, Dataset) else paths_of(pattern)
@@ -110,8 +113,9 @@ class Conversion:
     def run(self, on_count: Count = count_nothing) -> Published:
         """Runs the job on this machine's threads.
 
-        The first records nearly always show the schema of those that nothing describes. So it goes
-        by those, and reads all of them beforehand only once that has proved wrong.
+        If nothing describes a TFRecord input, its schema is guessed from the first records, which
+        is nearly always right. If the guess proves wrong, the job starts again, and this time reads
+        all the records first to find the schema.
         """
         with suppress(WrongGuess):
             return self._run(on_count, guesses=True)
@@ -122,7 +126,7 @@ class Conversion:
 
     @property
     def find_anew(self) -> FindInputs:
-        """What matches the patterns again. It holds none of the files that they match now."""
+        """A function that matches the patterns again. It holds no list of the present matches."""
         output = self.job.destination.root
         return partial(self.files.find_as_planned, self.patterns, self.structure, output)
 

@@ -35,20 +35,22 @@ from .routes import Route, Routing, Splits, TableRoute, owned_partitions
 from .summary import Summary
 
 _REMEMBERED_SCHEMAS = 8
-_SAMPLE = 4096  # values, which only decide what an error suggests
+_SAMPLED_FLOATS = 4096  # A sample is enough, as it only decides what an error suggests.
 
 
 @dataclass(frozen=True)
 class Input:
-    """A job may have several inputs, as long as no two of them write to the same split."""
+    """A source and its route.
+
+    A job may have several inputs, as long as no two of them write to the same split.
+    """
 
     source: Source
     route: Route
     description: pa.Schema | None = None  # of its records, with their `Encoding`
-    patterns: Sequence[str] = ()  # what a later run would match its files by
-    keeps_partitions: bool = (
-        False  # whether every row goes to a folder of the name that it came from
-    )
+    patterns: Sequence[str] = ()  # what a rerun of the job would match its files by
+    # Whether every row goes to a partition of the same name as the one that it came from.
+    keeps_partitions: bool = False
 
     @property
     def paths(self) -> list[str]:
@@ -75,7 +77,11 @@ def summary_of(inputs: Sequence[Input]) -> Summary:
 
 
 def columns_tested_by(conditions: Iterable[Condition]) -> list[str]:
-    """A condition cannot tell a struct's part `a.b` from a column of that name, so both count."""
+    """Returns the names of the columns that the conditions may test.
+
+    A condition cannot tell the field `b` of a struct `a` from a column named `a.b`, so both
+    spellings are returned.
+    """
     names = [name for condition in conditions for name in condition.names]
     return [*names, *(name.replace("/", ".") for name in names)]
 
@@ -107,6 +113,7 @@ class TableInput:
         )
 
     def open(self, table: Table, patterns: Sequence[str] = ()) -> Input:
+        """Opens the table, checks that its columns can be encoded, and makes its route."""
         leaves: list[Leaf] = []
 
         def check(stored: FileSchemas) -> None:
@@ -120,7 +127,8 @@ class TableInput:
         source = self.reader.open(table, check)
         route, description = self.route_for(self.as_encoded(source.schema), leaves, source.selected)
         for message in idle_options(route.mapping, leaves, ()) if route.unread else ():
-            warn_once(message, route.mapping.warning_scope)  # No batch will have those columns.
+            # No batch will have the unread columns, so the encoder cannot warn of their options.
+            warn_once(message, route.mapping.warning_scope)
         return Input(source, route, description, () if table.has_log else patterns)
 
     @property
@@ -180,7 +188,11 @@ class TableInput:
     def with_split_key(
         self, route: TableRoute, schema: pa.Schema, leaves: list[Leaf]
     ) -> TableRoute:
-        """Checks the split key. It names features, or columns that are not written."""
+        """Checks the split key, and returns a route that can hash it.
+
+        The key names features, or columns that are not written. For such columns the route gets a
+        `key_mapping`.
+        """
         splitter = route.splits.splitter
         if splitter is None:
             return route
@@ -199,7 +211,7 @@ class SchemaRoute(NamedTuple):
 
     route: TableRoute
     description: pa.Schema | None
-    untyped_lists: list[Leaf]  # Their items have no type, so their empty lists get no kind.
+    untyped_lists: list[Leaf]  # lists of items without a type, which are written with no kind
 
 
 class BatchRouter:
@@ -242,23 +254,29 @@ class BatchRouter:
             batch = batch.keeping(passing_rows(condition, batch.data))
         routing, rows = route(batch), batch.data
         kindless = frozenset(
-            own.name for own in untyped if rows[own.route[0]].null_count < len(rows)
+            leaf.name for leaf in untyped if rows[leaf.route[0]].null_count < len(rows)
         )
         summary = replace(
-            routing.summary, description=description, real_floats=_floats(rows), kindless=kindless
+            routing.summary,
+            description=description,
+            real_floats=_real_float_columns(rows),
+            kindless=kindless,
         )
         return replace(routing, summary=summary)
 
 
-def _floats(rows: pa.RecordBatch) -> frozenset[str]:
-    """Returns the columns whose floats do not look like pandas' integers with nulls."""
+def _real_float_columns(rows: pa.RecordBatch) -> frozenset[str]:
+    """Returns the columns that hold real floats.
+
+    pandas turns integers with nulls into floats, so whole numbers with nulls do not count.
+    """
 
     def is_real(array: pa.Array) -> bool:
         if not pa.types.is_floating(array.type):
             return False
         if array.null_count == 0:
             return len(array) > 0
-        values = numbers(array[:_SAMPLE].drop_null())
+        values = numbers(array[:_SAMPLED_FLOATS].drop_null())
         return bool((np.floor(values) != values).any())
 
     return frozenset(

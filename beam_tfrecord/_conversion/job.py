@@ -32,11 +32,11 @@ class Sizes:
     shard: int = 256 << 20  # what one task writes, unless the user asks for larger files
     bucket: int = 64 << 20  # the target size of a bucket, and what a task scatters at a time
     most_buckets: int = 256  # in one round of scattering; more would make the runs tiny
-    most_scatter_tasks: int = 1024  # reading a bucket opens a file of each
-    most_surveys: int = 1024  # one worker gathers their findings
+    most_scatter_tasks: int = 1024  # Reading a bucket opens a file of each such task.
+    most_surveys: int = 1024  # survey tasks, whose findings one worker must gather
     most_tasks: int = 100_000  # in a round; one worker plans them, and publishes their files
     survey: int = 16 << 20  # what one task surveys; of TFRecord files, in bytes as stored
-    least_piece: int = 256 << 10  # a smaller one compresses badly, so it is merged with others
+    least_piece: int = 256 << 10  # A smaller piece compresses badly, so small runs are merged.
 
     @property
     def largest_shard(self) -> int:
@@ -49,19 +49,19 @@ class Sizes:
         return 2 * self.bucket
 
     def for_total(self, size: int) -> "Sizes":
-        """Returns the sizes for a round of so many bytes, whose tasks grow if it is very large."""
+        """Returns the sizes for a round of `size` bytes. Tasks grow to keep within `most_tasks`."""
         return replace(self, shard=max(self.shard, -(-size // self.most_tasks)))
 
     def bucket_count(self, size: int) -> int:
         return 1 if size <= self.largest_bucket else min(size // self.bucket + 1, self.most_buckets)
 
 
-SIZES = Sizes()  # those of every new job
+SIZES = Sizes()  # the sizes of every new job
 _PLANNERS = 64
 
 
 class Sorting(Enum):
-    """What the buckets of some runs are."""
+    """How records are sorted into the buckets of runs."""
 
     IN_ORDER = auto()  # A key has one bucket, whose runs are in the input's order.
     BY_SHARD = auto()  # Each bucket is one shard, which several tasks have shared.
@@ -70,17 +70,19 @@ class Sorting(Enum):
 
 @dataclass(frozen=True)
 class Job:
+    """A destination, the sizes to plan by, and how records are sorted on their way."""
+
     destination: Destination
     sizes: Sizes
     # How the first tasks sort their records into runs, of which a later round makes the shards.
     # With None they write the shards themselves.
     sorting: Sorting | None
     shuffles: bool
-    seed: int  # drawn before the job starts, so that a task which runs again does the same again
+    seed: int  # drawn before the job starts, so that a retried task gives the same result
     shuffle_folder: str | None  # the user's choice
-    reads_input: bool  # False for a sink, which a runner hands its records, if any
+    reads_input: bool  # False for a sink, which gets its records from the runner, and may get none
     rolls_over: bool = True  # whether a file ends at `largest_shard`, if the user sets no limit
-    # If every worker runs on this machine, what stands for the process that starts the job.
+    # Names the machine and the process that start the job. It is empty if workers may be remote.
     launcher_tag: str = field(default_factory=lambda: f"{_machine_tag()}-{os.getpid()}")
     # Whether several tasks may share a large shard, as runs that one more round joins. On one
     # machine they need not: a task's threads use the cores, and joining would copy the output.
@@ -105,7 +107,7 @@ class Job:
         return replace(self, sizes=self.sizes.for_total(total_bytes))
 
     def for_another_run(self) -> "Job":
-        """Returns the job with temporary folders, and a `U` in its names, of its own."""
+        """Returns the job with a new token, for its temporary folders and any `U` in its names."""
         destination = self.destination.with_token(new_token())
         return replace(self, destination=destination, supervisor=Supervisor())
 
@@ -128,14 +130,19 @@ class Job:
 
     @property
     def limited_destination(self) -> Destination:
-        """Returns the destination with a limit on a file's size, if the user has set none.
+        """The destination, with a limit on a file's size if the user has set no count or limit.
 
-        Tasks are planned by estimates, and one row group may be huge.
+        A limit is needed because tasks are planned by estimates, and one row group may be huge.
         """
-        own = self.destination
-        if own.names.count or own.max_records or own.max_bytes or not self.rolls_over:
-            return own
-        return replace(own, max_bytes=self.sizes.largest_shard)
+        destination = self.destination
+        if (
+            destination.names.count
+            or destination.max_records
+            or destination.max_bytes
+            or not self.rolls_over
+        ):
+            return destination
+        return replace(destination, max_bytes=self.sizes.largest_shard)
 
     @property
     def _spill_prefix(self) -> str:
@@ -153,7 +160,7 @@ class Job:
 
     @property
     def reports_folder(self) -> Staging:
-        """Where workers leave word for the program that started the job. It outlasts publishing."""
+        """Where workers report to the program that started the job. It outlasts publishing."""
         return Staging.beside(self.destination.root, f"reports-{self.destination.token}")
 
     @property
@@ -161,13 +168,14 @@ class Job:
         return [*self.destination.stagings, *[self.spill_folder] * self.shuffles]
 
     def discard_dead_spills(self) -> None:
-        """Deletes what killed shuffles to this output left, which might fill the disk.
+        """Deletes the spill folders of killed jobs for this output, which might fill the disk.
 
-        Other jobs may be running. Only one that this machine started can be known to be dead.
+        Other jobs may still be running, and only a job that this machine started can be known to be
+        dead.
         """
         prefix = f"{self._spill_prefix}{_machine_tag()}-"
         for folder in {storage.split(file.path)[0] for file in storage.list_files(prefix)}:
-            with suppress(PermissionError, ValueError):  # It is another user's, or not ours.
+            with suppress(PermissionError, ValueError):  # another user's, or no spill folder
                 try:
                     os.kill(int(folder[len(prefix) :].partition("-")[0]), 0)  # Sends no signal.
                 except ProcessLookupError:
@@ -228,7 +236,7 @@ def _digest(text: str) -> str:
 
 
 def _machine_tag() -> str:
-    """Returns text that only processes which can see each other's ids share."""
+    """Returns a tag that two processes share only if they can see each other's process ids."""
     container = ""
     with suppress(OSError):
         container = os.readlink("/proc/self/ns/pid")

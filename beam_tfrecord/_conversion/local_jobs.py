@@ -33,7 +33,7 @@ def run_job(inputs: Sequence[Input], job: Job, threads: Launcher | None = None) 
 
 
 def finish_job(receipts: Iterable[Receipt], job: Job, threads: Launcher | None = None) -> Published:
-    """Does as `run_job`, from the receipts of the converted rows on."""
+    """Runs the rounds that gather runs, if any, and publishes. `threads` is as for `run_job`."""
     for _ in range(job.gathering_rounds):
         receipts = _run_round(plan_gathering(receipts, job), job, threads)
     return publish_job(receipts, job)
@@ -55,11 +55,11 @@ def launched(
 ) -> Iterator[tuple[Job, Launcher]]:
     """Gives a job a launcher. If the block fails, stops the tasks and removes their files.
 
-    `read` are the paths of its input. A job that `may_still_run` on a runner still needs its
-    files, and so keeps them.
+    `read` are the paths of the job's input. If `may_still_run` says that the job may outlive the
+    error on a runner, its files are kept, as it still needs them.
     """
     launcher = Launcher(job.reports_folder, on_count)
-    folders = [own.folder[:-1] for own in job.temporary_folders]
+    folders = [staging.folder[:-1] for staging in job.temporary_folders]
     new_folders = {above for folder in folders for above in storage.missing_folders(folder)}
     try:
         with launcher:
@@ -73,11 +73,12 @@ def launched(
 
 
 def _clean_up(job: Job, read: Sequence[str]) -> None:
+    """Removes a failed job's temporary folders, unless they hold the only copy of the data."""
     destination, is_only_copy = job.destination, False
-    with suppress(Error):  # The error that is on its way says more.
+    with suppress(Error):  # The job's own error, which is being raised, says more.
         earlier = EarlierRuns(destination)
         unfinished = dict.fromkeys(
-            own for own in earlier.unfinished if own.job == destination.token
+            shards for shards in earlier.unfinished if shards.job == destination.token
         )
         for shards in unfinished:
             _LOG.warning("%s", shards)

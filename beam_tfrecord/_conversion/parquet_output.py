@@ -33,23 +33,24 @@ from .job import Job, new_job
 from .options import ConvertOptions, SelectionOptions
 from .routes import Routing
 
-_TAKEN = {
+_PARQUET_OPTIONS = {
     *("columns", "exclude", "rename", "cast", "filters", "seed", "if_exists"),
     *(
         name
-        for own in (FolderOptions, ReadOptions, SelectionOptions)
-        for name in own.__annotations__
+        for group in (FolderOptions, ReadOptions, SelectionOptions)
+        for name in group.__annotations__
     ),
 }
 
 
 def parquet_job(path: str, options: ConvertOptions) -> Job:
-    """Returns a job that writes one Parquet file or, for `x@4.parquet`, so many even ones."""
-    idle = {name: value for name, value in options.items() if name not in _TAKEN}
+    """Returns a job that writes one Parquet file or, for `x@4.parquet`, four even files."""
+    idle = {name: value for name, value in options.items() if name not in _PARQUET_OPTIONS}
     refuse_idle(ConvertOptions, idle, "Parquet output")
     check_replaceable(path)
-    whole = os.path.realpath(path) if os.path.islink(path) else path  # It is written through.
-    names = ShardNames.from_spec(path) or ShardNames(whole, template="")
+    # A link is followed, so that its target is replaced and the link stays.
+    target = os.path.realpath(path) if os.path.islink(path) else path
+    names = ShardNames.from_spec(path) or ShardNames(target, template="")
     options = options.copy()
     options["compression_type"] = "none"
     job = new_job(names, options)
@@ -61,25 +62,25 @@ def parquet_job(path: str, options: ConvertOptions) -> Job:
 class ParquetRoute:
     """Gives rows the output's schema.
 
-    A column that is cast, or kept in part, is encoded with those options and decoded again. So
-    they mean what they do for records.
+    A column that is cast, or kept only in part, is encoded with those options and decoded again.
+    That way the options mean the same for Parquet output as they do for records.
     """
 
     schema: pa.Schema
-    reshaping: ColumnMapping
-    reshaped: pa.Schema  # described, under the columns' old names
+    reshaping: ColumnMapping  # encodes the columns that are cast, or kept only in part
+    reshaped: pa.Schema  # describes those columns' records, under the names before `rename`
     mapping: None = None
 
     def __call__(self, batch: Batch) -> Routing:
         rows = batch.data
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         if len(self.reshaped):
-            own = pa.schema(map(rows.schema.field, self.reshaped.names))
+            before = pa.schema(map(rows.schema.field, self.reshaped.names))
             with batch.locating_errors():
-                chosen = record_batch([columns[name] for name in own.names], own, len(rows))
-                records = encode(chosen, self.reshaping, leaves_of(own, self.reshaping))
+                chosen = record_batch([columns[name] for name in before.names], before, len(rows))
+                records = encode(chosen, self.reshaping, leaves_of(before, self.reshaping))
                 columns.update(
-                    zip(own.names, Decoder.of(self.reshaped, {})(records).columns, strict=True)
+                    zip(before.names, Decoder.of(self.reshaped, {})(records).columns, strict=True)
                 )
         rows = record_batch(list(columns.values()), self.schema, len(rows))
         return Routing([(ONLY_OUTPUT, rows)], len(rows))
@@ -114,9 +115,13 @@ def _route(schema: pa.Schema, mapping: ColumnMapping) -> ParquetRoute:
         is_whole = mapping.selects([column.name]) and paths.isdisjoint(mapping.exclude)
         return not is_whole or not paths.isdisjoint(mapping.cast)
 
-    own = pa.schema(filter(is_reshaped, schema))
-    reshaping = with_carried(replace(mapping, rename={}, stated=mapping.stated - {"rename"}), own)
-    reshaped = with_cast_types(described_schema(own, reshaping, leaves_of(own, reshaping), ()))
+    to_reshape = pa.schema(filter(is_reshaped, schema))
+    reshaping = with_carried(
+        replace(mapping, rename={}, stated=mapping.stated - {"rename"}), to_reshape
+    )
+    reshaped = with_cast_types(
+        described_schema(to_reshape, reshaping, leaves_of(to_reshape, reshaping), ())
+    )
     changed = {
         item.name: with_class_names(item, _kept_class_names(schema.field(item.name), mapping))
         for item in as_rows(reshaped)
@@ -138,6 +143,7 @@ def _route(schema: pa.Schema, mapping: ColumnMapping) -> ParquetRoute:
 
 
 def _kept_class_names(column: pa.Field, mapping: ColumnMapping) -> dict[str, list[str]]:
+    """Returns a column's class names by path, except for the paths that are cast."""
     named = class_names(column).items()
     return {path: names for path, names in named if {path, column.name}.isdisjoint(mapping.cast)}
 

@@ -17,7 +17,7 @@ from beam_tfrecord._files import folder_columns
 # One key for a whole batch or, for partitions, which may be thousands, a key for each record.
 Keys: TypeAlias = str | pa.DictionaryArray
 
-MAX_PARTITIONS = 50_000  # counted in each split by itself, and added up
+MAX_PARTITIONS = 50_000  # in all splits together; a partition counts once in each split
 _MAX_NAME_BYTES = 255
 
 
@@ -44,8 +44,8 @@ def partition_keys(
     keys = pa.array([f"{name}/".removeprefix("/") for name in splits], pa.string())
     codes = split_numbers
     for position, name in enumerate(columns):
-        folders, own = _folders(name, rows[name], "/" * bool(position))
-        pairs = pc.dictionary_encode(from_numbers(codes * len(folders) + own))
+        folders, folder_numbers = _folders(name, rows[name], "/" * bool(position))
+        pairs = pc.dictionary_encode(from_numbers(codes * len(folders) + folder_numbers))
         if len(pairs.dictionary) > MAX_PARTITIONS:
             raise too_many_partitions(columns)
         outer, inner = map(from_numbers, np.divmod(numbers(pairs.dictionary), len(folders)))
@@ -54,8 +54,8 @@ def partition_keys(
     return pa.DictionaryArray.from_arrays(from_numbers(codes), keys)
 
 
-def _folders(name: str, column: pa.Array, before: str) -> tuple[pa.Array, Indices]:
-    """Returns the folder's name for each different value, and each row's number among those."""
+def _folders(name: str, column: pa.Array, separator: str) -> tuple[pa.Array, Indices]:
+    """Returns a folder name for each distinct value, and each row's index into those names."""
     if pa.types.is_null(column.type):
         column = column.cast(pa.string())
     if wrapped_type(column.type) is not None:
@@ -68,9 +68,9 @@ def _folders(name: str, column: pa.Array, before: str) -> tuple[pa.Array, Indice
     codes = numbers(encoded.indices).astype(np.int64)
     try:
         text = convert_or_locate(encoded.dictionary, _as_text, lambda *_: "it is not UTF-8")
-        start = f"{before}{folder_columns.escape_key(name)}="
+        start = f"{separator}{folder_columns.escape_key(name)}="
         folders = pc.binary_join_element_wise(start, _escaped(text), "")
-        lengths = numbers(pc.binary_length(folders)) - len(before)
+        lengths = numbers(pc.binary_length(folders)) - len(separator)
         if lengths.max(initial=0) > _MAX_NAME_BYTES:
             raise BadValue(
                 int(lengths.argmax()), f"with its key it is over {_MAX_NAME_BYTES} bytes"
@@ -82,9 +82,9 @@ def _folders(name: str, column: pa.Array, before: str) -> tuple[pa.Array, Indice
 
 
 def _as_text(values: pa.Array) -> pa.Array:
-    """Spells values as Spark does, and alike whatever the unit or scale of a file's column."""
+    """Spells values as Spark does. The text does not depend on the column's unit or scale."""
     types, data_type = pa.types, values.type
-    if types.is_decimal(data_type):  # Arrow gives small ones an exponent.
+    if types.is_decimal(data_type):  # Arrow would give a small decimal an exponent.
         text = pa.array(
             [item if item is None else f"{item:f}" for item in values.to_pylist()], pa.string()
         )
@@ -102,7 +102,11 @@ def _as_text(values: pa.Array) -> pa.Array:
 
 
 def _escaped(text: pa.Array) -> pa.Array:
-    is_odd = pc.match_substring_regex(text, f"{folder_columns.SPECIAL}|^{folder_columns.NULL}$")
-    is_odd = is_odd.fill_null(False)
-    odd = pa.array(list(map(folder_columns.escape, text.filter(is_odd).to_pylist())), pa.string())
-    return pc.replace_with_mask(text, is_odd, odd).fill_null(folder_columns.NULL)
+    needs_escaping = pc.match_substring_regex(
+        text, f"{folder_columns.SPECIAL}|^{folder_columns.NULL}$"
+    )
+    needs_escaping = needs_escaping.fill_null(False)
+    escaped = pa.array(
+        list(map(folder_columns.escape, text.filter(needs_escaping).to_pylist())), pa.string()
+    )
+    return pc.replace_with_mask(text, needs_escaping, escaped).fill_null(folder_columns.NULL)

@@ -46,13 +46,17 @@ from .spans import (
 from .summary import Summary
 from .tasks import ConvertRows, GatherRuns, PassOn, ShardRuns, SurveySections, Task, Work
 
-# So that many tiny partitions are shared out too, since each file takes a request.
+# The most `ShardRuns` in one task. Each file takes a request, so even tiny partitions are spread
+# over several tasks.
 _MOST_GROUPS = 256
 _SAMPLE_ROWS = 256
 
 
 def refuse_earlier_shards(job: Job) -> EarlierRuns:
-    """Refuses an output that is in the way. That is known before the inputs are opened."""
+    """Raises an error if the output has shards that the job may not replace.
+
+    This needs no input, so it can be checked before the inputs are opened.
+    """
     earlier = EarlierRuns(job.destination)
     earlier.refuse_replacing(earlier.rerun(job.destination.expected_keys, None).replaced)
     return earlier
@@ -65,9 +69,11 @@ def checked_inputs(open_inputs: OpenInputs, job: Job) -> Sequence[Input]:
         inputs = open_inputs()
         paths = [path for item in inputs for path in item.paths]
         if job.destination.partition_by and all(item.keeps_partitions for item in inputs):
-            keys = earlier.keys_of(paths)  # They may be written anew where they lie.
+            keys = earlier.keys_of(paths)  # These partitions may be rewritten in place.
         rerun = earlier.rerun(keys, describer(summary_of(inputs), job))
-        earlier.refuse_own_input([own for item in inputs for own in item.patterns], paths, rerun)
+        earlier.refuse_own_input(
+            [pattern for item in inputs for pattern in item.patterns], paths, rerun
+        )
         earlier.warn_of_namesakes()
         return inputs
 
@@ -84,16 +90,17 @@ def plan_first(inputs: Sequence[Input], job: Job, surveys: bool) -> list[Task]:
             job.discard_dead_spills()
         earlier = [Receipt(summary=summary_of(inputs))]
         if surveys:
-            return _numbered(list(_surveys(inputs, job)), earlier, job)
+            return _make_tasks(list(_surveys(inputs, job)), earlier, job)
         return _plan_conversions(inputs, earlier, job)
 
 
 def plan_surveyed(receipts: Iterable[Receipt], job: Job) -> list[Task]:
+    """Returns the tasks that convert the inputs, from the receipts of the survey."""
     with job.supervisor.watching():
         ordered = checked_receipts(receipts, job)
-        shares = [receipt.surveyed for receipt in ordered if receipt.surveyed]
+        surveyed = [receipt.surveyed for receipt in ordered if receipt.surveyed]
         inputs = []
-        for _, of_one_input in groupby(shares, itemgetter(0)):
+        for _, of_one_input in groupby(surveyed, itemgetter(0)):
             items = [item for _, item in of_one_input]
             sections = [section for item in items for section in item.source.sections]
             inputs.append(replace(items[0], source=items[0].source.with_sections(sections)))
@@ -101,16 +108,17 @@ def plan_surveyed(receipts: Iterable[Receipt], job: Job) -> list[Task]:
 
 
 def _plan_conversions(inputs: Sequence[Input], earlier: Sequence[Receipt], job: Job) -> list[Task]:
-    # This reads nothing if a round of tasks has surveyed them.
-    exact, checking = job.needs_exact_rows, job.supervisor.raise_if_stopped
-    inputs = [replace(own, source=own.source.surveyed(exact, checking)) for own in inputs]
+    # `surveyed` reads nothing if a round of tasks has surveyed the inputs already.
+    exact, check_stop = job.needs_exact_rows, job.supervisor.raise_if_stopped
+    inputs = [replace(item, source=item.source.surveyed(exact, check_stop)) for item in inputs]
     job = job.sized_for(sum(_size(item.source.sections) for item in inputs))
     # A runner that plans again may find other files, whose tasks must not be mixed with these.
     plan = sum(item.source.fingerprint for item in inputs)
-    return _numbered(conversions(inputs, job), earlier, job, plan)
+    return _make_tasks(conversions(inputs, job), earlier, job, plan)
 
 
 def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
+    """Returns the tasks that make shards of the runs in a round's receipts."""
     with job.supervisor.watching():
         ordered = checked_receipts(receipts, job)
         shards = [shard for receipt in ordered for shard in receipt.shards]
@@ -126,24 +134,27 @@ def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
             is_shuffle = sorting is Sorting.SCATTERED
             paths, by_key = buckets_by_key(handles, job) if is_shuffle else runs_by_key(handles)
             _check_partitions(list(by_key), job)
-            groups = (own for item in by_key.items() for own in _groups(*item, sorting, job))
-            for own in _shared_out(groups, job):
-                runs = np.concatenate([group.runs for group in own])
-                work.append(GatherRuns(own, paths_for(runs, paths), sorting))
-        tasks = _numbered(work, ordered, job, sum(whole.checksum for whole in wholes))
+            groups = (
+                group for item in by_key.items() for group in _divide_runs(*item, sorting, job)
+            )
+            for task_groups in _group_into_tasks(groups, job):
+                runs = np.concatenate([group.runs for group in task_groups])
+                work.append(GatherRuns(task_groups, paths_for(runs, paths), sorting))
+        tasks = _make_tasks(work, ordered, job, sum(whole.checksum for whole in wholes))
         return [replace(task, planner=planner, planners=planners) for task in tasks]
 
 
-def _numbered(
+def _make_tasks(
     work: Sequence[Work], earlier: Sequence[Receipt], job: Job, plan: int = 0
 ) -> list[Task]:
+    """Returns a numbered task for each item of work. The first carries the earlier summaries."""
     work = work or [PassOn()]
     nothing, count = Summary(), len(work)
-    first, *others = (Task(own, n, count, job.sizes, nothing, plan) for n, own in enumerate(work))
-    return [replace(first, summary=Summary.total(own.summary for own in earlier)), *others]
+    first, *others = (Task(item, n, count, job.sizes, nothing, plan) for n, item in enumerate(work))
+    return [replace(first, summary=Summary.total(receipt.summary for receipt in earlier)), *others]
 
 
-def _only(item: Input, span: Span) -> Input:
+def _input_of_span(item: Input, span: Span) -> Input:
     return Input(item.source.with_sections(item.source.sections[span.start : span.end]), item.route)
 
 
@@ -151,7 +162,7 @@ def _surveys(inputs: Sequence[Input], job: Job) -> Iterator[SurveySections]:
     for number, item in enumerate(inputs):
         size = max(job.sizes.survey, -(-_size(item.source.sections) // job.sizes.most_surveys))
         for span in spans_by_size(item.source.sections, size):
-            yield SurveySections(_only(item, span), number)
+            yield SurveySections(_input_of_span(item, span), number)
 
 
 def conversions(inputs: Sequence[Input], job: Job) -> list[Work]:
@@ -170,21 +181,22 @@ def conversions(inputs: Sequence[Input], job: Job) -> list[Work]:
         elif job.destination.names.count and not job.needs_exact_rows:  # There is one file.
             spans = [Span(0, len(sections), 0)]
         else:
-            spans = _spans(sections, job)
-        work += [ConvertRows(_only(item, span), span, size) for span in spans]
+            spans = _spans_for_shards(sections, job)
+        work += [ConvertRows(_input_of_span(item, span), span, size) for span in spans]
         job.supervisor.count(
-            "rows_planned", _rows(sections) if all(p.rows for p in sections) else 0
+            "rows_planned", _rows(sections) if all(section.rows for section in sections) else 0
         )
     return work
 
 
 def _bytes_as_records(route: Route, batch: Batch) -> int:
-    """Encodes a few rows, since records may be many times as large as their Arrow arrays."""
-    sample, size = (
-        next(within_bounds(batch[:_SAMPLE_ROWS], route.mapping)),
-        estimated_bytes(batch.data),
-    )
-    with suppress(DataError):  # The task that meets it says where it is.
+    """Estimates a batch's size as records, by encoding a few of its rows.
+
+    Records may be many times as large as their Arrow arrays.
+    """
+    sample = next(within_bounds(batch[:_SAMPLE_ROWS], route.mapping))
+    size = estimated_bytes(batch.data)
+    with suppress(DataError):  # The task that converts the bad row will report it.
         routing, _ = tallied(route, sample)
         if rows := sum(len(records) for _, records in routing.by_key):
             encoded = sum(framed_bytes(records) for _, records in routing.by_key)
@@ -192,7 +204,7 @@ def _bytes_as_records(route: Route, batch: Batch) -> int:
     return size
 
 
-def _spans(sections: Sequence[Section], job: Job) -> list[Span]:
+def _spans_for_shards(sections: Sequence[Section], job: Job) -> list[Span]:
     """Returns the spans of tasks that write files of their own."""
     destination = job.destination
     if destination.names.count:
@@ -200,25 +212,25 @@ def _spans(sections: Sequence[Section], job: Job) -> list[Span]:
         return spans(
             sections, even_counts(_rows(sections), destination.names.count), job.sizes.shard
         )
-    # A task ends its last file, so it must be no smaller than the files that were asked for.
+    # No file continues in the next task, so a task must be at least as large as a file should be.
     limits = [destination.max_bytes] if destination.max_bytes else []
     if destination.max_records:
         limits.append(destination.max_records * _size(sections) // max(1, _rows(sections)))
     return spans_by_size(sections, max(job.sizes.shard, min(limits, default=0)))
 
 
-def _groups(key: str, runs: Runs, sorting: Sorting, job: Job) -> Iterator[ShardRuns]:
-    """Divides a key's runs among as few shards as the limits allow, as sizes are exact by now."""
+def _divide_runs(key: str, runs: Runs, sorting: Sorting, job: Job) -> Iterator[ShardRuns]:
+    """Divides a key's runs among as few shards as the limits allow. Their sizes are exact."""
     destination = job.destination
     if sorting is Sorting.BY_SHARD:
-        for own in np.split(runs, bucket_bounds(runs)[1:-1]):
-            yield ShardRuns(key, Span(0, len(own), int(own["bucket"][0])), own)
+        for shard_runs in np.split(runs, bucket_bounds(runs)[1:-1]):
+            yield ShardRuns(key, Span(0, len(shard_runs), int(shard_runs["bucket"][0])), shard_runs)
         return
     # A task can start at any run, except that a shuffle's bucket must be permuted whole.
     bounds = bucket_bounds(runs) if sorting is Sorting.SCATTERED else np.arange(len(runs) + 1)
     sections = sections_between(runs, bounds)
     if destination.names.count or destination.max_bytes:
-        spans = _spans(sections, job)
+        spans = _spans_for_shards(sections, job)
     elif destination.max_records:
         counts = full_counts(_rows(sections), destination.max_records)
         spans = spans_by_shard(sections, counts, job.sizes.shard)
@@ -229,20 +241,20 @@ def _groups(key: str, runs: Runs, sorting: Sorting, job: Job) -> Iterator[ShardR
         yield ShardRuns(key, span, runs[bounds[span.start] : bounds[span.end]])
 
 
-def _shared_out(groups: Iterable[ShardRuns], job: Job) -> Iterator[list[ShardRuns]]:
-    """Yields the groups of each task."""
-    own: list[ShardRuns] = []
+def _group_into_tasks(groups: Iterable[ShardRuns], job: Job) -> Iterator[list[ShardRuns]]:
+    """Yields the groups that each task writes. Small groups share a task."""
+    task_groups: list[ShardRuns] = []
     size = 0
     for group in groups:
-        own.append(group)
+        task_groups.append(group)
         size += int(group.runs["size"].sum())
         # A span that ends inside a run leaves the rest unread, so it ends its task.
         is_whole = group.rows == group.runs["rows"].sum()
-        if 2 * size >= job.sizes.shard or len(own) == _MOST_GROUPS or not is_whole:
-            yield own
-            own, size = [], 0
-    if own:
-        yield own
+        if 2 * size >= job.sizes.shard or len(task_groups) == _MOST_GROUPS or not is_whole:
+            yield task_groups
+            task_groups, size = [], 0
+    if task_groups:
+        yield task_groups
 
 
 def _check_partitions(keys: Sequence[str], job: Job) -> None:
@@ -253,7 +265,8 @@ def _check_partitions(keys: Sequence[str], job: Job) -> None:
     if len(keys) > MAX_PARTITIONS:
         raise too_many_partitions(destination.partition_by)
     check_length(destination.names_of(max(keys, key=lambda key: len(key.encode()))).name(0, 1))
-    # On macOS and Windows both would be one folder, and one's shards would replace the other's.
+    # On macOS and Windows, keys that differ only in letter case would be one folder, and the shards
+    # of one key would replace those of the other.
     destination.check_writable()
     if storage.ignores_case(destination.stagings[0].folder):
         alike: dict[str, str] = {}

@@ -28,11 +28,11 @@ _LOG = logging.getLogger("beam_tfrecord")
 
 
 class Whole(NamedTuple):
-    """What each planner must know of a receipt's runs, though it gets only some of them."""
+    """What every planner must know of all a receipt's runs, though it gets only some of them."""
 
     checksum: int  # the same for every receipt of the same runs
-    size: int  # as records
-    planner: int = 0  # that this share is for
+    size: int  # of the runs, as uncompressed records
+    planner: int = 0  # the planner that gets this share of the receipt
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,17 @@ class Receipt:
     rows_read: int = 0
     files: Sequence[Shard | Handle] = ()
     summary: Summary = field(default_factory=Summary)
-    surveyed: tuple[int, Input] | None = None  # a share of an input, with the input's number
+    surveyed: tuple[int, Input] | None = None  # an input's number, and a surveyed span of it
     # The task's number, and how many tasks its plan has. A runner's bundle has neither.
     task: int = -1
     tasks: int = 0
-    plan: int = 0  # sets plans apart, where a runner that plans again may come to another
+    plan: int = 0  # identifies the plan, since a runner that plans again may get a different one
     # Which worker planned its task, and how many shared the planning of the round.
     planner: int = 0
     planners: int = 1
-    share_of: Whole | None = None  # if it is only one planner's share of a receipt
+    share_of: Whole | None = None  # set if this is only one planner's share of a receipt
 
-    def adding(self, routing: Routing) -> "Receipt":
+    def with_routing(self, routing: Routing) -> "Receipt":
         """Returns the receipt after one more batch's rows have been taken in."""
         rows = self.rows_read + routing.rows - routing.summary.left_out
         return replace(self, rows_read=rows, summary=Summary.total([self.summary, routing.summary]))
@@ -63,10 +63,15 @@ class Receipt:
         return self.share_of or Whole(plan_checksum(self.handles), size)
 
     def shares(self, planners: int) -> list["Receipt"]:
-        """Returns a receipt for each planner, with the runs of its keys. None is left out."""
+        """Divides the receipt among the planners, each of which gets the runs of some keys.
+
+        Every planner gets a share, even if it is empty, so that each can check that no task was
+        lost. The first also gets the shards and the summary.
+        """
         by_planner: list[list[Handle]] = [[] for _ in range(planners)]
         for handle in self.handles:
-            # Keys that differ only in letter case must meet, to be refused on some disks.
+            # Keys that differ only in letter case must reach the same planner, which refuses them
+            # if the disk ignores case.
             names = (key.casefold().encode(errors="replace") for key in handle.keys)
             of_keys = np.array([zlib.crc32(name) % planners for name in names])
             for planner in np.unique(of_keys).tolist():
@@ -97,19 +102,22 @@ class Receipt:
 
 def checked_receipts(receipts: Iterable[Receipt], job: Job) -> list[Receipt]:
     """Returns a round's receipts in order, or raises an error if a task or a row was lost."""
-    # Bundles go by their contents, so that a runner which repeats work comes to the same shards.
+    # A runner's bundles have no numbers. They are sorted by their contents, so that a runner which
+    # repeats work still makes the same shards.
     ordered = sorted(
-        receipts, key=lambda own: (own.planner, own.task, [h.fingerprint for h in own.handles])
+        receipts, key=lambda item: (item.planner, item.task, [h.fingerprint for h in item.handles])
     )
-    places = [(receipt.planner, receipt.task) for receipt in ordered if receipt.tasks]
+    reported = [(receipt.planner, receipt.task) for receipt in ordered if receipt.tasks]
     tasks = {receipt.planner: receipt.tasks for receipt in ordered if receipt.tasks}
     planners = max((receipt.planners for receipt in ordered), default=1)
     planned = [
-        (own, task) for own in range(planners) for task in range(tasks.get(own, bool(places)))
+        (planner, task)
+        for planner in range(planners)
+        for task in range(tasks.get(planner, bool(reported)))
     ]
-    if (job.reads_input and not places) or places != planned:
+    if (job.reads_input and not reported) or reported != planned:
         raise Error(
-            f"The runner lost or repeated work: {len(places):,} tasks reported, and "
+            f"The runner lost or repeated work: {len(reported):,} tasks reported, and "
             f"{len(planned):,} were planned. Nothing was published. Run the job again."
         )
     if len({receipt.plan for receipt in ordered if receipt.tasks}) > 1:
@@ -128,12 +136,14 @@ def checked_receipts(receipts: Iterable[Receipt], job: Job) -> list[Receipt]:
 
 
 class Published(NamedTuple):
+    """The files that a job has published, and the summary of their records."""
+
     files: list[PublishedFile]
     summary: Summary
 
 
 def describer(summary: Summary, job: Job) -> Describe | None:
-    """Returns what makes the job's manifest, if it has one."""
+    """Returns the function that makes the job's manifest, or None if it writes no manifest."""
     return partial(summary.manifest, job.destination) if job.destination.has_manifest else None
 
 
@@ -144,9 +154,10 @@ def publish_job(receipts: Iterable[Receipt], job: Job) -> Published:
         summary = Summary.total([job.known, *(receipt.summary for receipt in ordered)])
         summary.rounding.refuse()
         shards = [shard for receipt in ordered for shard in receipt.shards]
-        if len({shard.key for shard in shards}) > MAX_PARTITIONS:  # No planner need have seen all.
+        # Each planner has checked only its own keys against this limit.
+        if len({shard.key for shard in shards}) > MAX_PARTITIONS:
             raise too_many_partitions(job.destination.partition_by)
-        files = publish(job.destination, shards, describer(summary, job), _warn_of_changed_forms)
+        files = publish(job.destination, shards, describer(summary, job), _warn_of_changed_features)
         if job.shuffles:
             job.spill_folder.discard()
         job.count("files_written", len(files))
@@ -154,7 +165,7 @@ def publish_job(receipts: Iterable[Receipt], job: Job) -> Published:
         return Published(files, summary)
 
 
-def _warn_of_changed_forms(old: Manifest, new: Manifest) -> None:
+def _warn_of_changed_features(old: Manifest, new: Manifest) -> None:
     if changes := changed_features(old, new):
         _LOG.warning(
             "%s: %s. That may change the keys and shapes of a loader's batches, and feature_spec. "

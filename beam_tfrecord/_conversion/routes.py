@@ -38,7 +38,10 @@ from .summary import Summary
 
 @dataclass(frozen=True)
 class Routing:
-    """What became of a batch. Each of its rows has one record, or met no split's condition."""
+    """The records that a route has made of a batch, by key.
+
+    Each of the batch's `rows` has one record, unless it met no split's condition.
+    """
 
     by_key: Iterable[tuple[Keys, Records]]
     rows: int
@@ -46,7 +49,10 @@ class Routing:
 
 
 class Route(Protocol):
-    """A route must pickle, and keep no state, because several threads may call it at once."""
+    """Turns a batch into records, each with a key.
+
+    A route must pickle. It must keep no state, because several threads may call it at once.
+    """
 
     @property
     def mapping(self) -> ColumnMapping | None:
@@ -61,7 +67,7 @@ class Splits:
 
     splitter: Splitter | None = None
     conditions: Mapping[str, Condition] = field(default_factory=dict)
-    only: str = ONLY_OUTPUT
+    only: str = ONLY_OUTPUT  # the key of every row, if rows are not divided
 
     @classmethod
     def of(cls, options: RowOptions) -> "Splits":
@@ -99,7 +105,7 @@ def _by_split(
 
 @dataclass(frozen=True)
 class OwnedPartitions:
-    """The partitions that `replace_where` names. Calling it says which of some stored ones are."""
+    """The partitions that `replace_where` names, which are those that the job may write."""
 
     condition: Condition
     columns: Sequence[str]
@@ -107,20 +113,23 @@ class OwnedPartitions:
     def __call__(
         self, schema: pa.Schema, partitions: Sequence[Mapping[str, str | None]]
     ) -> list[bool]:
+        """Returns whether each stored partition, given by its folders' values, is owned."""
         arrays = []
         for name in self.columns:
             data_type = wrapped_type(schema.field(name).type) or schema.field(name).type
             data_type = pa.string() if pa.types.is_null(data_type) else data_type
             values = (
-                folder_value(name, own[name], data_type, f"{name}={own[name]}")
-                for own in partitions
+                folder_value(name, stored[name], data_type, f"{name}={stored[name]}")
+                for stored in partitions
             )
             arrays.append(pa.concat_arrays([pa.repeat(value, 1) for value in values]))
         folders = pa.RecordBatch.from_arrays(arrays, list(self.columns))
         return list(passing_rows(self.condition, folders))
 
     def refuse_others(self, rows: pa.RecordBatch) -> None:
-        # No RowError: if such rows could be set aside, a wrong day would empty a partition.
+        """Raises DataError if a row belongs to a partition that is not owned."""
+        # This is no RowError, which could be set aside. A job for the wrong day would then set
+        # every row aside, and replace the owned partition with nothing.
         if not (is_owned := passing_rows(self.condition, rows)).all():
             row = int(is_owned.argmin())
             values = ", ".join(f"{name} = {rows[name][row]}" for name in self.columns)
@@ -131,7 +140,7 @@ class OwnedPartitions:
 
 
 def owned_partitions(options: JobOptions) -> OwnedPartitions | None:
-    """Returns `replace_where`, checked."""
+    """Checks `replace_where`, and returns the partitions that it names, if it is given."""
     text, columns = options["replace_where"], partition_columns(options)
     if text is None:
         return None
@@ -160,8 +169,8 @@ class TableRoute:
     tracks_features: bool = False
     owned: OwnedPartitions | None = None
     key_mapping: ColumnMapping | None = None  # encodes the split key, if the records lack it
-    unread: tuple[str, ...] = ()  # the columns, and their parts, that options name in vain
-    refuses_rounded_ids: bool = True  # TFX's own executors round them
+    unread: tuple[str, ...] = ()  # paths of the columns that options name, but that are not read
+    refuses_rounded_ids: bool = True  # False to match TFX's own executors, which round them
 
     @property
     def conditions(self) -> list[Condition]:
@@ -172,7 +181,7 @@ class TableRoute:
         batch = replace(batch, absent_columns=batch.absent_columns + self.unread)
         numbers = np.zeros(rows, np.int64)
         if self.splits.conditions:
-            batch, numbers = self._meeting_conditions(batch)
+            batch, numbers = self._assign_by_condition(batch)
         if not len(batch):
             return Routing([], rows, Summary(rows))
         records, summary = self.records_of(batch)
@@ -196,13 +205,14 @@ class TableRoute:
         return records, Summary(complete=watch.lengths, rounding=rounding)
 
     def hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
+        """Returns what decides each record's split: its key's bytes, or else the whole record."""
         if self.key_mapping is not None:
             records = encode(
                 batch.data, self.key_mapping, leaves_of(batch.data.schema, self.key_mapping)
             )
         return key_bytes(records, key) if key else records
 
-    def _meeting_conditions(self, batch: Batch) -> tuple[Batch, Indices]:
+    def _assign_by_condition(self, batch: Batch) -> tuple[Batch, Indices]:
         """Returns the rows that meet a condition, and the number of the first that each meets."""
         numbers = np.full(len(batch), -1)
         for number, condition in reversed(list(enumerate(self.splits.conditions.values()))):
@@ -221,34 +231,37 @@ class CopyRoute(TableRoute):
 
 
 class Routed(NamedTuple):
+    """A batch's routing, with where it goes and what was counted on the way."""
+
     position: int  # of the shard
     routing: Routing
     tally: Mapping[str, int]  # what the encoder has counted
 
 
-def routed(
+def route_batches(
     batches: Iterable[tuple[int, Batch]], route: Route, threads: int
 ) -> Generator[Routed, None, None]:
-    """Routes batches that come with the positions of their shards, on threads and in order."""
+    """Routes `(shard position, batch)` pairs on threads, and yields the results in order."""
     calls = (
         call
-        for (position, *_), alike in groupby(batches, _likeness)
-        for run in small_runs((batch for _, batch in alike), lambda batch: batch.data)
-        for call in _calls(position, run, route)
+        for (position, *_), alike in groupby(batches, _joining_key)
+        for neighbours in small_runs((batch for _, batch in alike), lambda batch: batch.data)
+        for call in _routing_calls(position, neighbours, route)
     )
     with closing(map_ahead(lambda call: call(), calls, threads)) as results:
         for some in results:
             yield from some
 
 
-def _likeness(item: tuple[int, Batch]) -> tuple[int, tuple[str, ...], bool]:
+def _joining_key(item: tuple[int, Batch]) -> tuple[int, tuple[str, ...], bool]:
+    """Returns what neighbouring batches must have in common to be routed as one."""
     position, batch = item
     metadata = batch.data.schema.metadata if isinstance(batch.data, pa.RecordBatch) else None
     # pandas' metadata decides whether a saved index becomes a feature.
     return position, batch.absent_columns, b"pandas" in (metadata or {})
 
 
-def _calls(
+def _routing_calls(
     position: int, batches: Sequence[Batch], route: Route
 ) -> Iterator[Callable[[], list[Routed]]]:
     """Yields calls that each route a bounded number of rows. Small batches go together."""
@@ -266,4 +279,8 @@ def _calls(
         with suppress(DataError):
             if len(next(within_bounds(whole, route.mapping))) == len(whole):
                 return iter([partial(send_together, whole)])
-    return (partial(send, own) for batch in batches for own in within_bounds(batch, route.mapping))
+    return (
+        partial(send, bounded)
+        for batch in batches
+        for bounded in within_bounds(batch, route.mapping)
+    )

@@ -6,8 +6,9 @@ gathered enough records, it sorts them and appends their runs:
 
     | a, 0 | a, 1 | b, 0 | b, 1 |   | a, 0 | a, 1 | b, 1 |   ...
 
-Handles pass through the runner, and records do not. So that they stay small, a file of many
-runs ends in lists of them. Its handle then has one row for each list, as if that were a run.
+Handles pass through the runner, and records do not. A handle has a row for each run. To keep it
+small, a file of many runs ends in lists of those rows. Its handle then has one row for each list,
+as if that were a run.
 """
 
 from collections import deque
@@ -63,9 +64,10 @@ from beam_tfrecord._tfrecord.writer import check_record_sizes
 from .job import Job, Sizes, Sorting
 from .partition_keys import MAX_PARTITIONS, Keys, too_many_partitions
 
-# A row for each run. `key` and `file` count in lists that go with the rows. `size` is the records'
-# as TFRecord, `checksum` is a piece's, and `crc` is that of the stored bytes.
-_FIELDS = ("key", "bucket", "file", "form", "rows", "size", "checksum", "stored_size", "crc")
+# A handle's row for one run. `key` and `file` are indices into lists of keys and paths that travel
+# with the rows. `size` is the records' size as uncompressed TFRecord, `checksum` is
+# `Piece.checksum`, and `crc` is the CRC of the stored bytes.
+_FIELDS = ("key", "bucket", "file", "format", "rows", "size", "checksum", "stored_size", "crc")
 RUN = np.dtype([*((name, np.uint32) for name in _FIELDS), ("position", np.int64)])
 Runs: TypeAlias = NDArray[np.void]
 Paths: TypeAlias = Sequence[str] | Mapping[int, str]  # by the number of a run's file
@@ -74,8 +76,9 @@ Paths: TypeAlias = Sequence[str] | Mapping[int, str]  # by the number of a run's
 _Stored: TypeAlias = tuple[tuple[int, ...], Sequence[Bytes]]
 
 _OWNER_ONLY = 0o700  # A shuffle's folder may lie in one that is open to every user.
-_SORTING_BYTES = 40  # for each record, which counts if the records are tiny
-_LEAST_GAIN = 4  # Reading a list takes a request, so it must replace so many rows of a handle.
+_SORTING_BYTES = 40  # the memory to sort one record, which matters if records are tiny
+# Reading a list takes a request, so lists must make a handle at least this many times smaller.
+_LEAST_GAIN = 4
 _NEEDS_ROOM = (
     "A shuffle needs room for all records, uncompressed. Make room, or choose another folder "
     "(shuffle_folder, --shuffle-folder)."
@@ -83,7 +86,7 @@ _NEEDS_ROOM = (
 
 
 class Scatter(Protocol):
-    """Gives each record of some batches one of so many buckets."""
+    """Gives each record of some batches a bucket number below `buckets`."""
 
     buckets: int
 
@@ -95,8 +98,8 @@ class RunFormat(IntEnum):
 
     PIECE = 0  # compressed as the output is, so that a shard takes it as it is
     PACKED = 1  # for a shuffle, which reads its records one by one
-    QUICK = 2  # packed, in zstd's fastest level: for records that are compressed for good later
-    LIST = 3  # the rows of several runs of one key and bucket
+    QUICK = 2  # packed, at zstd's level 1, for records that get the output's codec later
+    LIST = 3  # no records, but the handle's rows for several runs of one key and bucket
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +108,7 @@ class Handle:
 
     path: str
     keys: Sequence[str]
-    runs: Runs  # those of one key and bucket in the order in which they were written
+    runs: Runs  # Within a key and a bucket, they are in the order in which they were written.
     sorting: Sorting
     buckets: int  # how many its records were scattered to, or else 1
 
@@ -121,7 +124,7 @@ class Handle:
 
     @property
     def fingerprint(self) -> bytes:
-        """It is the same for every file that has the same runs, whoever wrote it."""
+        """Bytes that are the same for every file with the same runs, whoever wrote it."""
         keys = np.array([zlib_ng.crc32(key.encode(errors="replace")) for key in self.keys])
         return np.append(self.runs["crc"], keys).tobytes()
 
@@ -129,8 +132,8 @@ class Handle:
 class RunWriter:
     """Writes one file of runs, in bounded memory however many keys come.
 
-    With `scatter` it sorts for a shuffle. Otherwise each `shares` positions in a row are a bucket
-    or, with 0, all are.
+    With `scatter`, records go to a shuffle's random buckets. With `shares`, each bucket is a shard,
+    which takes that many consecutive positions. With neither, all records go to bucket 0.
     """
 
     def __init__(self, job: Job, scatter: Scatter | None = None, shares: int = 0) -> None:
@@ -158,9 +161,9 @@ class RunWriter:
         self._held_bytes += framed_bytes(records) + _SORTING_BYTES * len(records)
         self._held_bytes += 0 if isinstance(keys, str) else keys.nbytes
         # Holding more makes the runs longer, which only many keys or buckets need.
-        own = self._job.destination.splits if isinstance(keys, str) else keys.dictionary
-        places = max(len(own), len(self._keys)) * self._buckets
-        if self._held_bytes >= min(PIECE_BYTES * places, self._most_bytes):
+        expected_keys = self._job.destination.splits if isinstance(keys, str) else keys.dictionary
+        groups = max(len(expected_keys), len(self._keys)) * self._buckets
+        if self._held_bytes >= min(PIECE_BYTES * groups, self._most_bytes):
             self._flush()
 
     def _flush(self) -> None:
@@ -169,15 +172,15 @@ class RunWriter:
         self._held, self._held_bytes = [], 0
         counts = list(map(len, batches))
         keys = self._key_numbers(all_keys, counts)
-        of_records = self._scatter(batches) if self._scatter else np.repeat(buckets, counts)
-        groups = keys * (int(of_records.max()) + 1) + of_records
+        record_buckets = self._scatter(batches) if self._scatter else np.repeat(buckets, counts)
+        groups = keys * (int(record_buckets.max()) + 1) + record_buckets
         order = order_by_group(groups)
         lengths = np.concatenate([np.diff(byte_strings(records)[0]) for records in batches])
         offsets = offsets_of(lengths[order] + FRAMING_BYTES)
         changes = np.flatnonzero(np.diff(groups[order])) + 1
         bounds = _run_bounds(offsets, np.concatenate([[0], changes, [len(order)]]))
         firsts = order[bounds[:-1]]
-        places = list(zip(keys[firsts].tolist(), of_records[firsts].tolist(), strict=True))
+        places = list(zip(keys[firsts].tolist(), record_buckets[firsts].tolist(), strict=True))
         gather, is_sorted = gatherer(batches), len(batches) == 1 and not len(changes)
 
         def store(start: int, end: int) -> list[_Stored]:
@@ -185,8 +188,8 @@ class RunWriter:
             records = batches[0][rows] if is_sorted else gather(order[rows])
             cuts = pairwise((bounds[start : end + 1] - rows.start).tolist())
             quick = zstandard.ZstdCompressor(level=1)
-            own = zip(places[start:end], cuts, strict=True)
-            return [self._stored(*place, records[a:b], quick) for place, (a, b) in own]
+            runs = zip(places[start:end], cuts, strict=True)
+            return [self._encode_run(*place, records[a:b], quick) for place, (a, b) in runs]
 
         # A thread takes as many runs at once as make up about one whole piece.
         starts = np.unique(offsets[bounds[:-1]] // PIECE_BYTES, return_index=True)[1].tolist()
@@ -207,53 +210,46 @@ class RunWriter:
             return np.repeat(list(map(number, all_keys)), counts)
         arrays: Sequence[pa.DictionaryArray] = all_keys
         names = pc.unique(pa.concat_arrays([keys.dictionary for keys in arrays]))
-        names = names.take(pc.sort_indices(names))  # They are read in this order.
+        names = names.take(pc.sort_indices(names))  # Later rounds read the keys in this order.
         known = np.array(list(map(number, names.to_pylist())))
         if len(self._keys) > MAX_PARTITIONS:
             raise too_many_partitions(self._job.destination.partition_by)
         places = (numbers(pc.index_in(keys.dictionary, names)) for keys in arrays)
         pairs = zip(places, arrays, strict=True)
-        return np.concatenate([known[own][numbers(keys.indices)] for own, keys in pairs])
+        return np.concatenate([known[indices][numbers(keys.indices)] for indices, keys in pairs])
 
-    def _stored(
+    def _encode_run(
         self, key: int, bucket: int, records: Records, quick: zstandard.ZstdCompressor
     ) -> _Stored:
+        """Returns a run's row and its bytes, in the format that suits the run."""
         destination, size, checksum, crc = self._job.destination, framed_bytes(records), 0, 0
-        parts: Sequence[Bytes]
+        buffers: Sequence[Bytes]
         if self._scatter:
-            form, parts = RunFormat.PACKED, pack(records)
+            run_format, buffers = RunFormat.PACKED, pack(records)
         elif not destination.takes_pieces or size < self._job.sizes.least_piece:
             # A small piece would compress badly.
-            form, parts = RunFormat.QUICK, [quick.compress(b"".join(pack(records)))]
+            run_format, buffers = RunFormat.QUICK, [quick.compress(b"".join(pack(records)))]
         else:
-            data, _, _, checksum = compressed(records, destination.compression)
-            form, parts = RunFormat.PIECE, [data]
-        for part in parts:
-            crc = zlib_ng.crc32(part, crc)
-        return (
-            key,
-            bucket,
-            0,
-            form,
-            len(records),
-            size,
-            checksum,
-            sum(map(len, parts)),
-            crc,
-        ), parts
+            data, _, _, checksum = compress_piece(records, destination.compression)
+            run_format, buffers = RunFormat.PIECE, [data]
+        for buffer in buffers:
+            crc = zlib_ng.crc32(buffer, crc)
+        stored_size = sum(map(len, buffers))
+        return (key, bucket, 0, run_format, len(records), size, checksum, stored_size, crc), buffers
 
     def _append_oldest(self) -> None:
+        """Waits for the runs that were submitted first, and appends them to the file."""
         rows = []
         stored = self._storing.popleft().result()
         with self._reporting():
             if self._file is None:
                 storage.make_folder(self._folder.folder, _OWNER_ONLY if self._scatter else 0o777)
                 self._file = storage.create(self._path)
-            for row, parts in stored:
+            for row, buffers in stored:
                 rows.append((*row, self._position))
-                for part in parts:
-                    self._file.write(part)
-                    self._position += len(part)
+                for buffer in buffers:
+                    self._file.write(buffer)
+                    self._position += len(buffer)
         self._runs.append(np.array(rows, RUN))
 
     @contextmanager
@@ -265,7 +261,7 @@ class RunWriter:
             yield
 
     def close(self) -> list[Handle]:
-        """Finishes the file, and returns its handle. With no records there is neither."""
+        """Finishes the file, and returns its handle. If no records came, there is no file."""
         if self._held:
             self._flush()
         while self._storing:
@@ -290,11 +286,14 @@ class RunWriter:
 
 
 def _as_lists(runs: Runs, position: int, sizes: Sizes) -> tuple[Runs, bytes]:
-    """Returns a handle's rows, and the lists that they stand for, to store at `position`."""
+    """Returns a handle's rows, and the bytes of the lists to store at `position`.
+
+    If lists would save too few rows, it returns the runs' own rows and no bytes.
+    """
     runs = runs[np.lexsort((runs["bucket"], runs["key"]))]
     is_first = np.append(True, (np.diff(runs["key"]) != 0) | (np.diff(runs["bucket"]) != 0))
     starts = offsets_of(runs["size"])[:-1]
-    # A task can start only where a list does, so a list is far smaller than a task.
+    # A task can start only where a list does, so a list must cover far fewer bytes than a task.
     slots = (starts - np.maximum.accumulate(starts * is_first)) // max(
         1, min(sizes.shard // 4, sizes.bucket)
     )
@@ -304,9 +303,9 @@ def _as_lists(runs: Runs, position: int, sizes: Sizes) -> tuple[Runs, bytes]:
     lists = runs[firsts]
     for name in ("rows", "size"):
         lists[name] = np.add.reduceat(runs[name], firsts)
-    lists["form"], lists["position"] = RunFormat.LIST, position + RUN.itemsize * firsts
+    lists["format"], lists["position"] = RunFormat.LIST, position + RUN.itemsize * firsts
     lists["stored_size"] = RUN.itemsize * np.diff(firsts, append=len(runs))
-    lists["crc"] = [zlib_ng.crc32(own.tobytes()) for own in np.split(runs, firsts[1:])]
+    lists["crc"] = [zlib_ng.crc32(listed.tobytes()) for listed in np.split(runs, firsts[1:])]
     return lists, runs.tobytes()
 
 
@@ -316,9 +315,8 @@ def run_count(runs: Runs) -> int:
 
 
 def _run_counts(runs: Runs) -> Indices:
-    return np.where(runs["form"] == RunFormat.LIST, runs["stored_size"] // RUN.itemsize, 1).astype(
-        int
-    )
+    is_list = runs["format"] == RunFormat.LIST
+    return np.where(is_list, runs["stored_size"] // RUN.itemsize, 1).astype(int)
 
 
 def _run_bounds(offsets: Indices, group_bounds: Indices) -> Indices:
@@ -334,23 +332,26 @@ def _run_bounds(offsets: Indices, group_bounds: Indices) -> Indices:
     return np.unique(np.concatenate(bounds))
 
 
-def compressed(records: Records, compression: Compression) -> Piece:
+def compress_piece(records: Records, compression: Compression) -> Piece:
     compressor = CODECS[compression.codec].compressor
     return compressor.compress_piece(framed(records), len(records), compression.level)
 
 
 def runs_by_key(handles: Sequence[Handle]) -> tuple[list[str], dict[str, Runs]]:
-    """Returns the files' paths, and each key's runs by bucket. Within one they keep their order."""
+    """Returns the files' paths, and each key's runs sorted by bucket.
+
+    The runs of one bucket keep their order.
+    """
     keys = sorted({key for handle in handles for key in handle.keys})
     places = {key: place for place, key in enumerate(keys)}
     runs = np.concatenate([np.empty(0, RUN), *(handle.runs for handle in handles)])
     ends = np.cumsum([len(handle.runs) for handle in handles], dtype=int)
-    for number, (handle, own) in enumerate(zip(handles, np.split(runs, ends), strict=False)):
-        own["key"] = np.array([places[key] for key in handle.keys])[own["key"]]
-        own["file"] = number
+    for number, (handle, file_runs) in enumerate(zip(handles, np.split(runs, ends), strict=False)):
+        file_runs["key"] = np.array([places[key] for key in handle.keys])[file_runs["key"]]
+        file_runs["file"] = number
     runs = runs[np.lexsort((runs["bucket"], runs["key"]))]
-    parts = np.split(runs, np.cumsum(np.bincount(runs["key"], minlength=len(keys))))
-    by_key = {key: own for key, own in zip(keys, parts, strict=False) if len(own)}
+    of_keys = np.split(runs, np.cumsum(np.bincount(runs["key"], minlength=len(keys))))
+    by_key = {key: rows for key, rows in zip(keys, of_keys, strict=False) if len(rows)}
     return [handle.path for handle in handles], by_key
 
 
@@ -361,11 +362,11 @@ def bucket_bounds(runs: Runs) -> Indices:
 
 
 def sections_between(runs: Runs, bounds: Indices) -> list[Section]:
-    """Returns a part, to plan by, for the runs from each of the bounds to the next."""
+    """Returns a section, to plan by, for the runs from each of the bounds to the next."""
     rows, sizes = (
         np.add.reduceat(runs[name], bounds[:-1], dtype=np.int64) for name in ("rows", "size")
     )
-    return [Section("", *part) for part in zip(rows.tolist(), sizes.tolist(), strict=True)]
+    return [Section("", *totals) for totals in zip(rows.tolist(), sizes.tolist(), strict=True)]
 
 
 def plan_checksum(handles: Sequence[Handle]) -> int:
@@ -376,8 +377,8 @@ def plan_checksum(handles: Sequence[Handle]) -> int:
 class Run:
     """A run that has been read. A slice of it is again a run."""
 
-    def __init__(self, form: RunFormat, piece: Piece, compression: Compression) -> None:
-        self.form, self.piece, self._compression = form, piece, compression
+    def __init__(self, run_format: RunFormat, piece: Piece, compression: Compression) -> None:
+        self.format, self.piece, self._compression = run_format, piece, compression
 
     def __len__(self) -> int:
         return self.piece.records
@@ -389,15 +390,15 @@ class Run:
 
     @classmethod
     def of(cls, records: Records, compression: Compression) -> "Run":
-        return cls(RunFormat.PIECE, compressed(records, compression), compression)
+        return cls(RunFormat.PIECE, compress_piece(records, compression), compression)
 
     @cached_property
     def records(self) -> Records:
         data, size, rows, _ = self.piece
-        if self.form is not RunFormat.PIECE:
-            is_quick = self.form is RunFormat.QUICK
+        if self.format is not RunFormat.PIECE:
+            is_quick = self.format is RunFormat.QUICK
             return unpack(zstandard.ZstdDecompressor().decompress(data) if is_quick else data, rows)
-        # A piece is read as the file that has it alone.
+        # To decompress a piece, make a whole file of it in memory.
         codec, chunks = CODECS[self._compression.codec], list[Bytes]()
         file = self._compression.compressor(chunks.append, 1)
         file.add_piece(self.piece)
@@ -412,10 +413,10 @@ def as_pieces(runs: Iterable[Run], compression: Compression) -> Iterator[Run]:
     waiting: list[Records] = []
     size = 0
     for run in runs:
-        if waiting and (run.form is RunFormat.PIECE or size + run.piece.size > PIECE_BYTES):
+        if waiting and (run.format is RunFormat.PIECE or size + run.piece.size > PIECE_BYTES):
             yield Run.of(join(waiting), compression)
             waiting, size = [], 0
-        if run.form is RunFormat.PIECE:
+        if run.format is RunFormat.PIECE:
             yield run
         else:
             waiting.append(run.records)
@@ -434,22 +435,23 @@ def read_runs(paths: Paths, runs: Runs, job: Job) -> Generator[Run, None, None]:
 
     They are fetched a window at a time, and the disk works on the next window meanwhile.
     """
-    runs = _without_lists(paths, runs, job)
+    runs = _expand_lists(paths, runs, job)
     # Larger windows read no faster, and Arrow's allocator would keep their memory once freed.
     windows = offsets_of(runs["stored_size"])[:-1] // (job.sizes.bucket // 4)
-    parts = np.split(runs, np.unique(windows, return_index=True)[1][1:])
-    with closing(read_ahead(map(partial(_fetched, paths, job), parts))) as fetched:
+    window_runs = np.split(runs, np.unique(windows, return_index=True)[1][1:])
+    with closing(read_ahead(map(partial(_fetch_runs, paths, job), window_runs))) as fetched:
         for window in fetched:
             job.supervisor.raise_if_stopped()
             while window:
                 yield window.popleft()
 
 
-def _without_lists(paths: Paths, runs: Runs, job: Job) -> Runs:
-    if not (is_list := runs["form"] == RunFormat.LIST).any():
+def _expand_lists(paths: Paths, runs: Runs, job: Job) -> Runs:
+    """Returns the rows, with each list replaced by the rows that it holds."""
+    if not (is_list := runs["format"] == RunFormat.LIST).any():
         return runs
     listed = np.frombuffer(
-        b"".join(own.piece.data for own in _fetched(paths, job, runs[is_list])), RUN
+        b"".join(run.piece.data for run in _fetch_runs(paths, job, runs[is_list])), RUN
     )
     counts = _run_counts(runs)
     every, is_listed = np.repeat(runs, counts), np.repeat(is_list, counts)
@@ -458,27 +460,27 @@ def _without_lists(paths: Paths, runs: Runs, job: Job) -> Runs:
     return every
 
 
-def _fetched(paths: Paths, job: Job, runs: Runs) -> deque[Run]:
+def _fetch_runs(paths: Paths, job: Job, runs: Runs) -> deque[Run]:
     """Reads some runs. Each file is opened once, and neighbours in it take one read."""
     order = np.lexsort((runs["position"], runs["file"]))
     files, starts = runs["file"][order], runs["position"][order]
     ends = starts + runs["stored_size"][order]
     found: dict[int, Run] = {}
 
-    def fetch(own: Indices) -> None:
-        path, gaps = paths[files[own[0]]], starts[own[1:]] != ends[own[:-1]]
+    def fetch(in_file: Indices) -> None:
+        path, gaps = paths[files[in_file[0]]], starts[in_file[1:]] != ends[in_file[:-1]]
         with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
-            for neighbours in np.split(own, np.flatnonzero(gaps) + 1):
+            for neighbours in np.split(in_file, np.flatnonzero(gaps) + 1):
                 file.seek(start := int(starts[neighbours[0]]))
-                room = writable(int(ends[neighbours[-1]]) - start)
-                is_whole = storage.fill(file, room)
+                buffer = writable(int(ends[neighbours[-1]]) - start)
+                is_whole = storage.fill(file, buffer)
                 for index in order[neighbours].tolist():
-                    *_, form, rows, size, checksum, stored_size, crc, _ = runs[index].item()
-                    data, room = room[:stored_size], room[stored_size:]
+                    *_, run_format, rows, size, checksum, stored_size, crc, _ = runs[index].item()
+                    data, buffer = buffer[:stored_size], buffer[stored_size:]
                     if not is_whole or zlib_ng.crc32(data) != crc:
                         raise FileError(f"{path}: this temporary file has changed.")
                     piece = Piece(data, size, rows, checksum)
-                    found[index] = Run(RunFormat(form), piece, job.destination.compression)
+                    found[index] = Run(RunFormat(run_format), piece, job.destination.compression)
 
     by_file = np.split(np.arange(len(order)), np.flatnonzero(files[1:] != files[:-1]) + 1)
     with advising("Run the job again. All workers must see the folder of that file."):

@@ -21,7 +21,7 @@ from beam_tfrecord._kernels import framing
 from .job import Job
 from .runs import Handle, Run, Runs, RunWriter, bucket_bounds, read_runs, run_count, runs_by_key
 
-# The records that set one task's random numbers apart from another's.
+# How many batches, and how many records of each, go into the seed of a task's random numbers.
 _SAMPLED_BATCHES, _SAMPLED_RECORDS = 16, 256
 
 
@@ -34,20 +34,21 @@ class _Step(IntEnum):
 
 
 def _random(seed: int, step: _Step, name: str, *numbers: int) -> np.random.Generator:
-    place = (step, len(name), *map(ord, name), *numbers)
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=place))
+    spawn_key = (step, len(name), *map(ord, name), *numbers)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=spawn_key))
 
 
 def fingerprint(records: Records) -> int:
-    """Returns a number that sets these records apart from others."""
+    """Returns a 64-bit checksum of the records."""
     lengths, payloads = pack(records)
     return framing.masked_crc(payloads) << 32 | framing.masked_crc(lengths)
 
 
 class Scatterer:
-    """Gives each record a random bucket. It does the same again for the same calls.
+    """Gives each record a random bucket. The same sequence of calls gives the same buckets.
 
-    Every task has the same seed, so the records themselves set the tasks' numbers apart.
+    Every task has the same seed. So that tasks still draw different numbers, a checksum of some of
+    the records is mixed into it.
     """
 
     def __init__(self, seed: int, buckets: int, name: str = "") -> None:
@@ -55,8 +56,10 @@ class Scatterer:
 
     def __call__(self, batches: Sequence[Records]) -> Indices:
         self._calls += 1
-        apart = (fingerprint(records[:_SAMPLED_RECORDS]) for records in batches[:_SAMPLED_BATCHES])
-        random = _random(self._seed, _Step.SCATTER, self._name, self._calls, *apart)
+        checksums = (
+            fingerprint(records[:_SAMPLED_RECORDS]) for records in batches[:_SAMPLED_BATCHES]
+        )
+        random = _random(self._seed, _Step.SCATTER, self._name, self._calls, *checksums)
         return random.integers(self.buckets, size=sum(map(len, batches)))
 
 
@@ -68,52 +71,54 @@ def permute(batches: Sequence[Records], seed: int, name: str) -> Iterator[Record
 
 
 def buckets_by_key(handles: Sequence[Handle], job: Job) -> tuple[list[str], dict[str, Runs]]:
-    """Does as `runs_by_key`, and merges neighbouring buckets up to the usual size.
+    """Returns what `runs_by_key` does, with neighbouring buckets merged up to the usual size.
 
-    A writer that does not know the input's size scatters to as many buckets as it may.
+    Buckets may be tiny, because a writer that does not know the input's size scatters to as many as
+    it may.
     """
-    # Equal bundles were scattered alike. A turn of each one's buckets keeps their records apart.
+    # Bundles with equal records were scattered alike. Rotating each file's buckets by a random
+    # amount keeps those records from always sharing a bucket.
     random = _random(job.seed, _Step.ROTATE, "")
-    turned = []
+    rotated = []
     for handle in handles:
         runs = handle.runs.copy()
         runs["bucket"] = (runs["bucket"] + random.integers(handle.buckets)) % handle.buckets
-        turned.append(replace(handle, runs=runs))
-    paths, by_key = runs_by_key(turned)
-    scattered = {key: handle.buckets for handle in handles for key in handle.keys}
+        rotated.append(replace(handle, runs=runs))
+    paths, by_key = runs_by_key(rotated)
+    bucket_counts = {key: handle.buckets for handle in handles for key in handle.keys}
     for key, runs in by_key.items():
-        together = job.sizes.bucket * scattered[key] // int(runs["size"].sum())
-        runs["bucket"] //= min(max(1, together), scattered[key])
+        merged_at_once = job.sizes.bucket * bucket_counts[key] // int(runs["size"].sum())
+        runs["bucket"] //= min(max(1, merged_at_once), bucket_counts[key])
         job.count("shuffle_buckets", len(bucket_bounds(runs)) - 1)
     return paths, by_key
 
 
-def permuted(name: str, runs: Runs, stored: Iterator[Run], job: Job) -> Iterator[Records]:
+def permute_buckets(name: str, runs: Runs, stored: Iterator[Run], job: Job) -> Iterator[Records]:
     """Yields each bucket's records in a random order, in bounded memory however large it is.
 
-    `stored` reads the `runs`. The order depends on the seed, the name and the bucket alone, so two
-    tasks that share a bucket agree.
+    `stored` yields the contents of the `runs`. The order depends only on the seed, the name and the
+    bucket, so two tasks that read the same bucket agree on it.
     """
     for bucket in np.split(runs, bucket_bounds(runs)[1:-1]):
-        own_name, size = f"{name}/{bucket['bucket'][0]}", int(bucket["size"].sum())
+        bucket_name, size = f"{name}/{bucket['bucket'][0]}", int(bucket["size"].sum())
         batches = (run.records for run in islice(stored, run_count(bucket)))
         if size <= job.sizes.largest_bucket or bucket["rows"].sum() == 1:
-            yield from permute(list(batches), job.seed, own_name)
+            yield from permute(list(batches), job.seed, bucket_name)
             continue
-        # It is a whole partition, or the input is too large for one round of scattering.
-        yield from permuted_in_files(own_name, batches, job, job.sizes.bucket_count(size))
+        # The bucket is a whole partition, or the input is too large for one round of scattering.
+        yield from permute_in_files(bucket_name, batches, job, job.sizes.bucket_count(size))
 
 
-def permuted_in_files(
+def permute_in_files(
     name: str, batches: Iterable[Records], job: Job, buckets: int
 ) -> Iterator[Records]:
-    """Does as `permute` for records that do not fit in memory, by way of so many buckets."""
+    """Permutes records that do not fit in memory, by scattering them to `buckets` in a file."""
     with abandoning(RunWriter(job, Scatterer(job.seed, buckets, name))) as writer:
         for records in batches:
             writer.write("", 0, records)
-        paths, smaller = runs_by_key(writer.close())
+        paths, by_key = runs_by_key(writer.close())
     try:
-        with closing(read_runs(paths, smaller[""], job)) as again:
-            yield from permuted(name, smaller[""], again, job)
+        with closing(read_runs(paths, by_key[""], job)) as stored:
+            yield from permute_buckets(name, by_key[""], stored, job)
     finally:
         storage.delete(paths)

@@ -1,4 +1,4 @@
-"""Divides an input's sections into spans: the runs of rows that one task reads, in order."""
+"""Divides an input's sections into spans. A span is the consecutive rows that one task reads."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,10 +20,12 @@ class Span:
     start: int
     end: int
     position: int  # the place of its first shard among the output's files
-    # If the shards' sizes are fixed: the rows before its own, and the rows of each of its shards.
+    # If the shards' sizes are fixed: how many rows of its first section belong to earlier spans,
+    # and how many rows go to each of its shards.
     skipped_rows: int = 0
     shard_rows: tuple[int, ...] | None = None
-    # How many tasks write each shard. Above 1, the fields above count their shares, not shards.
+    # How many tasks write each shard. If it is above 1, the fields above count those tasks' shares,
+    # not whole shards.
     shares: int = 1
 
 
@@ -44,7 +46,7 @@ def spans_by_size(sections: Sequence[Section], size: int) -> list[Span]:
 
 
 def even_counts(rows: int, shards: int) -> list[int]:
-    """Returns the rows of each shard that gets any. The first shards take one row more."""
+    """Returns the row counts of even shards, without empty ones. The first take any odd rows."""
     size, larger = divmod(rows, shards)
     return [size + 1] * larger + [size] * (shards - larger if size else 0)
 
@@ -78,7 +80,7 @@ def spans_by_shard(sections: Sequence[Section], shard_rows: Sequence[int], size:
 def spans_within_shards(
     sections: Sequence[Section], shard_rows: Sequence[int], size: int
 ) -> list[Span]:
-    """Does as `spans_by_shard`, but shares out each shard if one task would get far more."""
+    """Returns what `spans_by_shard` does, but divides a very large shard among several tasks."""
     shard_size = sum(section.size for section in sections) // max(1, len(shard_rows))
     shares = min([shard_size // max([size, *(section.size for section in sections)]), *shard_rows])
     if shares < 2:
@@ -88,6 +90,8 @@ def spans_within_shards(
 
 
 class _Rows(Protocol):
+    """Rows that can be counted and sliced: a batch, records or a run."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, rows: slice) -> Self: ...
@@ -99,9 +103,9 @@ _R = TypeVar("_R", bound=_Rows)
 def positioned(
     span: Span, sections: Sequence[Section], batches: Iterable[_R]
 ) -> Iterator[tuple[int, _R]]:
-    """Yields a span's own rows as `(position of their shard, batch)` pairs.
+    """Yields the rows that belong to a span, as `(position of their shard, batch)` pairs.
 
-    `sections` are the span's own, and `batches` hold all of their rows.
+    `sections` are only those that the span covers, and `batches` hold all of their rows.
     """
     if span.shard_rows is None:
         yield from ((span.position, batch) for batch in batches)

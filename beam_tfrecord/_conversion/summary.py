@@ -19,10 +19,13 @@ from beam_tfrecord._output.manifest import Manifest
 
 @dataclass(frozen=True)
 class Summary:
+    """What is known of some records: their schema, and what encoding has shown of them."""
+
     left_out: int = 0  # rows that met no split's condition
-    complete: Lengths | None = None  # None if there are no records, or no need to know
+    # The features that every record has. None if there are no records, or no need to know.
+    complete: Lengths | None = None
     description: pa.Schema | None = None  # of the records, with their `Encoding`
-    # The float columns that are not just whole numbers with nulls, as pandas makes of integers.
+    # The columns of real floats, as opposed to pandas' floats for integers with nulls.
     real_floats: frozenset[str] = frozenset()
     # The features whose empty lists were written with no kind, as their batch did not show one.
     kindless: frozenset[str] = frozenset()
@@ -32,20 +35,20 @@ class Summary:
     def total(cls, summaries: Iterable["Summary"]) -> "Summary":
         """Adds summaries up. Raises DataError if no schema fits the records of all."""
         total = cls()
-        for own in summaries:
-            floats = total.real_floats | own.real_floats
+        for summary in summaries:
+            floats = total.real_floats | summary.real_floats
             total = cls(
-                total.left_out + own.left_out,
-                common_lengths(total.complete, own.complete),
-                _merged(total.description, own.description, floats),
+                total.left_out + summary.left_out,
+                common_lengths(total.complete, summary.complete),
+                _merged(total.description, summary.description, floats),
                 floats,
-                total.kindless | own.kindless,
-                total.rounding | own.rounding,
+                total.kindless | summary.kindless,
+                total.rounding | summary.rounding,
             )
         for leaf in described_leaves(total.schema) if total.kindless else ():
             if leaf.kind and leaf.name in total.kindless:
                 cause = f'"{leaf.name}" has only empty lists in some, which would read as nulls'
-                raise _differing(cause, total.schema, total.schema, total.real_floats)
+                raise _types_differ(cause, total.schema, total.schema, total.real_floats)
         return total
 
     @property
@@ -62,7 +65,9 @@ class Summary:
         if old is not None:
             try:
                 before = schema_of(old)
-                has_columns = {len(own) > len(old.partition_by) for own in (before, schema) if own}
+                has_columns = {
+                    len(side) > len(old.partition_by) for side in (before, schema) if side
+                }
                 if len(has_columns) > 1 and any(file.records for file in old.files):
                     raise DataError(
                         "only one side describes its records. For this run's, pass manifest=True "
@@ -86,10 +91,10 @@ def _merged(
     try:
         return merged_description(first, second)
     except DataError as error:
-        raise _differing(f"from one to another, {error}", first, second, real_floats) from None
+        raise _types_differ(f"from one to another, {error}", first, second, real_floats) from None
 
 
-def _differing(
+def _types_differ(
     cause: str, first: pa.Schema, second: pa.Schema, floats: frozenset[str]
 ) -> DataError:
     return DataError(

@@ -18,17 +18,18 @@ from beam_tfrecord._sources.source import Section
 from .inputs import Input
 from .job import Job, Sizes, Sorting
 from .receipts import Receipt
-from .routes import Routing, routed
+from .routes import Routing, route_batches
 from .runs import Handle, Paths, Run, Runs, RunWriter, as_pieces, read_runs, run_count
-from .shuffle import Scatterer, permuted
+from .shuffle import Scatterer, permute_buckets
 from .spans import Span, positioned
 from .summary import Summary
 
 
 class RoutedWriter:
-    """Writes what routes have made of some batches, for a planned task or for a runner's bundle.
+    """Writes routings to shards or runs, for a planned task or for a runner's bundle.
 
-    `input_bytes` is an estimate for the job's whole input, if there is one. `shares` is the span's.
+    `input_bytes` is the estimated size of the job's whole input, if it is known. `shares` is as in
+    `Span`.
     """
 
     def __init__(self, job: Job, input_bytes: int | None = None, shares: int = 1) -> None:
@@ -37,7 +38,8 @@ class RoutedWriter:
         if job.sorting is Sorting.SCATTERED:
             sizes = job.sizes
             buckets = sizes.most_buckets if input_bytes is None else sizes.bucket_count(input_bytes)
-            # Buckets for each of many partitions would be tiny. A large one is scattered later.
+            # With many partitions, buckets would be tiny. So each partition starts as one bucket,
+            # and a large partition is scattered by the task that reads it.
             buckets = 1 if job.destination.partition_by else buckets
             self._writer = RunWriter(job, Scatterer(job.seed, buckets))
         elif job.sorting or shares > 1:
@@ -46,7 +48,7 @@ class RoutedWriter:
             self._writer = ShardWriter(job.limited_destination, job.count)
 
     def write(self, position: int, routing: Routing) -> None:
-        self._receipt = self._receipt.adding(routing)
+        self._receipt = self._receipt.with_routing(routing)
         for keys, records in routing.by_key:
             self._job.supervisor.raise_if_stopped()
             self._writer.write(keys, position, records)
@@ -62,7 +64,7 @@ class RoutedWriter:
 class SurveySections:
     """Reads what planning must know of a span of an input."""
 
-    input: Input  # with only the span's parts
+    input: Input  # with only the span's sections
     input_number: int
 
     def run(self, job: Job) -> Receipt:
@@ -74,7 +76,7 @@ class SurveySections:
 class ConvertRows:
     """Converts a span of an input, to shards or to runs."""
 
-    input: Input  # with only the span's parts
+    input: Input  # with only the span's sections
     span: Span
     input_bytes: int = 0  # for a shuffle, an estimate for the whole input
 
@@ -88,11 +90,12 @@ class ConvertRows:
     def routings(self, job: Job) -> Generator[tuple[int, Routing], None, None]:
         """Yields each batch's shard and routing. Reading and routing have their own threads."""
         source = self.input.source
-        # A shuffle compresses later, which leaves cores idle now. Otherwise a second only costs.
+        # A shuffle compresses in a later round, which leaves a core free for routing now. In any
+        # other job a second routing thread only costs time.
         threads = min(job.destination.compression.threads_here, 2) if job.shuffles else 1
         with closing(read_ahead(source.read())) as batches:
-            own = positioned(self.span, source.sections, batches)
-            with closing(routed(own, self.input.route, threads)) as results:
+            pairs = positioned(self.span, source.sections, batches)
+            with closing(route_batches(pairs, self.input.route, threads)) as results:
                 for position, routing, tally in results:
                     for name, amount in {"rows_read": routing.rows, **tally}.items():
                         job.count(name, amount)
@@ -116,7 +119,7 @@ class ShardRuns(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GatherRuns:
-    """Writes the shards of several small keys, or a span of a large one's."""
+    """Makes shards of runs: all the shards of several small keys, or a span of a large key."""
 
     groups: Sequence[ShardRuns]
     paths: Paths
@@ -144,14 +147,12 @@ class GatherRuns:
     def _batches(
         self, group: ShardRuns, stored: Iterator[Run], job: Job
     ) -> Generator[tuple[int, Records | Piece], None, None]:
-        """Yields the group's records with their shards, as pieces wherever it can."""
-        destination, sections = (
-            job.destination,
-            [Section(group.key, int(group.runs["rows"].sum()), 0)],
-        )
+        """Yields `(shard position, records)` for a group, with pieces as records where it can."""
+        destination = job.destination
+        sections = [Section(group.key, int(group.runs["rows"].sum()), 0)]
         records: Iterable[Records] = (run.records for run in stored)
         if self.sorting is Sorting.SCATTERED:
-            records = permuted(group.key, group.runs, stored, job)
+            records = permute_buckets(group.key, group.runs, stored, job)
         elif destination.takes_pieces:
             # Only a piece that holds the end of one shard and the start of the next is cut.
             pieces = positioned(group.span, sections, as_pieces(stored, destination.compression))
@@ -175,12 +176,12 @@ Work: TypeAlias = SurveySections | ConvertRows | GatherRuns | PassOn
 
 @dataclass(frozen=True)
 class Task:
-    """One piece of work in a plan. It may run more than once, and only one receipt counts."""
+    """One unit of work in a plan. It may run more than once, but only one receipt counts."""
 
     work: Work
     number: int
-    tasks: int  # in its plan
-    sizes: Sizes  # those that it was planned by
+    tasks: int  # how many tasks its plan has
+    sizes: Sizes  # the sizes that it was planned by
     summary: Summary  # of the earlier rounds; one task hands it on
     plan: int = 0  # as in `Receipt`
     planner: int = 0
@@ -199,6 +200,7 @@ class Task:
             return self.signed(self.work.run(replace(job, sizes=self.sizes)))
 
     def signed(self, receipt: Receipt) -> Receipt:
+        """Returns the receipt with this task's place in the plan, and the summary it carries."""
         summary = Summary.total([self.summary, receipt.summary])
         receipt = replace(receipt, task=self.number, tasks=self.tasks, planner=self.planner)
         return replace(receipt, summary=summary, plan=self.plan, planners=self.planners)

@@ -57,11 +57,12 @@ class Block:
 
 
 KeyedBlock: TypeAlias = tuple[str, Block]  # with an output key, or a file's path
-NumberedBlock: TypeAlias = tuple[tuple[str, int], Block]  # and with a shard's or bucket's number
+# With an output key, and the number of a shard or a bucket, or how many buckets the key has.
+NumberedBlock: TypeAlias = tuple[tuple[str, int], Block]
 
 
 class BlockCoder(beam.coders.Coder):
-    """Writes a block as its record count, and then packed as a shuffle's runs are."""
+    """Writes a block's record count, and then its records packed as in a shuffle's runs."""
 
     def encode(self, block: Block) -> bytes:
         return b"".join([len(block.records).to_bytes(_COUNT_BYTES, "little"), *pack(block.records)])
@@ -150,14 +151,14 @@ class _RecordsConverter(BatchConverter):
         return join(batches)
 
     def get_length(self, batch: Records) -> int:
-        return len(batch) or 1  # Beam only counts with it, and 2.59 divides by it.
+        return len(batch) or 1  # Beam uses it only for metrics, and 2.59 divides by it.
 
     def estimate_byte_size(self, batch: Records) -> int:
         return payload_bytes(batch)
 
 
 @BatchConverter.register(name="beam_tfrecord")
-def _records_converter(element_type: Any, batch_type: Any) -> BatchConverter:
+def _records_converter(element_type: object, batch_type: object) -> BatchConverter:
     # Beam's own converter claims pa.Array, and cannot give bytes.
     if batch_type is not pa.LargeBinaryArray:
         raise TypeError("the batch type must be pyarrow.LargeBinaryArray")
@@ -177,7 +178,7 @@ class _ToBlocksFn(GatherFn):
     def _block(self, records: Records) -> Block | KeyedBlock:
         return Block(records) if self._key is None else (self._key, Block(records))
 
-    def size_of(self, element: Any) -> int:
+    def size_of(self, element: object) -> int:
         if not isinstance(element, bytes | bytearray | memoryview):
             raise DataError(
                 f"A record must be bytes, not {type(element).__name__}.\n"
@@ -185,7 +186,7 @@ class _ToBlocksFn(GatherFn):
             )
         return len(element) + FRAMING_BYTES
 
-    def convert(self, elements: list[Any]) -> Iterable[Block | KeyedBlock]:
+    def convert(self, elements: list[bytes]) -> Iterable[Block | KeyedBlock]:
         return [self._block(as_records(elements))]
 
     @no_annotations
@@ -203,7 +204,10 @@ def to_blocks(records: beam.PCollection, resolution: int) -> beam.PCollection:
 
 
 def to_keyed_blocks(records: beam.PCollection, resolution: int) -> beam.PCollection:
-    """Returns them for a shuffle or a sink, which can serve several outputs but here has one."""
+    """Returns the records as blocks that all have the key of a job's only output.
+
+    A shuffle and a sink take keyed blocks, because they can serve several outputs.
+    """
     batching = beam.ParDo(_ToBlocksFn(records, resolution, ONLY_OUTPUT))
     return records | "Batch" >> batching.with_output_types(KeyedBlock)
 
@@ -214,7 +218,7 @@ class _YieldBatchesFn(beam.DoFn):
     def process(self, block: Block) -> Iterator[pa.LargeBinaryArray]:
         yield from bounded(block.records, decoding_bytes(block.records))
 
-    def infer_output_type(self, input_type: Any) -> type[bytes]:
+    def infer_output_type(self, input_type: object) -> type[bytes]:
         return bytes
 
 

@@ -51,8 +51,9 @@ from .worker_files import beside_the_graph
 class Convert(beam.PTransform):
     """Runs a conversion, and returns the paths of all its files. A worker finds the inputs.
 
-    `patterns` are those that it matches, for lineage. `surveys` says whether an input needs a
-    survey, and `is_slow_to_open` whether opening it may read all of it. The workers share both.
+    `patterns` are the patterns that `find` matches, to report as lineage. `surveys` says whether an
+    input needs a survey, and `is_slow_to_open` whether opening an input may read all of it. The
+    workers share the work of both.
     """
 
     def __init__(
@@ -102,12 +103,17 @@ class Convert(beam.PTransform):
 
 
 class _Finding(NamedTuple):
+    """The function that finds a job's inputs, and the patterns that it matches."""
+
     find: FindInputs
     patterns: Deferred[Patterns]
 
 
 def _find(finding: Deferred[_Finding], job: Job | None = None) -> Sequence[Unopened[list[Input]]]:
-    """With a job, it first refuses an output that is in the way."""
+    """Matches the inputs, and reports their lineage.
+
+    Given a job, it first refuses an output that has shards which the job may not replace.
+    """
     if job is not None and not job.destination.may_replace:
         refuse_earlier_shards(job)
     found = finding.get().find()
@@ -115,40 +121,44 @@ def _find(finding: Deferred[_Finding], job: Job | None = None) -> Sequence[Unope
     return found
 
 
-def _checked(open_all: Callable[[], Iterable[list[Input]]], job: Job) -> Sequence[Input]:
+def _open_and_check(open_all: Callable[[], Iterable[list[Input]]], job: Job) -> Sequence[Input]:
     return count_tally(*tallied(checked_inputs, lambda: list(chain(*open_all())), job))
 
 
-def _opened_here(finding: Deferred[_Finding], job: Job) -> Sequence[Input]:
-    return _checked(lambda: [own.open(None) for own in _find(finding)], job)
+def _open_here(finding: Deferred[_Finding], job: Job) -> Sequence[Input]:
+    """Finds, opens and checks the inputs on this worker alone."""
+    return _open_and_check(lambda: [unopened.open(None) for unopened in _find(finding)], job)
 
 
 @no_annotations
 def _run_whole_job(_: bytes, finding: Deferred[_Finding], job: Deferred[Job]) -> list[str]:
-    return reported_paths(run_job(_opened_here(finding, job.get()), job.get()), job.get())
+    return reported_paths(run_job(_open_here(finding, job.get()), job.get()), job.get())
 
 
 @no_annotations
 def _plan(
     _: bytes, finding: Deferred[_Finding], surveys: bool, job: Deferred[Job]
 ) -> list[KeyedTask]:
-    return keyed(plan_first(_opened_here(finding, job.get()), job.get(), surveys))
+    return keyed(plan_first(_open_here(finding, job.get()), job.get(), surveys))
 
 
 @no_annotations
 def _plan_scanned(
     _: bytes, findings: Iterable[Any], surveys: bool, job: Deferred[Job]
 ) -> list[KeyedTask]:
-    return keyed(plan_first(_checked(partial(opened, findings), job.get()), job.get(), surveys))
+    return keyed(
+        plan_first(_open_and_check(partial(opened, findings), job.get()), job.get(), surveys)
+    )
 
 
 @no_annotations
 def _read_blocks(task: Task, deferred: Deferred[Job]) -> Iterator[NumberedBlock | TaggedOutput]:
+    """Yields a task's records for a shuffle in the runner, and then its receipt."""
     job, work, receipt = deferred.get(), task.work, Receipt()
     if isinstance(work, ConvertRows):  # An input with no rows has no such task.
         buckets = bucket_count(work.input_bytes, job.sizes.largest_bucket)
         with job.supervisor.watching():
             for _, routing in work.routings(job):
-                receipt = receipt.adding(routing)
-                yield from (((key, buckets), Block(own)) for key, own in routing.by_key)
+                receipt = receipt.with_routing(routing)
+                yield from (((key, buckets), Block(records)) for key, records in routing.by_key)
     yield TaggedOutput("receipts", (ALL, task.signed(receipt)))

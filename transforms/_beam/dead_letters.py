@@ -59,7 +59,7 @@ class SettingAside(beam.PTransform):
 
     _sets_aside = False
     _threshold: float = 1
-    _threshold_windowing: Any = None
+    _threshold_windowing: beam.window.WindowFn | None = None
     _error_handler: Any = None
 
     def with_exception_handling(
@@ -68,9 +68,9 @@ class SettingAside(beam.PTransform):
         dead_letter_tag: str = BAD,
         *,
         threshold: float = 1,
-        threshold_windowing: Any = None,
+        threshold_windowing: beam.window.WindowFn | None = None,
         error_handler: Any = None,
-        exc_class: Any = Exception,
+        exc_class: type[BaseException] | tuple[type[BaseException], ...] = Exception,
         **others: object,
     ) -> Self:
         """Returns a copy that sets each bad row aside, and gives a `GoodAndBad`.
@@ -83,8 +83,8 @@ class SettingAside(beam.PTransform):
           threshold: The share of a window's rows that may be bad. Any more fail the job.
           threshold_windowing: The windows to count in, if not those of the input.
           error_handler: Beam's `ErrorHandler`. It gets `bad`, and the transform gives only `good`.
-          exc_class: It must take in `DataError`, the class of every bad row's error.
-          **others: Beam's other keywords. One that cannot work here is an error that says why.
+          exc_class: It must include `DataError`, the class of every bad row's error.
+          **others: Beam's other keywords. If one cannot work here, the error says why.
         """
         _check_fixed_keywords({"main_tag": main_tag, "dead_letter_tag": dead_letter_tag, **others})
         if not issubclass(DataError, exc_class):
@@ -102,7 +102,7 @@ class SettingAside(beam.PTransform):
         return handling
 
     def _outputs(self, good: beam.PCollection, bad: beam.PCollection) -> SeveralOutputs:
-        """Returns what `expand` should."""
+        """Returns the result of `expand`: `good` alone, or a `GoodAndBad` if the user gets both."""
         if not self._sets_aside:
             return good
         if self._error_handler is None:
@@ -113,9 +113,10 @@ class SettingAside(beam.PTransform):
     def _check_threshold(
         self, batches: beam.PCollection, bad: beam.PCollection
     ) -> beam.PCollection | None:
-        """Fails the job if too many rows are bad. Returns the check's empty output, if it has one.
+        """Adds the steps that fail the job if too many rows are bad.
 
-        It counts the rows in `batches`, where Beam would count the batches themselves.
+        Returns their empty output, or None if there is no threshold. They count the rows in
+        `batches`, where Beam's own check would count the batches themselves.
         """
         if self._threshold == 1:
             return None
@@ -171,7 +172,8 @@ def set_bad_rows_aside(
 ) -> Iterator[_T | TaggedOutput]:
     """Yields the result of `attempt` on a batch's good rows, and then each bad row, tagged.
 
-    `describe` takes a bad row's number and reason, and returns what the user gets of both.
+    `describe` takes a bad row's number and reason, and returns the row and the reason as the user
+    should see them.
     """
     result, reasons = sift(size, attempt)
     if result is not None:
@@ -206,20 +208,20 @@ def _search(
 ) -> None:
     """Adds the failing rows among `rows` to `bad`.
 
-    It tries runs of rows that grow while they pass, so that many bad rows cost only linear time.
-    Each run starts with `lead`, an earlier row, so that where rows conflict the same side always
-    wins.
+    It tries slices of rows that grow while they pass, so that many bad rows cost only linear time.
+    Each attempt starts with `lead`, an earlier row, so that where rows conflict the same side
+    always wins.
     """
     size = 1
     while len(rows):
-        run = np.concatenate([lead, rows[:size]])
+        tried = np.concatenate([lead, rows[:size]])
         try:
-            attempt(run)
+            attempt(tried)
         except RowError as error:
-            bad[int(run[error.row])] = error.without_position()
+            bad[int(tried[error.row])] = error.without_position()
             if error.row < len(lead):
                 lead = lead[:0]
             else:
                 rows, size = rows[error.row - len(lead) + 1 :], max(1, size // 2)
         else:
-            lead, rows, size = run[:1], rows[size:], size * 4
+            lead, rows, size = tried[:1], rows[size:], size * 4

@@ -34,6 +34,7 @@ class Deferred(Generic[_T]):
 
     @classmethod
     def on_first_use(cls, build: Callable[[], _T]) -> "Deferred[_T]":
+        """Returns a value that depends on no path, but is built only when it is first needed."""
         deferred = cls.__new__(cls)
         deferred._build, deferred._paths, deferred._built, deferred.is_known = build, [], [], False
         return deferred
@@ -44,7 +45,7 @@ class Deferred(Generic[_T]):
         return self._built[0]
 
     def then(self, function: Callable[[_T], _U]) -> "Deferred[_U]":
-        """Returns the deferred result of calling a function on this one's."""
+        """Returns a `Deferred` of what a function makes of this value."""
         return Deferred(partial(_call_on, self, function), *self._paths)
 
     def __str__(self) -> str:
@@ -66,6 +67,7 @@ def _call_on(deferred: Deferred[_T], function: Callable[[_T], _U], *paths: objec
 
 
 def _listed(path: _Paths) -> _Paths:
+    """Checks a path's type, and turns any iterable of paths into a list."""
     if isinstance(path, str | os.PathLike | ValueProvider | Dataset):
         return path
     if isinstance(path, bytes) or not hasattr(path, "__iter__"):

@@ -1,7 +1,7 @@
 """Collects single elements into lists of bounded size, without mixing windows."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
@@ -11,10 +11,15 @@ from apache_beam.utils.windowed_value import WindowedValue
 
 from beam_tfrecord._arrow.records import BATCH_BYTES
 
-# Resolutions, in microseconds: only elements of the same timestamp may share a list, or any may.
+# Resolutions, in microseconds. With EXACT_TIMES only elements of the same timestamp share a list.
+# With ANY_TIME timestamps do not matter.
 EXACT_TIMES = 1
 ANY_TIME = 0
 _WINDOWED_VALUE = getattr(beam.DoFn, "WindowedValueParam", None)  # Beam 2.59 lacks it.
+
+# By windows and interval of time: a list's elements, and their earliest timestamp in a list of one.
+_Groups: TypeAlias = dict[tuple[tuple[object, ...], int], tuple[list[object], list[int]]]
+_Output: TypeAlias = "WindowedValue | TaggedOutput"
 
 
 def batching_resolution(elements: beam.PCollection) -> int:
@@ -32,8 +37,8 @@ def is_in_global_window(elements: beam.PCollection) -> bool:
 class GatherFn(beam.DoFn):
     """A base for steps that `convert` many elements at once, in lists of about `limit` bytes.
 
-    The elements of a list share a window, and a span of `resolution` microseconds. What is made
-    of the list gets that window and the earliest of their timestamps.
+    The elements of a list share a window, and an interval of `resolution` microseconds. What is
+    made of the list gets that window and the earliest of their timestamps.
     """
 
     def __init__(self, resolution: int, limit: int = BATCH_BYTES, is_global: bool = False) -> None:
@@ -46,16 +51,18 @@ class GatherFn(beam.DoFn):
         raise NotImplementedError
 
     def start_bundle(self) -> None:
-        self._groups: dict[tuple[Any, int], tuple[list[Any], list[int]]] = {}
+        self._groups: _Groups = {}
         self._bytes = 0
         self._windows: Sequence[object] = ()
         self._micros: int | None = None
 
     @property
     def process(self) -> Any:
-        """Beam passes a whole windowed value in a third of the time.
+        """The method that Beam calls for each element, which is quicker in the global window.
 
-        That suits only the global window. For an element in several, Beam would repeat the outputs.
+        Beam passes a whole windowed value in a third of the time that it takes to pass a window and
+        a timestamp. That suits only the global window: for an element in several windows, Beam
+        would repeat the outputs.
         """
         is_quick = self._is_global and _WINDOWED_VALUE is not None
         return self._process_globally if is_quick else self._process_in_window
@@ -73,7 +80,7 @@ class GatherFn(beam.DoFn):
     ) -> Iterable[Any]:
         return self.add(element, (window,), time.micros)
 
-    def add(self, element: Any, windows: Sequence[object], micros: int) -> Iterable[Any]:
+    def add(self, element: object, windows: Sequence[object], micros: int) -> Iterable[_Output]:
         """Takes an element, and returns any outputs that are due."""
         # Hashing a window is slow, and neighbours mostly share theirs.
         if micros != self._micros or (windows is not self._windows and windows != self._windows):
@@ -85,12 +92,12 @@ class GatherFn(beam.DoFn):
         self._bytes += self.size_of(element)
         return self.finish_bundle() if self._bytes >= self._limit else ()
 
-    def finish_bundle(self) -> Iterable[Any]:
+    def finish_bundle(self) -> Iterable[_Output]:
         groups = self._groups
         GatherFn.start_bundle(self)
         return self._emit(groups)
 
-    def _emit(self, groups: dict[tuple[Any, int], tuple[list[Any], list[int]]]) -> Iterator[Any]:
+    def _emit(self, groups: _Groups) -> Iterator[_Output]:
         for (windows, _), (elements, [micros]) in groups.items():
             time = Timestamp(micros=micros)
             for output in self.convert(elements):

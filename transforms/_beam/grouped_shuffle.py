@@ -16,7 +16,7 @@ from apache_beam.typehints.decorators import no_annotations
 
 from beam_tfrecord._arrow.records import BATCH_BYTES, Records, framed_bytes, partition
 from beam_tfrecord._conversion.job import Job
-from beam_tfrecord._conversion.shuffle import Scatterer, fingerprint, permute, permuted_in_files
+from beam_tfrecord._conversion.shuffle import Scatterer, fingerprint, permute, permute_in_files
 
 from .blocks import Block, KeyedBlock, NumberedBlock
 from .deferred import Deferred
@@ -24,15 +24,17 @@ from .element_lists import ANY_TIME, GatherFn
 from .metrics import count
 from .rounds import JobArgument
 
-# With more, each block would be cut into pieces of a few records, and Beam has a cost for each.
+# With more buckets, each block would be cut into blocks of a few records, and Beam has a cost for
+# each of those.
 _MOST_BUCKETS = 4096
-# With more buckets than this, blocks are joined before scattering, or their pieces would be tiny.
+# With more buckets than this, blocks are joined before scattering, or each bucket would get only
+# tiny blocks.
 _FEW_BUCKETS = 32
 _JOINED_BYTES = 8 * BATCH_BYTES
 
 
-def measured(blocks: beam.PCollection, bucket_bytes: int) -> beam.PCollection:
-    """Gives keyed blocks the number of buckets that their key's size in their window needs."""
+def add_bucket_counts(blocks: beam.PCollection, bucket_bytes: int) -> beam.PCollection:
+    """Adds to each block's key how many buckets all the records of that key and window need."""
     sizes = (
         blocks
         | "Measure" >> beam.Map(_measure).with_output_types(tuple[str, int])
@@ -71,6 +73,8 @@ def _with_bucket_count(
 
 
 class _ScatterToKeysFn(GatherFn):
+    """Cuts blocks into a block for each random bucket, keyed by the bucket's number."""
+
     def __init__(self, seed: int) -> None:
         super().__init__(ANY_TIME, _JOINED_BYTES)
         self._seed = seed
@@ -104,23 +108,25 @@ def _permute(
     count("shuffle_buckets")
     name, batches = f"{key}/{window.end.micros}/{bucket}", (block.records for block in blocks)
     with job.get().supervisor.watching():
-        yield from ((key, Block(batch)) for batch in _permuted(name, batches, job.get()))
+        yield from ((key, Block(batch)) for batch in _permute_bucket(name, batches, job.get()))
 
 
-def _permuted(name: str, batches: Iterator[Records], job: Job) -> Iterator[Records]:
+def _permute_bucket(name: str, batches: Iterator[Records], job: Job) -> Iterator[Records]:
     """Permutes a bucket in memory or, if it proves far larger than was planned, in files."""
     held, size = deque[Records](), 0
     while size <= 2 * job.sizes.largest_bucket:
         if (records := next(batches, None)) is None:
-            # The runner delivers them in any order.
+            # The runner delivers the blocks in any order, so they are sorted first.
             yield from permute(sorted(held, key=fingerprint), job.seed, name)
             return
         held.append(records)
         size += framed_bytes(records)
-    own = replace(job, shuffle_folder=job.shuffle_folder or job.spill_folder.folder)
-    own = own.for_another_run()  # Other buckets may still need their folders when this one goes.
+    bucket_job = replace(job, shuffle_folder=job.shuffle_folder or job.spill_folder.folder)
+    # This bucket gets a folder of its own, since other buckets may still be in use when it is
+    # deleted.
+    bucket_job = bucket_job.for_another_run()
     every = chain((held.popleft() for _ in range(len(held))), batches)
     try:
-        yield from permuted_in_files(name, every, own, job.sizes.most_buckets)
+        yield from permute_in_files(name, every, bucket_job, job.sizes.most_buckets)
     finally:
-        own.spill_folder.discard()
+        bucket_job.spill_folder.discard()

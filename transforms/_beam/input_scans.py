@@ -13,34 +13,38 @@ from beam_tfrecord._errors import Error
 from beam_tfrecord._sources.shares import Share, Unopened
 from beam_tfrecord._supervisor import Supervisor
 
-from .runners import TURNS, distribute, gathered
+from .runners import TURNS, as_side_input, distribute
 
 Find: TypeAlias = Callable[[], Sequence[Unopened[Any]]]
-# The numbers of an input and of one of its shares, with the share or with what that has found.
+# A share's place, which is its input's number and its own, with the share or with its findings.
 _Placed: TypeAlias = tuple[tuple[int, int], Any]
-_INPUTS = -1, -1  # the place of the inputs themselves, which come with their shares' places
+# The place of one more element, which carries the unopened inputs and the places of all shares.
+_INPUTS = -1, -1
 
 
 def scanned(start: beam.PCollection, find: Find, supervisor: Supervisor) -> beam.pvalue.AsIter:
     """Matches inputs and reads their shares. Returns a side input, for `opened`."""
     shares = start | "Match" >> beam.FlatMap(_match, find, supervisor).with_output_types(Any)
     reading = beam.Map(_read, supervisor).with_output_types(tuple[int, Any])
-    return gathered(distribute(shares, "DistributeScan", _size) | "Scan" >> reading, "Scanned")
+    return as_side_input(distribute(shares, "DistributeScan", _size) | "Scan" >> reading, "Scanned")
 
 
 def opened(findings: Iterable[tuple[int, _Placed]]) -> list[Any]:
-    """Returns what each input opens as."""
+    """Opens each input with the findings of its shares, after checking that none was lost."""
     [(_, (inputs, planned)), *shares] = sorted(map(itemgetter(1), findings), key=itemgetter(0))
     if [place for place, _ in shares] != planned:
         raise Error("The runner lost or repeated work while it read the input. Run the job again.")
     return [
-        own.open([found for (number, _), found in shares if number == own_number])
-        for own_number, own in enumerate(inputs)
+        unopened.open([found for (owner, _), found in shares if owner == number])
+        for number, unopened in enumerate(inputs)
     ]
 
 
 def require_one_session(fingerprints: Iterable[int]) -> None:
-    """A runner may plan again after losing its work, and BigQuery then divides the rows anew."""
+    """Raises an error if the fingerprints show that tasks read several BigQuery sessions.
+
+    A runner may plan again after losing its work, and BigQuery then divides the rows anew.
+    """
     if len(set(fingerprints)) > 1:
         raise Error(
             "The runner started reading BigQuery twice, so rows may be lost or repeated. "
@@ -52,13 +56,13 @@ def require_one_session(fingerprints: Iterable[int]) -> None:
 def _match(_: bytes, find: Find, supervisor: Supervisor) -> Iterator[_Placed]:
     with supervisor.watching():
         inputs, places = find(), []
-        for number, own in enumerate(inputs):
-            for share_number, share in enumerate(own.shares()):
+        for number, item in enumerate(inputs):
+            for share_number, share in enumerate(item.shares()):
                 places.append((number, share_number))
                 yield places[-1], share
     yield (
         _INPUTS,
-        Share(partial(tuple, ([replace(own, shares=tuple) for own in inputs], places)), 0),
+        Share(partial(tuple, ([replace(item, shares=tuple) for item in inputs], places)), 0),
     )
 
 

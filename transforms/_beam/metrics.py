@@ -49,8 +49,9 @@ def _as_text(path: str) -> str:
 
 
 def _shortened(paths: Sequence[str], destination: Destination) -> Iterable[str]:
+    """Yields globs in place of the paths, except for a split that has only a few files."""
     if destination.partition_by:
         yield f"{destination.root}*"
     for names in map(destination.names_of, destination.expected_keys):
-        own = list(filter(names.holds, paths))
-        yield from own if len(own) <= _MOST_NAMED_FILES else [names.glob(len(own))]
+        of_split = list(filter(names.holds, paths))
+        yield from of_split if len(of_split) <= _MOST_NAMED_FILES else [names.glob(len(of_split))]

@@ -16,7 +16,10 @@ SeveralOutputs: TypeAlias = Any
 
 
 def with_workarounds(transform: beam.PTransform, output: beam.PCollection) -> beam.PCollection:
-    """Returns `output` as it is. Every public transform's `expand` ends by calling this."""
+    """Applies our workarounds for Beam's faults, and returns `output` as it is.
+
+    Every public transform's `expand` ends by calling this.
+    """
     workarounds.stop_timed_flushes()
     workarounds.replace_pickling(pa.RecordBatch, RecordBatchCoder)
     workarounds.keep_display_data(output, transform.display_data())
@@ -25,12 +28,13 @@ def with_workarounds(transform: beam.PTransform, output: beam.PCollection) -> be
 
 
 def apply_tagged(
-    elements: beam.PCollection, label: str, step: beam.ParDo, **output_types: Any
+    elements: beam.PCollection, label: str, step: beam.ParDo, **output_types: object
 ) -> list[beam.PCollection]:
-    """Returns an output for each keyword, with that element type. The first is the untagged one.
+    """Applies a step, and returns an output for each keyword, with that element type.
 
-    A type hint on the step itself would not do: Beam holds tagged outputs to it too when it
-    checks types at run time, and gives them no coder but pickle.
+    The first keyword names the untagged output. A type hint on the step itself would not do: Beam
+    holds tagged outputs to it too when it checks types at run time, and gives them no coder but
+    pickle.
     """
     main, *tags = output_types
     outputs = elements | label >> step.with_output_types(Any).with_outputs(*tags, main=main)

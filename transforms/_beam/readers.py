@@ -38,13 +38,16 @@ class FileReader(beam.PTransform):
         super().__init__()
         self._pattern: Deferred[Patterns] = Deferred(unchanged, pattern)
         self.matched: list[str] | None = None  # its files, if it has looked for them already
-        self.reads_by_a_log = False  # and so ignores other files in its folder
+        self.reads_by_a_log = False  # A table with a log ignores other files in its folder.
         self.may_be_tfrecord = format_name in (None, TFRECORD)
         self.is_slow_to_open = format_name != "parquet"
-        self.extra = format_name  # of this package, if there is one of that name
+        self.extra = format_name  # the extra of this package that workers need, if it exists
 
     def pipeline_of(self, begin: beam.pvalue.PBegin) -> beam.Pipeline:
-        """Returns the pipeline that the transform is applied to. A collection would be ignored."""
+        """Returns the pipeline that the reader is applied to, and asks for the workers' packages.
+
+        It refuses a collection as input, which the reader would ignore.
+        """
         if not isinstance(begin, beam.pvalue.PBegin):
             raise OptionError(
                 f"{type(self).__name__} reads files, and takes no collection. Apply it to the "
@@ -61,17 +64,23 @@ class FileReader(beam.PTransform):
         return any(path.startswith(SCHEME) for path in paths)
 
     def pattern_in(self, pipeline: beam.Pipeline) -> Deferred[Patterns]:
+        """Returns the pattern, with the pipeline's project to pay for any BigQuery table."""
         if not self.reads_bigquery:
             return self._pattern
         project = pipeline.options.view_as(GoogleCloudOptions).project
-        return Deferred(unchanged, [paid_by(own, project) for own in paths_of(self._pattern.get())])
+        return Deferred(
+            unchanged, [paid_by(path, project) for path in paths_of(self._pattern.get())]
+        )
 
     def may_match_now(self, validate: bool) -> bool:
-        """Naming a BigQuery table makes no request, so that is always done."""
+        """Returns whether to match the pattern while the pipeline is built.
+
+        Matching a BigQuery table makes no request, so that is done even without `validate`.
+        """
         return self._pattern.is_known and (validate or self.reads_bigquery)
 
-    def note(self, found: FoundTable | Dataset) -> None:
-        """Takes what the pattern matches while the pipeline is built."""
+    def remember_match(self, found: FoundTable | Dataset) -> None:
+        """Keeps the facts of what the pattern matched while the pipeline was built."""
         self.matched = [file.path for file in found.file_set.files]
         self.may_be_tfrecord = isinstance(found, Dataset)
         self.is_slow_to_open = is_slow_to_open(found)
@@ -79,6 +88,7 @@ class FileReader(beam.PTransform):
             self.reads_by_a_log, self.extra = found.table.has_log, found.table.extra
 
     def known_patterns(self) -> list[str]:
+        """Returns the patterns that a later step's output must not match, if they are known."""
         is_usable = self._pattern.is_known and not self.reads_by_a_log
         return paths_of(self._pattern.get()) if is_usable else []
 
@@ -86,7 +96,11 @@ class FileReader(beam.PTransform):
 def check_output(
     graph_job: GraphJob, elements: beam.PCollection | None = None, describe: Describe | None = None
 ) -> None:
-    """Refuses, while the pipeline is built, a job that would fail or double its `elements`."""
+    """Checks a job's output while the pipeline is built.
+
+    It refuses shards that the job may not replace, and an output that the readers of `elements`
+    would take for input in a rerun, which would double the records.
+    """
     destination = graph_job.job.destination
     readers = list(_readers_before(elements))
     patterns = [pattern for reader in readers for pattern in reader.known_patterns()]
@@ -106,6 +120,7 @@ def check_output(
 
 
 def _store(path: str) -> list[str]:
+    """Returns a URL's scheme and bucket, or an empty list for a local path."""
     return path.split("/")[:3] if storage.is_remote(path) else []
 
 
@@ -117,6 +132,7 @@ def _files_of(reader: FileReader) -> list[str]:
 
 
 def _readers_before(elements: beam.PCollection | None) -> Iterator[FileReader]:
+    """Yields the file readers that are upstream of a collection."""
     seen, waiting = set(), [elements and elements.producer]
     while waiting:
         step = waiting.pop()
@@ -145,15 +161,18 @@ def with_origins(elements: beam.PCollection) -> beam.PCollection:
 
 
 def link_paths(records: beam.PCollection, blocks: beam.PCollection) -> None:
-    """Notes that these records come straight from blocks that are keyed by their files' paths."""
+    """Links records to the blocks that they come straight from, which are keyed by path."""
     setattr(records, _PATHS_LINK, blocks)
 
 
 def blocks_with_paths(records: beam.PCollection) -> beam.PCollection | None:
+    """Returns the blocks that `link_paths` has linked these records to, if any."""
     return getattr(records, _PATHS_LINK, None)
 
 
 class _PlainRows(beam.DoFn):
+    """Yields each batch's rows, in the types that all files have in common where they fit."""
+
     def __init__(self) -> None:
         super().__init__()
         self._warned_of: set[str] = set()
@@ -168,14 +187,14 @@ class _PlainRows(beam.DoFn):
         yield rows
 
     def _warn(self, path: str, schema: pa.Schema, common: pa.Schema) -> None:
-        for own, shared in zip(schema, common, strict=True):
-            if own.type != shared.type and own.name not in self._warned_of:
-                self._warned_of.add(own.name)
+        for column, shared in zip(schema, common, strict=True):
+            if column.type != shared.type and column.name not in self._warned_of:
+                self._warned_of.add(column.name)
                 _LOG.warning(
                     '%s: column "%s" is %s, and does not fit the %s of other files, so the batches '
                     "differ in type. Read such files apart, or leave the column out (columns).",
                     path,
-                    own.name,
-                    own.type,
+                    column.name,
+                    column.type,
                     shared.type,
                 )

@@ -24,13 +24,13 @@ from .deferred import Deferred, PathOrProvider, known
 from .metrics import count, report_written
 from .runners import (
     TURNS,
-    gathered,
+    as_side_input,
     has_one_worker,
     is_dataflow,
     is_local,
     is_template,
     keeps_buckets_in_files,
-    weighed,
+    report_sizes,
 )
 from .worker_files import bring_packages
 
@@ -54,7 +54,7 @@ class GraphJob:
     """
 
     job: Job
-    late: Deferred[Job] | None = None  # has the real path
+    late: Deferred[Job] | None = None  # the job with the real path, if that is not known yet
 
     @classmethod
     def of(
@@ -64,12 +64,15 @@ class GraphJob:
         options: JobOptions,
         make: Callable[..., Job],
     ) -> "GraphJob":
-        """Returns the job that `make` gives for the names that `naming` gives for the paths."""
+        """Returns the job for an output, or a draft if its paths are known only at run time.
+
+        `naming` turns the paths into shard names, and `make` turns names and options into a job.
+        """
         late = Deferred(naming, *paths).then(partial(make, options=options))
         if late.is_known:
             return cls(replace(late.get(), counter=count))
         stand_in = naming(*["output", ""][: len(paths)])
-        # Its codec is not known yet.
+        # The codec depends on the real path, so the options that depend on it cannot be checked.
         draft = make(stand_in, {**options, "compression_level": None, "block_bytes": None})
         return cls(replace(draft, counter=count), late)
 
@@ -86,10 +89,11 @@ class GraphJob:
         return replace(self, job=placed(self.job.for_another_run(), pipeline))
 
     def argument(self, pipeline: beam.Pipeline) -> JobArgument:
-        """Returns the job as it is or, in a template, a side input that makes it anew for each run.
+        """Returns the job as an argument for steps.
 
-        Other graphs must do without: Prism, Flink and Spark keep all the records that go to a step
-        with a side input.
+        In a template that is a side input, which gives each run temporary folders of its own. Other
+        graphs get the job itself, because Prism, Flink and Spark keep all the records that go to a
+        step with a side input.
         """
         job = self.late.then(partial(_with_path_of, self.job)) if self.late else known(self.job)
         if not is_template(pipeline, has_runtime_paths=not job.is_known):
@@ -104,14 +108,14 @@ def placed(job: Job, pipeline: beam.Pipeline) -> Job:
         return job
     bring_packages(pipeline, [job.destination.root, job.shuffle_folder or ""])
     remote, compression = job.on_remote_workers(), job.destination.compression
-    if (
-        is_dataflow(pipeline.runner) and compression.threads is None
-    ):  # It has a process on each core.
+    # Dataflow runs a process on each core, so each should compress on one thread.
+    if is_dataflow(pipeline.runner) and compression.threads is None:
         destination = replace(job.destination, compression=replace(compression, threads=1))
         remote = replace(remote, destination=destination)
     if not shuffles_in_runner(job, pipeline):
         return remote
-    sizes = replace(job.sizes, most_scatter_tasks=job.sizes.most_tasks)  # They write no files.
+    # In a GroupByKey's shuffle the scattering tasks write no files, so there may be many more.
+    sizes = replace(job.sizes, most_scatter_tasks=job.sizes.most_tasks)
     return replace(remote, shares_shards=False, sizes=sizes)
 
 
@@ -134,12 +138,12 @@ def plan_round(
 
 def spread(tasks: beam.PCollection, name: str) -> beam.PCollection:
     """Spreads keyed tasks over the workers, and gives them without their keys."""
-    own = (
+    unkeyed = (
         tasks
         | f"Distribute{name}" >> beam.GroupByKey()
         | f"Take{name}" >> beam.FlatMap(_values).with_output_types(Task)
     )
-    return weighed(own, f"Distribute{name}", attrgetter("size"))
+    return report_sizes(unkeyed, f"Distribute{name}", attrgetter("size"))
 
 
 def run_round(tasks: beam.PCollection, name: str, job: JobArgument) -> beam.PCollection:
@@ -160,7 +164,7 @@ def gather_and_publish(
             receipts = receipts | "DealToPlanners" >> dealing
         for name in ["Gather", "Join"][: draft.gathering_rounds]:
             receipts = run_round(plan_round(receipts, name, plan_gathering, job), name, job)
-    publishing = beam.FlatMap(_publish, gathered(receipts, ""), finish, job)
+    publishing = beam.FlatMap(_publish, as_side_input(receipts, ""), finish, job)
     return (
         receipts.pipeline
         | "Once" >> beam.Impulse()
@@ -169,6 +173,7 @@ def gather_and_publish(
 
 
 def keyed(tasks: Iterable[Task]) -> list[KeyedTask]:
+    """Gives each task a key that no other task of its round has, whichever planner made it."""
     return [(task.number * task.planners + task.planner, task) for task in tasks]
 
 
@@ -180,6 +185,7 @@ def reported_paths(published: Published, job: Job) -> list[str]:
 
 
 def _with_path_of(job: Job, late: Job) -> Job:
+    """Returns `job` with the destination of `late`, but with its own token and threads."""
     compression = replace(late.destination.compression, threads=job.destination.compression.threads)
     destination = replace(late.destination, compression=compression)
     return replace(job, destination=destination.with_token(job.destination.token))

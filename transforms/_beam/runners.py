@@ -65,7 +65,8 @@ def is_local(runner: PipelineRunner, options: PipelineOptions) -> bool:
 def has_one_worker(pipeline: beam.Pipeline) -> bool:
     """Returns whether the runner is known to run one bundle at a time, on the caller's thread.
 
-    A worker with a thread of its own would go on through a long step after Ctrl-C, and publish.
+    A single worker on another thread does not count. After Ctrl-C it would go on to the end of a
+    long step, and publish the job.
     """
     direct = pipeline.options.view_as(DirectOptions)
     is_alone = direct.direct_num_workers == 1 and direct.direct_running_mode == "in_memory"
@@ -75,21 +76,24 @@ def has_one_worker(pipeline: beam.Pipeline) -> bool:
 def distribute(
     work: beam.PCollection, label: str, size_of: Callable[[Any], int]
 ) -> beam.PCollection:
-    """Spreads the elements over the workers, if there are several. Each stands for so many bytes.
+    """Spreads the elements over the workers, if there are several.
 
-    A GroupByKey would move time to its end, and rows that a later step put in windows would be
+    `size_of` gives the bytes of work that an element stands for. This uses Reshuffle, because a
+    GroupByKey would move time to its end, and rows that a later step put in windows would be
     dropped as late.
     """
     if not has_one_worker(work.pipeline):
         work = work | label >> beam.Reshuffle()
-    return weighed(work, label, size_of)
+    return report_sizes(work, label, size_of)
 
 
-def weighed(work: beam.PCollection, label: str, size_of: Callable[[Any], int]) -> beam.PCollection:
+def report_sizes(
+    work: beam.PCollection, label: str, size_of: Callable[[Any], int]
+) -> beam.PCollection:
     """Tells Dataflow's autoscaler how many bytes each element stands for.
 
-    It goes by the size of a stage's input, and a task of a few kilobytes may stand for gigabytes.
-    Only a splittable DoFn can state a size.
+    The autoscaler goes by the size of a stage's input, and a task of a few kilobytes may stand for
+    gigabytes. Only a splittable DoFn can state a size.
     """
     if not is_dataflow(work.pipeline.runner):
         return work
@@ -98,18 +102,18 @@ def weighed(work: beam.PCollection, label: str, size_of: Callable[[Any], int]) -
 
 
 class _WeighFn(beam.DoFn, beam.RestrictionProvider):
-    """Passes each element on, as one piece of work. The steps that are fused to it do that work."""
+    """Passes each element on, and states its size. The steps that are fused to it do the work."""
 
     def __init__(self, size_of: Callable[[Any], int]) -> None:
         self._size_of = size_of
 
-    def initial_restriction(self, element: Any) -> OffsetRange:
+    def initial_restriction(self, element: object) -> OffsetRange:
         return OffsetRange(0, 1)
 
     def create_tracker(self, restriction: OffsetRange) -> OffsetRestrictionTracker:
         return OffsetRestrictionTracker(restriction)
 
-    def restriction_size(self, element: Any, restriction: OffsetRange) -> int:
+    def restriction_size(self, element: object, restriction: OffsetRange) -> int:
         return int(max(1, self._size_of(element)) * restriction.size())
 
     @no_annotations
@@ -118,7 +122,7 @@ class _WeighFn(beam.DoFn, beam.RestrictionProvider):
             yield element
 
 
-def gathered(keyed: beam.PCollection, label: str) -> beam.pvalue.AsIter:
+def as_side_input(keyed: beam.PCollection, label: str) -> beam.pvalue.AsIter:
     """Returns a side input of elements that all have one key.
 
     A step straight after a GroupByKey would run at the end of time. Whatever a later step put in
@@ -213,13 +217,14 @@ class Turns:
         self._changed.notify_all()
 
 
-# At least two, or a single core would idle while its task waits for a file.
+# There are at least two turns, or a single core would idle while its task waits for a file.
 TURNS = Turns(max(2, usable_cores()))
 
 
 def turn_for(size: int) -> AbstractContextManager[None]:
-    """Returns a turn for reading so many bytes and handing them to a user's steps.
+    """Returns a turn for reading `size` bytes and handing them to a user's steps.
 
-    Those may wait for a service or for another bundle, so the wait for a turn has an end.
+    A small read needs no turn. The user's steps may hold theirs while they wait for a service or
+    for another bundle, so the wait for a turn has a time limit.
     """
     return TURNS.taking_one(_PATIENCE_SECONDS) if size > _LITTLE_BYTES else nullcontext()

@@ -1,4 +1,4 @@
-"""The steps that write a bounded collection to shards, and publish those.
+"""The steps that write a bounded collection to shards, and publish the shards.
 
 A runner's bundle does what a planned task does in a conversion: it writes shards or runs of its
 own, and hands on only a receipt. From there on the two are the same job.
@@ -7,12 +7,13 @@ own, and hands on only a receipt. From there on the two are the same job.
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.typehints.decorators import no_annotations
+from apache_beam.utils.windowed_value import WindowedValue
 
 from beam_tfrecord._conversion.job import Job, Sorting
 from beam_tfrecord._conversion.receipts import Receipt
@@ -23,7 +24,7 @@ from beam_tfrecord._files.staging import abandoning
 
 from .blocks import Block, KeyedBlock
 from .deferred import Deferred
-from .grouped_shuffle import measured, scatter_and_permute
+from .grouped_shuffle import add_bucket_counts, scatter_and_permute
 from .outputs import apply_tagged
 from .rounds import ALL, GraphJob, JobArgument, KeyedReceipt, gather_and_publish, shuffles_in_runner
 
@@ -46,7 +47,9 @@ def write_and_publish(
         blocks, read = apply_tagged(
             routed, "Unpack", beam.ParDo(_UnpackFn()), blocks=KeyedBlock, receipts=KeyedReceipt
         )
-        receipts = shuffle_and_write(measured(blocks, draft.sizes.largest_bucket), read, draft, job)
+        receipts = shuffle_and_write(
+            add_bucket_counts(blocks, draft.sizes.largest_bucket), read, draft, job
+        )
     else:
         receipts = routed | "Write" >> beam.ParDo(_WriteFn(), job).with_output_types(KeyedReceipt)
     if checks is not None:
@@ -60,7 +63,10 @@ def write_and_publish(
 def shuffle_and_write(
     blocks: beam.PCollection, read: beam.PCollection, draft: Job, job: JobArgument
 ) -> beam.PCollection:
-    """Mixes numbered blocks in a GroupByKey and writes them. Gives all the receipts."""
+    """Mixes numbered blocks in a GroupByKey, and writes them.
+
+    Returns the receipts of the writing together with `read`, the receipts of the reading.
+    """
     writing = beam.ParDo(_WriteFn(is_shuffled=True), job).with_output_types(KeyedReceipt)
     written = scatter_and_permute(blocks, draft.seed, job) | "Write" >> writing
     return (read, written) | "Merge" >> beam.Flatten()
@@ -73,23 +79,23 @@ def refuse_late_count(job: Job) -> NoReturn:
     )
 
 
-def _at_the_end(receipt: Receipt) -> Any:
+def _at_end_of_window(receipt: Receipt) -> WindowedValue:
     return GlobalWindows.windowed_value_at_end_of_window((ALL, receipt))
 
 
 class _UnpackFn(beam.DoFn):
-    """Turns routings into keyed blocks, and gives a receipt for each bundle's."""
+    """Turns routings into keyed blocks, and gives a receipt for the rows of each bundle."""
 
     def start_bundle(self) -> None:
         self._receipt = Receipt()
 
     @no_annotations
     def process(self, routing: Routing) -> Iterator[KeyedBlock]:
-        self._receipt = self._receipt.adding(routing)
+        self._receipt = self._receipt.with_routing(routing)
         return ((key, Block(records)) for key, records in routing.by_key)
 
-    def finish_bundle(self) -> Iterable[Any]:
-        return [TaggedOutput("receipts", _at_the_end(self._receipt))]
+    def finish_bundle(self) -> Iterable[TaggedOutput]:
+        return [TaggedOutput("receipts", _at_end_of_window(self._receipt))]
 
 
 class _WriteFn(beam.DoFn):
@@ -118,17 +124,18 @@ class _WriteFn(beam.DoFn):
         return ()
 
     def _new_writer(self, job: Job) -> RoutedWriter:
-        if self._is_shuffled:  # As runs, so that the shards do not depend on the runner's bundles.
+        # Mixed records are written as runs, so that the shards do not depend on the bundles.
+        if self._is_shuffled:
             job = replace(job, sorting=Sorting.IN_ORDER)
         if job.destination.names.count and job.sorting is None:
             refuse_late_count(job)
         return RoutedWriter(job)
 
-    def finish_bundle(self) -> Iterable[Any]:
+    def finish_bundle(self) -> Iterable[WindowedValue]:
         if self._writer is None:
             return ()
         with self._watching(), abandoning(self._writer):
-            return [_at_the_end(self._writer.close())]
+            return [_at_end_of_window(self._writer.close())]
 
     def teardown(self) -> None:
         if self._writer is not None:

@@ -27,7 +27,8 @@ from .rounds import GraphJob
 from .sink import refuse_late_count
 
 _UTC_FORMAT = "%Y-%m-%dT%H-%M-%S"
-# A century. A runner drops what comes later, and until then keeps a number for each file.
+# The allowed lateness: a century. A runner drops records that come later than this, and until then
+# it keeps a number for each file.
 _LATEST_SECONDS = 100 * 365 * 86_400
 
 
@@ -74,7 +75,7 @@ def _keeping_late_records(windows: beam.window.FixedWindows) -> beam.WindowInto:
 
 
 class _DealFn(beam.DoFn):
-    """Cuts each block into a run for each shard, even if that is empty.
+    """Cuts each block into a slice for each shard, even if the slice is empty.
 
     The shards take turns at getting the records that are left over, which keeps them even.
     """
@@ -89,7 +90,8 @@ class _DealFn(beam.DoFn):
     def process(self, keyed: KeyedBlock) -> Iterator[NumberedBlock]:
         key, block = keyed
         size, left_over = divmod(len(block.records), self._shards)
-        if key not in self._next:  # A checksum differs between bundles, but not between runs.
+        # A checksum picks the first shard, since it differs between bundles but not in a retry.
+        if key not in self._next:
             self._next[key] = framing.masked_crc(block.records[0].as_buffer()) % self._shards
         first = self._next[key]
         self._next[key] = (first + left_over) % self._shards
@@ -101,6 +103,7 @@ class _DealFn(beam.DoFn):
 
 
 def _with_window_placeholder(names: ShardNames) -> str:
+    """Returns the names' template, with a placeholder for the window if it has none."""
     if "W" in names.template or "V" in names.template:
         return names.template
     if not names.template:
@@ -140,21 +143,24 @@ class _WriteWindowFn(beam.DoFn):
         # Flink ends each window with a pane of no blocks, and does not say that it is late.
         if not any(len(block.records) or not is_late for block in blocks):
             return []
-        own = self._for_pane(job.get().destination, window, pane.index, shard)
+        destination = self._for_pane(job.get().destination, window, pane.index, shard)
         try:
-            with abandoning(ShardWriter(own, count)) as writer:
+            with abandoning(ShardWriter(destination, count)) as writer:
                 for block in blocks:
                     writer.write(key, 0, block.records)
                     if is_late:
                         count("late_records", len(block.records))
-                paths = publish_window(own, writer.close())
+                paths = publish_window(destination, writer.close())
             count("files_written", len(paths))
         finally:
-            own.discard_staging()
-        report_written(paths, own)
+            destination.discard_staging()
+        report_written(paths, destination)
         return paths
 
-    def _for_pane(self, output: Destination, window: Any, pane: int, shard: int) -> Destination:
+    def _for_pane(
+        self, output: Destination, window: beam.window.IntervalWindow, pane: int, shard: int
+    ) -> Destination:
+        """Returns the destination of one shard of one firing of a window."""
         # A later firing of a window must not replace the files of an earlier one.
         firing = f"-pane{pane}" if pane > 0 else ""
         start, end = _utc(window.start), _utc(window.end)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import apache_beam as beam
 import pyarrow as pa
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 
 def bounded(element: object, mapping: ColumnMapping) -> Iterator[Batch]:
     """Yields a table of any library, or a reader's batch, in batches that know their first row."""
-    if isinstance(element, Batch):  # Its source has bounded it.
+    if isinstance(element, Batch):  # Its source has bounded its bytes already.
         yield from within_bounds(element, mapping)
         return
     table, start = as_arrow(element, mapping), 0
@@ -42,7 +42,10 @@ def bounded(element: object, mapping: ColumnMapping) -> Iterator[Batch]:
 def work_on_rows(
     batch: Batch, work: Callable[[Batch], _T], sets_aside: bool
 ) -> Iterator[_T | TaggedOutput]:
-    """Yields the result of `work`. With `sets_aside` it gets the good rows, and the bad follow."""
+    """Yields the result of `work` on a batch.
+
+    With `sets_aside`, `work` gets only the good rows, and each bad row follows as a tagged output.
+    """
     if not (sets_aside and len(batch)):
         yield count_tally(*tallied(work, batch))
         return
@@ -86,7 +89,7 @@ def compare_workers(forms: beam.PCollection, is_bounded: bool, advice: str) -> N
         "trigger": trigger.Repeatedly(trigger.AfterCount(1)),
         "accumulation_mode": trigger.AccumulationMode.ACCUMULATING,
     }
-    windowing: dict[str, Any] = {} if is_bounded else on_every_report
+    windowing: dict[str, object] = {} if is_bounded else on_every_report
     (
         forms
         | "JoinWindows" >> beam.WindowInto(beam.window.GlobalWindows(), **windowing)

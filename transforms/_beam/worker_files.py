@@ -37,9 +37,10 @@ def extra_packages(options: PipelineOptions) -> list[str]:
 
 
 def bring_packages(pipeline: beam.Pipeline, paths: Iterable[str], extra: str | None = None) -> None:
-    """Has workers install what these paths and an extra of ours need, if they get only our wheel.
+    """Makes remote workers install the packages for these paths' stores and for our `extra`.
 
-    A wheel is installed without its extras. Beam's own image has Google's clients.
+    That is needed only if workers get our wheel and no image of the user's, because a wheel is
+    installed without its extras. Beam's own image has Google's clients already.
     """
     options = pipeline.options
     has_wheel = any(name.startswith("beam_tfrecord") for name in extra_packages(options))
@@ -47,7 +48,9 @@ def bring_packages(pipeline: beam.Pipeline, paths: Iterable[str], extra: str | N
     if not has_wheel or has_image or is_local(pipeline.runner, options):
         return
     schemes = {path.partition("://")[0] for path in paths if storage.is_remote(path)} - {"gs"}
-    wanted = [f"apache-beam[{BEAM_EXTRAS[own]}]" for own in sorted(schemes & BEAM_EXTRAS.keys())]
+    wanted = [
+        f"apache-beam[{BEAM_EXTRAS[scheme]}]" for scheme in sorted(schemes & BEAM_EXTRAS.keys())
+    ]
     for requirement in metadata.requires("beam-tfrecord") or ():
         package, _, marker = requirement.partition(";")
         if marker.strip() == f'extra == "{extra}"':
@@ -58,7 +61,8 @@ def bring_packages(pipeline: beam.Pipeline, paths: Iterable[str], extra: str | N
         with storage.reporting(setup.requirements_file, "read it"):
             given = Path(setup.requirements_file).read_text("utf-8-sig")
     if missing := [line for line in wanted if line not in given.splitlines()]:
-        if not setup.requirements_file:  # Workers fetch these as they fetch our other dependencies.
+        # Let workers download these packages themselves, as they do our other dependencies.
+        if not setup.requirements_file:
             setup.requirements_cache = setup.requirements_cache or "skip"
         with tempfile.NamedTemporaryFile("w", suffix="-requirements.txt", delete=False) as file:
             file.write("\n".join([given, *missing, ""]))

@@ -53,7 +53,7 @@ def test_a_handle_has_a_row_for_each_list_of_runs(options, suffix, monkeypatch):
     sizes = Sizes(shard=60_000, bucket=20_000, least_piece=0, most_scatter_tasks=1)
     receipts, job = converted(f"o/x{suffix}", sizes, **options)
     handles = [handle for receipt in receipts for handle in receipt.handles]
-    assert all((handle.runs["form"] == RunFormat.LIST).all() for handle in handles)
+    assert all((handle.runs["format"] == RunFormat.LIST).all() for handle in handles)
     assert sum(len(handle.runs) for handle in handles) < 30
     for _ in range(job.gathering_rounds):
         receipts = [task.run(job) for task in plan_gathering(receipts, job)]
