@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import apache_beam as beam
 import pyarrow as pa
@@ -26,6 +26,13 @@ from .tfdata import TFRecordDataset
 __all__ = ["TFExampleRecord"]
 
 _RAW_TYPE = pa.large_list(pa.large_binary())
+
+
+class _Choice(TypedDict):
+    """The keywords that choose among a data set's files."""
+
+    split: str | None
+    allow_incomplete: bool
 
 
 class TFExampleRecord(tf_example_record.TFExampleRecord):
@@ -53,7 +60,7 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
         allow_incomplete: bool = False,
     ) -> None:
         patterns = paths_of(file_pattern)
-        self._choice: dict[str, Any] = {"split": split, "allow_incomplete": allow_incomplete}
+        self._choice = _Choice(split=split, allow_incomplete=allow_incomplete)
         super().__init__(patterns, validate, schema, raw_record_column_name, telemetry_descriptors)
         self._validate = validate
 
@@ -132,7 +139,11 @@ class TFExampleRecord(tf_example_record.TFExampleRecord):
             dataset = self._PopLabelFeatureFromDataset(dataset, options.label_key)
         return dataset.prefetch(tf.data.AUTOTUNE)
 
-    def _record_batches(self, options: Any, readers: int | None) -> tf.data.Dataset:
+    def _record_batches(
+        self,
+        options: dataset_options.RecordBatchesOptions | dataset_options.TensorFlowDatasetOptions,
+        readers: int | None,
+    ) -> tf.data.Dataset:
         paths = [file.path for file in open_records(self._file_pattern, **self._choice).matches]
         files = tf.data.Dataset.from_tensor_slices(paths)
         if options.shuffle:

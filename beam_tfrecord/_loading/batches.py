@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from beam_tfrecord._arrow.arrays import (
     Indices,
@@ -29,8 +29,9 @@ from beam_tfrecord._example.values import to_values
 
 from .forms import Form
 
-Arrays: TypeAlias = dict[str, Any]
-_Cut: TypeAlias = Callable[[int, int], list[Any]]  # gives a feature's arrays for some rows
+Array: TypeAlias = "NDArray[np.generic] | ByteStrings"
+Arrays: TypeAlias = dict[str, Array]  # a batch
+_Cut: TypeAlias = Callable[[int, int], list[Array]]  # gives a feature's arrays for rows start:end
 
 
 class ByteStrings:
@@ -51,7 +52,7 @@ class ByteStrings:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Any:
-        """Returns a run of rows as `ByteStrings`, and anything else as NumPy would."""
+        """Returns a slice of rows as `ByteStrings`, and anything else as NumPy would."""
         if isinstance(key, slice) and key.step is None:
             rows, width = range(len(self))[key], math.prod(self.shape[1:])
             offsets = self.offsets[rows.start * width : (rows.start + len(rows)) * width + 1]
@@ -68,15 +69,15 @@ class ByteStrings:
         """Returns all the strings in one flat array, without copying."""
         return from_byte_strings(self.offsets, self.data)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        objects: NDArray[Any] = self.to_arrow().to_numpy(zero_copy_only=False, writable=True)
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        objects: NDArray[np.object_] = self.to_arrow().to_numpy(zero_copy_only=False, writable=True)
         return objects.reshape(self.shape).astype(dtype or object, copy=False)
 
     def tolist(self) -> list[Any]:
         return list(np.asarray(self).tolist())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves out the bytes of the other batches that share `data`."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles only these strings' bytes, as `data` may hold those of other batches too."""
         lengths = np.diff(self.offsets)
         narrow = lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
         return _from_lengths, (self.data[self.offsets[0] : self.offsets[-1]], narrow, self.shape)
@@ -88,7 +89,7 @@ class ByteStrings:
 
 
 def _from_lengths(
-    data: NDArray[np.uint8], lengths: NDArray[Any], shape: tuple[int, ...]
+    data: NDArray[np.uint8], lengths: NDArray[np.unsignedinteger], shape: tuple[int, ...]
 ) -> ByteStrings:
     return ByteStrings(data, offsets_of(lengths.astype(np.int64)), shape)
 
@@ -96,7 +97,7 @@ def _from_lengths(
 def batches_of(
     records: Records, forms: Sequence[Form], bounds: Sequence[int], ragged: str, sequences: bool
 ) -> list[Arrays]:
-    """Returns a batch from each of the bounds to the next.
+    """Decodes the records, and returns a batch from each of the bounds to the next.
 
     Raises RowError for a record that does not fit the forms.
     """
@@ -131,10 +132,11 @@ def _values(form: Form, feature: Feature) -> tuple[pa.Array, Level]:
 
 
 def _cut(form: Form, feature: Feature, ragged: str) -> _Cut:
+    """Checks a feature against its form, and returns the function that cuts it into batches."""
     (values, cells), rows = _values(form, feature), feature.rows
     present = np.ones(rows.length, np.bool_) if rows.present is None else rows.present
     if form.shape is not None and (cells.offsets is not None or math.prod(form.shape) != 1):
-        has_all = _with_all_values(form, cells)
+        has_all = _full_cells(form, cells)
         present = present if form.is_list else has_all
     is_whole = bool(present.all())
     if not is_whole and not form.may_be_missing and form.default is None:
@@ -146,19 +148,25 @@ def _cut(form: Form, feature: Feature, ragged: str) -> _Cut:
         levels = [feature.steps] * form.is_list + [cells] * (form.shape is None)
         flat = _flat(values)
         items = flat if form.shape is None else _shaped(flat, (cells.length, *form.shape))
-        return _ragged_cut(items, [own.explicit_offsets() for own in levels if own], masks, ragged)
+        return _ragged_cut(
+            items, [level.explicit_offsets() for level in levels if level], masks, ragged
+        )
     dense = (
         _shaped(_flat(values), (cells.length, *(form.shape or ())))
         if is_whole
-        else _filled(form, values, present)
+        else _with_defaults(form, values, present)
     )
     if masks:
         return lambda start, end: [dense[start:end], masks[0][start:end]]
     return lambda start, end: [dense[start:end]]
 
 
-def _with_all_values(form: Form, cells: Level) -> Mask:
-    """Returns which cells have a shape's values. TFX writes a missing feature as an empty list."""
+def _full_cells(form: Form, cells: Level) -> Mask:
+    """Returns which cells have as many values as the form's shape needs.
+
+    An empty cell counts as missing, because TFX writes a missing feature as an empty list. Any
+    other count, or an empty step of a feature list, raises BadValue.
+    """
     counts, size = np.diff(cells.explicit_offsets()), math.prod(form.shape or ())
     has_all: Mask = counts == size
     refuse_first(
@@ -176,20 +184,20 @@ def _error(form: Form, row: int, reason: str) -> RowError:
     return RowError(reason, row, f'feature "{form.name}"', "record")
 
 
-def _flat(values: pa.Array) -> Any:
+def _flat(values: pa.Array) -> Array:
     if values.type != pa.large_binary():
         return np.require(numbers(values), requirements="W")
     offsets, data = byte_strings(values)
     return ByteStrings(np.frombuffer(data, np.uint8), offsets, (len(values),))
 
 
-def _shaped(flat: Any, shape: tuple[int, ...]) -> Any:
+def _shaped(flat: Array, shape: tuple[int, ...]) -> Array:
     if isinstance(flat, ByteStrings):
         return ByteStrings(flat.data, flat.offsets, shape)
     return flat.reshape(shape)
 
 
-def _spread(flat: Any, places: Mask) -> Any:
+def _spread(flat: Array, places: Mask) -> Array:
     """Puts the values where `places` is true, with zeros or empty strings elsewhere."""
     shape = (*places.shape, *flat.shape[1:])
     if isinstance(flat, ByteStrings):
@@ -200,7 +208,8 @@ def _spread(flat: Any, places: Mask) -> Any:
     return spread
 
 
-def _filled(form: Form, values: pa.Array, present: Mask) -> Any:
+def _with_defaults(form: Form, values: pa.Array, present: Mask) -> Array:
+    """Returns a dense array, whose missing rows hold the default, or else zeros or b""."""
     shape = (len(present), *(form.shape or ()))
     places = np.broadcast_to(present.reshape(-1, *[1] * (len(shape) - 1)), shape)
     if form.dtype == object and form.default is not None and any(form.default.flat):
@@ -209,20 +218,23 @@ def _filled(form: Form, values: pa.Array, present: Mask) -> Any:
         picks = np.where(places.ravel(), offsets_of(places.ravel())[:-1], of_default)
         return _shaped(_flat(gather([values, defaults], picks)), shape)
     spread = _spread(_flat(values), places)
-    if form.dtype != object and form.default is not None:
+    if not isinstance(spread, ByteStrings) and form.default is not None:
         spread[~present] = form.default
     return spread
 
 
-def _ragged_cut(items: Any, levels: list[Indices], masks: list[Mask], ragged: str) -> _Cut:
-    """`levels` are the offsets of the lists around the items, outermost first."""
+def _ragged_cut(items: Array, levels: list[Indices], masks: list[Mask], ragged: str) -> _Cut:
+    """Returns the function that cuts a ragged feature into batches.
 
-    def cut(start: int, end: int) -> list[Any]:
-        mask, offsets = [own[start:end] for own in masks], []
+    `levels` are the offsets of the lists around the items, outermost first.
+    """
+
+    def cut(start: int, end: int) -> list[Array]:
+        mask, offsets = [whole[start:end] for whole in masks], []
         for level in levels:
-            own = level[start : end + 1]
-            start, end = int(own[0]), int(own[-1])
-            offsets.append(own - start)
+            bounds = level[start : end + 1]
+            start, end = int(bounds[0]), int(bounds[-1])
+            offsets.append(bounds - start)
         if ragged == "offsets":
             return [items[start:end], *offsets, *mask]
         arrays = [items[start:end]]  # and then the lengths of each level

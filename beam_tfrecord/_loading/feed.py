@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import SupportsInt, TypeVar
 
 import pyarrow as pa
 
@@ -32,13 +32,16 @@ _MOST_CHUNK_BATCHES = 64
 
 @dataclass(frozen=True)
 class Feed:
-    """It never changes and keeps no place, so threads and processes may share it."""
+    """Gives one rank's batches, starting from any place in an epoch.
+
+    A feed never changes and does not remember a place, so threads and processes may share it.
+    """
 
     sets: Sequence[TrainingSet]
     weights: Sequence[Fraction]
     forms: Sequence[Form]
     ragged: str
-    layout: RankSetup
+    setup: RankSetup
     rank: int
     shuffle_bytes: int  # 0 if it is not shuffled
     given_seed: int | None
@@ -48,14 +51,14 @@ class Feed:
     _checksums: list[int] = field(default_factory=list)  # of the files, once a state needs them
 
     def __post_init__(self) -> None:
-        check_worker(self.rank, self.layout.ranks)
-        if self.layout.ranks > 1:
+        check_worker(self.rank, self.setup.ranks)
+        if self.setup.ranks > 1:
             self.require_shared_seed()
         if len(self.sets) > 1:
-            for own in self.sets:
-                if own.records < self.layout.ranks:
+            for data in self.sets:
+                if data.records < self.setup.ranks:
                     raise DataError(
-                        f"A data set of the mix has {own.records} records, which is not one for "
+                        f"A data set of the mix has {data.records} records, which is not one for "
                         "each worker, so its epoch would be empty.\nLeave it out."
                     )
 
@@ -73,7 +76,9 @@ class Feed:
     @property
     def arrays(self) -> ArrayTypes:
         """The name, type and shape of each array in a batch."""
-        return {name: own for form in self.forms for name, own in form.arrays(self.ragged).items()}
+        return {
+            name: spec for form in self.forms for name, spec in form.arrays(self.ragged).items()
+        }
 
     def __len__(self) -> int:
         """Returns the number of batches in a whole epoch."""
@@ -81,11 +86,11 @@ class Feed:
 
     # Places
 
-    def start(self, epoch: int, part: Portion = WHOLE, seed: int | None = None) -> Place:
+    def start(self, epoch: int, portion: Portion = WHOLE, seed: int | None = None) -> Place:
         """Returns the start of an epoch."""
         window_rows = self.shuffle_bytes and max(1, self.shuffle_bytes // self._record_bytes)
         seed = self.seed if seed is None else seed
-        return Place(epoch, seed if window_rows else 0, window_rows, ((self.layout, 0),), part)
+        return Place(epoch, seed if window_rows else 0, window_rows, ((self.setup, 0),), portion)
 
     def steps_left(self, place: Place) -> int:
         return len(self._remainder(place).steps)
@@ -93,55 +98,69 @@ class Feed:
     def state(self, place: Place) -> dict[str, int]:
         return place.as_numbers() | self._identity()
 
-    def place_of(self, state: Mapping[str, Any]) -> Place:
-        """Returns where a state goes on, with this feed's ranks and batch size."""
+    def place_of(self, state: Mapping[str, SupportsInt]) -> Place:
+        """Returns the place that a state resumes from, with this feed's ranks and batch size."""
         try:
             numbers = {key: int(value) for key, value in state.items()}
         except (AttributeError, TypeError, ValueError):
             numbers = {}
         try:
-            return self._place_of_0_2_0(numbers) if "order" in numbers else self._checked(numbers)
+            return (
+                self._place_of_0_2_0(numbers)
+                if "order" in numbers
+                else self._checked_place(numbers)
+            )
         except KeyError:
             raise OptionError("This is no loader's state. Pass what state_dict gave.") from None
 
-    def _checked(self, state: Mapping[str, int]) -> Place:
-        place, own, problem = Place.from_numbers(state), self._identity(), None
-        keys = ["files", "samples", *["checksums"] * bool(own["checksums"] and state["checksums"])]
-        if any(state[key] != own[key] for key in keys):
+    def _checked_place(self, state: Mapping[str, int]) -> Place:
+        """Returns a state's place, unless the state is of other files or another shuffle."""
+        place, identity, problem = Place.from_numbers(state), self._identity(), None
+        keys = [
+            "files",
+            "samples",
+            *["checksums"] * bool(identity["checksums"] and state["checksums"]),
+        ]
+        if any(state[key] != identity[key] for key in keys):
             problem = "other files or weights, or the files have been written anew"
         elif bool(place.window_rows) != bool(self.shuffle_bytes):
             problem = "another value of shuffle"
         elif place.window_rows and self.given_seed not in (None, place.seed):
             problem = f"the seed {place.seed}"
         if problem:
-            raise _misfit(problem)
-        return place.going_on_in(self.layout)
+            raise _state_mismatch(problem)
+        return place.resumed_with(self.setup)
 
     def _place_of_0_2_0(self, state: Mapping[str, int]) -> Place:
-        """Such a state has only a checksum of all that its order depended on."""
-        part = Portion(state.get("worker", 0), state.get("workers", 1))
-        place = self.start(state["epoch"], part, self.given_seed or 0).after(state["batches"])
+        """Returns the place of a state that release 0.2.0 saved.
+
+        Such a state has only one checksum of everything that its order depended on, so none of that
+        may have changed.
+        """
+        portion = Portion(state.get("worker", 0), state.get("workers", 1))
+        place = self.start(state["epoch"], portion, self.given_seed or 0).after(state["batches"])
         window = (place.seed, place.window_rows) if place.window_rows else None
-        facts = self._names()[0], window, self.rank, self.layout.ranks, self.layout.batch_size
+        facts = self._file_facts()[0], window, self.rank, self.setup.ranks, self.setup.batch_size
         if self.sets[1:] or checksum_of(facts) != state["order"]:
-            raise _misfit(
+            raise _state_mismatch(
                 "other files, or of another batch_size, shuffle, shuffle_bytes, seed or worker, "
                 "which a state of release 0.2.0 cannot change"
             )
         return replace(place, began_in_0_2_0=True)
 
-    def _names(self) -> list[list[tuple[str, int, int]]]:
+    def _file_facts(self) -> list[list[tuple[str, int, int]]]:
         return [
-            [(storage.split(file.path)[1], file.size, file.records) for file in own.files]
-            for own in self.sets
+            [(storage.split(file.path)[1], file.size, file.records) for file in data.files]
+            for data in self.sets
         ]
 
     def _identity(self) -> dict[str, int]:
+        """Returns the checksums by which a state knows its files and weights again."""
         if not self._checksums:
-            listed = [own.listed_checksum for own in self.sets]
+            listed = [data.listed_checksum for data in self.sets]
             self._checksums[:] = (
-                checksum_of((self._names(), list(map(str, self.weights)))),
-                checksum_of([sampled_checksum(own.matches) for own in self.sets]),
+                checksum_of((self._file_facts(), list(map(str, self.weights)))),
+                checksum_of([sampled_checksum(data.matches) for data in self.sets]),
                 checksum_of(listed) if all(listed) else 0,
             )
         return dict(zip(("files", "samples", "checksums"), self._checksums, strict=True))
@@ -151,14 +170,14 @@ class Feed:
     @property
     def _record_bytes(self) -> int:
         pairs = zip(self.sets, self.weights, strict=True)
-        return max(1, int(sum(own.record_bytes * weight for own, weight in pairs)))
+        return max(1, int(sum(data.record_bytes * weight for data, weight in pairs)))
 
-    def _taken(self, ranks: int) -> list[int]:
-        return records_taken([own.records for own in self.sets], self.weights, ranks)
+    def _records_taken(self, ranks: int) -> list[int]:
+        return records_taken([data.records for data in self.sets], self.weights, ranks)
 
     def _remainder(self, place: Place) -> Remainder:
         ranks = place.stages[0][0].ranks
-        total = ranks * sum(self._taken(ranks)) if self.sets[1:] else self.sets[0].records
+        total = ranks * sum(self._records_taken(ranks)) if self.sets[1:] else self.sets[0].records
         return Remainder(place, shares_of(total, ranks), self.rank)
 
     def _order(self, place: Place, rank: int) -> Order | Mix:
@@ -166,29 +185,35 @@ class Feed:
         ranks = place.stages[0][0].ranks
         orders = [
             Order(
-                own.files,
+                data.files,
                 rank,
                 ranks,
                 place.seed + (number << 64) if place.window_rows else None,
                 max(1, int(place.window_rows * weight)),
                 not place.began_in_0_2_0,
             )
-            for number, (own, weight) in enumerate(zip(self.sets, self.weights, strict=True))
+            for number, (data, weight) in enumerate(zip(self.sets, self.weights, strict=True))
         ]
-        return Mix(orders, self._taken(ranks)) if orders[1:] else orders[0]
+        return Mix(orders, self._records_taken(ranks)) if orders[1:] else orders[0]
 
     def chunks(
         self, place: Place, prepare: Callable[[list[Arrays]], _T]
     ) -> Generator[_T, None, None]:
-        """Yields the batches after a place, some at a time, as `prepare` makes them on a thread."""
-        left, threads = self._remainder(place), self.threads or min(usable_cores(), 8)
-        features = len(self.forms)  # Each has a cost in a chunk, so many make the chunks larger.
-        usual = max(READ_BATCH_BYTES, min(features << 18, 2 * READ_BATCH_BYTES), features << 14)
-        size = self.layout.batch_size
-        step = min(_MOST_CHUNK_BATCHES, max(1, usual // (self._record_bytes * size)))
+        """Yields what `prepare` makes of each chunk of the batches after a place.
+
+        A chunk is several batches that are decoded together. `prepare` runs on a decoding thread.
+        """
+        remainder, threads = self._remainder(place), self.threads or min(usable_cores(), 8)
+        # Each feature has a fixed cost in every chunk, so chunks grow with the number of features.
+        features = len(self.forms)
+        chunk_bytes = max(
+            READ_BATCH_BYTES, min(features << 18, 2 * READ_BATCH_BYTES), features << 14
+        )
+        size = self.setup.batch_size
+        step = min(_MOST_CHUNK_BATCHES, max(1, chunk_bytes // (self._record_bytes * size)))
 
         def records() -> Generator[Records, None, None]:
-            for rank, positions in left.spans():
+            for rank, positions in remainder.ranges():
                 yield from self._order(place, rank).read(
                     place.epoch, positions, size * step, threads
                 )
@@ -197,20 +222,26 @@ class Feed:
             return prepare(self._decode(*chunk))
 
         with closing(RecordCursor(read_ahead(records()))) as cursor:
-            each = (left.bounds(left.steps[n : n + step]) for n in range(0, len(left.steps), step))
-            chunks = ((cursor.take(int(own[-1] - own[0])), own - own[0]) for own in each)
+            chunk_bounds = (
+                remainder.bounds(remainder.steps[n : n + step])
+                for n in range(0, len(remainder.steps), step)
+            )
+            chunks = (
+                (cursor.take(int(bounds[-1] - bounds[0])), bounds - bounds[0])
+                for bounds in chunk_bounds
+            )
             yield from map_ahead(decode, chunks, threads)
 
-    def _decode(self, parts: list[Records], bounds: Indices) -> list[Arrays]:
-        records, sequences = join(parts), all(own.may_be_sequences for own in self.sets)
+    def _decode(self, arrays: list[Records], bounds: Indices) -> list[Arrays]:
+        records, sequences = join(arrays), all(data.may_be_sequences for data in self.sets)
         try:
             return batches_of(records, self.forms, bounds.tolist(), self.ragged, sequences)
         except RowError as error:
-            raise self._located(error, records[error.row].as_py()) from None
+            raise self._locate_error(error, records[error.row].as_py()) from None
 
-    def _located(self, error: RowError, record: bytes) -> DataError:
+    def _locate_error(self, error: RowError, record: bytes) -> DataError:
         """Searches the files for a bad record, since a shuffle forgets where each came from."""
-        for file in (file for own in self.sets for file in own.files):
+        for file in (file for data in self.sets for file in data.files):
             row, everything = 0, range(file.records)
             for records in file.read(everything, everything, None):
                 if (index := records.index(pa.scalar(record, records.type)).as_py()) >= 0:
@@ -219,7 +250,7 @@ class Feed:
         return DataError(error.without_position())
 
 
-def _misfit(problem: str) -> OptionError:
+def _state_mismatch(problem: str) -> OptionError:
     return OptionError(
         f"The state is of {problem}.\nUse the same, or start the epoch anew with set_epoch."
     )

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from beam_tfrecord._arrow.arrays import numbers
 from beam_tfrecord._errors import DataError, OptionError
@@ -17,7 +18,7 @@ from beam_tfrecord._example.raw import raw_numbers
 from beam_tfrecord._example.shapes import fixed_shape
 from beam_tfrecord._options import check_count, name_list, suggest
 
-_DTYPES: dict[Kind, np.dtype[Any]] = {
+_DTYPES: dict[Kind, np.dtype[np.generic]] = {
     Kind.INT64: np.dtype(np.int64),
     Kind.FLOAT: np.dtype(np.float32),
     Kind.BYTES: np.dtype(object),
@@ -25,23 +26,23 @@ _DTYPES: dict[Kind, np.dtype[Any]] = {
 
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
-ArrayTypes: TypeAlias = dict[str, tuple[np.dtype[Any], tuple[int | None, ...]]]
+ArrayTypes: TypeAlias = dict[str, tuple[np.dtype[np.generic], tuple[int | None, ...]]]
 # A leaf as the records hold it, and as the user's options make it.
 LeafPair: TypeAlias = tuple[Leaf, Leaf]
 
 
 @dataclass(frozen=True)
 class Form:
-    """How one feature is given."""
+    """How one feature appears in a batch: its name, type and shape, and whether it has a mask."""
 
     name: str  # in a batch
     column: str
     stored: Wanted
     kind: Kind
-    dtype: np.dtype[Any]  # object for strings
+    dtype: np.dtype[np.generic]  # object for strings
     shape: tuple[int, ...] | None  # of one row, or of a feature list's step; None if it is ragged
     may_be_missing: bool
-    default: Any = None  # an array of `shape`
+    default: NDArray[np.generic] | None = None  # of `shape`
     raw_type: pa.DataType | None = None
 
     @property
@@ -58,7 +59,7 @@ class Form:
         return self.may_be_missing and self.default is None
 
     def arrays(self, ragged: str) -> ArrayTypes:
-        """Returns the name, type and shape of each array that it becomes. Its values come first."""
+        """Returns the name, type and shape of each of the feature's arrays, values first."""
         levels = ["", "step_"][: self.is_list + (self.shape is None)]
         is_padded = ragged == "padded"
         open_axes = [None] * (1 + len(levels) * is_padded)
@@ -99,10 +100,10 @@ def forms_of(schema: pa.Schema, leaves: Sequence[LeafPair], encoding: Encoding) 
 
 def _forms(schema: pa.Schema, leaf: Leaf, given: Leaf, encoding: Encoding) -> Iterator[Form]:
     complete = {} if leaf.is_sequence else encoding.complete_features
-    own, nullable = fixed_shape(schema, leaf)
+    fixed, nullable = fixed_shape(schema, leaf)
     may_lack = partial(encoding.with_complete(complete).may_lack, leaf, is_nullable=nullable)
     for (feature, stored_kind), (name, kind) in zip(leaf.features, given.features, strict=True):
-        shape = None if own is None else tuple(own)
+        shape = None if fixed is None else tuple(fixed)
         if shape is None and len(leaf.features) == 1 and (length := complete.get(feature)):
             shape = None if leaf.is_raw else (length,)
         stored = feature, leaf.is_sequence, stored_kind or kind
@@ -114,7 +115,10 @@ def _forms(schema: pa.Schema, leaf: Leaf, given: Leaf, encoding: Encoding) -> It
 
 
 def common_forms(of_each: Sequence[tuple[str, Sequence[Form]]]) -> list[Form]:
-    """Returns forms that hold the records of all the data sets of a mix, each with its name."""
+    """Returns forms that fit the records of all the data sets of a mix.
+
+    `of_each` has each data set's name, for errors, and its forms.
+    """
     found: dict[str, list[tuple[str, Form]]] = {}
     for source, forms in of_each:
         for form in forms:
@@ -138,35 +142,37 @@ def common_forms(of_each: Sequence[tuple[str, Sequence[Form]]]) -> list[Form]:
     return common
 
 
-def pinned(
+def pin_forms(
     found: Sequence[Form],
     required: bool | Collection[str],
     shapes: Shapes,
-    defaults: Mapping[str, Any],
+    defaults: Mapping[str, object],
     ragged: str,
 ) -> list[Form]:
-    """Returns the forms as the user wants them, whatever the data allows."""
+    """Returns the forms with the user's `required`, `shapes` and `defaults` applied."""
     forms = {form.name: form for form in found}
 
     def named(option: str, name: str) -> list[Form]:
-        own = [forms[name]] if name in forms else [f for f in forms.values() if f.column == name]
-        if not own:
+        matching = (
+            [forms[name]] if name in forms else [f for f in forms.values() if f.column == name]
+        )
+        if not matching:
             raise _unknown(option, name, forms)
-        return own
+        return matching
 
     for name, shape in shapes.items():
         for form in named("shapes", name):
-            own = _shape(name, shape)
-            forms[form.name] = replace(form, shape=own, may_be_missing=False)
+            sizes = _shape(name, shape)
+            forms[form.name] = replace(form, shape=sizes, may_be_missing=False)
     for name in list(forms) if required is True else name_list(required or ()):
         forms.update(
-            {own.name: replace(own, may_be_missing=False) for own in named("required", name)}
+            {form.name: replace(form, may_be_missing=False) for form in named("required", name)}
         )
     for name, value in defaults.items():
         forms.update(
             {
-                own.name: replace(own, default=_default(own, value))
-                for own in named("defaults", name)
+                form.name: replace(form, default=_default(form, value))
+                for form in named("defaults", name)
             }
         )
     for form in forms.values():
@@ -182,6 +188,7 @@ def pinned(
 
 
 def _shape(name: str, shape: Any) -> tuple[int, ...] | None:
+    """Checks a user's shape. Returns None for `[None]`, which keeps the feature ragged."""
     sizes = list(shape) if isinstance(shape, Iterable) else [shape]
     if sizes == [None]:
         return None
@@ -190,7 +197,8 @@ def _shape(name: str, shape: Any) -> tuple[int, ...] | None:
     return tuple(map(int, sizes))
 
 
-def _default(form: Form, value: Any) -> Any:
+def _default(form: Form, value: object) -> NDArray[np.generic]:
+    """Checks a user's default, and returns it as an array of the form's shape and type."""
     if form.shape is None or form.is_list:
         raise OptionError(
             f'"{form.name}" is ragged, and needs no default: a missing one has a mask.'

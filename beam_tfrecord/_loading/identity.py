@@ -19,11 +19,14 @@ def checksum_of(facts: object) -> int:
 def listed_checksum(data: Dataset) -> int:
     """Returns a checksum of all the files' bytes, if manifests give it, or else 0."""
     listed = [data.evidence.catalog.listed.get(file.path) for file in data.matches]
-    return checksum_of([own[1].crc32 for own in listed if own]) if all(listed) else 0
+    return checksum_of([entry[1].crc32 for entry in listed if entry]) if all(listed) else 0
 
 
 def sampled_checksum(files: Sequence[Match]) -> int:
-    """Returns a checksum of a few places in some of the files. gzip's end covers all of it."""
+    """Returns a checksum of a few places in some of the files.
+
+    A file's end is always among the places, and in gzip it holds a CRC of all the contents.
+    """
 
     def of_file(file: Match) -> int:
         with (

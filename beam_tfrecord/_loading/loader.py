@@ -9,9 +9,9 @@ from beam_tfrecord._options import check_choice, check_count, check_worker, name
 from beam_tfrecord._sources.filters.row_filter import Filters, as_filter
 
 from .feed import Feed
-from .forms import common_forms, pinned
+from .forms import common_forms, pin_forms
 from .mix import proportions
-from .passes import Passes, first_shared
+from .passes import Passes, initial_shared
 from .places import Dropping, RankSetup
 from .training_set import Selection, TrainingSet
 
@@ -19,9 +19,9 @@ from .training_set import Selection, TrainingSet
 class ExampleLoader:
     """Iterates over TFRecord files as dicts of writable NumPy arrays, keyed by feature.
 
-    A feature of one length is dense. A ragged one is padded, with `NAME_lengths` beside it. One
-    that a record may lack has a boolean `NAME_mask`, unless it has a default. Strings are a
-    `ByteStrings`, which makes no Python object until `tolist()` or `np.asarray` asks for them.
+    A feature of fixed length is dense. A ragged feature is padded, with `NAME_lengths` beside it.
+    A feature that a record may lack has a boolean `NAME_mask`, unless it has a default. Strings
+    are a `ByteStrings`, which makes no Python object until `tolist()` or `np.asarray` asks for it.
 
     Example:
       ```python
@@ -33,7 +33,7 @@ class ExampleLoader:
 
     Args:
       pattern: A file, glob, folder, comma list or `name@N.ext`, a list of them, or a `Dataset`.
-        A dict of those and their weights is a mix, whose epoch ends when one of them runs out.
+        A dict of such patterns and their weights is a mix. Its epoch ends when a data set runs out.
       batch_size: The records in a batch. The last two may have fewer.
       columns: The features, or the columns that they came from. By default all are loaded.
       schema: The rows' schema. By default it is the manifest's or, without one, inferred from one
@@ -67,14 +67,14 @@ class ExampleLoader:
         batch_size: int,
         *,
         columns: Sequence[str] | None = None,
-        schema: Any = None,
+        schema: object = None,
         shuffle: bool = False,
         seed: int | None = 0,
         drop_remainder: bool = False,
         worker_index: int = 0,
         worker_count: int = 1,
         exclude: Sequence[str] | None = None,
-        defaults: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, object] | None = None,
         ragged: Literal["padded", "offsets"] = "padded",
         shuffle_bytes: int = 64 << 20,
         threads: int | None = None,
@@ -110,15 +110,15 @@ class ExampleLoader:
         )
         mix = list(pattern.items()) if isinstance(pattern, Mapping) else [(pattern, 1)]
         shares = proportions([weight for _, weight in mix])
-        patterns = [own for (own, _), share in zip(mix, shares, strict=True) if share]
+        patterns = [paths for (paths, _), share in zip(mix, shares, strict=True) if share]
         sets = TrainingSet.open_all(patterns, selection)
         forms = common_forms(
-            [(str(name), own.forms) for name, own in zip(patterns, sets, strict=True)]
+            [(str(name), data.forms) for name, data in zip(patterns, sets, strict=True)]
         )
         self._feed = Feed(
             sets,
             list(filter(None, shares)),
-            pinned(forms, required, selection.shapes, defaults or {}, ragged),
+            pin_forms(forms, required, selection.shapes, defaults or {}, ragged),
             ragged,
             RankSetup(int(worker_count), int(batch_size), Dropping(bool(drop_remainder))),
             int(worker_index),
@@ -127,13 +127,11 @@ class ExampleLoader:
             threads,
             int(initial_epoch),
         )
-        self._passes = Passes(first_shared(self._feed))
+        self._passes = Passes(initial_shared(self._feed))
 
     def __repr__(self) -> str:
-        names, size = (
-            ", ".join(form.name for form in self._feed.forms),
-            self._feed.layout.batch_size,
-        )
+        names = ", ".join(form.name for form in self._feed.forms)
+        size = self._feed.setup.batch_size
         return f"<ExampleLoader: {len(self):,} batches of {size:,}; {names:.300}>"
 
     def __len__(self) -> int:
@@ -155,7 +153,7 @@ class ExampleLoader:
     def state_dict(self) -> dict[str, int]:
         """Returns the place after the last batch that was handed out, as a few integers.
 
-        At one step it is the same for every worker, so one of them is enough.
+        At any given step all workers have the same state, so it is enough to save one.
         """
         return self._passes.state(self._feed)
 
@@ -169,6 +167,8 @@ class ExampleLoader:
         self._passes.load(self._feed, state)
 
 
-def feed_of(pattern: Any, batch_size: int, options: Mapping[str, Any]) -> Feed:
+def feed_of(
+    pattern: Patterns | Mapping[Any, float], batch_size: int, options: Mapping[str, Any]
+) -> Feed:
     """Returns the feed for the arguments of `ExampleLoader`. The other loaders start from this."""
     return ExampleLoader(pattern, batch_size, **options)._feed

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -31,8 +31,11 @@ _CACHED_FRAMES = 4
 
 @dataclass(frozen=True, eq=False)
 class _IndexedFile:
+    """A file, and what finds a record in it by number."""
+
     path: str
-    places: Indices | SeekTable  # where each record of an uncompressed file starts, and the end
+    # A compressed file's table of blocks, or where each uncompressed record starts, and the end.
+    places: Indices | SeekTable
 
     @property
     def records(self) -> int:
@@ -44,7 +47,7 @@ class RecordSource:
     """Gives `len()` and `[i]` over the records of uncompressed files, and of our gzip and zstd.
 
     It pickles, and threads may share it, so it is a source for Grain. A random read decompresses a
-    whole block, by default of 4 MiB. For that, write the files with `block_bytes=64 << 10`.
+    whole block, by default of 4 MiB. For quick reads, write the files with `block_bytes=64 << 10`.
 
     Example:
       ```python
@@ -64,7 +67,7 @@ class RecordSource:
         data = open_records(pattern, split=split, allow_incomplete=allow_incomplete)
         matches = data.matches
         self._checksum = listed_checksum(data) or sampled_checksum(matches)
-        self._files = storage.map_files(_opened, matches, matches[0].path) if matches else []
+        self._files = storage.map_files(_index_file, matches, matches[0].path) if matches else []
         self._firsts = offsets_of(np.array([file.records for file in self._files], np.int64))
         self._frame = lru_cache(_CACHED_FRAMES)(_read_frame)
 
@@ -92,21 +95,22 @@ class RecordSource:
         found = {position: self[position] for position in sorted(positions)}
         return [found[position] for position in positions]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_frame"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _frame=lru_cache(_CACHED_FRAMES)(_read_frame))
 
     def __repr__(self) -> str:
-        """Grain compares this when it restores a checkpoint, so it depends on the files alone."""
+        """Depends only on the files, because Grain compares it when it restores a checkpoint."""
         facts = [(storage.split(file.path)[1], file.records) for file in self._files]
         return (
             f"RecordSource(records={len(self)}, files={checksum_of((facts, self._checksum)):08x})"
         )
 
 
-def _opened(file: Match) -> _IndexedFile:
+def _index_file(file: Match) -> _IndexedFile:
+    """Finds a file's records: by its table of blocks, by its index, or else by reading it."""
     if table := stated_table(file.path, file.size):
         return _IndexedFile(file.path, table)
     codec = codec_for_reading(file.path, storage.read_start(file.path, HEAD_BYTES), "auto")
@@ -136,7 +140,9 @@ def _read_frame(file: _IndexedFile, frame: int) -> tuple[Indices, memoryview]:
     table = file.places
     assert isinstance(table, SeekTable)
     start, end = table.positions[frame : frame + 2].tolist()
-    size, count = (int(own[frame + 1] - own[frame]) for own in (table.offsets, table.records))
+    size, count = (
+        int(bounds[frame + 1] - bounds[frame]) for bounds in (table.offsets, table.records)
+    )
     with storage.open_for_reading(file.path) as stored, storage.reporting(file.path, "read it"):
         data = storage.read_range(stored, start, end - start)
     decompress = CODECS[table.codec].decompress_block
@@ -145,9 +151,9 @@ def _read_frame(file: _IndexedFile, frame: int) -> tuple[Indices, memoryview]:
         found, used, _, offsets, payloads = framing.unframe(contents, MAX_RECORD_BYTES, bytearray)
         if (found, used) == (count, len(contents)):
             return np.frombuffer(offsets, np.int64, count + 1), memoryview(payloads)
-    # The usual reader is slower, and says what is wrong.
-    part = frame_range(file.path, table, frame, frame + 1)
-    ends, records = byte_strings(join(list(without_damage(Reader().read(part)))))
+    # The quick way has failed. The usual reader is slower, but says what is wrong.
+    file_range = frame_range(file.path, table, frame, frame + 1)
+    ends, records = byte_strings(join(list(without_damage(Reader().read(file_range)))))
     return ends, memoryview(records)
 
 

@@ -39,7 +39,7 @@ class Selection:
     split: str | None
     row_filter: RowFilter | None
     allow_incomplete: bool
-    schema: Any
+    schema: object  # the user's, in any spelling, or None
     columns: Sequence[str] | None
     exclude: Sequence[str]
     mapping: Mapping[str, Any]  # `separator`, `rename` and `cast`, where they are given
@@ -48,10 +48,10 @@ class Selection:
     def without(self, names: Collection[str]) -> "Selection":
         """Returns the options for a data set that lacks these columns."""
         mapping = {
-            option: {key: own[key] for key in own if key not in names}
+            option: {key: value[key] for key in value if key not in names}
             if option in _BY_COLUMN
-            else own
-            for option, own in self.mapping.items()
+            else value
+            for option, value in self.mapping.items()
         }
         columns = self.columns and [name for name in self.columns if name not in names]
         exclude = [name for name in self.exclude if name not in names]
@@ -60,6 +60,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """One data set as a loader needs it: its counted files, and the forms of its features."""
+
     matches: Sequence[Match]
     files: Sequence[CountedFile]
     forms: Sequence[Form]
@@ -73,10 +75,13 @@ class TrainingSet:
 
     @classmethod
     def open_all(cls, patterns: Sequence[Patterns], selection: Selection) -> list["TrainingSet"]:
-        """In a mix, an option may name a column that only some of the data sets have."""
-        sets = [_selected(pattern, selection) for pattern in patterns]
+        """Opens the data sets of a mix, or a single data set.
+
+        In a mix, an option may name a column that only some of the data sets have.
+        """
+        sets = [_open_selected(pattern, selection) for pattern in patterns]
         descriptions = [_description(data, selection) for data in sets]
-        known = [_names(own.schema, selection) for own in descriptions] if sets[1:] else [set()]
+        known = [_names(item.schema, selection) for item in descriptions] if sets[1:] else [set()]
         anywhere = set[str]().union(*known)
         return [
             cls._of(data, description, selection.without(anywhere - names))
@@ -94,14 +99,18 @@ class TrainingSet:
             CountedFile(file.path, file.size, count, features)
             for file, count, features in zip(data.matches, data.counts(), folders, strict=True)
         ]
-        # A list in a user's schema may be a feature list, which must not pass for a missing one.
+        # A list in a user's schema may be stored as a feature list. Unless the schema says so, the
+        # records are parsed as Examples, so that such a list is an error and not a missing feature.
         sequences = not is_users or bool(encoding.sequence_example_columns)
         forms, size = forms_of(schema, chosen, encoding), _record_bytes(files)
         return cls(data.matches, files, forms, sequences, size, listed_checksum(data))
 
 
-def _selected(pattern: Patterns, selection: Selection) -> Dataset:
-    """A filter may test only folders, so that the number of records is known without reading."""
+def _open_selected(pattern: Patterns, selection: Selection) -> Dataset:
+    """Opens the chosen split, and keeps the partitions that pass the filter.
+
+    A filter may test only folder columns, so that the number of records is known without reading.
+    """
     row_filter, allow_incomplete = selection.row_filter, selection.allow_incomplete
     data = open_dataset(
         pattern, split=selection.split, allow_incomplete=allow_incomplete, row_filter=row_filter
@@ -124,17 +133,20 @@ def _selected(pattern: Patterns, selection: Selection) -> Dataset:
 
 
 def _description(data: Dataset, selection: Selection) -> Description:
-    """Reads records only for what neither the user nor a manifest tells."""
+    """Returns the records' description. It reads them only if no schema or manifest tells."""
     if selection.schema is None:
         named = [name for key in _BY_COLUMN for name in selection.mapping.get(key, ())]
         columns = selection.columns
         return data.description(None if columns is None else [*columns, *selection.exclude, *named])
-    # A field of the user's own knows of no renamed column, and of none that folders hold.
+    # A user's plain field does not say whether its column was renamed, or is held by folders. That
+    # is taken from what is known of the data set.
     known = data.description() if data.is_described else data.folders_alone()
     schema = as_arrow_schema(selection.schema)
     as_known = Encoding.of(known.schema).with_complete(None).attached_to(schema)
     pairs = zip(schema, as_known, strict=True)
-    return Description(pa.schema(own if is_described(own) else other for own, other in pairs))
+    return Description(
+        pa.schema(given if is_described(given) else completed for given, completed in pairs)
+    )
 
 
 def _names(schema: pa.Schema, selection: Selection) -> set[str]:
@@ -146,17 +158,18 @@ def _names(schema: pa.Schema, selection: Selection) -> set[str]:
 
 
 def _leaves(
-    schema: pa.Schema, selection: Selection, was_encoded_so: bool
+    schema: pa.Schema, selection: Selection, options_describe_records: bool
 ) -> tuple[list[Leaf], list[Leaf]]:
     """Returns the leaves as the records hold them, and as the user's options make them.
 
-    Where nothing else tells how the records were encoded, those options do.
+    With `options_describe_records`, nothing else tells how the records were encoded, so they are
+    taken to have been encoded with the user's options.
     """
     encoding = Encoding.of(schema)
 
-    def leaves(options: Mapping[str, Any]) -> list[Leaf]:
-        own = cast(MappingOptions, {**options, "exclude": selection.exclude})
-        return checked_leaves(schema, encoding.mapping(own))
+    def leaves(options: Mapping[str, object]) -> list[Leaf]:
+        with_exclude = cast(MappingOptions, {**options, "exclude": selection.exclude})
+        return checked_leaves(schema, encoding.mapping(with_exclude))
 
     stored, options = leaves({}), dict(selection.mapping)
     by_column = [key for key in _BY_COLUMN if key in options]
@@ -165,14 +178,14 @@ def _leaves(
     }
     for key in by_column:
         options[key] = {paths.get(name, name): value for name, value in options[key].items()}
-    if was_encoded_so:
+    if options_describe_records:
         nested = {leaf.paths[-1] for leaf in stored if leaf.cell_depth > 1 and not leaf.is_sequence}
-        if shapes := {name: own for name, own in selection.shapes.items() if name in nested}:
+        if shapes := {name: dims for name, dims in selection.shapes.items() if name in nested}:
             options["shapes"] = shapes
         of_records = {
             key: {
-                path: own
-                for path, own in options[key].items()
+                path: value
+                for path, value in options[key].items()
                 if path not in encoding.folder_columns
             }
             for key in by_column
@@ -201,7 +214,10 @@ def _folder_rows(schema: pa.Schema, names: Sequence[str], files: Sequence[Match]
 def _folder_features(
     schema: pa.Schema, leaves: Sequence[Leaf], files: Sequence[Match]
 ) -> tuple[list[bytes], Encoding]:
-    """Returns each file's folder columns as an Example, and the encoding with those counted in."""
+    """Returns each file's folder columns as an Example, and the encoding.
+
+    In that encoding, the folder columns that no file lacks count as complete features.
+    """
     encoding = Encoding.of(schema)
     names = [leaf.paths[0] for leaf in leaves if leaf.paths[0] in encoding.folder_columns]
     if not names or not files:

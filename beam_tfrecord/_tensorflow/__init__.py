@@ -1,1 +1,1 @@
-"""What `beam_tfrecord.tfdata` is made of. Nothing else imports TensorFlow."""
+"""What `beam_tfrecord.tfdata` is made of. Only this package and `tfxio` import TensorFlow."""

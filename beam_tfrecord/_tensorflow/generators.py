@@ -8,7 +8,7 @@ before that, generators are made to fail, and TensorFlow gets a moment to stop c
 import atexit
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
 
@@ -17,15 +17,20 @@ from beam_tfrecord._errors import Error
 _QUIET_SECONDS = 0.2
 _LONGEST_WAIT_SECONDS = 10
 
+_T = TypeVar("_T")
+
 
 class _Gate:
+    """Tracks the generators that TensorFlow runs, and stops them before Python exits."""
+
     def __init__(self) -> None:
         self._open: set[object] = set()  # the generators that have begun and not ended
         self._inside: set[object] = set()  # those that a thread is running
         self._last_call = 0.0
         self._is_closed = False
 
-    def passing(self, items: Iterator[Any]) -> Iterator[Any]:
+    def guard(self, items: Iterator[_T]) -> Iterator[_T]:
+        """Yields the items, and raises an error once the gate is closed."""
         self._open.add(token := object())
         try:
             while True:
@@ -48,6 +53,7 @@ class _Gate:
         self._inside.discard(token)
 
     def close(self) -> None:
+        """Makes all generators fail, and waits until TensorFlow has stopped calling them."""
         self._is_closed, start = True, time.monotonic()
         if self._open:
             self._last_call = start
@@ -61,20 +67,24 @@ _GATE = _Gate()
 
 
 def from_generator(
-    generate: Callable[..., Iterator[Any]], signature: Any, *arguments: Any
+    generate: Callable[..., Iterator[object]],
+    signature: tf.TensorSpec | tuple[tf.TensorSpec, ...],
+    *arguments: object,
 ) -> tf.data.Dataset:
-    # The last to register runs first, so this comes before whatever was imported meanwhile.
+    """Returns `tf.data.Dataset.from_generator` of a generator that lets the program exit."""
+    # The last exit handler to be registered runs first. Registering again puts ours before those of
+    # any module that was imported meanwhile.
     atexit.unregister(_GATE.close)
     atexit.register(_GATE.close)
     return tf.data.Dataset.from_generator(
-        lambda *given: _GATE.passing(generate(*given)),
+        lambda *given: _GATE.guard(generate(*given)),
         args=arguments or None,
         output_signature=signature,
     )
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def cut(data: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+def cut_strings(data: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     """Returns the strings in a buffer of bytes.
 
     Bytes cross from Python far faster as a uint8 tensor than as a string. Serializing that tensor

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from beam_tfrecord._arrow.arrays import byte_strings
+from beam_tfrecord._arrow.arrays import Indices, byte_strings
 from beam_tfrecord._codecs import ZSTD
 from beam_tfrecord._codecs.choice import codec_named
 from beam_tfrecord._dataset.dataset import Dataset
@@ -21,18 +22,18 @@ from beam_tfrecord._tfrecord.ranges import FileRange
 from beam_tfrecord._tfrecord.reader import Reader, without_damage
 
 from . import zstd_ops
-from .generators import cut, from_generator
+from .generators import cut_strings, from_generator
 
 _BATCH_BYTES = 2 << 20
-_Opening: TypeAlias = Callable[[Patterns], Dataset]
+_OpenData: TypeAlias = Callable[[Patterns], Dataset]
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def TFRecordDataset(
-    filenames: Any,
-    compression_type: Any = "auto",
-    buffer_size: Any = None,
-    num_parallel_reads: Any = None,
+    filenames: Patterns | tf.Tensor | tf.data.Dataset,
+    compression_type: str | tf.Tensor | None = "auto",
+    buffer_size: int | tf.Tensor | None = None,
+    num_parallel_reads: int | tf.Tensor | None = None,
     name: str | None = None,
     *,
     split: str | None = None,
@@ -55,31 +56,35 @@ def TFRecordDataset(
         as a data set, or as tensors with no value yet, are each opened by themselves.
       allow_incomplete: Whether to read what is there of a data set that is not whole.
     """
-    codec, buffer_size, parallel = map(_known, (compression_type, buffer_size, num_parallel_reads))
+    codec, buffer_size, parallel = map(
+        _static_value, (compression_type, buffer_size, num_parallel_reads)
+    )
     if tf.is_tensor(buffer_size) or buffer_size == tf.data.AUTOTUNE:
-        buffer_size = None  # It changes no record.
+        buffer_size = None  # The size affects no record, so the default will do.
     check_count("buffer_size", buffer_size, least=0)
     if not tf.is_tensor(parallel) and parallel != tf.data.AUTOTUNE:
         check_count("num_parallel_reads", parallel)
     may_be_zstd = not tf.is_tensor(codec) and codec_named(codec) in (None, ZSTD)
 
-    opening = partial(open_records, split=split, allow_incomplete=allow_incomplete)
-    files = _matched(filenames, opening)
+    open_data = partial(open_records, split=split, allow_incomplete=allow_incomplete)
+    files = _match_now(filenames, open_data)
     if files and may_be_zstd and (by_ops := zstd_ops.file_reader(files)):
         sources, read = by_ops
     else:
-        sources = _names(filenames if files is None else [os.fsencode(file.path) for file in files])
+        sources = _dataset_of_names(
+            filenames if files is None else [os.fsencode(file.path) for file in files]
+        )
         codec, size = "auto" if codec is None else codec, buffer_size or _BATCH_BYTES
-        read = _python_reader(codec, size, opening if files is None else None)
-    as_it_is = tf.autograph.experimental.do_not_convert
+        read = _python_reader(codec, size, open_data if files is None else None)
+    no_autograph = tf.autograph.experimental.do_not_convert
     if parallel is None:
-        return sources.flat_map(as_it_is(read)).unbatch(name=name)
+        return sources.flat_map(no_autograph(read)).unbatch(name=name)
     cycle = None if not tf.is_tensor(parallel) and parallel == tf.data.AUTOTUNE else parallel
-    each = as_it_is(lambda source: read(source).unbatch())
+    each = no_autograph(lambda source: read(source).unbatch())
     return sources.interleave(each, cycle, num_parallel_calls=parallel, name=name)
 
 
-def _known(value: Any) -> Any:
+def _static_value(value: Any) -> Any:
     """Returns an argument as Python's own type, unless it is a tensor that has no value yet."""
     if tf.is_tensor(value) and (known := tf.get_static_value(value)) is not None:
         value = known
@@ -88,17 +93,17 @@ def _known(value: Any) -> Any:
     return os.fsdecode(value) if isinstance(value, bytes) else value
 
 
-def _matched(filenames: Any, opening: _Opening) -> Sequence[Match] | None:
+def _match_now(filenames: object, open_data: _OpenData) -> Sequence[Match] | None:
     """Matches the files now if their names are known, so that a wrong path fails here."""
     if isinstance(filenames, tf.data.Dataset):
         return None
     if isinstance(filenames, Dataset):
-        return opening(filenames).matches
-    patterns = list(map(_known, tf.nest.flatten(_known(filenames))))
+        return open_data(filenames).matches
+    patterns = list(map(_static_value, tf.nest.flatten(_static_value(filenames))))
     if any(map(tf.is_tensor, patterns)):
         return None
     paths = list(map(os.fsdecode, tf.nest.flatten(patterns)))
-    files = opening(paths).matches if paths else []
+    files = open_data(paths).matches if paths else []
     if len(paths) < 2:
         return files
     # As in TensorFlow, a file that is named twice is read twice.
@@ -107,7 +112,7 @@ def _matched(filenames: Any, opening: _Opening) -> Sequence[Match] | None:
     return [file for file in named if os.path.realpath(file.path) in chosen]
 
 
-def _names(filenames: Any) -> tf.data.Dataset:
+def _dataset_of_names(filenames: object) -> tf.data.Dataset:
     if not isinstance(filenames, tf.data.Dataset):
         names = tf.reshape(tf.convert_to_tensor(filenames, tf.string), [-1])
         return tf.data.Dataset.from_tensor_slices(names)
@@ -120,14 +125,20 @@ def _names(filenames: Any) -> tf.data.Dataset:
 
 
 def _python_reader(
-    codec: Any, batch_bytes: int, opening: _Opening | None
+    codec: str | tf.Tensor, batch_bytes: int, open_data: _OpenData | None
 ) -> Callable[[tf.Tensor], tf.data.Dataset]:
-    """Without `opening`, each name is a file's path, and has been checked."""
+    """Returns a function that reads one name in Python, as a data set of batches of records.
 
-    def chunks(pattern: bytes, codec: bytes) -> Iterator[tuple[Any, Any, Any]]:
+    With `open_data` the name is a pattern to open. Without it, the name is the path of a file that
+    has been checked already.
+    """
+
+    def chunks(
+        pattern: bytes, codec: bytes
+    ) -> Iterator[tuple[NDArray[np.uint8], Indices, Indices]]:
         reader = Reader(codec.decode(), batch_bytes=batch_bytes)
         name = os.fsdecode(pattern)
-        for path in [file.path for file in opening(name).matches] if opening else [name]:
+        for path in [file.path for file in open_data(name).matches] if open_data else [name]:
             for records in read_ahead(without_damage(reader.read(FileRange(path)))):
                 offsets, data = byte_strings(records)
                 used = np.frombuffer(data, np.uint8)[: offsets[-1]]
@@ -137,6 +148,6 @@ def _python_reader(
         positions = tf.TensorSpec([None], tf.int64)
         signature = (tf.TensorSpec([None], tf.uint8), positions, positions)
         # One buffer and its offsets cross from Python; TensorFlow cuts the records out.
-        return from_generator(chunks, signature, pattern, codec).prefetch(2).map(cut)
+        return from_generator(chunks, signature, pattern, codec).prefetch(2).map(cut_strings)
 
     return read

@@ -3,9 +3,9 @@
 import logging
 import os
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 from typing_extensions import Unpack
 
@@ -18,6 +18,7 @@ from beam_tfrecord._example.field_metadata import Encoding, schema_of_records
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._example.mapping import MappingOptions
 from beam_tfrecord._example.shapes import fixed_shape, tensor_shape
+from beam_tfrecord._files.patterns import Patterns
 from beam_tfrecord._options import name_list, suggest
 
 _LOG = logging.getLogger("beam_tfrecord")
@@ -34,12 +35,12 @@ _REQUIRED_WITH_DEFAULT = (
 
 
 def feature_spec(
-    schema: Any,
+    schema: pa.Schema | Patterns,
     *,
     required: bool | Collection[str] = False,
-    defaults: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, object] | None = None,
     **mapping: Unpack[MappingOptions],
-) -> dict[str, Any]:
+) -> dict[str, tf.io.FixedLenFeature | tf.io.VarLenFeature | tf.io.RaggedFeature]:
     """Returns the `tf.io.parse_example` spec for Examples encoded from rows of this schema.
 
     A list is a `RaggedFeature`. A scalar, fixed-size list or tensor is a `FixedLenFeature` if it
@@ -47,7 +48,7 @@ def feature_spec(
 
     Args:
       schema: The Arrow schema, as from `pyarrow.parquet.read_schema` or `describe`, or the paths of
-        files to describe. A described one needs no options, and knows what is never missing.
+        files to describe. A described schema needs no options, and knows what is never missing.
       required: The features that are never null although the schema allows it, or True for all.
         Parsing fails if one is missing. A list must have a fixed size in the schema.
       defaults: The value to use when a feature is missing, by the feature's name.
