@@ -3,6 +3,7 @@
 from . import block_table, deflate, plain, seek_table, snappy, standard_library, zstd
 from .codec import Codec, Compressor
 
+# Values for `Codec.copy_reach`.
 _SHORT_REACH, _LONG_REACH = 64 << 10, 8 << 20
 
 NONE = Codec(
@@ -94,5 +95,6 @@ SNAPPY = Codec(
 )
 
 # A file's first bytes are tested against the codecs in this order. An uncompressed file can start
-# with any codec's magic number, so its test (a CRC) comes first. Snappy has none, so it comes last.
+# with any codec's magic number, so its test (a CRC) comes first. Snappy has no magic number, so it
+# comes last.
 CODECS = {codec.name: codec for codec in (NONE, GZIP, ZLIB, ZSTD, BZIP2, XZ, SNAPPY)}

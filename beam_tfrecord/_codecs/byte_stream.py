@@ -1,7 +1,7 @@
 """Reads a sequence of chunks as one stream of bytes."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, TypeAlias
+from typing import BinaryIO, Protocol, TypeAlias
 
 from beam_tfrecord._arrow.arrays import writable
 
@@ -69,7 +69,7 @@ class ByteStream:
 
 
 class RewindableStream(ByteStream):
-    """A stream whose chunks can be asked for again, from its start."""
+    """A stream that can go back to its start, by asking for its chunks again."""
 
     def __init__(self, chunks: Callable[[], Iterable[Bytes]], position: int = 0) -> None:
         self._from_start, self._start = chunks, position
@@ -90,3 +90,9 @@ def file_chunks(
         if limit is not None:
             limit -= len(chunk)
         yield chunk
+
+
+def read_range(file: BinaryIO, position: int, size: int) -> bytes:
+    """Returns `size` bytes from `position` on, or fewer if the file ends first."""
+    file.seek(position)
+    return b"".join(file_chunks(file, size, size))

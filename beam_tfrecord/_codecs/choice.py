@@ -43,7 +43,7 @@ _FOREIGN_MAGICS = {
     b"version https://git-lfs": "a Git LFS pointer",
 }
 _FOREIGN_SUFFIXES = {".lz4": "LZ4", ".lzo": "LZO", ".lzo_deflate": "LZO", ".br": "Brotli"}
-# The suffixes of other formats, whose readers would be given a file that has one.
+# The suffixes of other formats. An output may not have one, as tools would pick the wrong reader.
 _OTHER_FORMATS = {
     *(".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".orc", ".avro"),
     *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".sqlite", ".duckdb", ".lance"),
@@ -86,22 +86,23 @@ def with_codec_suffix(path: str | os.PathLike[str], codec: str) -> str:
     suffix = wanted.suffixes[0] if wanted.suffixes else ""
     if current is None:
         return path + suffix
-    start, end = _suffix_span(path)
+    start, end = _suffix_bounds(path)
     return path if current is wanted else path[:start] + suffix + path[end:]
 
 
-def _suffix_span(path: str) -> tuple[int, int]:
+def _suffix_bounds(path: str) -> tuple[int, int]:
+    """Returns where a path's last suffix starts and ends. A shard count or number may follow it."""
     match = _SUFFIX.search(path)
     return match.span("suffix") if match and match["suffix"] else (len(path), len(path))
 
 
 def _codec_of_suffix(path: str) -> Codec | None:
-    return _BY_SUFFIX.get(path[slice(*_suffix_span(path))].lower())
+    return _BY_SUFFIX.get(path[slice(*_suffix_bounds(path))].lower())
 
 
 def split_codec_suffix(path: str) -> tuple[str, str]:
-    """Splits a path into the rest and its codec suffix, which is "" unless the path ends in one."""
-    start, end = _suffix_span(path)
+    """Splits a path into the rest and its codec suffix. The suffix is "" if the path has none."""
+    start, end = _suffix_bounds(path)
     return (
         (path[:start], path[start:]) if _codec_of_suffix(path) and end == len(path) else (path, "")
     )
@@ -138,7 +139,7 @@ class Compression:
         return self.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
 
     def compressor(self, write: Write, threads: int) -> Compressor:
-        sizes = [self.block_bytes] if self.block_bytes else []  # Only some codecs take one.
+        sizes = [self.block_bytes] if self.block_bytes else []  # Only some codecs take a size.
         return CODECS[self.codec].compressor(write, self.level, threads, *sizes)
 
     @classmethod
@@ -161,7 +162,11 @@ class Compression:
         if asked is None:
             _refuse_other_formats(path)
         codec = asked or CODECS[codec_for_path(path, default)]
-        if not asked and codec is NONE and _misleads(suffix := path[slice(*_suffix_span(path))]):
+        if (
+            not asked
+            and codec is NONE
+            and _is_misleading(suffix := path[slice(*_suffix_bounds(path))])
+        ):
             _LOG.warning("%s: %s names no codec, so this is uncompressed TFRecord.", path, suffix)
         check_count("compression_threads", threads)
         if level is not None and not codec.levels:
@@ -191,7 +196,7 @@ def _checked_block_bytes(path: str, codec: Codec, size: int | None) -> int | Non
 
 
 def _refuse_other_formats(path: str) -> None:
-    name = path[: _suffix_span(path)[0]] if _codec_of_suffix(path) else path
+    name = path[: _suffix_bounds(path)[0]] if _codec_of_suffix(path) else path
     suffix = os.path.splitext(re.sub(f"{_SHARDS}$", "", name))[1]
     if suffix.lower() in _OTHER_FORMATS or suffix.lower() in _FOREIGN_SUFFIXES:
         raise OptionError(
@@ -200,10 +205,10 @@ def _refuse_other_formats(path: str) -> None:
         )
 
 
-def _misleads(suffix: str) -> bool:
+def _is_misleading(suffix: str) -> bool:
     """Returns whether a suffix suggests a codec that we lack, another format, or a typo."""
-    promises = [*_BY_SUFFIX, *_FOREIGN_SUFFIXES, ".parquet", ".csv", ".json", ".avro"]
-    return bool(difflib.get_close_matches(suffix.lower(), promises, cutoff=0.85))
+    known = [*_BY_SUFFIX, *_FOREIGN_SUFFIXES, ".parquet", ".csv", ".json", ".avro"]
+    return bool(difflib.get_close_matches(suffix.lower(), known, cutoff=0.85))
 
 
 def codec_of_bytes(head: bytes) -> Codec | None:
@@ -242,7 +247,7 @@ def foreign_format(path: str, head: bytes) -> str | None:
     for magic, description in _FOREIGN_MAGICS.items():
         if head.startswith(magic):
             return description
-    suffix = path[slice(*_suffix_span(path))].lower()
+    suffix = path[slice(*_suffix_bounds(path))].lower()
     if name := "Hadoop's LZ4" if _is_hadoop_lz4(head) else _FOREIGN_SUFFIXES.get(suffix):
         return f"{name}, a codec that this library lacks"
     text = head.decode(

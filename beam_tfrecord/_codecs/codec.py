@@ -1,4 +1,4 @@
-"""What a codec provides, and the pieces that codecs are built from."""
+"""What a codec provides, and the classes and helpers that codecs are built from."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -76,15 +76,15 @@ class Compressor:
 
     @classmethod
     def compress_piece(cls, data: Bytes, records: int, level: int) -> Piece:
-        """Takes the bytes of so many framed records."""
+        """Compresses `data` as one piece. It holds this number of whole, framed records."""
         return Piece(data, len(data), records)
 
     def __init__(self, write: Write, level: int, threads: int) -> None:
         self._write, self._level = write, level
 
     def add(self, records: Records) -> None:
-        for some in bounded(records, _PLAIN_STEP_BYTES):
-            self._write(framed(some))
+        for step in bounded(records, _PLAIN_STEP_BYTES):
+            self._write(framed(step))
 
     def add_piece(self, piece: Piece) -> None:
         self._write(piece.data)
@@ -99,7 +99,7 @@ class Compressor:
 class PieceCompressor(Compressor):
     """A compressor that cuts the records into pieces, and compresses those on threads.
 
-    A piece takes as many records as fit, or a larger one alone, so the output depends on neither
+    A piece takes as many records as fit, or one oversized record, so the output depends on neither
     threads nor batches. Records are framed straight into their piece, and not copied again.
     """
 
@@ -126,10 +126,11 @@ class PieceCompressor(Compressor):
             framing.frame(offsets[start : end + 1], payloads, target)
             self._records += end - start
             if end < len(records) or self._used >= self._piece_bytes:
-                self._start_piece()
+                self._submit_piece()
             start = end
 
     def _take_room(self, size: int) -> memoryview:
+        """Returns the next `size` bytes of the piece that is being filled, growing its buffer."""
         start, self._used = self._used, self._used + size
         if self._used > len(self._room):
             wanted = min(8 * self._used, self._piece_bytes)  # A small file needs little memory.
@@ -141,7 +142,8 @@ class PieceCompressor(Compressor):
     def compress(self, data: Bytes, records: int) -> Piece:
         return self.compress_piece(data, records, self._level)
 
-    def _start_piece(self) -> None:
+    def _submit_piece(self) -> None:
+        """Starts to compress the piece that has been filled, and writes any that are finished."""
         data, records = self._room[: self._used], self._records
         self._room, self._used, self._records = _NO_ROOM, 0, 0
         if self._pool is None:
@@ -152,18 +154,18 @@ class PieceCompressor(Compressor):
         while self._running and (
             self._running[0][0].done() or self._running_bytes > self._most_running_bytes
         ):
-            self._store_oldest()
+            self._write_oldest()
 
-    def _store_oldest(self) -> None:
+    def _write_oldest(self) -> None:
         future, size = self._running.popleft()
         self._running_bytes -= size
         self.add_piece(future.result())
 
     def finish(self) -> None:
         if self._used:
-            self._start_piece()
+            self._submit_piece()
         while self._running:
-            self._store_oldest()
+            self._write_oldest()
 
     def release(self) -> None:
         if self._pool is not None:
@@ -188,7 +190,7 @@ class Codec:
     # For a codec whose files can be read in parts: decompresses one such part, given its CRC-32
     # if the table has that.
     decompress_range: Callable[[ByteStream, int | None], Iterator[Bytes]] | None = None
-    # The quick way for one frame of a known size. It gives None in place of any error.
+    # Decompresses one frame of a known size in a single call. It returns None for any damage.
     decompress_block: Callable[[Bytes, int], Bytes | None] | None = None
     # For a codec whose files list their frames: reads that list, given a file and its size.
     read_seek_table: Callable[[BinaryIO, int], SeekTable | None] | None = None

@@ -1,8 +1,8 @@
 """The gzip and zlib codecs.
 
-We write one gzip member, because TensorFlow can lose records from a file with several. So that
-threads can share the work, it is made of pieces that are compressed separately. So that readers
-can, it ends in a table of them.
+We write one gzip member, because TensorFlow can lose records from a file with several. The member
+is made of pieces that are compressed separately, so that threads can share the writing. It ends in
+a table of those pieces, so that several readers can share the reading.
 """
 
 import struct
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import zstandard
@@ -35,31 +36,36 @@ from .codec import (
 )
 
 DEFAULT_LEVEL = -1  # as in zlib
-# On Examples its files are as small as those of zlib's default, in up to half the time of level 6.
+# The library's level where our kernel is not used. On Examples its files are as small as those of
+# zlib's default, in up to half the time of level 6.
 _FALLBACK_LEVEL = 5
-# Bytes that shrink to under this share need long matches, which only the higher level finds.
+# Bytes that shrink to under this ratio need long matches, which only the higher level finds.
 _REPETITIVE, _REPETITIVE_LEVEL = 1 / 16, 7
 _RAW = -15
 _STORED_BLOCK_BYTES = 0xFFFF
 
 _SAMPLE_BYTES = 32 << 10
 _MOST_SAMPLE_BYTES = 256 << 10
-# Below this the sample would be much of the work.
+# Smaller data is not sampled, since the sample would be much of the work.
 _LEAST_SAMPLED_BYTES = 4 * _SAMPLE_BYTES
-# The library is several times as slow, so its output must be under this share of ours.
+# The library is several times as slow as our kernel, so it is used only if its output is under this
+# fraction of the kernel's.
 _WORTH_THE_LIBRARY = 0.95
-# A sample stands for the whole if their sizes, as shares of their input, are this close.
+# A sample stands for the whole if their compression ratios are this close.
 _LIKE_THE_SAMPLE = 0.1
 _ZLIB, _GZIP = 15, 31
 _ZLIB_HEADER = b"\x78\x9c"
 _RESERVED_FLAGS = 0xE0  # in the fourth byte of gzip's header
 _INPUT_BYTES = 1 << 17
 _ADLER_MODULUS = 65521
-_ISAL_ERROR: Any = isal_zlib.error  # Its stub takes it for an instance.
+_ISAL_ERROR: Any = isal_zlib.error  # Its stub wrongly types this class as an instance.
 
 
 def deflate(data: Bytes, level: int) -> Bytes:
-    """Returns blocks that stand alone and end on a whole byte. None is marked as the last."""
+    """Compresses data to deflate blocks that refer to no earlier data, and end on a whole byte.
+
+    No block is marked as the last, so the results of several calls can be joined.
+    """
     view, count = memoryview(data), max(1, -(-len(data) // deflater.MAX_BYTES))
     cuts = [len(view) * number // count for number in range(count + 1)]
     # Joining also lets go of the kernel's buffer, which has room for the worst case.
@@ -67,14 +73,15 @@ def deflate(data: Bytes, level: int) -> Bytes:
 
 
 def _deflate_part(data: memoryview, level: int) -> Bytes:
+    """Compresses data with our kernel or a library, or stores it if it will not compress."""
     if level == 0:
         return _stored_blocks(data)
-    share = _quick_share(data[len(data) // 2 :][: _SAMPLE_BYTES // 2])
-    if share >= 0.97 and _quick_share(data) > 0.995:  # It will not compress.
+    ratio = _estimate_ratio(data[len(data) // 2 :][: _SAMPLE_BYTES // 2])
+    if ratio >= 0.97 and _estimate_ratio(data) > 0.995:  # It will not compress.
         return _stored_blocks(data)
     if level != DEFAULT_LEVEL:
         return _by_library(data, level)
-    is_repetitive = share < _REPETITIVE
+    is_repetitive = ratio < _REPETITIVE
     by_library = partial(_by_library, level=_REPETITIVE_LEVEL if is_repetitive else _FALLBACK_LEVEL)
     if (example := deflater.first_example(data)) is None:
         return by_library(data)
@@ -82,7 +89,7 @@ def _deflate_part(data: memoryview, level: int) -> Bytes:
         return min(deflater.deflate(data, allocate), by_library(data), key=len)
 
     # The kernel knows only whole records, so the sample holds more than one if it can. If records
-    # repeat much, a short sample would show little but their first coming.
+    # repeat much, a short sample would hold little but the first copy of each.
     start, end = example
     least = _MOST_SAMPLE_BYTES if is_repetitive else _SAMPLE_BYTES
     sample = data[start:][: min(max(least, (end - start) * 9 // 8), _MOST_SAMPLE_BYTES)]
@@ -96,28 +103,28 @@ def _deflate_part(data: memoryview, level: int) -> Bytes:
 
 
 def _by_library(data: memoryview, level: int) -> Bytes:
-    library: Any = isal_zlib if level == 1 else zlib_ng
+    library: ModuleType = isal_zlib if level == 1 else zlib_ng
     stream = library.compressobj(level, library.DEFLATED, _RAW)
     return bytes(stream.compress(data) + stream.flush(library.Z_SYNC_FLUSH))
 
 
-def _quick_share(data: memoryview) -> float:
-    """Returns the share that the data shrinks to. zstd finds that out far faster than zlib."""
+def _estimate_ratio(data: memoryview) -> float:
+    """Estimates the compressed size as a fraction of the data's. It uses zstd, for speed."""
     return len(zstandard.ZstdCompressor(level=1).compress(data)) / max(1, len(data))
 
 
 def _stored_blocks(data: memoryview) -> bytes:
     """Returns the data as deflate's stored blocks, which are not compressed."""
-    pieces: list[Bytes] = []
+    parts: list[Bytes] = []
     for start in range(0, len(data), _STORED_BLOCK_BYTES):
         block = data[start : start + _STORED_BLOCK_BYTES]
-        pieces += [struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF), block]
-    return b"".join(pieces)
+        parts += [struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF), block]
+    return b"".join(parts)
 
 
 def _combine_adler32(first: int, second: int, second_size: int) -> int:
-    """Returns the Adler-32 of two joined runs of bytes, from that of each."""
-    carried = (first & 0xFFFF) - 1  # The second run's sum would have started so much higher.
+    """Returns the Adler-32 of two joined runs of bytes, given the Adler-32 of each."""
+    carried = (first & 0xFFFF) - 1  # When joined, the second run's sum starts this much higher.
     total = (carried + (second & 0xFFFF)) % _ADLER_MODULUS
     total_of_totals = ((first >> 16) + (second >> 16) + second_size * carried) % _ADLER_MODULUS
     return total_of_totals << 16 | total
@@ -182,17 +189,19 @@ def starts_like_zlib(head: bytes) -> bool:
 
 
 def decompress_gzip(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
-    return _inflate(source, partial(_members, source, _GZIP, "gzip"))
+    return _inflate(source, partial(_inflate_members, source, _GZIP, "gzip"))
 
 
 def decompress_gzip_range(source: ByteStream, checksum: int | None) -> Iterator[Bytes]:
     """Inflates whole blocks from the middle of a file, which must have this CRC-32."""
-    return _inflate(source, partial(_blocks, source, checksum))
+    return _inflate(source, partial(_inflate_blocks, source, checksum))
 
 
-def _blocks(source: ByteStream, checksum: int | None, library: Any) -> Iterator[Bytes]:
+def _inflate_blocks(
+    source: ByteStream, checksum: int | None, library: ModuleType
+) -> Iterator[Bytes]:
     stream, found = library.decompressobj(_RAW), 0
-    for output in _inflate_stream(source, stream, "gzip"):
+    for output in _inflate_stream(source, stream, "gzip", can_salvage=library is zlib_ng):
         found = zlib_ng.crc32(output, found)
         yield output
     if stream.eof or found != checksum:
@@ -209,13 +218,17 @@ def decompress_gzip_block(data: Bytes, size: int) -> Bytes | None:
 
 
 def decompress_zlib(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
-    return _inflate(source, partial(_members, source, _ZLIB, "zlib"))
+    return _inflate(source, partial(_inflate_members, source, _ZLIB, "zlib"))
 
 
-def _inflate(source: ByteStream, by_library: Callable[[Any], Iterator[Bytes]]) -> Iterator[Bytes]:
-    """ISA-L is up to twice as fast, but only zlib-ng can give all the bytes before some damage.
+def _inflate(
+    source: ByteStream, by_library: Callable[[ModuleType], Iterator[Bytes]]
+) -> Iterator[Bytes]:
+    """Yields the chunks of `by_library`, which is called with ISA-L or zlib-ng.
 
-    So if ISA-L fails, zlib-ng starts again, and has the last word.
+    ISA-L is up to twice as fast, but only zlib-ng can give all the bytes before some damage. So
+    ISA-L goes first if the source can be rewound. If it fails, zlib-ng starts again, skips what was
+    yielded already, and decides whether there is an error.
     """
     given = members = 0
     if isinstance(source, RewindableStream):
@@ -234,22 +247,31 @@ def _inflate(source: ByteStream, by_library: Callable[[Any], Iterator[Bytes]]) -
         given -= len(chunk)
 
 
-def _members(source: ByteStream, container: int, name: str, library: Any) -> Iterator[Bytes]:
+def _inflate_members(
+    source: ByteStream, container: int, name: str, library: ModuleType
+) -> Iterator[Bytes]:
+    """Inflates every gzip member, or zlib stream, up to the source's end."""
     while not source.at_end():
         head = source.peek(4)[:4] if container == _GZIP and library is isal_zlib else b""
-        if any(flags & _RESERVED_FLAGS for flags in head[3:]):  # ISA-L alone would take it.
+        if any(flags & _RESERVED_FLAGS for flags in head[3:]):  # ISA-L would accept these flags.
             raise StreamError("unknown header flags")
         stream = library.decompressobj(container)
-        yield from _inflate_stream(source, stream, name)
+        yield from _inflate_stream(source, stream, name, can_salvage=library is zlib_ng)
         if not stream.eof:
             raise cut_short(name)
         yield END_OF_MEMBER
 
 
-def _inflate_stream(source: ByteStream, stream: Any, name: str) -> Iterator[Bytes]:
-    """Inflates up to the stream's end or, if that comes first, the source's."""
+def _inflate_stream(
+    source: ByteStream, stream: Any, name: str, can_salvage: bool
+) -> Iterator[Bytes]:
+    """Inflates up to the stream's end or, if that comes first, the source's.
+
+    With `can_salvage`, the stream is copied before each step, so that the bytes before any damage
+    can still be yielded. Only zlib-ng's streams can be copied.
+    """
     while not stream.eof:
-        data, before = source.peek(1)[:_INPUT_BYTES], hasattr(stream, "copy") and stream.copy()
+        data, before = source.peek(1)[:_INPUT_BYTES], can_salvage and stream.copy()
         try:
             output = stream.decompress(data, OUTPUT_BYTES)
         except zlib_ng.error as error:
@@ -267,9 +289,9 @@ def _salvage(stream: Any, data: memoryview) -> bytes:
 
     A call that fails returns nothing, so this goes byte by byte.
     """
-    pieces = []
+    outputs = []
     with suppress(zlib_ng.error):
-        pieces.append(stream.decompress(b""))
+        outputs.append(stream.decompress(b""))
         for position in range(len(data)):
-            pieces.append(stream.decompress(data[position : position + 1]))
-    return b"".join(pieces)
+            outputs.append(stream.decompress(data[position : position + 1]))
+    return b"".join(outputs)

@@ -1,6 +1,7 @@
 """The skippable frame that follows each zstd frame of ours, and lists its records' lengths.
 
-With it TensorFlow's own ops can cut a frame into records, which they could not walk.
+TensorFlow's own ops cannot follow the records' headers. With the lengths, they can cut a frame into
+records.
 """
 
 import struct
@@ -22,13 +23,17 @@ _SLACK_BYTES = 1 << 10
 
 
 def build(framed: Bytes, records: int) -> bytes:
+    """Returns the frame of lengths for `framed`, which holds this number of framed records."""
     lengths = memoryview(framing.lengths(framed, records, allocate))
     inner = zstandard.ZstdCompressor(level=1, write_checksum=True).compress(lengths)
     return HEADER.pack(MAGIC, len(inner)) + inner
 
 
 def check(source: ByteStream, frame_size: int) -> None:
-    """Reads the frame that comes next. Raises StreamError unless it fits one of this size."""
+    """Reads the frame of lengths that comes next, and raises StreamError if it is damaged.
+
+    The records, with their framing, must add up to `frame_size`.
+    """
     _, size = HEADER.unpack(read_exactly(source, HEADER.size, "zstd"))
     damaged = StreamError("the list of a zstd frame's record lengths is damaged")
     if size > frame_size + _SLACK_BYTES:

@@ -17,7 +17,7 @@ from zlib_ng import zlib_ng
 from beam_tfrecord._arrow.arrays import Indices, offsets_of
 from beam_tfrecord._kernels import framing
 
-from .byte_stream import Bytes, ByteStream, file_chunks
+from .byte_stream import Bytes, ByteStream, file_chunks, read_range
 
 COUNTS_MAGIC = 0x184D2A5B
 MAX_FRAMES = 1 << 24  # 64 TiB of records
@@ -25,8 +25,8 @@ MAX_FRAMES = 1 << 24  # 64 TiB of records
 _TABLE_MAGIC = 0x184D2A5E
 _SEEKABLE_MAGIC = 0x8F92EAB1
 _NAME = b"TFRecord"
-# The table's entries for each frame of records, by the layout's version. In the second, a frame of
-# their lengths follows it.
+# How many entries the table has for each frame of records, by the layout's version. In version 2, a
+# frame of the records' lengths follows each frame of records.
 _ENTRIES = {1: 1, 2: 2}
 _COUNTS_HEADER = struct.Struct("<II8sII")  # magic, size, name, version, CRC of what follows
 _FRAME_HEADER = struct.Struct("<II")
@@ -41,16 +41,16 @@ class SeekTable:
     positions: Indices  # in the file
     offsets: Indices  # after decompression
     records: Indices  # as a record number
-    lengths_sizes: Indices | None = None  # how much of each frame's end holds its records' lengths
-    checksums: Indices | None = None  # the CRC-32 of each one's contents, if it has none itself
+    lengths_sizes: Indices | None = None  # the size of the frame of lengths that ends each frame
+    checksums: Indices | None = None  # each gzip block's CRC-32; a zstd frame holds its own
 
     def checksum(self, first: int, last: int) -> int | None:
-        """Returns the CRC-32 of the contents from block `first` up to, but without, `last`."""
+        """Returns the CRC-32 of the contents of blocks `first` to `last - 1`, or None for zstd."""
         if self.checksums is None:
             return None
         total, sizes = 0, np.diff(self.offsets[first : last + 1]).tolist()
-        for own, size in zip(self.checksums[first:last].tolist(), sizes, strict=True):
-            total = zlib_ng.crc32_combine(total, own, size)
+        for crc, size in zip(self.checksums[first:last].tolist(), sizes, strict=True):
+            total = zlib_ng.crc32_combine(total, crc, size)
         return total
 
 
@@ -86,7 +86,7 @@ def _table_size(entries: int) -> int:
 
 
 def _entries_for_each_frame(source: ByteStream) -> int:
-    """Goes by the version of the trailer that comes next. Returns 0 for an unknown one."""
+    """Returns the `_ENTRIES` of the trailer that comes next, or 0 if its version is unknown."""
     return _ENTRIES.get(int.from_bytes(source.peek(_COUNTS_HEADER.size)[16:20], "little"), 0)
 
 
@@ -107,8 +107,8 @@ def take(source: ByteStream, frames: int) -> SeekTable | None:
     if build(np.column_stack([stored, sizes, counts, lengths_sizes]).tolist(), padding) != trailer:
         return None
     positions = offsets_of(stored + lengths_sizes.sum(axis=1))
-    own = lengths_sizes[:, 0] if each > 1 else None
-    return SeekTable("zstd", positions, offsets_of(sizes), offsets_of(counts), own)
+    lengths_column = lengths_sizes[:, 0] if each > 1 else None
+    return SeekTable("zstd", positions, offsets_of(sizes), offsets_of(counts), lengths_column)
 
 
 def _words(data: Bytes, start: int, count: int) -> NDArray[np.uint32]:
@@ -123,8 +123,7 @@ def read(file: BinaryIO, size: int) -> SeekTable | None:
     tail_size = _FOOTER.size + 8
     if size < tail_size:
         return None
-    file.seek(size - tail_size)
-    tail = b"".join(file_chunks(file, tail_size))
+    tail = read_range(file, size - tail_size, tail_size)
     if len(tail) < tail_size:
         return None
     entries, _, magic = _FOOTER.unpack(tail[8:])

@@ -33,11 +33,11 @@ _BLOCK_ALLOWANCE = 1 << 26  # a block may hold this much besides the largest rec
 
 
 def _compress(data: Bytes) -> bytes:
-    pieces = []
+    parts = []
     for start in range(0, len(data), _BLOCK_BYTES):
         block = snappy.compress(bytes(data[start : start + _BLOCK_BYTES]))
-        pieces += [struct.pack(">I", len(block)), block]
-    return b"".join(pieces)
+        parts += [struct.pack(">I", len(block)), block]
+    return b"".join(parts)
 
 
 class SnappyCompressor(PieceCompressor):

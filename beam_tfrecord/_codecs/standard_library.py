@@ -17,7 +17,7 @@ _STEP_BYTES = 1 << 16
 
 
 class _StreamCompressor(Compressor):
-    """Writes batches as one stream, and pieces as a stream each."""
+    """Writes all batches as one stream, or each piece as a stream of its own."""
 
     _open: Callable[[int], bz2.BZ2Compressor | lzma.LZMACompressor]
 
@@ -39,7 +39,8 @@ class _StreamCompressor(Compressor):
 
     def add_piece(self, piece: Piece) -> None:
         self._pieces_end += len(piece.data)
-        if self._pieces_end % self._beam_read_bytes == 0:  # An empty stream moves its end.
+        # The piece must not end where one of Beam's reads does. An empty stream before it moves it.
+        if self._pieces_end % self._beam_read_bytes == 0:
             empty = self.compress_piece(b"", 0, self._level).data
             self._write(empty)
             self._pieces_end += len(empty)
@@ -75,20 +76,22 @@ def decompress_xz(source: ByteStream, max_record_bytes: int) -> Iterator[Bytes]:
 
 
 def _decompress(
-    source: ByteStream, new: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor], name: str
+    source: ByteStream,
+    new_stream: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor],
+    name: str,
 ) -> Iterator[Bytes]:
     following = b""
     while following or not source.at_end():
-        stream = new()
+        stream = new_stream()
         while not stream.eof:
-            hungry = stream.needs_input
-            data = following or (source.read_some(_STEP_BYTES) if hungry else b"")
+            needs_input = stream.needs_input
+            data = following or (source.read_some(_STEP_BYTES) if needs_input else b"")
             following = b""
             try:
                 output = stream.decompress(data, _STEP_BYTES)
             except (OSError, lzma.LZMAError) as error:
                 raise StreamError(f"the {name} stream is damaged ({first_line(error)})") from None
-            if hungry and not (data or output or stream.eof):
+            if needs_input and not (data or output or stream.eof):
                 raise cut_short(name)
             yield output
         yield END_OF_MEMBER

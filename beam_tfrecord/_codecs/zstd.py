@@ -36,13 +36,13 @@ _MAX_HEADER_BYTES = 18
 _EMPTY_BLOCK = bytes(3)
 _TABLE_FOLLOWS = 2 * _EMPTY_BLOCK
 _RUN_LENGTH_BLOCK = 1
-_HAS_CHECKSUM = 0x04
+HAS_CHECKSUM = 0x04  # a bit of the byte that follows a frame's magic
 
 _this_thread = threading.local()
 
 
 class ZstdCompressor(PieceCompressor):
-    """Writes each piece as one frame, and one of its records' lengths."""
+    """Writes each piece as a frame of records, followed by a frame of their lengths."""
 
     def __init__(
         self,
@@ -68,6 +68,7 @@ class ZstdCompressor(PieceCompressor):
         lengths_size = record_lengths.HEADER.size + record_lengths.HEADER.unpack_from(data)[1]
         lengths, frame = memoryview(data)[:lengths_size], memoryview(data)[lengths_size:]
         blocks = b"" if self._frames else _TABLE_FOLLOWS
+        # No frame may end where one of Beam's reads does. Empty blocks move the ends.
         ends = self._position + len(frame), self._position + len(data)
         while any((end + len(blocks)) % self._beam_read_bytes == 0 for end in ends):
             blocks += _EMPTY_BLOCK
@@ -105,7 +106,7 @@ def decompress_range(source: ByteStream, checksum: int | None) -> Iterator[Bytes
 
 def decompress_block(data: Bytes, size: int) -> Bytes | None:
     """Returns the contents of the first frame at once, or None if it is damaged."""
-    if not hasattr(_this_thread, "context"):  # A new one costs as much as a small frame.
+    if not hasattr(_this_thread, "context"):  # A new context costs as much as a small frame.
         _this_thread.context = zstandard.ZstdDecompressor()
     try:
         stated = zstandard.get_frame_parameters(data)
@@ -172,7 +173,7 @@ def _read_header(source: ByteStream) -> bytes:
 def _decompress_frame(
     source: ByteStream, header: bytes, context: zstandard.ZstdDecompressor
 ) -> Iterator[Bytes]:
-    checksum_bytes = 4 if header[4] & _HAS_CHECKSUM else 0
+    checksum_bytes = 4 if header[4] & HAS_CHECKSUM else 0
     if contents := _decompress_at_once(source, header, checksum_bytes, context):
         yield contents
     else:
@@ -182,7 +183,7 @@ def _decompress_frame(
 
 
 def _block_at(source: ByteStream, position: int) -> tuple[int, bool]:
-    """Returns the stored size of the block that lies so far ahead, and whether it is the last."""
+    """Returns the stored size of the block `position` bytes ahead, and whether it is the last."""
     fields = int.from_bytes(source.peek(position + 3)[position : position + 3], "little")
     is_last, block_type, size = bool(fields & 1), fields >> 1 & 3, fields >> 3
     return 3 + (1 if block_type == _RUN_LENGTH_BLOCK else size), is_last
@@ -191,7 +192,11 @@ def _block_at(source: ByteStream, position: int) -> tuple[int, bool]:
 def _decompress_at_once(
     source: ByteStream, header: bytes, checksum_bytes: int, context: zstandard.ZstdDecompressor
 ) -> memoryview | None:
-    """Returns a good frame of the usual size, with fewer copies. For any other it reads nothing."""
+    """Decompresses a frame in one call, which takes fewer copies than going block by block.
+
+    It returns None, and consumes nothing, if the frame is damaged, has an unusual or unknown size,
+    or is not compressed to half its size.
+    """
     size = zstandard.get_frame_parameters(header).content_size
     if not 0 < size <= 2 * PIECE_BYTES:
         return None
@@ -203,9 +208,8 @@ def _decompress_at_once(
         if end > size // 2 or len(source.peek(end + checksum_bytes)) < end + checksum_bytes:
             return None
     end += checksum_bytes
-    contents = writable(
-        size + 1
-    )  # With room to spare, the library goes on to check the frame's end.
+    # With room to spare, the library goes on to check the frame's end.
+    contents = writable(size + 1)
     try:
         if context.stream_reader(header + source.peek(end)[:end]).readinto(contents) != size:
             return None
@@ -218,7 +222,7 @@ def _decompress_at_once(
 def _decompress_by_block(
     source: ByteStream, header: bytes, checksum_bytes: int, context: zstandard.ZstdDecompressor
 ) -> Iterator[Bytes]:
-    """Yields a frame of any size in bounded memory, and of a damaged one all before the damage.
+    """Yields the contents of a frame of any size in bounded memory, up to any damage.
 
     The zstandard library cannot limit its output, but one block gives 128 KiB at most.
     """

@@ -15,6 +15,7 @@ from itertools import filterfalse
 from typing import BinaryIO, TypeVar, cast
 
 from beam_tfrecord._codecs.byte_stream import READ_BYTES, file_chunks
+from beam_tfrecord._codecs.byte_stream import read_range as read_range
 from beam_tfrecord._errors import FileError
 
 from .stores import is_remote as is_remote
@@ -41,7 +42,7 @@ def as_path(path: str | os.PathLike[str]) -> str:
 
 
 def absolute(path: str) -> str:
-    """Returns the path from the root on. A folder, such as "" or "out/", keeps its final slash."""
+    """Returns the absolute path. A folder, such as "" or "out/", keeps its final slash."""
     if is_remote(path):
         return path
     whole = os.path.abspath(path)
@@ -57,7 +58,7 @@ def split(path: str) -> tuple[str, str]:
 def open_for_reading(path: str, listed_size: int | None = None) -> BinaryIO:
     """Opens a file for reading its stored bytes, with no buffering or decompression.
 
-    A read may return less than was asked for. `listed_size` saves a store a request.
+    A read may return less than was asked for. On a store, `listed_size` saves a request.
     """
     if is_remote(path):
         return cast(BinaryIO, RemoteFile(path, listed_size))
@@ -66,14 +67,8 @@ def open_for_reading(path: str, listed_size: int | None = None) -> BinaryIO:
 
 
 def read_through(file: BinaryIO, limit: int | None = None) -> Iterator[bytes]:
-    """Yields a file's next `limit` bytes, or all the rest, in chunks that suit where it lies."""
+    """Yields a file's next `limit` bytes, or all the rest, in chunks sized for a disk or store."""
     return file.chunks(limit) if isinstance(file, RemoteFile) else file_chunks(file, limit)
-
-
-def read_range(file: BinaryIO, position: int, size: int) -> bytes:
-    """Returns `size` bytes from `position` on, or fewer if the file ends first."""
-    file.seek(position)
-    return b"".join(file_chunks(file, size, size))
 
 
 def read_start(path: str, size: int) -> bytes:
@@ -123,7 +118,7 @@ def sync(paths: Iterable[str]) -> None:
 
 
 def make_folder(folder: str, mode: int = 0o777) -> None:
-    """Makes a folder and those above it, where there are folders. `mode` is for local ones."""
+    """Makes a folder and its parents, if the file system has folders. `mode` is for local disks."""
     if is_remote(folder):
         store_of(folder).make_folder(folder)
     elif folder:
@@ -131,7 +126,7 @@ def make_folder(folder: str, mode: int = 0o777) -> None:
 
 
 def is_folder(path: str) -> bool:
-    """Returns whether a folder takes up this name. An object store's folders do not."""
+    """Returns whether a path is a real folder. A prefix in an object store is not."""
     if not is_remote(path):
         return os.path.isdir(path)
     with reporting(path, "read it"):
@@ -142,7 +137,7 @@ def map_files(function: Callable[[_A], _B], items: Iterable[_A], path: str) -> l
     """Calls a function that reads a little of a file for each item, and returns the results.
 
     If `path` is on an object store, where such a read is mostly waiting, the calls overlap, and
-    none asks for the same bytes twice.
+    each runs in an `asking_once` block.
     """
     if not is_remote(path):
         return list(map(function, items))
@@ -166,7 +161,7 @@ def is_same_file(first: str, second: str) -> bool:
 
 
 def ignores_case(folder: str) -> bool:
-    """Returns whether a folder that exists is found in other letter case too."""
+    """Returns whether a local disk ignores letter case, by testing a folder that exists on it."""
     parent, name = split(folder.rstrip("/"))
     return not is_remote(folder) and os.path.exists(parent + name.swapcase())
 
@@ -176,8 +171,8 @@ def is_too_long(path: str) -> bool:
     if is_remote(path):
         name = path.split("/", 3)[-1]
         return path.startswith(("s3:", "gs:")) and len(os.fsencode(name)) > _OBJECT_NAME_BYTES
-    # File systems differ in their limits and in how they count, so each is asked. It answers only
-    # for a name in a folder that exists.
+    # File systems differ in their limits and in how they count, so the file system is asked. It
+    # answers only for a name in a folder that exists.
     new = [path, *missing_folders(path)]
     existing = os.path.dirname(new[-1])
     for probe in {path, *(os.path.join(existing, os.path.basename(item)) for item in new)}:
@@ -199,7 +194,10 @@ def find_file(path: str) -> File | None:
 
 
 def is_file(path: str) -> bool:
-    """Returns whether a file is known to exist. Without the right to list, S3 will not say no."""
+    """Returns whether a file is known to exist. An error counts as no.
+
+    Without the right to list, S3 answers with an error for a file that is missing.
+    """
     with suppress(FileError):
         return find_file(path) is not None
     return False
@@ -235,7 +233,7 @@ def _list_local(
 
 
 def leads_back_up(path: str, walked: list[str]) -> bool:
-    """Returns whether a folder is a link to one of the real folders `walked`, or to one above.
+    """Returns whether a folder is a link to one of the real folders `walked`, or to a parent.
 
     Following it would loop, and take in all that lies beside the folder that was asked for.
     """
@@ -254,8 +252,9 @@ def rename(
 ) -> None:
     """Moves each source to its target, replacing any file that is there.
 
-    Remote files move in parallel, and `log` gets those that arrived, even if some fail. Where a
-    move is a copy, no source is deleted until every copy is logged, so that all can be made again.
+    Remote files move in parallel, and `log` is given the moves that succeeded, even if others fail.
+    Where a move is a copy, no source is deleted until every copy is logged, so that a retry can
+    make any of them again.
     """
     moves = list(map(Move, sources, targets))
     if not (moves and is_remote(sources[0])):
@@ -268,7 +267,7 @@ def rename(
     def place(group: Sequence[Move]) -> None:
         with reporting(group[0].target, "move the finished files into place"):
             for move in store.place(group):
-                placed.append(move)  # One at a time, since an error may follow.
+                placed.append(move)  # Recorded at once, since the next move may fail.
 
     try:
         size = min(-(-len(moves) // REQUESTS_AT_ONCE), store.moves_per_request)
@@ -281,7 +280,7 @@ def rename(
 
 
 def delete(paths: list[str]) -> None:
-    """Deletes the files. One that is gone already is not an error."""
+    """Deletes the files. A file that is gone already is not an error."""
     if paths and is_remote(paths[0]):
         with reporting(paths[0], "delete it"):
             store = store_of(paths[0])
@@ -293,7 +292,10 @@ def delete(paths: list[str]) -> None:
 
 
 def abandon(file: BinaryIO, path: str) -> None:
-    """Closes and deletes an unfinished file. It raises nothing: an error is on its way already."""
+    """Closes and deletes an unfinished file. Errors in doing so are ignored.
+
+    The caller is handling another error already, which they would hide.
+    """
     with suppress(Exception):
         file.abandon() if isinstance(file, Upload) else file.close()
     with suppress(FileError):

@@ -21,6 +21,7 @@ from beam_tfrecord._arrow.records import FRAMING_BYTES
 from beam_tfrecord._codecs import record_lengths
 from beam_tfrecord._codecs.plain import HEADER_BYTES
 from beam_tfrecord._codecs.seek_table import SeekTable
+from beam_tfrecord._codecs.zstd import HAS_CHECKSUM
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._tfrecord.ranges import stated_table
@@ -30,8 +31,8 @@ _FRAMES_AT_ONCE = 2
 _LEAST_BLOCK_BYTES = 256
 _WORD_BYTES = 8
 _MAGIC_BYTES = 4
-# Bits of the byte that follows a zstd frame's magic.
-_HAS_CHECKSUM, _IS_SINGLE_SEGMENT = 0x04, 0x20
+# A bit of the byte that follows a zstd frame's magic.
+_IS_SINGLE_SEGMENT = 0x20
 # The columns of `_frame_rows`.
 _ROW = {"starts": 2, "sizes": 2, "words": 5, "masks": 5, "expected": 5, "size": 1, "place": 2}
 
@@ -179,7 +180,7 @@ def _header_words(sizes: Indices) -> list[tuple[Indices, Indices]]:
     """Returns a mask and its bits for each header that states a size: with no window, or one."""
     wide = (sizes >= 256).astype(np.int64) + (sizes >= 256 + (1 << 16))
     stated, size_mask = sizes - 256 * (wide == 1), (1 << (8 << wide)) - 1
-    flags = wide << 6 | _HAS_CHECKSUM
+    flags = wide << 6 | HAS_CHECKSUM
     return [
         (0xFF | size_mask << 8, flags | _IS_SINGLE_SEGMENT | stated << 8),
         (0xFF | size_mask << 16, np.where(wide > 0, flags | stated << 16, -1)),
