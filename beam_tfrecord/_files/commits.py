@@ -1,6 +1,7 @@
-"""Obeys the lists that Spark's streams and Databricks keep of the files which their jobs finished.
+"""Leaves out the files of failed tasks, going by the logs of Spark's streams and of Databricks.
 
-The files of failed and repeated tasks stay in the same folders, under the same kind of name.
+The files of failed and repeated tasks stay in the same folders as the committed files, under the
+same kind of name.
 """
 
 import json
@@ -24,9 +25,9 @@ _LOG_BYTES = 1 << 30
 
 
 def committed(files: Sequence[Match], listing: Listing) -> tuple[list[Match], list[Flaw]]:
-    """Returns the files but for those that a list leaves out, and the listed ones that are gone.
+    """Returns the files that no log rules out, and a flaw for each logged file not among them.
 
-    A flaw holds only if the patterns would have matched its file.
+    Such a flaw is real only if the patterns would have matched its file, which the caller checks.
     """
     by_folder = defaultdict(list)
     for file in files:
@@ -57,6 +58,7 @@ def committed(files: Sequence[Match], listing: Listing) -> tuple[list[Match], li
 
 
 def _above_partitions(folder: str) -> str:
+    """Returns the folder without the `key=value` folders at its end."""
     while is_pair((parts := storage.split(folder[:-1]))[1]):
         folder = parts[0]
     return folder
@@ -92,7 +94,10 @@ def _in_stream_log(root: str, listing: Listing) -> set[str] | None:
 
 
 def _uncommitted(folder: str, names: Sequence[str], listing: Listing) -> Iterator[str]:
-    """Goes by Databricks' markers. A job whose markers have been cleaned up has finished."""
+    """Yields the names that Databricks' `_started_` and `_committed_` files rule out.
+
+    A job that has neither file counts as finished, because those files get cleaned up.
+    """
     started = {path.rpartition("_")[2] for path, _ in listing.look_up(f"{folder}_started_")}
     added: dict[str, set[str]] = {}
     removed: set[str] = set()

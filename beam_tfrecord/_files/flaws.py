@@ -18,19 +18,22 @@ class Incomplete(FileError, DataError):
 
 
 class Cause(Enum):
-    """In the order in which they are reported: an earlier one often explains the later ones."""
+    """The kinds of flaw, in the order in which they are reported.
 
-    UNFINISHED = auto()
+    An earlier kind often explains the later kinds.
+    """
+
+    UNFINISHED = auto()  # The set has a marker.
     UNREADABLE_MANIFEST = auto()
     CHANGED = auto()  # A listed file has another size.
-    STALE = auto()  # A listed file is missing, or one of the set is not listed.
-    GAP = auto()
-    TWICE = auto()
+    STALE = auto()  # A listed file is missing, or a shard of the set is not listed.
+    GAP = auto()  # The shards' numbers show that a shard is missing.
+    TWICE = auto()  # Some records may be read twice, or be out of date.
     GAP_OUTSIDE = auto()  # The set lacks a shard that the read does not ask for.
 
 
 class Flaw(NamedTuple):
-    """One sign that a set is not whole."""
+    """One sign that a set of files is not whole."""
 
     cause: Cause
     file: Match  # It may not exist. Its path tells which split and partition are concerned.

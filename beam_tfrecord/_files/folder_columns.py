@@ -27,11 +27,12 @@ _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 def is_pair(folder: str) -> bool:
+    """Returns whether a folder's name has the form `key=value`."""
     return "=" in folder[1:]
 
 
 def values_of(folders: Iterable[str]) -> dict[str, str | None]:
-    """Returns the keys and values of those folders that are pairs."""
+    """Returns the keys and values of the `key=value` folders among these names."""
     pairs = (folder.split("=", 1) for folder in folders if is_pair(folder))
     return {unescape(key): None if value == NULL else unescape(value) for key, value in pairs}
 
@@ -43,7 +44,7 @@ def escape(text: str) -> str:
 
 
 def escape_key(key: str) -> str:
-    """Also escapes a start that would hide the folder from readers."""
+    """Escapes a key as `escape` does, and also a start that would hide the folder from readers."""
     return re.sub(r"^(\.|b(?=eam-temp-))", lambda found: f"%{ord(found[0]):02X}", escape(key))
 
 
@@ -55,8 +56,9 @@ def unescape(text: str) -> str:
 
 
 def folder_value(key: str, text: str | None, data_type: pa.DataType, path: str) -> pa.Scalar:
+    """Returns the value of a `key=value` folder as this type. `path` is only for errors."""
     try:
-        return _typed(text, data_type)
+        return _parse_value(text, data_type)
     except (TypeError, ValueError):
         raise DataError(
             f'{path}: its folder gives "{key}" the value "{text}", which is not {data_type}.\n'
@@ -65,14 +67,14 @@ def folder_value(key: str, text: str | None, data_type: pa.DataType, path: str) 
 
 
 def folder_column(column: pa.Field, text: str | None, rows: int, path: str) -> pa.Array:
-    """Returns a folder's value, for so many rows of the file at this path."""
+    """Returns a column that repeats a folder's value `rows` times. `path` is only for errors."""
     inner = wrapped_type(column.type)
     repeated = pa.repeat(folder_value(column.name, text, inner or column.type, path), rows)
     return repeated if inner is None else wrap(repeated, column.type)
 
 
 @lru_cache(maxsize=1024)
-def _typed(text: str | None, data_type: pa.DataType) -> pa.Scalar:
+def _parse_value(text: str | None, data_type: pa.DataType) -> pa.Scalar:
     if text is None or data_type == pa.string():
         return pa.scalar(text, data_type)
     return cast(pa.array([text], pa.string()), data_type)[0]
@@ -114,10 +116,10 @@ def folder_types(
     wanted: Collection[str] | None = None,
     given: Mapping[str, pa.DataType] | None = None,
 ) -> dict[str, pa.DataType]:
-    """Returns the `partition_types` of the files' keys, going by the folders beside theirs too.
+    """Returns the type of each key in the files' folders. A type that is `given` wins.
 
-    So `month=10` is a string beside `month=09`, even in a run that reads it alone. If only some
-    keys are `wanted`, no folders are listed for the others.
+    Sibling folders count too, so `month=10` is a string beside `month=09` even in a run that reads
+    it alone. If only some keys are `wanted`, no folders are listed for the other keys.
     """
     files = list({(storage.split(file.path)[0], file.root): file for file in files}.values())
     types = partition_types(list(map(folder_values, files)))
@@ -129,7 +131,7 @@ def folder_types(
     if wanted is not None:
         in_doubt.intersection_update(wanted)
     folders = {storage.split(file.path)[0] for file in files}
-    for parent, keys in sorted({tree for folder in folders for tree in _trees(folder)}):
+    for parent, keys in sorted({tree for folder in folders for tree in _key_trees(folder)}):
         if not in_doubt.isdisjoint(map(unescape, keys)):
             found = partition_types(_values_in_tree(parent, keys))
             texts = {key for key in in_doubt if found.get(key) == pa.string()}
@@ -138,7 +140,7 @@ def folder_types(
     return {**types, **given}
 
 
-def _trees(folder: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+def _key_trees(folder: str) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Yields the parent and the keys of each unbroken run of `key=value` folders in a path."""
     parent = ""
     for are_pairs, run in groupby(folder.split("/"), is_pair):
@@ -149,6 +151,7 @@ def _trees(folder: str) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _values_in_tree(parent: str, keys: Sequence[str]) -> list[dict[str, str | None]]:
+    """Lists the folders of these keys below `parent`, and returns each folder's keys and values."""
     if not storage.is_remote(parent):
         pattern = glob.escape(parent) + "".join(f"{glob.escape(key)}=*/" for key in keys)
         folders = set(glob.glob(pattern))

@@ -21,7 +21,7 @@ class Match(NamedTuple):
 
 
 class Listing:
-    """All the files whose paths start with `prefix`, in order. Without a prefix it has none."""
+    """All the files whose paths start with `prefix`, sorted. Without a prefix it is empty."""
 
     def __init__(self, prefix: str | None = None) -> None:
         self._prefix = prefix
@@ -30,7 +30,7 @@ class Listing:
     def look_up(self, prefix: str, recursive: bool = False) -> Iterator[File]:
         """Yields the files whose paths start with `prefix`, asking the store only if it must.
 
-        A place that cannot be listed counts as empty: the user may have no right to see it.
+        A folder that cannot be listed counts as empty: the user may have no right to see it.
         """
         if not self._covers(prefix):
             with suppress(FileError):
@@ -45,13 +45,17 @@ class Listing:
 
     @property
     def whole_folder(self) -> str | None:
-        """The folder that it has all the files of, if there is one."""
+        """The folder that was listed in full, or None if the prefix is not a folder."""
         return self._prefix if (self._prefix or "").endswith("/") else None
 
     def _covers(self, prefix: str) -> bool:
-        own = self._prefix
+        listed = self._prefix
         # The working folder's prefix is empty, and so starts absolute paths too.
-        return own is not None and prefix.startswith(own) and bool(own or not os.path.isabs(prefix))
+        return (
+            listed is not None
+            and prefix.startswith(listed)
+            and bool(listed or not os.path.isabs(prefix))
+        )
 
 
 def folders_up_to(root: str, paths: list[str]) -> list[str]:

@@ -1,7 +1,8 @@
 """A lock that lets one process at a time change some files, and that a killed holder gives up.
 
 On a disk it is the system's `flock`. An object store has no locks, but it lists a file as soon as
-that is written. So there a process writes a claim, and holds the lock if it then sees no other.
+that is written. So on a store a process writes a claim file, and holds the lock if it then sees no
+other claim.
 """
 
 import fcntl
@@ -17,7 +18,7 @@ from beam_tfrecord._errors import FileError
 from . import storage
 from .staging import new_token
 
-# A claim that has not been renewed for so long is taken for that of a killed process.
+# If a claim has not been renewed for this long, its process is assumed to have been killed.
 CLAIM_SECONDS = 30.0
 
 
@@ -54,7 +55,8 @@ def _locked_file(path: str) -> int | None:
                 raise
             storage.delete([path])
             return None
-        # The holder that we waited for has deleted its file, so only a new file is the lock.
+        # A holder deletes the file when it is done. If the file that we locked is no longer the one
+        # at this path, it locks nothing, and we try again.
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), os.stat(path)):
                 return descriptor
@@ -62,7 +64,10 @@ def _locked_file(path: str) -> int | None:
 
 
 class _Claim:
-    """An empty file in the lock's folder. Its holder renews it by giving it a new name."""
+    """A lock that is held by having the only file in a folder.
+
+    The file is empty. Its holder renews the claim by giving the file a new name.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder, self._token = folder, new_token()
@@ -75,7 +80,7 @@ class _Claim:
         # A later name sorts later, so a listing that misses the old name meets the new one.
         return f"{self._folder}{self._token}-{number:09}"
 
-    def _others(self) -> list[str]:
+    def _other_claims(self) -> list[str]:
         return [path for path, _ in storage.list_files(self._folder) if self._token not in path]
 
     def __enter__(self) -> "_Claim":
@@ -86,7 +91,7 @@ class _Claim:
                 storage.write(self._path(self._number), b"")
             except FileError:  # The last holder may be removing the folder just now.
                 storage.write(self._path(self._number), b"")
-            if not (others := self._others()):
+            if not (others := self._other_claims()):
                 self._renewer.start()
                 return self
             storage.delete([self._path(self._number)])
@@ -96,12 +101,15 @@ class _Claim:
                 ages = {path: now - first_seen.setdefault(path, now) for path in others}
                 storage.delete([path for path in others if ages[path] > CLAIM_SECONDS])
                 time.sleep(random.SystemRandom().uniform(0, CLAIM_SECONDS / 15))
-                others = self._others()
+                others = self._other_claims()
 
     def confirm(self) -> None:
         """Renews the claim if that is due. Raises FileError if another process has deleted it."""
         with self._renewing:
-            if not self._is_lost and (now := time.monotonic()) > self._written_at + _renewal():
+            if (
+                not self._is_lost
+                and (now := time.monotonic()) > self._written_at + _renewal_seconds()
+            ):
                 old, self._number = self._path(self._number), self._number + 1
                 try:
                     storage.write(self._path(self._number), b"")
@@ -118,8 +126,8 @@ class _Claim:
                 )
 
     def _keep_renewing(self) -> None:
-        while not self._released.wait(_renewal()):
-            with suppress(FileError):  # The holder's own next call reports it.
+        while not self._released.wait(_renewal_seconds()):
+            with suppress(FileError):  # The holder's next call of `confirm` reports it.
                 self.confirm()
 
     def __exit__(self, *_: object) -> None:
@@ -131,5 +139,5 @@ class _Claim:
             storage.delete_if_empty(self._folder)
 
 
-def _renewal() -> float:
+def _renewal_seconds() -> float:
     return CLAIM_SECONDS / 6

@@ -18,8 +18,10 @@ _DATA_SUFFIX = ".parquet"
 
 
 class _Format(NamedTuple):
-    table: str
-    start: str  # of the paths that show such a table, from its folder on
+    """A table format, and the paths of the files by which it is recognized."""
+
+    table: str  # how messages name such a table
+    start: str  # how those paths start, relative to the table's folder
     rest: str  # a regular expression for the rest of such a path
     recursive: bool = False
 
@@ -32,14 +34,17 @@ _FORMATS = (_DELTA, _ICEBERG, _HUDI)
 
 
 class LoggedTables:
-    """Checks one input's files. It looks in each place once, however many patterns lead there."""
+    """Checks whether one input's files belong to a Delta, Iceberg or Hudi table.
+
+    It looks in each folder once, however many patterns lead there.
+    """
 
     def __init__(self) -> None:
         self._seen: set[tuple[str, _Format]] = set()
 
     def refuse(self, pattern: str, root: str, paths: list[str], listing: Listing) -> None:
         """Raises an error if a folder or a glob has matched Parquet files of such a table."""
-        if table := self._table_of(root, _parquet(paths), listing):
+        if table := self._table_of(root, _parquet_paths(paths), listing):
             way_out = "Export the table to plain Parquet, or name its current files one by one."
             if table.endswith(_DELTA.table):
                 way_out = (
@@ -52,19 +57,19 @@ class LoggedTables:
             )
 
     def flaws_of_list(self, named: list[str]) -> Iterator[Flaw]:
-        """Finds a list of local files that a shell may have made of a table's `*.parquet`.
+        """Yields a flaw if these local files may be a shell's expansion of a table's `*.parquet`.
 
-        That is any list of a Delta table's files, as we can read its log, and one of another table
-        if it has every file of their folders.
+        For a Delta table any list of several files counts, because we can read its log instead. For
+        another table, the list counts only if it has every Parquet file of its folders.
         """
-        paths = [path for path in _parquet(named) if not storage.is_remote(path)]
-        by_folder, nothing = {storage.split(path)[0]: path for path in paths}, Listing()
-        tables = (self._table_of(folder, [path], nothing) for folder, path in by_folder.items())
+        paths = [path for path in _parquet_paths(named) if not storage.is_remote(path)]
+        by_folder, no_listing = {storage.split(path)[0]: path for path in paths}, Listing()
+        tables = (self._table_of(folder, [path], no_listing) for folder, path in by_folder.items())
         if len(paths) < 2 or not (table := next(filter(None, tables), None)):
             return
-        present = [file.path for folder in by_folder for file in nothing.look_up(folder)]
+        present = [file.path for folder in by_folder for file in no_listing.look_up(folder)]
         is_delta = table.endswith(_DELTA.table)
-        if is_delta or set(_parquet(present)) <= set(paths):
+        if is_delta or set(_parquet_paths(present)) <= set(paths):
             text = f"{table}, so the files that were named may hold deleted and rewritten rows."
             advice = (
                 "Give that folder alone." if is_delta else "Name only those that its log lists."
@@ -73,7 +78,7 @@ class LoggedTables:
 
     def _table_of(self, root: str, paths: list[str], listing: Listing) -> str | None:
         """Describes the table that any of these files below `root` belongs to, if there is one."""
-        for folder, kind in _places(root, paths) if paths else ():
+        for folder, kind in _possible_roots(root, paths) if paths else ():
             if (folder, kind) in self._seen:
                 continue
             self._seen.add((folder, kind))
@@ -84,20 +89,23 @@ class LoggedTables:
         return None
 
 
-def _parquet(paths: list[str]) -> list[str]:
+def _parquet_paths(paths: list[str]) -> list[str]:
     return [path for path in paths if path.endswith(_DATA_SUFFIX)]
 
 
-def _places(root: str, paths: list[str]) -> Iterator[tuple[str, _Format]]:
-    """Yields each folder that may be the table's, with the format to look for there."""
+def _possible_roots(root: str, paths: list[str]) -> Iterator[tuple[str, _Format]]:
+    """Yields each folder that may be a table's root, with the format to look for there."""
     for folder in folders_up_to(root, paths):
         yield from ((folder, kind) for kind in _FORMATS)
         if folder == root or os.path.islink(folder[:-1]):
-            yield from _places_above(folder)
+            yield from _possible_roots_above(folder)
 
 
-def _places_above(folder: str) -> Iterator[tuple[str, _Format]]:
-    """Climbs only out of partitions and Iceberg's `data`, because each look is a request."""
+def _possible_roots_above(folder: str) -> Iterator[tuple[str, _Format]]:
+    """Yields the folders above this one that may be a table's root, each with a format.
+
+    It climbs only out of partitions and Iceberg's `data`, because each look costs a request.
+    """
     if not storage.is_remote(folder):
         folder = os.path.join(os.path.realpath(folder), "")
     while True:

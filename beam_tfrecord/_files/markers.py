@@ -14,19 +14,23 @@ from .flaws import Cause, Flaw
 from .listing import Listing, Match
 from .shard_names import shard_sets
 
-# Folders and globs skip it here and in Hadoop. A tool that takes it for a shard rightly fails.
+# We and Hadoop skip such a name when reading a folder or a glob. A tool that reads a marker as a
+# shard fails, which is right, since the set is unfinished.
 MARKER_PREFIX = "_UNFINISHED-"
 _MARKER_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class UnfinishedSet:
-    """Shards of which some may be missing, or an earlier run's. `str` gives the message."""
+    """A set of shards that a marker stands for. Some may be missing, or be an earlier run's.
 
-    texts: tuple[str, ...]  # what their paths have around the shard's number
+    `str` gives the message for the user.
+    """
+
+    texts: tuple[str, ...]  # the parts of a shard's path before and after its number
     folder: str = field(compare=False)  # where the marker lies: with the shards, or above them
     job: str = field(default="", compare=False)  # the token of the job that wrote the marker
-    # For a marker above the splits: the texts of all the job's sets, from the marker's folder on.
+    # For a marker above the splits: the texts of all the job's sets, relative to its folder.
     others: tuple[tuple[str, ...], ...] = field(default=(), compare=False)
 
     @classmethod
@@ -46,7 +50,7 @@ class UnfinishedSet:
 
     @property
     def marker(self) -> str:
-        """The marker's path. It follows from a shard's, so finding it needs no listing."""
+        """The marker's path. It follows from a shard's path, so finding it needs no listing."""
         return self.folder + MARKER_PREFIX + hashlib.sha256(self._names).hexdigest()[:16]
 
     @property
@@ -54,7 +58,7 @@ class UnfinishedSet:
         return b"\n".join([self._names, json.dumps([self.job, self.others]).encode()])
 
     def with_others(self) -> list["UnfinishedSet"]:
-        """Returns all the sets that the marker stands for."""
+        """Returns this set, and the other sets that its marker stands for."""
         listed = (self.around_number(self.folder + first, *rest) for first, *rest in self.others)
         return [self, *listed]
 
@@ -80,7 +84,7 @@ class UnfinishedSet:
 def read_marker(path: str) -> UnfinishedSet | None:
     """Returns the set that a marker stands for, or None if the marker is gone or cut short.
 
-    A marker is deleted when its job ends. A truncated one means that the job died before it
+    A marker is deleted when its job ends. A truncated marker means that the job died before it
     renamed any shard.
     """
     folder = storage.split(path)[0]
@@ -100,7 +104,10 @@ def unfinished_in(folder: str, listing: Listing) -> Iterator[UnfinishedSet]:
 
 
 def unfinished_by_name(paths: Iterable[str]) -> Iterator[UnfinishedSet]:
-    """Yields the unfinished sets of shards with the usual names, at one request for each set."""
+    """Yields the sets of these shards that have a marker, at one request for each set.
+
+    It finds only the sets whose shards have the usual names.
+    """
     for shards in UnfinishedSet.of_shards(paths):
         marker = None
         with suppress(FileError):  # Without the right to list, S3 refuses to say "no such file".

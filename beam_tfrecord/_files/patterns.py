@@ -30,6 +30,8 @@ Path: TypeAlias = str | os.PathLike[str]
 
 
 class HasFiles(Protocol):
+    """Anything that can stand for its files in place of a pattern, such as a `Dataset`."""
+
     @property
     def files(self) -> Sequence[Path]: ...
 
@@ -38,13 +40,12 @@ Patterns: TypeAlias = Path | Iterable[Path] | HasFiles
 
 _LOG = logging.getLogger("beam_tfrecord")
 _WILDCARD = re.compile(r"[*?[]")
-_MOST_TRIED_SHARDS = (
-    100_000  # of those that a part of a set lacks, to see if a glob would match one
-)
+# How many of a set's missing shards are tested, to see whether the patterns would match any.
+_MOST_TRIED_SHARDS = 100_000
 
 
 class NoMatch(FileError, FileNotFoundError):
-    pass
+    """A pattern matches no data files."""
 
 
 class _Found(NamedTuple):
@@ -61,9 +62,9 @@ class Matched:
 
     patterns: Sequence[str]
     files: Sequence[Match]  # each once, in the patterns' order and sorted within each
-    flaws: Sequence[Flaw]  # those that the files' names and markers show
-    manifests: Sequence[str]  # those that the patterns match, whether or not their shards are there
-    listings: Mapping[str, Listing]  # by the folder of which each has every file
+    flaws: Sequence[Flaw]  # what the files' names and markers show to be wrong
+    manifests: Sequence[str]  # the manifests that match, whether or not their shards are there
+    listings: Mapping[str, Listing]  # the listings of whole folders, by folder
 
     @property
     def is_one_named_file(self) -> bool:
@@ -71,6 +72,7 @@ class Matched:
 
     @cached_property
     def reaches(self) -> Callable[..., bool]:
+        """A test of whether the patterns would match an absolute path. See `reach_of`."""
         return reach_of(self.patterns)
 
     def has(self, path: str) -> bool:
@@ -84,7 +86,7 @@ class Matched:
 def match_files(
     patterns: Patterns, *, allow_incomplete: bool = False, descend: bool = True
 ) -> list[Match]:
-    """Returns the data files of some patterns, if their names show nothing to be missing."""
+    """Returns the data files of some patterns, unless their names or markers show a flaw."""
     matched = match(patterns, allow_gaps=allow_incomplete, descend=descend)
     refuse_flaws(matched.flaws, allow_incomplete)
     if not matched.files:
@@ -111,17 +113,17 @@ def match(
     files: list[Match] = []
     named: list[str] = []
     unfinished: list[UnfinishedSet] = []
-    if_reached: list[Flaw] = []
+    flaws_if_reached: list[Flaw] = []
     tables, listings = LoggedTables(), {}
-    manifests = list(filter(is_manifest, listed))  # A shell's `*` takes one in.
+    manifests = list(filter(is_manifest, listed))  # A shell's `*` includes a manifest.
     if listed and manifests == listed:
         raise NoMatch(f"{listed[0]} is a manifest, and holds no data. Name its folder.")
     for pattern in filterfalse(is_manifest, listed):
         found = _match(pattern, allow_none, allow_gaps)
         if not descend and "**" not in pattern:
             found = _without_descending(pattern, found)
-        for matches, listing, own_manifests in found:
-            manifests += own_manifests
+        for matches, listing, its_manifests in found:
+            manifests += its_manifests
             if listing is None or not matches:
                 files += matches
                 named += [file.path for file in matches]
@@ -129,13 +131,13 @@ def match(
             root, paths = matches[0].root, [file.path for file in matches]
             tables.refuse(pattern, root, paths, listing)
             documents = documents_among(paths)
-            if len(documents) == len(paths) and not own_manifests and not allow_none:
+            if len(documents) == len(paths) and not its_manifests and not allow_none:
                 raise no_data_files(pattern)
             finished, gone = committed(
-                [own for own in matches if own.path not in documents], listing
+                [file for file in matches if file.path not in documents], listing
             )
             files += finished
-            if_reached += gone
+            flaws_if_reached += gone
             if listing.whole_folder:
                 listings[listing.whole_folder] = listing
             for folder in folders_up_to(root, paths):
@@ -143,20 +145,24 @@ def match(
                     below = paths[
                         bisect_left(paths, folder) : bisect_left(paths, f"{folder}\U0010ffff")
                     ]
-                    unfinished += [own for own in markers if own.holds_any(below)]
-    flaws = [own.flaw for own in dict.fromkeys([*unfinished, *unfinished_by_name(named)])]
+                    unfinished += [marked for marked in markers if marked.holds_any(below)]
+    flaws = [marked.flaw for marked in dict.fromkeys([*unfinished, *unfinished_by_name(named)])]
     matched = Matched(listed, distinct_files(files), flaws, manifests, listings)
     if not matched.is_one_named_file:
-        flaws += [*_flaws_of_sets(matched), *tables.flaws_of_list(named), *_left_out_of(named)]
+        flaws += [
+            *_flaws_of_sets(matched),
+            *tables.flaws_of_list(named),
+            *_flaws_of_failed_tasks(named),
+        ]
         flaws += [
             flaw
-            for flaw in if_reached
+            for flaw in flaws_if_reached
             if matched.reaches(storage.absolute(flaw.file.path)) and not matched.has(flaw.file.path)
         ]
     return matched
 
 
-def _left_out_of(named: list[str]) -> Iterator[Flaw]:
+def _flaws_of_failed_tasks(named: list[str]) -> Iterator[Flaw]:
     """Finds the files of failed tasks in a list of local files, such as a shell's `*` gives."""
     files = [
         Match(path, 0, storage.split(path)[0]) for path in named if not storage.is_remote(path)
@@ -167,28 +173,29 @@ def _left_out_of(named: list[str]) -> Iterator[Flaw]:
 
 
 def _flaws_of_sets(matched: Matched) -> Iterator[Flaw]:
-    """Finds the sets of shards that lack one, and those that share a name."""
+    """Yields a flaw for each set that lacks a shard, and for sets that share a name."""
     paths = [file.path for file in matched.files if not is_of_window(file.path)]
     roots = {storage.split(file.path)[0]: file.root for file in matched.files}
 
-    def place(path: str) -> Match:
+    def as_match(path: str) -> Match:
         return Match(path, 0, roots[storage.split(path)[0]])
 
     for absent, missing in gaps_of(paths):
         first = next(missing)
         candidates = islice(chain([first], missing), _MOST_TRIED_SHARDS)
         if path := next(
-            (own for own in candidates if matched.reaches(storage.absolute(own))), None
+            (shard for shard in candidates if matched.reaches(storage.absolute(shard))), None
         ):
             others = f", and {absent - 1:,} more of its set" * (absent > 1)
-            yield Flaw(Cause.GAP, place(path), f"{path} is missing{others}.", "Restore it.")
-        elif not matched.has(first):  # A shell's `*` gives a list that looks like a part.
-            yield Flaw(Cause.GAP_OUTSIDE, place(first), f"{first} is missing.")
+            yield Flaw(Cause.GAP, as_match(path), f"{path} is missing{others}.", "Restore it.")
+        elif not matched.has(first):  # A list from a shell's `*` looks like a chosen subset.
+            yield Flaw(Cause.GAP_OUTSIDE, as_match(first), f"{first} is missing.")
     for firsts in doubled_sets(paths):
-        yield twice(place(firsts[0]), firsts[1])
+        yield twice(as_match(firsts[0]), firsts[1])
 
 
 def twice(file: Match, other: str) -> Flaw:
+    """Returns the flaw for two shards that belong to different sets of the same name."""
     text = f"{file.path} and {other} are of two sets of one name, so records may come twice."
     return Flaw(Cause.TWICE, file, text, "Remove the older set, or narrow the pattern.")
 
@@ -202,7 +209,7 @@ def reach_of(
 ) -> Callable[..., bool]:
     """Returns a test of whether the patterns would match an absolute path, if it existed.
 
-    With `by_name`, the test passes only if one of them is that very path. `resolve` makes the
+    With `by_name`, the test passes only if a pattern is exactly that path. `resolve` makes the
     patterns' own paths absolute.
     """
     whole = paths_of(patterns)
@@ -227,10 +234,11 @@ def reach_of(
 
 
 def _without_descending(pattern: str, found: list[_Found]) -> list[_Found]:
+    """Keeps only the files that the pattern matched itself, and not through their folder."""
     kept = [
-        _Found(own, listing)
+        _Found(direct, listing)
         for matches, listing, _ in found
-        if (own := [match for match in matches if match.path.count("/") == pattern.count("/")])
+        if (direct := [match for match in matches if match.path.count("/") == pattern.count("/")])
     ]
     if not kept:
         raise NoMatch(f'{pattern}: only folders match. For their files, add "/*".')
@@ -238,9 +246,10 @@ def _without_descending(pattern: str, found: list[_Found]) -> list[_Found]:
 
 
 def _match(pattern: str, allow_none: bool, allow_gaps: bool) -> list[_Found]:
+    """Returns what one pattern matches. A comma list gives a result for each of its parts."""
     if not pattern:
         raise NoMatch("The path is empty.")
-    # A path that exists wins over every other reading of it.
+    # A path that exists is taken literally, even if it looks like a glob or a list.
     if file := storage.find_file(pattern):
         return [_Found([Match(*file, storage.split(pattern)[0])])]
     root, parts = pattern.rstrip("/") + "/", ["*"]
@@ -331,9 +340,9 @@ def _root_and_parts(pattern: str) -> tuple[str, list[str]]:
 
 
 def _glob(root: str, parts: list[str]) -> tuple[Listing, list[storage.File]]:
-    """Returns what was listed, and the files that match or lie in a folder that does.
+    """Returns what was listed, and the files that match a glob or lie in a folder that matches.
 
-    `**` spans folders, as in Beam.
+    `**` matches across folders, as in Beam.
     """
     files: Iterable[storage.File]
     if storage.is_remote(root) or any("**" in part for part in parts):

@@ -58,7 +58,7 @@ class ShardNames:
 
     @classmethod
     def around_codec_suffix(cls, path: str) -> "ShardNames":
-        """Returns the names for `name@N.ext`, or else with numbers before the codec suffix."""
+        """Returns the names for `name@N.ext`, or else names numbered before the codec suffix."""
         return cls.from_spec(path) or cls(*split_codec_suffix(path))
 
     @property
@@ -83,11 +83,11 @@ class ShardNames:
         return self._filled(lambda run: f"{shard if run[0] == 'S' else count:0{len(run)}d}")
 
     def glob(self, count: int) -> str:
-        """Returns the name of a set of so many shards, with `*` for the shard's number."""
+        """Returns the name of a shard in a set of `count`, with `*` for the shard's number."""
         return "*".join(self.around_number(count))
 
     def around_number(self, count: int) -> list[str]:
-        """Returns the texts around the shard's number, in the names of a set of so many."""
+        """Returns the texts before and after the shard's number, for a set of `count` shards."""
         name = self._filled(lambda run: "\0" if run[0] == "S" else f"{count:0{len(run)}d}")
         return name.split("\0")
 
@@ -98,12 +98,13 @@ class ShardNames:
 
     @property
     def first_number(self) -> str:
-        """The first shard's number, as its name has it."""
+        """The first shard's number, padded with zeros as in its name."""
         return "0" * min((len(run) for run in self._parts()[1::2] if run[0] == "S"), default=0)
 
     @cached_property
     def _any_shard(self) -> re.Pattern[str]:
-        # A number outgrows its run without leading zeros. `x-000001` is no shard of `x-`, then.
+        # A number that is longer than its run of S or N has no leading zeros. So `x-000001` does
+        # not fit `x-SSSSS`.
         def pattern(run: str) -> str:
             digits = f"([0-9]{{{len(run)}}}|[1-9][0-9]{{{len(run)},}})"
             return digits if run[0] in "SN" else re.escape(self.fields[run[0]])
@@ -113,7 +114,7 @@ class ShardNames:
         return re.compile(re.escape(self.prefix) + "".join(parts) + re.escape(self.suffix))
 
     def holds(self, path: str) -> bool:
-        """Returns whether a path is that of one of these shards, in a set of any count."""
+        """Returns whether a path names one of these shards, in a set of any count."""
         if self.are_usual:  # `x@2.tfrecord.gz` and `x.tfrecord@4.gz` are one name.
             return _folder_name_and_codec(path) == _folder_name_and_codec(self.name(0, 1))
         if not (match := self._any_shard.fullmatch(path)):
@@ -124,7 +125,7 @@ class ShardNames:
 
     @cached_property
     def are_usual(self) -> bool:
-        """Whether they are `NAME-S-of-N` and perhaps extensions, as other tools expect."""
+        """Whether the names are `NAME-S-of-N`, with any extensions, as other tools expect."""
         match = _SHARD.fullmatch(self.name(2, 3))
         return match is not None and (int(match[2]), int(match[3])) == (2, 3)
 
@@ -144,7 +145,7 @@ def shard_sets(paths: Iterable[str]) -> dict[tuple[str, str, int, int], set[int]
 
 
 def set_name(path: str) -> str | None:
-    """Returns a shard's name without its numbers and its codec suffix. Another file has none."""
+    """Returns a shard's name without its numbers and codec suffix, or None for another file."""
     match = _SHARD.fullmatch(path.rpartition("/")[2])
     return match and match[1] + without_codec(match[4] or "")
 
@@ -154,7 +155,10 @@ def without_codec(suffix: str) -> str:
 
 
 def doubled_sets(paths: Iterable[str]) -> Iterator[list[str]]:
-    """Yields a shard of each set, for each name that has several counts or codecs."""
+    """Finds the names that several sets share, with different counts or codecs.
+
+    For each such name, it yields a list that has the first shard of each set.
+    """
     found = defaultdict(list)
     for (prefix, suffix, count, width), numbers in shard_sets(paths).items():
         first = f"{prefix}-{min(numbers):0{width}d}-of-{count:0{width}d}{suffix}"
@@ -165,7 +169,7 @@ def doubled_sets(paths: Iterable[str]) -> Iterator[list[str]]:
 class Gap(NamedTuple):
     """The shards that a set lacks."""
 
-    absent: int
+    absent: int  # how many
     paths: Iterator[str]
 
 
@@ -185,5 +189,8 @@ def gaps_of(paths: Iterable[str]) -> Iterator[Gap]:
 
 
 def is_of_window(path: str) -> bool:
-    """Returns whether a stream wrote this shard. A window's shards appear one at a time."""
+    """Returns whether a shard's name has a window in it, which means that a stream wrote it.
+
+    A window's shards appear one at a time, so a gap among them is no flaw.
+    """
     return _WINDOW.search(path) is not None

@@ -19,7 +19,7 @@ OUR_TFDS_MODULE = "beam_tfrecord"
 
 _LOG = logging.getLogger("beam_tfrecord")
 # What Hadoop, Beam, DALI, TensorFlow Datasets, DeepVariant and desktops leave beside data.
-_MARKER = re.compile(r"\..*|_[^=]*|beam-temp-.*", re.DOTALL)
+_HIDDEN_NAME = re.compile(r"\..*|_[^=]*|beam-temp-.*", re.DOTALL)
 _SIDE_FILE = re.compile(
     r".*(\.crc|\.idx|\.index|\.tfindex|_\$folder\$|\.labels\.txt|example_info\.json)"
     r"|LICENSE|README(\.\w+)?|Thumbs\.db|desktop\.ini",
@@ -43,7 +43,7 @@ _LIST_OF_OBJECTS = re.compile(rb"\s*\[\s*\{")
 
 
 def read_json(path: str) -> Any:
-    """Returns what another tool's JSON file holds. Raises ValueError if it is none, or huge."""
+    """Parses another tool's JSON file. Raises ValueError if it is not JSON, or is huge."""
     try:
         return json.loads(storage.read_start(path, _JSON_BYTES))
     except RecursionError:
@@ -66,11 +66,12 @@ def is_manifest(path: str) -> bool:
 def is_named_as_data(names: list[str], parts: list[str]) -> bool:
     """Returns whether the path with these components is data, and not a hidden or side file.
 
-    A hidden name counts as data only if a part of the pattern that matches it starts that way too.
+    A hidden name counts as data only if a part of the pattern that matches it is hidden too.
     """
-    spelt_out = [part for part in parts if _MARKER.fullmatch(part)]
+    spelt_out = [part for part in parts if _HIDDEN_NAME.fullmatch(part)]
     return not (_SIDE_FILE.fullmatch(names[-1]) or is_manifest(names[-1])) and all(
-        not _MARKER.fullmatch(name) or any(fnmatch.fnmatchcase(name, part) for part in spelt_out)
+        not _HIDDEN_NAME.fullmatch(name)
+        or any(fnmatch.fnmatchcase(name, part) for part in spelt_out)
         for name in names
     )
 
@@ -84,8 +85,8 @@ def warn_of_hidden_data(skipped: set[str]) -> None:
 def documents_among(paths: list[str]) -> set[str]:
     """Returns the files that describe or repeat the others, such as their statistics in JSON.
 
-    Tools name these as they like, so the bytes decide. Where the data is JSON itself, its reader
-    judges any file of one object.
+    Tools name these as they like, so the bytes decide. If the data is JSON too, a JSON file
+    without a well-known name is left for the JSON reader to judge.
     """
     names = {path: storage.split(path)[1] for path in paths}
     named = [path for path in paths if path.lower().endswith(_DOCUMENT_SUFFIXES)]
@@ -102,14 +103,15 @@ def documents_among(paths: list[str]) -> set[str]:
     originals = {storage.split(path)[0] for path in others - caches if path.endswith(".arrow")}
     return {
         *compress(named, verdicts),
-        *(own for own in caches if storage.split(own)[0] in originals),
+        *(path for path in caches if storage.split(path)[0] in originals),
     }
 
 
 def _is_document(path: str) -> bool:
+    """Returns whether a file's first bytes show a text document, and not rows or records."""
     try:
         text = storage.read_start(path, _DOCUMENT_BYTES)
-    except FileError:  # Its reader will report that.
+    except FileError:  # The file then counts as data, and its reader reports the error.
         return False
     if _BINARY.search(text) or (not text and shard_sets([path])):
         return False

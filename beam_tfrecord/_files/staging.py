@@ -53,7 +53,7 @@ def check_length(path: str) -> None:
 
 
 def check_replaceable(path: str) -> None:
-    """Refuses a path that a rename cannot take, or must not: a folder, a pipe or a device."""
+    """Refuses a path that a rename cannot or must not replace: a folder, a pipe or a device."""
     check_length(path)
     if path.endswith("/") or not path or storage.is_folder(path):
         raise FileError(f"{path}: cannot write it: it is a folder. Name a file.")
@@ -99,7 +99,7 @@ _W = TypeVar("_W", bound=_Writer)
 
 @contextmanager
 def abandoning(writer: _W) -> Iterator[_W]:
-    """Has a writer remove its files if the block raises an error."""
+    """Calls the writer's `abandon`, which removes its files, if the block raises an error."""
     try:
         yield writer
     except BaseException:

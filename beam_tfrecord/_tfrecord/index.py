@@ -38,7 +38,7 @@ def find_index(path: str) -> str | None:
 
 
 def delete_indexes(paths: list[str]) -> None:
-    """Deletes those of these files that are indexes.
+    """Deletes the files among these that start like an index.
 
     The name does not tell: MXNet's `x.idx` and a checkpoint's `x.index` are other things.
     """
@@ -81,7 +81,7 @@ def index_entries(path: str) -> Iterator[tuple[Indices, Indices]]:
 
 
 def parse_index(path: str, chunks: Iterable[bytes]) -> Iterator[tuple[Indices, Indices]]:
-    """Does the work of `index_entries` on chunks of bytes. `path` is only for errors."""
+    """Yields an index's entries from its bytes, as `index_entries` does. `path` is for errors."""
     end = 0
     for text in _whole_lines(path, chunks):
         offsets, lengths = _parse_lines(path, text)

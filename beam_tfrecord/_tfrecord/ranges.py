@@ -40,7 +40,7 @@ class FileRange:
     first_offset: int = 0  # after decompression
     records: int | None = None
     indexed: bool = False  # its bounds come from an index file
-    checksum: int | None = None  # the CRC-32 of its contents, if its codec has none for a part
+    checksum: int | None = None  # the CRC-32 of its contents, if its codec checks only whole files
 
 
 def split_file(
@@ -48,11 +48,11 @@ def split_file(
 ) -> list[FileRange]:
     """Splits a file into ranges of about `split_bytes`, counted after decompression.
 
-    Only uncompressed files, and gzip and zstd files with our table, can be split. Others give
-    one range.
+    Only uncompressed files, and gzip and zstd files with our table, can be split. Any other
+    file gives one range.
     """
-    # Small files are not opened. The bar is low because a file may hold far more than its size. It
-    # also covers a pipe, which has no size and must not be read twice.
+    # Small files are not opened. The limit is low because a compressed file may hold far more than
+    # its size. This also covers a pipe, which has no size and must not be read twice.
     if size <= split_bytes // 64:
         return [FileRange(path)]
     with storage.open_for_reading(path, size) as file, storage.reporting(path, "read it"):
@@ -73,7 +73,7 @@ def split_file(
 
 
 def stated_table(path: str, size: int) -> SeekTable | None:
-    """Returns the table of frames and counts at a file's end, if it is our gzip or zstd."""
+    """Returns the table of frames and counts that ends our gzip and zstd files, or else None."""
     if not size:  # A pipe has no size, and must not be read twice.
         return None
     with storage.open_for_reading(path, size) as file, storage.reporting(path, "read it"):
@@ -120,7 +120,7 @@ def frame_range(path: str, table: SeekTable, first: int, last: int) -> FileRange
 
 
 def _plain_ranges(path: str, starts: list[tuple[int, int]], indexed: bool) -> list[FileRange]:
-    """Returns the ranges of an uncompressed file, from each one's offset and first record number.
+    """Returns the ranges of an uncompressed file, given each range's offset and first record.
 
     Each range must end exactly on the next one's start, so a false start cannot go unnoticed.
     """
@@ -158,7 +158,7 @@ def _walked_starts(
 def _indexed_starts(
     path: str, file: BinaryIO, size: int, split_bytes: int
 ) -> list[tuple[int, int]] | None:
-    """Returns the starts of the ranges from the file's index, or None if it has no valid one."""
+    """Returns the starts of the ranges from the file's index, or None without a valid index."""
     index = find_index(path)
     if index is None:
         return None

@@ -1,4 +1,4 @@
-"""Reads one TFRecord file, or a range of one."""
+"""Reads one TFRecord file, or a range of it."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from .repeats import WithoutRepeats
 from .unframe import Unframer
 
 _LOG = logging.getLogger("beam_tfrecord")
-# Half the usual batch, since its decoded columns share the cache with it.
+# Half the usual batch size, since a batch shares the CPU's cache with its decoded columns.
 READ_BATCH_BYTES = 4 << 20
 
 
@@ -40,7 +40,8 @@ class Reader:
     max_record_bytes: int = MAX_RECORD_BYTES
     batch_bytes: int = READ_BATCH_BYTES
     skip_damaged: bool = False
-    # Decoding has a cost for each column of each batch. This gives wide Examples larger ones.
+    # Decoding has a cost for each column of each batch. With this, Examples that have many
+    # features come in larger batches.
     widens_batches: bool = False
 
     def __post_init__(self) -> None:
@@ -49,7 +50,7 @@ class Reader:
         check_count("batch_bytes", self.batch_bytes, required=True)
 
     def split(self, path: str, size: int, split_bytes: int) -> list[FileRange]:
-        # Where damage is skipped, a false index would pass for damage, and cost good records.
+        # Where damage is skipped, a wrong index would look like damage, and lose good records.
         return split_file(path, size, self.compression_type, split_bytes, not self.skip_damaged)
 
     def read(self, part: FileRange) -> Iterator[Records | Damage]:
@@ -72,6 +73,7 @@ class Reader:
         return self._checked(unframer, part)
 
     def _open(self, source: ByteStream, part: FileRange) -> tuple[Codec, Unframer]:
+        """Picks the codec for a stream of stored bytes, and returns it with an unframer."""
         head = b""
         if part.codec is not None:
             codec = CODECS[part.codec]
@@ -94,8 +96,8 @@ class Reader:
         A range without the expected number of records counts as damage too.
         """
         damaged = False
-        sifts = self.skip_damaged and unframer.copy_reach
-        for item in WithoutRepeats(unframer) if sifts else unframer:
+        drops_repeats = self.skip_damaged and unframer.copy_reach
+        for item in WithoutRepeats(unframer) if drops_repeats else unframer:
             if isinstance(item, Damage):
                 damaged = True
                 self._raise_unless_skipping(item, part, unframer)
@@ -136,15 +138,19 @@ class Reader:
 
 
 def _stored_bytes(file: BinaryIO, part: FileRange, owner: int) -> Iterator[bytes]:
-    """`owner` is the process that opened the file. A forked child shares its position in it."""
+    """Yields a range's bytes as they are stored.
+
+    `owner` is the process that opened the file. A forked child shares the file's position with it,
+    so the child opens the file again.
+    """
     position, chunks = part.start, _chunks(file, part, seeks=file.seekable())
     while os.getpid() == owner:
         if (chunk := next(chunks, None)) is None:
             return
         yield chunk
         position += len(chunk)
-    with storage.open_for_reading(part.path) as own:
-        yield from _stored_bytes(own, replace(part, start=position), os.getpid())
+    with storage.open_for_reading(part.path) as reopened:
+        yield from _stored_bytes(reopened, replace(part, start=position), os.getpid())
 
 
 def _chunks(file: BinaryIO, part: FileRange, seeks: bool = False) -> Iterator[bytes]:

@@ -6,9 +6,10 @@ the wrong place, and some of them are whole earlier records, with right CRCs:
     written    A B C D E F G
     read       A B C A ? B ? ? F ?        ? is damage
 
-The codec's own checksum tells only at the stream's end, and the first copy can come before the
-first damage. So records wait here until what follows them has been read. One that lies near damage
-and equals an earlier one is left out, unless a checksum has vouched for it by then.
+The codec's own checksum shows the damage only at the stream's end, and the first wrong copy can
+come before the first damaged record. So records wait here until what follows them has been read. A
+record that lies near damage and equals an earlier record is left out, unless a checksum has
+confirmed it by then.
 """
 
 from collections import deque
@@ -24,13 +25,16 @@ from beam_tfrecord._errors import Damage
 
 from .unframe import FramingFault, Unframer
 
-# Records are compared with this much of what came before them, and this much at a time.
+# Records are compared with this many bytes of the records before them.
 _EARLIER_BYTES = 16 << 20
+# Waiting records are released about this many bytes at a time.
 _STEP_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
 class _Waiting:
+    """A batch or a `Damage` that is held back, and its offsets after decompression."""
+
     item: Records | Damage
     start: int
     end: int
@@ -38,7 +42,7 @@ class _Waiting:
 
 
 class WithoutRepeats:
-    """Iterates as the unframer does, but for such records.
+    """Yields an unframer's items, without the repeated records that damage may have caused.
 
     Damage that spreads is reported where it starts, and once more at the end with its extent.
     """
@@ -77,7 +81,7 @@ class WithoutRepeats:
             )
 
     def _release(self, until: int) -> Iterator[Records | Damage]:
-        """Yields what has waited and ends by this offset."""
+        """Yields the waiting items that end at or before this offset."""
         due = []
         while self._waiting and self._waiting[0].end <= until:
             due.append(self._waiting.popleft())
@@ -88,7 +92,7 @@ class WithoutRepeats:
             self._edges.popleft()
         batches = [waiting.item for waiting in due if not isinstance(waiting.item, Damage)]
         if self._edges and due[-1].end >= self._unframer.checked_bytes:
-            yield from self._sifted(due, batches)
+            yield from self._drop_repeats(due, batches)
         else:
             yield from (waiting.item for waiting in due)
         self._earlier += batches
@@ -96,7 +100,10 @@ class WithoutRepeats:
         while self._earlier_bytes > _EARLIER_BYTES:
             self._earlier_bytes -= framed_bytes(self._earlier.popleft())
 
-    def _sifted(self, due: list[_Waiting], batches: list[Records]) -> Iterator[Records | Damage]:
+    def _drop_repeats(
+        self, due: list[_Waiting], batches: list[Records]
+    ) -> Iterator[Records | Damage]:
+        """Yields the items without repeats near damage, and without damage that has only spread."""
         edges = np.array(self._edges)
         is_repeat = _repeats(join([*self._earlier, *batches]))[sum(map(len, self._earlier)) :]
         for waiting in due:
@@ -119,11 +126,12 @@ class WithoutRepeats:
 
 
 def _repeats(records: Records) -> Mask:
-    """Returns which records equal one before them."""
+    """Returns a mask of the records that equal an earlier record."""
     repeats: Mask = numbers(pc.index_in(records, value_set=records)) != np.arange(len(records))
     return repeats
 
 
 def _any_between(edges: Indices, low: Indices | int, high: Indices | int) -> Mask:
+    """Returns whether any of the sorted `edges` is at least `low` and below `high`."""
     found: Mask = np.searchsorted(edges, low) < np.searchsorted(edges, high)
     return found

@@ -21,11 +21,11 @@ _LEAST_SEARCH_BYTES = 1 << 12
 
 
 class FramingFault(Enum):
-    """What a `Damage` says about the bytes around it."""
+    """The kind of a `Damage`, which tells whether the bytes around it may have changed too."""
 
     RECORD = auto()  # a CRC is wrong
     STREAM = auto()  # the codec found its bytes changed
-    OTHER = auto()  # nothing: the file is cut, or a record is too large
+    OTHER = auto()  # no sign of changed bytes: the file is cut, or a record is too large
 
 
 class Unframer:
@@ -45,12 +45,12 @@ class Unframer:
         copy_reach: int,
     ) -> None:
         self.record = part.first_record
-        self.copy_reach = copy_reach  # that of the codec
+        self.copy_reach = copy_reach  # see `Codec.copy_reach`
         self.stream_error: StreamError | None = None
-        self.fault = FramingFault.OTHER  # of the latest damage
+        self.fault = FramingFault.OTHER  # the kind of the latest damage
         self.checked_bytes = part.first_offset  # the codec's checksums were right up to here
-        self.lacks_first_header = False  # then this may be no TFRecord file at all
-        self.is_other_format = False  # it is recognizably something else
+        self.lacks_first_header = False  # if so, this may be no TFRecord file at all
+        self.is_other_format = False  # the file is recognizably in another format
         self.batch_bytes = batch_bytes
         self._path, self._limit = part.path, max_record_bytes
         self._stored_head = stored_head  # before decompression
@@ -90,9 +90,9 @@ class Unframer:
             if size is not None and size <= self._limit:
                 data = stream.peek(size + FRAMING_BYTES)
             # After damage, start small: the kernel first walks all that it is given.
-            span = max(self.batch_bytes if refill else 0, (size or 0) + FRAMING_BYTES, 1 << 12)
+            window = max(self.batch_bytes if refill else 0, (size or 0) + FRAMING_BYTES, 1 << 12)
             count, used, stop, offsets, payloads = framing.unframe(
-                data[:span], self._limit, allocate
+                data[:window], self._limit, allocate
             )
             refill = stop == framing.Stop.INCOMPLETE
             if count:
@@ -123,6 +123,7 @@ class Unframer:
 
     @staticmethod
     def _claimed_size(data: memoryview) -> int | None:
+        """Returns the length in the header that `data` starts with, or None for no valid header."""
         is_header = framing.find_header(data[:HEADER_BYTES], 0) == 0
         return int.from_bytes(data[:8], "little") if is_header else None
 

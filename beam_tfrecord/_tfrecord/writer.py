@@ -118,7 +118,7 @@ class TFRecordWriter:
         self._file = RecordFile(self._staged.temporary_path, self.path, compression)
         self._owner, self._lock = os.getpid(), threading.RLock()
         self._if_forgotten = weakref.finalize(
-            self, _forgotten, self._file, self._staged.staging, self.path, self._owner
+            self, _discard_forgotten, self._file, self._staged.staging, self.path, self._owner
         )
         self._buffer: list[bytes] = []
         self._buffered_bytes = 0
@@ -226,7 +226,7 @@ def _discard(file: RecordFile, staging: Staging) -> None:
     staging.discard()
 
 
-def _forgotten(file: RecordFile, staging: Staging, path: str, owner: int) -> None:
+def _discard_forgotten(file: RecordFile, staging: Staging, path: str, owner: int) -> None:
     """Warns about a writer that was never closed, and deletes its unfinished file."""
     if os.getpid() == owner:  # A forked child's exit must not delete the parent's file.
         _LOG.warning("%s was not written: its TFRecordWriter was never closed.", path)

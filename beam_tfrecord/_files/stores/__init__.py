@@ -20,7 +20,8 @@ from .store import Store, no_file_system
 _URL = re.compile(r"[A-Za-z][-A-Za-z0-9+.]*://")
 _STORES: dict[str, type[Store]] = {"s3": S3, "gs": Gcs, "azfs": Azure, "hdfs": Hdfs}
 _CLIENT_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")
-# A client reads a file of credentials only once, and other tools renew such files.
+# How long a client is kept. It reads a file of credentials only once, and other tools renew such
+# files.
 _CLIENT_SECONDS = 300
 
 
@@ -43,7 +44,9 @@ def reporting(path: str, action: str) -> Iterator[None]:
         raise FileError(f"{path}: cannot {action}: {first_line(cause)}.") from error
 
 
-class _Kept(NamedTuple):
+class _KeptStore(NamedTuple):
+    """A store that is kept for reuse, with the settings that it was made with, and when."""
+
     store: Store
     options: object
     variables: dict[str, str]
@@ -55,11 +58,11 @@ class _Stores:
 
     def __init__(self) -> None:
         self.forget()
-        os.register_at_fork(after_in_child=self.forget)  # Connections cannot be shared with it.
+        os.register_at_fork(after_in_child=self.forget)  # A child needs its own connections.
 
     def forget(self) -> None:
         self._lock = threading.Lock()
-        self._by_scheme: dict[str, _Kept] = {}
+        self._by_scheme: dict[str, _KeptStore] = {}
 
     def __call__(self, url: str) -> Store:
         """Returns the store of a URL, as the pipeline's options and the environment set it up."""
@@ -75,7 +78,9 @@ class _Stores:
             )
             is_current = kept and kept.options is options and kept.variables == variables
             if not kept or not is_current or now > kept.made_at + _CLIENT_SECONDS:
-                kept = self._by_scheme[scheme] = _Kept(_new(scheme, url), options, variables, now)
+                kept = self._by_scheme[scheme] = _KeptStore(
+                    _new(scheme, url), options, variables, now
+                )
             return kept.store
 
 

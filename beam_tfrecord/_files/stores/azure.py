@@ -16,7 +16,10 @@ _COPY_POLL_SECONDS = 0.2
 
 
 class Azure(Store):
-    """URLs are azfs://ACCOUNT/CONTAINER/BLOB. As in Beam, the options choose the account."""
+    """Azure's Blob Storage.
+
+    URLs are azfs://ACCOUNT/CONTAINER/BLOB. As in Beam, the options choose the account.
+    """
 
     copies = True
 
@@ -30,8 +33,9 @@ class Azure(Store):
                 f"{url}: cannot reach Azure: {first_line(error)}.\n"
                 "Set AZURE_STORAGE_CONNECTION_STRING, or pass --blob_service_endpoint."
             ) from None
-        version = [int(own) for own in re.findall(r"\d+", metadata.version("azure-storage-blob"))]
-        self._as_stored = {"decompress": False} if version >= [12, 25, 1] else {}  # Others fail.
+        version = [int(part) for part in re.findall(r"\d+", metadata.version("azure-storage-blob"))]
+        # Older versions fail if they are given this option.
+        self._as_stored = {"decompress": False} if version >= [12, 25, 1] else {}
 
     @staticmethod
     def _container_and_name(url: str) -> tuple[str, str]:
@@ -45,7 +49,10 @@ class Azure(Store):
 
     @staticmethod
     def _stands_for_a_folder(blob: Any) -> bool:
-        """Hadoop's driver, and an account with a hierarchical namespace, mark folders this way."""
+        """Returns whether a blob is only a placeholder for a folder.
+
+        Hadoop's driver makes such blobs, and so does an account with a hierarchical namespace.
+        """
         return any(key.lower() == "hdi_isfolder" for key in blob.metadata or ())
 
     def fetch(self, url: str, start: int, size: int) -> Fetched:
@@ -90,7 +97,7 @@ class Azure(Store):
                 time.sleep(_COPY_POLL_SECONDS)
                 status = target.get_blob_properties().copy.status
             if status != "success":
-                target.delete_blob()  # Azure leaves it empty, which would pass for no records.
+                target.delete_blob()  # Azure leaves an empty blob, which looks like an empty shard.
                 raise OSError(f'the copy ended as "{status}"')
             yield move
 
@@ -107,6 +114,8 @@ class Azure(Store):
 
 
 class _BlockUpload:
+    """An upload that stages each part as a block of the blob, and commits them at the end."""
+
     at_once = 3
 
     def __init__(self, blob: Any) -> None:
@@ -119,7 +128,7 @@ class _BlockUpload:
         self._blob.commit_block_list([f"{number:05}" for number in range(count)])
 
     def abort(self) -> None:
-        """Azure drops blocks that are not committed within a week, and has no request for it."""
+        """Does nothing. Azure has no such request, and drops uncommitted blocks within a week."""
 
 
 @contextmanager

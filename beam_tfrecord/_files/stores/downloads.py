@@ -8,19 +8,22 @@ from contextlib import closing, contextmanager
 from contextvars import ContextVar, copy_context
 from itertools import chain, islice
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from beam_tfrecord._read_ahead import map_ahead
 
 from . import is_remote, reporting, store_of
 from .store import File, changed_error, side_by_side
 
-# A request for less takes no less time. Most headers and footers fit in it.
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+# The least to ask for, since a smaller request is no faster. Most headers and footers fit in it.
 LEAST_BYTES = 64 << 10
 CHUNK_BYTES = 8 << 20
 # A file of up to this size is fetched in one request, if most of it will be read.
 WHOLE_BYTES = 16 << 20
-AHEAD_BYTES = 64 << 20  # of the files that are opened before their turn
+AHEAD_BYTES = 64 << 20  # the total size of the files that are opened before their turn
 FILES_AT_ONCE = 16
 
 _CHUNKS_AT_ONCE = 3
@@ -34,7 +37,7 @@ _R = TypeVar("_R")
 
 
 class _FileCache:
-    """What has been fetched of one file. All of it is of one version, or reading fails."""
+    """The bytes that have been fetched of one file. A fetch fails if the file has changed."""
 
     def __init__(
         self, url: str, listed_size: int | None = None, is_read_whole: bool = False
@@ -72,10 +75,14 @@ class _FileCache:
     def fetch_whole_if_small(self) -> None:
         most = WHOLE_BYTES if self._is_read_whole else 2 * LEAST_BYTES
         if self._size is None and self.listed_size is not None and self.listed_size <= most:
-            self._fetch(0, self.listed_size + 1)  # The byte that does not come shows the end.
+            self._fetch(0, self.listed_size + 1)  # One byte more shows where the file ends.
 
     def size(self) -> int:
-        """Returns the size now. Whoever asks mostly reads the end next, so that is fetched."""
+        """Returns the file's current size.
+
+        Callers mostly read the file's end next, so the size is learnt by fetching the end if
+        possible.
+        """
         self.fetch_whole_if_small()
         if self._size is None and self.listed_size is not None:
             self._fetch(max(0, self.listed_size - LEAST_BYTES), LEAST_BYTES + 1)
@@ -94,16 +101,16 @@ class _FileCache:
         if self._whole is not None:
             return self._whole[start : start + size]
         data = b""
-        while len(data) < size and (more := self._held(start + len(data), size - len(data))):
+        while len(data) < size and (more := self._cached(start + len(data), size - len(data))):
             data += more
         if missing := size - len(data):
             data += self._fetch(start + len(data), max(missing, LEAST_BYTES))[:missing]
         if len(data) < size and self._size is None and self._version:
-            self.size()  # The end may be that of a shorter file which has replaced it.
+            self.size()  # This raises an error if a shorter file has replaced the one being read.
         return data
 
-    def _held(self, start: int, size: int) -> bytes:
-        """Returns as much as one earlier answer has of a range, from its start on."""
+    def _cached(self, start: int, size: int) -> bytes:
+        """Returns the start of a range, as far as one earlier fetch has it, or else b""."""
         nearest = bisect_right(self._prefetched, start, key=itemgetter(0))
         for first, held in (*self._prefetched[max(0, nearest - 1) : nearest], *self._small.copy()):
             if first <= start < first + len(held):
@@ -119,13 +126,13 @@ class _FileCache:
             else:
                 merged.append([start, end])
         if sum(end - start for start, end in merged) <= _PREFETCH_BYTES:
-            # One connection is slower than the machine, so a long range is cut.
+            # One connection cannot fill the machine's bandwidth, so a long range is cut up.
             cut = [
                 (at, min(WHOLE_BYTES, end - at))
                 for start, end in merged
                 for at in range(start, end, WHOLE_BYTES)
             ]
-            self._prefetched = side_by_side(lambda own: (own[0], self.read(*own)), cut)
+            self._prefetched = side_by_side(lambda part: (part[0], self.read(*part)), cut)
 
 
 # The files that have been opened in the enclosing `asking_once` block.
@@ -140,21 +147,22 @@ class RemoteFile(io.RawIOBase):
 
     def __init__(self, url: str, listed_size: int | None = None) -> None:
         opened = _OPENED.get()
-        self._contents = ({} if opened is None else opened).setdefault(url, _FileCache(url))
-        if self._contents.listed_size is None:
-            self._contents.listed_size = listed_size
+        self._cache = ({} if opened is None else opened).setdefault(url, _FileCache(url))
+        if self._cache.listed_size is None:
+            self._cache.listed_size = listed_size
         self._position = 0
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Fetches the `(start, end)` ranges that will be read next, unless they are too large."""
-        self._contents.prefetch(ranges)
+        self._cache.prefetch(ranges)
 
     def read(self, size: int = -1, /) -> bytes:
-        data = self._contents.read(self._position, self._contents.size() if size < 0 else size)
+        data = self._cache.read(self._position, self._cache.size() if size < 0 else size)
         self._position += len(data)
         return data
 
-    def readinto(self, room: Any, /) -> int:
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        room = memoryview(buffer)
         data = self.read(len(room))
         room[: len(data)] = data
         return len(data)
@@ -166,9 +174,9 @@ class RemoteFile(io.RawIOBase):
         yield from filter(None, [first])
         if len(first) < CHUNK_BYTES or self._position == end:
             return
-        end = min(end, self._contents.size())
+        end = min(end, self._cache.size())
         for chunk in map_ahead(
-            lambda start: self._contents.read(start, min(CHUNK_BYTES, end - start)),
+            lambda start: self._cache.read(start, min(CHUNK_BYTES, end - start)),
             range(self._position, end, CHUNK_BYTES),
             _CHUNKS_AT_ONCE,
         ):
@@ -177,7 +185,7 @@ class RemoteFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         if whence != io.SEEK_SET:
-            offset += self._position if whence == io.SEEK_CUR else self._contents.size()
+            offset += self._position if whence == io.SEEK_CUR else self._cache.size()
         self._position = offset
         return offset
 
@@ -188,7 +196,8 @@ class RemoteFile(io.RawIOBase):
         return True
 
 
-def _known(file: File | None, is_read_whole: bool) -> dict[str, _FileCache]:
+def _new_caches(file: File | None, is_read_whole: bool) -> dict[str, _FileCache]:
+    """Returns a first value for `_OPENED`: an empty cache for the file, if its size is known."""
     return {file.path: _FileCache(*file, is_read_whole)} if file and file.size else {}
 
 
@@ -198,7 +207,7 @@ def asking_once(read_whole: File | None = None) -> Iterator[None]:
 
     `read_whole` is a file of which the block will read most.
     """
-    token = _OPENED.set(_known(read_whole, is_read_whole=True))
+    token = _OPENED.set(_new_caches(read_whole, is_read_whole=True))
     try:
         yield
     finally:
@@ -213,10 +222,11 @@ def read_in_turn(
     room: int = AHEAD_BYTES,
     at_once: int = FILES_AT_ONCE,
 ) -> Iterator[_R]:
-    """Yields all that `read` yields for each item, which reads the file at the same place.
+    """Calls `read` for each item in order, and yields all that it yields.
 
-    Remote files of up to `room` bytes in all are begun before their turn, on threads. Each is read
-    as in an `asking_once` block. `read` may not yield None.
+    `files[n]` is the file that `read` opens for `items[n]`. Remote files of up to `room` bytes in
+    all are begun before their turn, on threads. Each is read as in an `asking_once` block. `read`
+    may not yield None.
     """
     if not files or not is_remote(files[0].path):
         for item in items:
@@ -225,16 +235,16 @@ def read_in_turn(
 
     def begin(number: int) -> tuple[Generator[_R, None, None], Iterator[_R]]:
         context, source = copy_context(), read(items[number])
-        context.run(_OPENED.set, known := _known(files[number], is_read_whole))
+        context.run(_OPENED.set, caches := _new_caches(files[number], is_read_whole))
 
         def results() -> Iterator[_R]:
             while (result := context.run(next, source, None)) is not None:
                 yield result
 
         rest = results()
-        for contents in list(known.values()):
-            contents.fetch_whole_if_small()
-            if contents.is_all_here:  # Its first result may be far larger than its bytes.
+        for cache in list(caches.values()):
+            cache.fetch_whole_if_small()
+            if cache.is_all_here:  # Decoding can wait: a result may be far larger than the file.
                 return source, rest
         return source, chain(list(islice(rest, 1)), rest)
 
@@ -243,4 +253,4 @@ def read_in_turn(
         for source, results in begun:
             with closing(source):
                 yield from results
-            del source, results  # Or its bytes would stay while the next file is fetched.
+            del source, results  # This frees the file's bytes before the next file is fetched.

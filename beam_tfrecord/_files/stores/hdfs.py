@@ -30,9 +30,9 @@ class Hdfs(Store):
         return url.removesuffix(workarounds.hdfs_path(self._system, url)) + self._path(url)
 
     def _status(self, url: str) -> dict[str, Any]:
-        """Returns what HDFS knows of a file or a folder, which is nothing if there is none."""
+        """Returns the status of a file or a folder, or {} if the path does not exist."""
         path = self._path(url)
-        if ":" in path:  # HDFS refuses such a name, which a list of URLs with commas would be.
+        if ":" in path:  # HDFS refuses a name with a colon, such as a comma list of URLs.
             return {}
         try:
             return dict(self._client.status(path))
@@ -90,7 +90,7 @@ class Hdfs(Store):
         for move in moves:
             source, target = map(self._path, move)
             if not workarounds.rename_over_hdfs_file(self._client, source, target):
-                self._client.status(source)  # The old file stays if there is no new one.
+                self._client.status(source)  # Fails if the source is gone, so the target stays.
                 self._client.delete(target)
                 self._client.rename(source, target)
             yield move

@@ -20,7 +20,7 @@ from .store import (
 _T = TypeVar("_T")
 
 
-def _place(url: str) -> dict[str, str]:
+def _bucket_and_key(url: str) -> dict[str, str]:
     return dict(zip(("Bucket", "Key"), bucket_and_name(url), strict=True))
 
 
@@ -30,14 +30,17 @@ def _status(error: Exception) -> int:
     return int(answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
-def _patiently(request: Callable[..., _T], **given: Any) -> _T:
-    """boto3 gives up within seconds when S3 asks it to slow down, and at once if a body is cut."""
+def _with_retries(request: Callable[..., _T], **arguments: object) -> _T:
+    """Makes a request, and retries it for about a minute after a server or connection error.
+
+    boto3 itself gives up within seconds when S3 asks it to slow down, and at once if a body is cut.
+    """
     from botocore.exceptions import HTTPClientError, IncompleteReadError
 
-    def may_pass(error: Exception) -> bool:
+    def is_temporary(error: Exception) -> bool:
         return _status(error) >= 500 or isinstance(error, HTTPClientError | IncompleteReadError)
 
-    return workarounds.with_backoff(request, may_pass)(**given)
+    return workarounds.with_backoff(request, is_temporary)(**arguments)
 
 
 class S3(Store):
@@ -52,20 +55,22 @@ class S3(Store):
     def fetch(self, url: str, start: int, size: int) -> Fetched:
         def download() -> Fetched:
             answer = self._client.get_object(
-                **_place(url), Range=f"bytes={start}-{start + size - 1}"
+                **_bucket_and_key(url), Range=f"bytes={start}-{start + size - 1}"
             )
             file_size = answer.get("ContentRange", "").partition("/")[2] or answer["ContentLength"]
             return Fetched(answer["Body"].read(), int(file_size), answer["ETag"])
 
         try:
-            return _patiently(download)
+            return _with_retries(download)
         except Exception as error:
             if _status(error) != 416:  # The file ends before the range starts.
                 raise
         return Fetched(b"")
 
     def put(self, url: str, data: bytearray) -> None:
-        _patiently(self._client.put_object, **_place(url), Body=data, ContentType=CONTENT_TYPE)
+        _with_retries(
+            self._client.put_object, **_bucket_and_key(url), Body=data, ContentType=CONTENT_TYPE
+        )
 
     def begin(self, url: str) -> Parts:
         return _MultipartUpload(self._client, url)
@@ -74,7 +79,10 @@ class S3(Store):
         if not bucket_and_name(url)[1]:
             return None
         try:
-            return File(url, _patiently(self._client.head_object, **_place(url))["ContentLength"])
+            return File(
+                url,
+                _with_retries(self._client.head_object, **_bucket_and_key(url))["ContentLength"],
+            )
         except Exception as error:
             if _status(error) != 404:
                 raise
@@ -82,21 +90,21 @@ class S3(Store):
 
     def files(self, prefix: str, recursive: bool) -> Iterator[File]:
         bucket, start = bucket_and_name(prefix)
-        given = {"Bucket": bucket, "Prefix": start} | ({} if recursive else {"Delimiter": "/"})
+        arguments = {"Bucket": bucket, "Prefix": start} | ({} if recursive else {"Delimiter": "/"})
         while True:  # A page may be empty, and still not be the last.
-            page = _patiently(self._client.list_objects_v2, **given)
+            page = _with_retries(self._client.list_objects_v2, **arguments)
             for item in page.get("Contents", ()):
                 if not item["Key"].endswith("/"):
                     yield File(f"s3://{bucket}/{item['Key']}", item["Size"])
             if not page.get("IsTruncated"):
                 return
-            given["ContinuationToken"] = page["NextContinuationToken"]
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def place(self, moves: Sequence[Move]) -> Iterator[Move]:
         for move in moves:
-            source, target = map(_place, move)
+            source, target = map(_bucket_and_key, move)
             try:
-                _patiently(self._client.copy_object, CopySource=source, **target)
+                _with_retries(self._client.copy_object, CopySource=source, **target)
             except Exception as error:
                 if _status(error) != 400:
                     raise
@@ -106,20 +114,24 @@ class S3(Store):
     def delete(self, urls: Sequence[str]) -> None:
         objects = [{"Key": bucket_and_name(url)[1]} for url in urls]
         wanted = {"Bucket": bucket_and_name(urls[0])[0], "Delete": {"Objects": objects}}
-        for failure in _patiently(self._client.delete_objects, **wanted).get("Errors", ()):
+        for failure in _with_retries(self._client.delete_objects, **wanted).get("Errors", ()):
             raise OSError(f"{failure['Key']}: {failure['Message']}")
 
 
 class _MultipartUpload:
+    """An upload of a large file through S3's multipart requests."""
+
     at_once = 3
 
     def __init__(self, client: Any, url: str) -> None:
-        begun = _patiently(client.create_multipart_upload, **_place(url), ContentType=CONTENT_TYPE)
-        self._client, self._upload = client, {**_place(url), "UploadId": begun["UploadId"]}
+        begun = _with_retries(
+            client.create_multipart_upload, **_bucket_and_key(url), ContentType=CONTENT_TYPE
+        )
+        self._client, self._upload = client, {**_bucket_and_key(url), "UploadId": begun["UploadId"]}
         self._tags: dict[int, str] = {}
 
     def send(self, number: int, data: bytearray) -> None:
-        sent = _patiently(
+        sent = _with_retries(
             self._client.upload_part, **self._upload, PartNumber=number + 1, Body=data
         )
         self._tags[number] = sent["ETag"]
@@ -127,7 +139,7 @@ class _MultipartUpload:
     def finish(self, count: int) -> None:
         parts = [{"PartNumber": number + 1, "ETag": self._tags[number]} for number in range(count)]
         complete = self._client.complete_multipart_upload
-        _patiently(complete, **self._upload, MultipartUpload={"Parts": parts})
+        _with_retries(complete, **self._upload, MultipartUpload={"Parts": parts})
 
     def abort(self) -> None:
         self._client.abort_multipart_upload(**self._upload)

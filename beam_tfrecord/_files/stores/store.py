@@ -1,4 +1,4 @@
-"""What a store provides, and how any file system of Beam's does so through its public methods."""
+"""The base class of the stores, which uses only the public methods of a Beam file system."""
 
 import glob
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +12,13 @@ from beam_tfrecord._errors import DataError, FileError
 BEAM_EXTRAS = {"gs": "gcp", "s3": "aws", "azfs": "azure", "hdfs": "hadoop"}
 # The most requests that one step makes at once.
 REQUESTS_AT_ONCE = 32
-# Several steps run at once. A client closes any further connection after one request.
+# The size of a client's connection pool, which is larger because several steps run at once. A
+# connection that does not fit in the pool is closed after one request.
 KEPT_CONNECTIONS = 8 * REQUESTS_AT_ONCE
 CONTENT_TYPE = "application/octet-stream"
 
-_MOST_WAITING = 4096  # calls, each of which takes over a kilobyte
+# The most calls that are queued at once, since each takes over a kilobyte of memory.
+_MOST_WAITING = 4096
 
 _A = TypeVar("_A")
 _B = TypeVar("_B")
@@ -41,22 +43,22 @@ class Fetched(NamedTuple):
 
 
 class Parts(Protocol):
-    """Takes a large file in parts."""
+    """An upload of a large file, which is sent in parts."""
 
     at_once: int  # how many threads may send parts. With 1 they come in order.
 
     def send(self, number: int, data: bytearray) -> None:
-        """Sends the part of this number, from 0."""
+        """Sends one part. Parts are numbered from 0."""
 
     def finish(self, count: int) -> None:
-        """Makes the file of so many parts."""
+        """Completes the file, which consists of `count` parts."""
 
     def abort(self) -> None:
-        """Gives up. It may leave a file, which the caller then deletes."""
+        """Cancels the upload. That may leave a file, which the caller then deletes."""
 
 
 class StreamedUpload:
-    """Writes `Parts` to an open file."""
+    """An upload that writes its parts, in order, to an open file."""
 
     at_once = 1
 
@@ -81,7 +83,7 @@ class Store:
     moves_per_request = deletes_per_request = 1
 
     def __init__(self, system: Any, url: str) -> None:
-        """`url` is the one that the store is made for, which errors in setting up name."""
+        """Takes Beam's file system. `url` is only for errors in setting up the client."""
         self._system = system
 
     def fetch(self, url: str, start: int, size: int) -> Fetched:
@@ -89,7 +91,7 @@ class Store:
         before = file_size, _ = self._size_and_time(url)
         size = min(size, file_size - start)
         data = self._read(url, start, size) if size > 0 else b""
-        # The answer does not say which version it is of, so that must be asked.
+        # A read does not say which version of the file it saw, so we ask before and after it.
         if self._size_and_time(url) != before:
             raise changed_error(url)
         return Fetched(data, file_size, before)
@@ -135,27 +137,30 @@ class Store:
             yield move
 
     def delete(self, urls: Sequence[str]) -> None:
-        """Deletes the files. One that is gone already is not an error."""
+        """Deletes the files. A file that is gone already is not an error."""
         self._system.delete(list(urls))
 
     def is_folder(self, url: str) -> bool:
-        """Returns whether a folder takes up this name. An object store's folders do not."""
+        """Returns whether a URL is a real folder. A prefix in an object store is not."""
         return False
 
     def make_folder(self, url: str) -> None:
-        """Makes a folder and those above it, if files cannot be moved there otherwise."""
+        """Makes a folder and its parents, if the store needs them before files are moved there."""
 
     def delete_empty_folder(self, url: str) -> None:
         """Deletes what remains of a folder whose files were deleted."""
 
 
 def side_by_side(function: Callable[[_A], _B], items: Iterable[_A]) -> list[_B]:
-    """Calls a function that makes a few requests for each item, and returns the results."""
+    """Calls a function for each item, on threads, and returns the results in order.
+
+    It is meant for functions that make a few requests, and so mostly wait.
+    """
     rest, results = iter(items), list[_B]()
     with ThreadPoolExecutor(REQUESTS_AT_ONCE, "request") as pool:
-        while some := list(islice(rest, _MOST_WAITING)):
-            # One call also works while Python exits, when no thread can be started.
-            results += pool.map(function, some) if len(some) > 1 else map(function, some)
+        while group := list(islice(rest, _MOST_WAITING)):
+            # A single call needs no thread, so it works even while Python exits and starts none.
+            results += pool.map(function, group) if len(group) > 1 else map(function, group)
     return results
 
 

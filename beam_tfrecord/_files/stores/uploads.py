@@ -1,4 +1,4 @@
-"""Writes a file to a store: a small one in one request, and a large one while it is being made."""
+"""Writes a file to a store: a small file in one request, and a large file in parts as it grows."""
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +10,7 @@ from . import store_of
 from .store import Parts
 
 FIRST_PART_BYTES = 8 << 20
-# S3 takes 10,000 parts of up to 5 GiB. If their size doubles so often, they hold 8 TiB.
+# S3 takes 10,000 parts of up to 5 GiB. Doubling their size after this many allows 8 TiB.
 _PARTS_OF_ONE_SIZE = 1000
 
 
@@ -19,7 +19,7 @@ def part_bytes(number: int) -> int:
 
 
 class Upload:
-    """A new remote file. Unlike Python's own files, it is never finished by being collected."""
+    """A new remote file. Unlike Python's own files, garbage collection never finishes it."""
 
     def __init__(self, url: str) -> None:
         self._url, self._store = url, store_of(url)
@@ -59,7 +59,7 @@ class Upload:
         self._held, self._has_ended = bytearray(), True
 
     def abandon(self) -> None:
-        """Gives the file up, and raises nothing. Some stores then have what was sent as a file."""
+        """Cancels the upload, and raises nothing. Some stores keep what was sent, as a file."""
         if self._parts is not None and not self._has_ended:
             self._pool.shutdown()
             with suppress(Exception):
