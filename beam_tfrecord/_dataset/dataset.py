@@ -97,10 +97,11 @@ class Dataset:
         self.file_set, self.evidence, self._reader = file_set, evidence or Evidence(), reader
         self._allow_incomplete = allow_incomplete
         self._before_selection = file_set.files
-        # What is stated, and what reading has shown since. Selections share it.
+        # Each file's number of records, as stated or as read since. Selections share this dict.
         self._counts = {**self.evidence.counts(file_set.files), **(counts or {})}
-        self._known: Description | None = None  # of all columns
-        self._surveyed: tuple[list[str] | None, Sequence[Surveyed]] = None, ()  # for these names
+        self._known: Description | None = None  # the description of all columns, once it is known
+        # The feature names that workers have surveyed, and what they found.
+        self._surveyed: tuple[list[str] | None, Sequence[Surveyed]] = None, ()
         self._folders = folders or FolderChoice()
         self._folder_fields: list[pa.Field] | None = None
 
@@ -119,7 +120,8 @@ class Dataset:
         """The Arrow schema of the rows, with the partitions' columns.
 
         Each field carries the options that it was encoded with, so whatever takes a schema needs
-        none beside it. If `convert` only copied records that had no manifest, asking reads them.
+        none beside it. If `convert` only copied records that had no manifest, getting the schema
+        reads them.
         """
         description = self.description()
         description.refuse_mixed(description.mixed)
@@ -176,7 +178,9 @@ class Dataset:
         source = self._source(columns, filters, split)
         files = (source.with_sections([section]) for section in source.sections)
         read = map_ahead(lambda file: list(_batches(file)), files, usable_cores())
-        return pa.Table.from_batches([rows for own in read for rows in own], _schema_of(source))
+        return pa.Table.from_batches(
+            [rows for batches in read for rows in batches], _schema_of(source)
+        )
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Gives the batches of `to_batches` by Arrow's PyCapsule interface, anew for each call."""
@@ -205,14 +209,14 @@ class Dataset:
         return self.file_set.files
 
     def counts(self) -> list[int]:
-        """Returns each file's number of records, and reads those files that do not state it."""
+        """Returns each file's number of records. It reads the files whose count is not stated."""
         unknown = [file for file in self.matches if file.path not in self._counts]
         for file, facts in zip(unknown, counted_files(unknown, self._reader), strict=True):
             self._counts[file.path] = facts.records
         return [self._counts[file.path] for file in self.matches]
 
     def reopened(self, reader: Reader, folders: FolderChoice | None = None) -> "Dataset":
-        """Returns the data set for another reader, if its files are still as they were."""
+        """Returns the data set with another reader, unless a file is gone or has changed size."""
         sizes = {
             file.path: file.size
             for folder in {storage.split(file.path)[0] for file in self.matches}
@@ -241,26 +245,26 @@ class Dataset:
         pruned, folders = copy.copy(data), pa.schema(data.folder_fields())
         pruned.file_set = with_possible_partitions(data.file_set, row_filter, folders, folders)
         try:
-            known = pruned._stated()
-        except DataError:  # A flaw explains it best, and those are checked next.
+            known = pruned._known_description()
+        except DataError:  # A flaw would explain the error better, and flaws are checked next.
             return pruned
         if known is None:
             is_same = pruned.file_set == data.file_set
             return data if is_same or pruned.has_any_feature(folders.names) else pruned
         # An expression can be tested only once the types of all its columns are known.
-        own = pa.schema(map(known.schema.field, Encoding.of(known.schema).folder_columns))
-        files = pruned.file_set if set(own.names) == set(folders.names) else data.file_set
-        pruned.file_set = with_possible_partitions(files, row_filter, own, known.schema)
+        columns = pa.schema(map(known.schema.field, Encoding.of(known.schema).folder_columns))
+        files = pruned.file_set if set(columns.names) == set(folders.names) else data.file_set
+        pruned.file_set = with_possible_partitions(files, row_filter, columns, known.schema)
         return pruned
 
     def keeping(self, is_kept: Iterable[bool]) -> "Dataset":
-        """Returns the data set of only some of its files."""
+        """Returns the data set with only the files for which `is_kept` is true."""
         data = copy.copy(self)
         data.file_set = replace(self.file_set, files=list(compress(self.matches, is_kept)))
         return data
 
     def whole(self) -> "Dataset":
-        """Returns the data set, unless a flaw of the selected files must stop the read."""
+        """Returns the data set. Raises an error for any flaw that the user has not accepted."""
         refuse_flaws(self.file_set.flaws, self._allow_incomplete, self._reader.skip_damaged)
         return self
 
@@ -273,15 +277,15 @@ class Dataset:
     def description(
         self, names: Collection[str] | None = None, guesses: bool = False
     ) -> Description:
-        """Returns what the files hold. If nothing states that, it reads every record.
+        """Returns the columns that the files hold. If nothing states them, it reads every record.
 
-        It may then describe only the columns of these `names`, and with `guesses` go by the first
-        records alone.
+        When it must read, it may describe only the columns in `names`. With `guesses`, it may go by
+        the first records alone.
         """
         if unsurveyed := self._without_survey(names):
             return unsurveyed
         files, reader, folders = self._sample_files, self._reader, self.folder_fields()
-        wanted = self._to_survey(names)
+        wanted = self._names_to_survey(names)
         found = guessed_description(files, reader, folders, wanted) if guesses else None
         if found is None:
             surveyed_for, shares = self._surveyed
@@ -300,33 +304,39 @@ class Dataset:
         return found
 
     def _without_survey(self, names: Collection[str] | None) -> Description | None:
+        """Returns a description of these columns if that needs no survey, and otherwise None."""
         if names is not None and not names:
             return self.folders_alone()
-        if stated := self._stated():
+        if stated := self._known_description():
             return stated
-        is_of_folders = names is not None and {*names} <= {own.name for own in self.folder_fields()}
+        is_of_folders = names is not None and {*names} <= {
+            item.name for item in self.folder_fields()
+        }
         return (
             self.folders_alone()
             if is_of_folders and not self.has_any_feature(names or ())
             else None
         )
 
-    def _to_survey(self, names: Collection[str] | None) -> list[str] | None:
+    def _names_to_survey(self, names: Collection[str] | None) -> list[str] | None:
+        """Returns the feature names to survey for these columns. None stands for all."""
         if names is None:
             return None
-        dotted = (
-            name.replace("/", ".") for name in names
-        )  # A condition cannot tell the two apart.
-        return list(dict.fromkeys([*names, *dotted, *(own.name for own in self.folder_fields())]))
+        # A filter's condition cannot tell `a/b` from `a.b`.
+        dotted = (name.replace("/", ".") for name in names)
+        return list(dict.fromkeys([*names, *dotted, *(item.name for item in self.folder_fields())]))
 
     def survey_shares(self, names: Collection[str] | None) -> Iterator[Share]:
-        """Divides what `description` would read for these names."""
+        """Divides the reading that `description` would do for these names into workers' shares."""
         if self._without_survey(names):
             return
         files, keys = self._sample_files, [item.name for item in self.folder_fields()]
-        for own, size in shared_out(files, reads_footers=False):
+        for part, size in shared_out(files, reads_footers=False):
             yield Share(
-                partial(survey_files, files[own], self._reader, keys, self._to_survey(names)), size
+                partial(
+                    survey_files, files[part], self._reader, keys, self._names_to_survey(names)
+                ),
+                size,
             )
 
     def with_surveys(
@@ -334,19 +344,20 @@ class Dataset:
     ) -> "Dataset":
         """Returns the data set with what its `survey_shares` have found."""
         data = copy.copy(self)
-        data._surveyed = self._to_survey(names), shares or ()
+        data._surveyed = self._names_to_survey(names), shares or ()
         return data
 
     def folders_alone(self) -> Description:
-        """Returns a description that says nothing of the records, which may be of any kind."""
+        """Returns a description of only the folder columns, which fits records of any kind."""
         return inferred({}, 0, self.folder_fields())
 
     @property
     def is_described(self) -> bool:
         """Whether `description` would read nothing."""
-        return self._stated() is not None
+        return self._known_description() is not None
 
-    def _stated(self) -> Description | None:
+    def _known_description(self) -> Description | None:
+        """Returns the description of all columns if it is known without reading, or else None."""
         if self._known is None:
             is_lenient = self._allow_incomplete or self._reader.skip_damaged
             if (schema := self.evidence.schema(self.matches, is_lenient)) is not None:
@@ -355,12 +366,15 @@ class Dataset:
 
     @property
     def _sample_files(self) -> Sequence[Match]:
-        """If a filter has left no file, one of the others must show the columns."""
+        """The files to survey. If a filter has left none, an unselected file shows the columns."""
         return self.matches or self._before_selection[:1]
 
     def has_any_feature(self, names: Iterable[str]) -> bool:
-        """Goes by the description or, if there is none yet, by the first records."""
-        if known := self._stated():
+        """Returns whether the records have a feature of any of these names.
+
+        It goes by the description or, if there is none yet, by the first records.
+        """
+        if known := self._known_description():
             return not set(schema_of_records(known.schema).names).isdisjoint(names)
         files = [*self.matches, *self._before_selection]
         return bool(first_features(files, self._reader, list(names)).features)
@@ -379,8 +393,8 @@ class Dataset:
                 pa.schema({SPLIT_COLUMN: pa.string()})
             )
             description = replace(description, schema=description.schema.append(column.field(0)))
-            for file, own in zip(self.matches, texts, strict=True):
-                own[SPLIT_COLUMN] = self.file_set.split_of.get(file.path)
+            for file, values in zip(self.matches, texts, strict=True):
+                values[SPLIT_COLUMN] = self.file_set.split_of.get(file.path)
         return tfrecord_table(
             self.matches, self._counts, texts, description, casts or {}, self._reader, with_records
         )

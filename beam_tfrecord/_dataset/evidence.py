@@ -24,7 +24,7 @@ class Evidence:
 
     catalog: Catalog = field(default_factory=Catalog)
     tfds: TfdsFolders = field(default_factory=TfdsFolders)
-    written: pa.Schema | None = None  # the schema, from the conversion that has just written them
+    written: pa.Schema | None = None  # the schema, if a conversion has just written the files
 
     @classmethod
     def of(cls, matched: Matched) -> "Evidence":
@@ -32,8 +32,9 @@ class Evidence:
         return cls(catalog, TfdsFolders.of(matched, catalog))
 
     def file_set(self, matched: Matched) -> FileSet:
+        """Returns the matched files with their splits, and the flaws that the evidence shows."""
         catalog, tfds = self.catalog, self.tfds
-        # Where a manifest lists a set's shards, their numbers do not say which there must be.
+        # Where a manifest lists a set's shards, a gap in their numbers is no flaw.
         listed = {_set_of(path) for path in catalog.listed}
         flaws = [
             flaw
@@ -55,10 +56,12 @@ class Evidence:
         return FileSet.of(matched, flaws, splits, names)
 
     def counts(self, files: Sequence[Match]) -> dict[str, int]:
-        """Returns the number of records of each file for which that is stated."""
+        """Returns the record counts that are stated, by the files' paths."""
         listed = ((file, self.catalog.listed.get(file.path)) for file in files)
         return self.tfds.counts | {
-            file.path: own[1].records for file, own in listed if own and own[1].size == file.size
+            file.path: found[1].records
+            for file, found in listed
+            if found and found[1].size == file.size
         }
 
     def partition_fields(self) -> dict[str, pa.Field]:
@@ -79,19 +82,26 @@ class Evidence:
         if self.written is not None:
             return set(schema_of_records(self.written).names)
         manifests = self.catalog.manifests
-        return {name for own in manifests for name in {*own.schema.names} - {*own.partition_by}}
+        return {
+            name
+            for manifest in manifests
+            for name in {*manifest.schema.names} - {*manifest.partition_by}
+        }
 
     def manifests(self, files: Sequence[Match]) -> list[Manifest]:
-        """Returns the manifests of these files or, of no files, all."""
+        """Returns the manifests of these files. Given no files, it returns all manifests."""
         listed, beside = self.catalog.listed, self.catalog.beside
         paths = {listed[file.path][0].path for file in files if file.path in listed}
         paths = paths or {beside[file.path].path for file in files if file.path in beside}
-        return [own for own in self.catalog.manifests if own.path in paths or not files]
+        return [
+            manifest for manifest in self.catalog.manifests if manifest.path in paths or not files
+        ]
 
     def schema(self, files: Sequence[Match], is_lenient: bool) -> pa.Schema | None:
         """Returns the stated schema of these files' rows, if there is one.
 
-        With `is_lenient`, it may be taken to hold for files that it does not list.
+        A file that no manifest lists is an error. With `is_lenient`, the schema is taken to hold
+        for that file too, and all its columns become nullable.
         """
         if self.written is not None:
             return self.written
@@ -113,7 +123,7 @@ class Evidence:
                 f"{shown(manifest.path)} does not describe its records, unlike other manifests.\n"
                 f"Read them apart, or run {refreshing(manifest.root)}."
             )
-        schema = _merged(manifests, schemas)
+        schema = _merge_schemas(manifests, schemas)
         counts = self.counts(files)
         for file in (file for file in files if file.path not in counts):
             if not is_lenient:
@@ -134,6 +144,7 @@ def _set_of(path: str) -> tuple[str, str]:
 
 
 def schema_of(manifest: Manifest) -> pa.Schema:
+    """Returns a manifest's schema, with the options of its encoding attached to the fields."""
     encoding = Encoding(
         manifest.mapping,
         manifest.sequence_columns,
@@ -144,7 +155,11 @@ def schema_of(manifest: Manifest) -> pa.Schema:
 
 
 def changed_features(old: Manifest, new: Manifest) -> list[str]:
-    """Says of each feature of both what has changed that decides its form in a loader's batch."""
+    """Describes each feature whose presence or length differs between two manifests.
+
+    Those decide the feature's form in a loader's batch. A feature that only one manifest has is
+    left out.
+    """
 
     def forms(manifest: Manifest) -> dict[str, str]:
         leaves = described_leaves(schema_of_records(schema_of(manifest)))
@@ -171,7 +186,7 @@ def _of_length(length: int | None) -> str:
 
 
 def manifest_for(path: str, described: pa.Schema, partition_by: Sequence[str]) -> Manifest:
-    """Undoes `schema_of`: returns a manifest that has no files or splits yet."""
+    """Returns a manifest for a schema, with no files or splits yet. It undoes `schema_of`."""
     encoding = Encoding.of(described)
     return Manifest(
         path,
@@ -184,11 +199,12 @@ def manifest_for(path: str, described: pa.Schema, partition_by: Sequence[str]) -
     )
 
 
-def _merged(manifests: Sequence[Manifest], schemas: Sequence[pa.Schema]) -> pa.Schema:
+def _merge_schemas(manifests: Sequence[Manifest], schemas: Sequence[pa.Schema]) -> pa.Schema:
+    """Returns one schema for the rows of all the manifests. Raises DataError if they conflict."""
     first, schema = manifests[0], schemas[0]
-    for manifest, own in zip(manifests[1:], schemas[1:], strict=True):
+    for manifest, other in zip(manifests[1:], schemas[1:], strict=True):
         try:
-            schema = merged_description(schema, own)
+            schema = merged_description(schema, other)
             if manifest.partition_by != first.partition_by:
                 raise DataError("the partitions would change")
         except DataError as error:

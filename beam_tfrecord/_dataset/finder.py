@@ -56,7 +56,10 @@ def open_dataset(
     allow_incomplete: bool = False,
     row_filter: RowFilter | None = None,
 ) -> Dataset:
-    """Returns one split or `ALL`, having read no shard. With None, several are an error."""
+    """Opens one split, or `ALL`, as a `Dataset`, and refuses a set that is not whole.
+
+    It usually reads no shard. With `split=None`, an input that has several splits is an error.
+    """
     if isinstance(patterns, Dataset):
         return patterns.select(split, row_filter).reopened(reader)
     found = unchecked(match(patterns, allow_gaps=allow_incomplete), reader, allow_incomplete)
@@ -71,10 +74,10 @@ def open_records(
     allow_incomplete: bool = False,
     allow_none: bool = False,
 ) -> Dataset:
-    """Does as `open_dataset`, for a reader that takes records as they are.
+    """Opens files as `open_dataset` does, for a reader that does not decode the records.
 
-    A file that is named by itself is then no part of a set. Callers may name thousands in turn,
-    and would read their manifest for each.
+    A single file that is named directly is not treated as part of a set. Callers may name thousands
+    of files in turn, and would otherwise read the manifest for each.
     """
     if isinstance(patterns, Dataset):
         return patterns.select(split).reopened(reader)
@@ -91,7 +94,7 @@ def unchecked(
     allow_incomplete: bool = False,
     folders: FolderChoice | None = None,
 ) -> Dataset:
-    """Returns the files with their flaws."""
+    """Returns the matched files as a `Dataset`, without refusing their flaws."""
     evidence = Evidence.of(matched)
     return Dataset(evidence.file_set(matched), evidence, reader, allow_incomplete, folders)
 
@@ -112,6 +115,7 @@ def is_slow_to_open(found: FoundTable | Dataset) -> bool:
 
 
 def unopened_table(table: Table, rows: TableReader) -> Unopened[Table]:
+    """Returns a table as an `Unopened`, so that workers can share the work of opening it."""
     return Unopened(partial(_with_findings, table), partial(rows.shares, table))
 
 
@@ -122,14 +126,17 @@ def _with_findings(table: Table, findings: Sequence[object] | None) -> Table:
 def unopened(
     found: FoundTable | Dataset, rows: TableReader, names: Collection[str] | None
 ) -> Unopened[FoundTable | Dataset]:
-    """Lets workers read what `rows` needs to open a table, or the records' features of `names`."""
+    """Returns an input as an `Unopened`, so that workers can share the work of opening it.
+
+    For a table, they read what `rows` needs. For records, they survey the features in `names`.
+    """
     if isinstance(found, Dataset):
         return Unopened(partial(found.with_surveys, names), partial(found.survey_shares, names))
     return unopened_table(found.table, rows).then(partial(FoundTable, file_set=found.file_set))
 
 
 class InputFinder:
-    """Checks the options for an input of any format now, and finds its files later.
+    """Finds the files of an input of any format. It checks the options when it is made.
 
     `split_option` is how errors name the option that `split` came from.
     """
@@ -155,7 +162,7 @@ class InputFinder:
 
     @asking_once()
     def __call__(self, patterns: Patterns, split: str | None = None) -> FoundTable | Dataset:
-        """Returns what the options select. `split` is the choice if they make none."""
+        """Returns the files that the options select. `split` applies if the options name none."""
         split = split if self._split is None else self._split
         rows = self._rows
         folders = FolderChoice(rows.partitions, rows.partition_types)

@@ -40,11 +40,11 @@ from .surveys import read_all
 
 @dataclass(frozen=True)
 class _ShardFacts:
-    """What reading some files has shown."""
+    """What reading some shards has shown: their entries for a manifest, and their features."""
 
-    entries: dict[str, tuple[int, int, int]]  # each one's records, size and CRC, by absolute path
+    entries: dict[str, tuple[int, int, int]]  # records, size and CRC, by absolute path
     features: Mapping[Key, FeatureFacts]
-    problem: RowError | None  # with the first record that is no Example
+    problem: RowError | None  # the first error of the survey, such as a record that is no Example
 
     @classmethod
     def of(cls, files: Sequence[Match], reader: Reader) -> "_ShardFacts":
@@ -67,7 +67,7 @@ class _ShardFacts:
 
 
 def write_manifests(folder: str, reader: Reader, allow_incomplete: bool) -> list[Manifest]:
-    """Reads every shard below a folder, and makes sure that a true manifest lists each."""
+    """Reads every shard below a folder, and writes or updates the manifests that list them."""
     if storage.find_file(folder):
         raise FileError(f"{folder} is a file. Name the folder that holds the shards.")
     matched = match(folder)
@@ -75,7 +75,8 @@ def write_manifests(folder: str, reader: Reader, allow_incomplete: bool) -> list
         raise FileError(f"{folder}: a manifest describes a whole folder. Name one.")
     data = unchecked(matched, reader)
     catalog, flaws = data.evidence.catalog, data.file_set.flaws
-    # No manifest can make these right. One that cannot be read may hold types that records lack.
+    # A new manifest cannot mend these flaws. An unreadable manifest is not replaced, because it may
+    # hold types that the records do not show.
     for flaw in flaws:
         if flaw.cause in (Cause.UNFINISHED, Cause.UNREADABLE_MANIFEST, Cause.TWICE):
             raise DataError(f"{flaw.text}\n{flaw.advice}")
@@ -90,10 +91,11 @@ def write_manifests(folder: str, reader: Reader, allow_incomplete: bool) -> list
     for file in matched.files:
         by_manifest[_manifest_of(file, catalog)].append(file)
     changes: list[tuple[Manifest | None, Manifest]] = [
-        (old, _refreshed(old, by_manifest[old.path], matched, reader)) for old in catalog.manifests
+        (old, _refresh_manifest(old, by_manifest[old.path], matched, reader))
+        for old in catalog.manifests
     ]
     taken = {old.path for old in catalog.manifests}
-    for new in _first_manifests(by_manifest[""], data, reader):
+    for new in _new_manifests(by_manifest[""], data, reader):
         if new.path in taken:
             raise DataError(
                 f"{shown(new.root + new.files[0].path)} lies in other folders than the files of "
@@ -117,43 +119,57 @@ def _manifest_of(file: Match, catalog: Catalog) -> str:
     names = (set_name(file.path), ANY_NAME)
     if (beside := catalog.beside.get(file.path)) and beside.name in names:
         return beside.path
-    for own in catalog.manifests:  # It may lie in a split that is new, or has been renamed.
-        root, found, path = storage.absolute(file.path).partition(own.root)
-        if found and not root and own.name in names and any(own.splits):
-            split = own.split_of(path)
-            if split and not is_pair(split) and replace(own, splits=[split]).has_place_for(path):
-                return own.path
+    for manifest in catalog.manifests:  # The file may lie in a new or renamed split.
+        root, found, path = storage.absolute(file.path).partition(manifest.root)
+        if found and not root and manifest.name in names and any(manifest.splits):
+            split = manifest.split_of(path)
+            if (
+                split
+                and not is_pair(split)
+                and replace(manifest, splits=[split]).has_place_for(path)
+            ):
+                return manifest.path
     return ""
 
 
-def _refreshed(old: Manifest, files: Sequence[Match], matched: Matched, reader: Reader) -> Manifest:
-    """Lists the files as they are now. Those outside the folder stay as they are listed."""
-    contents, schema = _ShardFacts.of(files, reader), schema_of(old)
+def _refresh_manifest(
+    old: Manifest, files: Sequence[Match], matched: Matched, reader: Reader
+) -> Manifest:
+    """Returns a manifest that lists the files as they are now.
+
+    Its entries for files outside the matched folder stay as they are.
+    """
+    shards, schema = _ShardFacts.of(files, reader), schema_of(old)
     outside = [entry for entry in old.files if not matched.reaches(old.root + entry.path)]
     if len(schema_of_records(schema)):
-        schema = _still_true(schema, contents, shown(old.path))
+        schema = _recheck_schema(schema, shards, shown(old.path))
         known = {(old.root + entry.path, entry[1:]) for entry in old.files}
         paths = ((file, storage.absolute(file.path)) for file in files)
-        changed = [file for file, path in paths if (path, contents.entries[path]) not in known]
+        changed = [file for file, path in paths if (path, shards.entries[path]) not in known]
         # Only decoding shows that every value fits its type.
         deque(Dataset(FileSet(changed), Evidence(written=schema), reader).to_batches(), maxlen=0)
     elif not outside:
-        schema = _described(contents, list(schema))
-    listed = sorted([*outside, *contents.listed(old.root)])
-    was, used = ({old.split_of(entry.path) or "" for entry in own} for own in (old.files, listed))
+        schema = _infer_schema(shards, list(schema))
+    listed = sorted([*outside, *shards.listed(old.root)])
+    was, used = (
+        {old.split_of(entry.path) or "" for entry in entries} for entries in (old.files, listed)
+    )
     splits = [name for name in old.splits if name in used or name not in was or not listed]
     splits += sorted(used - {"", *splits})
     return replace(manifest_for(old.path, schema, old.partition_by), splits=splits, files=listed)
 
 
-def _still_true(schema: pa.Schema, contents: _ShardFacts, manifest: str) -> pa.Schema:
-    """Checks that the records have only the schema's features, and notes any that some lack."""
-    if contents.problem:
-        raise contents.problem
+def _recheck_schema(schema: pa.Schema, shards: _ShardFacts, manifest: str) -> pa.Schema:
+    """Checks that the records fit the schema, and returns it with its complete features updated.
+
+    A feature stops being complete if some record lacks it. `manifest` is a path, for errors.
+    """
+    if shards.problem:
+        raise shards.problem
     leaves = described_leaves(schema)
     kinds = {(name, leaf.is_sequence): kind for leaf in leaves for name, kind in leaf.features}
     scalars = {leaf.name for leaf in leaves if leaf.is_scalar}
-    for (name, is_list), facts in contents.features.items():
+    for (name, is_list), facts in shards.features.items():
         for kind, path in facts.kinds.items():
             is_long = name in scalars and not is_list and (facts.values.most or 0) > 1
             if kinds.get((name, is_list)) is not kind or is_long:
@@ -162,18 +178,21 @@ def _still_true(schema: pa.Schema, contents: _ShardFacts, manifest: str) -> pa.S
                     "Remove that file or, to take the types from the records, the manifest."
                 )
     encoding = Encoding.of(schema)
-    if not contents.records:
+    if not shards.records:
         return schema
-    now = Encoding.of(inferred(contents.features, contents.records, []).schema).complete_features
+    now = Encoding.of(inferred(shards.features, shards.records, []).schema).complete_features
     return encoding.with_complete(common_lengths(encoding.complete_features, now)).attached_to(
         schema
     )
 
 
-def _described(contents: _ShardFacts, partitions: Sequence[pa.Field]) -> pa.Schema:
-    """Returns the schema that the records show. For any but Examples it has only the folders."""
-    features = {} if contents.problem else contents.features
-    description = inferred(features, contents.records, partitions)
+def _infer_schema(shards: _ShardFacts, partitions: Sequence[pa.Field]) -> pa.Schema:
+    """Returns the schema that the records show, with the partitions' columns.
+
+    If the records are not Examples, the schema has only the partitions' columns.
+    """
+    features = {} if shards.problem else shards.features
+    description = inferred(features, shards.records, partitions)
     description.refuse_mixed(description.mixed)
     for item in partitions:
         if item.name not in Encoding.of(description.schema).folder_columns:
@@ -184,27 +203,30 @@ def _described(contents: _ShardFacts, partitions: Sequence[pa.Field]) -> pa.Sche
     return description.schema
 
 
-def _first_manifests(files: Sequence[Match], data: Dataset, reader: Reader) -> Iterator[Manifest]:
-    """Yields one manifest for the files, or one for each place if their folders need several."""
+def _new_manifests(files: Sequence[Match], data: Dataset, reader: Reader) -> Iterator[Manifest]:
+    """Yields new manifests for unlisted files: one for each root and layout of folders."""
     if not files:
         return
-    contents, stated = _ShardFacts.of(files, reader), data.evidence.tfds.schema(files)
-    types, places = folder_types(files), defaultdict(list)
+    shards, stated = _ShardFacts.of(files, reader), data.evidence.tfds.schema(files)
+    types, by_layout = folder_types(files), defaultdict(list)
     for file in files:
-        places[_place_of(file, data.file_set.split_of.get(file.path))].append(file)
-    for (root, has_split, keys), own in places.items():
+        by_layout[_layout_of(file, data.file_set.split_of.get(file.path))].append(file)
+    for (root, has_split, keys), group in by_layout.items():
         partitions = [pa.field(key, types[key]) for key in keys]
-        schema = stated if stated is not None and not keys else _described(contents, partitions)
-        paths = [storage.absolute(file.path) for file in own]
-        listed = [ListedFile(path[len(root) :], *contents.entries[path]) for path in paths]
+        schema = stated if stated is not None and not keys else _infer_schema(shards, partitions)
+        paths = [storage.absolute(file.path) for file in group]
+        listed = [ListedFile(path[len(root) :], *shards.entries[path]) for path in paths]
         name, *others = {set_name(path) or ANY_NAME for path in paths}
         path = manifest_path(root, ANY_NAME if others else name)
         splits = sorted({entry.path.split("/")[0] for entry in listed}) if has_split else []
         yield replace(manifest_for(path, schema, keys), splits=splits, files=sorted(listed))
 
 
-def _place_of(file: Match, split: str | None) -> tuple[str, bool, tuple[str, ...]]:
-    """Returns the root for a file's manifest, whether a split's folder follows, and its keys."""
+def _layout_of(file: Match, split: str | None) -> tuple[str, bool, tuple[str, ...]]:
+    """Returns the root for a file's manifest, and the layout of the folders below that root.
+
+    The layout is whether there is a split's folder, and the keys of the partitions' folders.
+    """
     folders = file.path[len(file.root) :].split("/")[:-1]
     pairs: list[str] = []
     while folders and is_pair(folders[-1]):

@@ -93,7 +93,8 @@ def read_records(
 
 
 def _one_by_one(batches: Iterable[Records]) -> Iterator[bytes]:
-    # A generator refuses a second thread. `itertools.chain` would end early for both.
+    # If two threads advance a generator at once, the second gets an error. With `itertools.chain`,
+    # the records would end early for both.
     for batch in batches:
         yield from as_list(batch)
 

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -61,7 +61,7 @@ class FileFacts:
             return f"it can silently lose records between the {self.members} gzip members"
         return None
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         obstacle = self.tensorflow_obstacle()
         return {
             "path": self.path,
@@ -79,7 +79,7 @@ class FileFacts:
 
 @dataclass(frozen=True)
 class WatchingReader(Reader):
-    """A Reader that notes in `facts` how the file is stored. The caller adds the records."""
+    """A Reader that records in `facts` how the file is stored. The caller adds the records."""
 
     facts: FileFacts = field(default_factory=lambda: FileFacts(""))
 
@@ -101,11 +101,11 @@ class WatchingReader(Reader):
 
 @dataclass
 class Findings:
-    """What a file, or a range of one, turned out to hold."""
+    """What a file, or a range of it, turned out to hold."""
 
     facts: FileFacts
     survey: FeatureSurvey | None
-    problem: RowError | None = None  # with the first record that the survey could not take
+    problem: RowError | None = None  # the error for the first record that the survey refused
 
     def add(self, later: "Findings") -> None:
         self.facts.records += later.facts.records
@@ -117,7 +117,7 @@ class Findings:
 
 
 def read_range(part: FileRange, facts: FileFacts, reader: Reader) -> Generator[Records, None, None]:
-    """Yields the records, and fills in the facts on the way."""
+    """Yields a range's batches of records, and fills in `facts` while it reads."""
     watching = WatchingReader(**vars(reader), facts=facts)
     for records in without_damage(watching.read(part), log_damage):
         facts.add(records)
@@ -132,8 +132,8 @@ def read_all(
     def read(part: FileRange, ahead: bool = True) -> Findings:
         found = Findings(FileFacts(part.path), new_survey() if new_survey else None)
         row = part.first_record
-        own = read_range(part, found.facts, reader)
-        with closing(read_ahead(own) if ahead else own) as batches:
+        source = read_range(part, found.facts, reader)
+        with closing(read_ahead(source) if ahead else source) as batches:
             for records in batches:
                 launcher.raise_if_stopped()
                 try:
@@ -144,12 +144,13 @@ def read_all(
                 row += len(records)
         return found
 
-    # Splitting may read a file once more, so it is only for cores that would be idle.
-    splits = usable_cores() > 1 and len(files) < 4 * usable_cores()
+    # Splitting may read a file once more, so files are split only if cores would be idle.
+    may_split = usable_cores() > 1 and len(files) < 4 * usable_cores()
     with Launcher() as launcher:
-        splitting = [launcher.submit(partial(_ranges, reader, splits, file)) for file in files]
+        splitting = [launcher.submit(partial(_ranges, reader, may_split, file)) for file in files]
         ranges = [future.result() for future in splitting]
-        # A pipe has no size, and may stall. Only this thread can then be interrupted.
+        # A pipe, which has no size, may stall. It is read on this thread, as no other thread can be
+        # interrupted.
         shared = [
             part for file, parts in zip(files, ranges, strict=True) if file.size for part in parts
         ]
@@ -168,24 +169,27 @@ class Surveyed(NamedTuple):
 
     survey: FeatureSurvey
     counts: dict[str, int]  # each file's records
-    lacking: dict[str, list[str]]  # the keys of each file's folders that are none of its features
+    lacking: dict[str, list[str]]  # for each file, its folders' keys that no feature of it has
 
 
 def survey_files(
     files: Sequence[Match], reader: Reader, keys: Collection[str], names: list[str] | None
 ) -> Surveyed:
-    """Reads every record, for the features of these names, or all. `keys` are the folders'."""
+    """Reads every record, and surveys the features of these names, or all features for None.
+
+    `keys` are the names of the folder columns.
+    """
     total, counts, lacking = FeatureSurvey(names), {}, {}
     with closing(read_all(files, reader, partial(FeatureSurvey, names))) as findings:
         for file, found in zip(files, findings, strict=True):
-            own = found.survey
-            assert own is not None
-            total.merge(own)
+            survey = found.survey
+            assert survey is not None
+            total.merge(survey)
             if problem := found.problem or total.excess(file.path):
                 raise problem
             counts[file.path] = found.facts.records
             lacking[file.path] = [
-                key for key in folder_values(file) if key in keys and not own.records_with(key)
+                key for key in folder_values(file) if key in keys and not survey.records_with(key)
             ]
     return Surveyed(total, counts, lacking)
 
@@ -223,22 +227,22 @@ def first_features(
 def guessed_description(
     files: Sequence[Match], reader: Reader, folders: Sequence[pa.Field], names: list[str] | None
 ) -> Description | None:
-    """Returns what the first records show, if that may hold for all."""
+    """Returns the description that the first records show, or None if it cannot be relied on."""
     survey = first_features(files, reader, names)
     description = inferred(survey.features, 0, folders)
-    # Which of a feature and a folder gives a column is known only at a file's end.
+    # If a feature has a folder's key as its name, only a whole file shows which gives the column.
     is_shadowed = any(survey.records_with(item.name) for item in folders)
     if description.mixed or is_shadowed or not survey.features:
         return None
     return replace(description, guess=Guess(survey.wanted))
 
 
-def _ranges(reader: Reader, splits: bool, file: Match) -> list[FileRange]:
-    return reader.split(file.path, file.size, SPLIT_BYTES) if splits else [FileRange(file.path)]
+def _ranges(reader: Reader, may_split: bool, file: Match) -> list[FileRange]:
+    return reader.split(file.path, file.size, SPLIT_BYTES) if may_split else [FileRange(file.path)]
 
 
 def counted_files(files: Sequence[Match], reader: Reader) -> list[FileFacts]:
-    """Returns each file's facts, and reads only the files that have no table to state them."""
+    """Returns each file's facts, from its table of frames if it has one, or else by reading it."""
     stated = storage.map_files(_stated_facts, files, files[0].path) if files else []
     others = [file for file, facts in zip(files, stated, strict=True) if facts is None]
     read = iter(list(read_all(others, reader)))

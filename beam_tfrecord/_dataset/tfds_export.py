@@ -34,7 +34,7 @@ def refuse_unreadable(folder: str, files: Sequence[Match]) -> None:
             f"{folder}{TFDS_INFO} is there already, and another tool wrote it.\n"
             "Delete it to have it replaced, or leave --tfds out."
         )
-    if any("=" in own[1:] for file in files for own in file.path[len(folder) :].split("/")[:-1]):
+    if any("=" in name[1:] for file in files for name in file.path[len(folder) :].split("/")[:-1]):
         raise _needs_converting(folder, "partitions", "--partition-by ''")
     heads = storage.map_files(lambda file: storage.read_start(file.path, HEAD_BYTES), files, folder)
     for file, head in zip(files, heads, strict=True):
@@ -43,6 +43,7 @@ def refuse_unreadable(folder: str, files: Sequence[Match]) -> None:
 
 
 def _needs_converting(folder: str, what: str, *flags: str) -> DataError:
+    """Returns the error for shards that must be converted first, with the commands for that."""
     whole = folder.rstrip("/") if storage.is_remote(folder) else os.path.abspath(folder)
     new = f"{folder.rstrip('/') if folder.strip('./') else whole}-tfds"
     words = [shlex.quote(folder), shlex.quote(f"{new}/data.tfrecord"), "--manifest", *flags]
@@ -54,7 +55,10 @@ def _needs_converting(folder: str, what: str, *flags: str) -> DataError:
 
 
 def write_tfds_metadata(folder: str, data: Dataset) -> list[str]:
-    """Returns the paths of the files that it wrote. Files of no split become the split `train`."""
+    """Writes TensorFlow Datasets' metadata in a folder, and returns the paths that it wrote.
+
+    If the data set has no splits, its files become the split `train`.
+    """
     features, labels = features_of(data.schema)
     if not features["featuresDict"]["features"]:
         raise DataError(f"{folder}: the records have no features for TensorFlow Datasets to load.")
@@ -69,17 +73,20 @@ def write_tfds_metadata(folder: str, data: Dataset) -> list[str]:
         "version": "1.0.0",
         "fileFormat": "tfrecord",
         "moduleName": OUR_TFDS_MODULE,
-        "splits": [_split(folder, split, own.files) for split, own in splits.items() if own.files],
+        "splits": [
+            _split_entry(folder, split, part.files) for split, part in splits.items() if part.files
+        ],
     }
-    texts = {name: "".join(f"{own}\n" for own in names) for name, names in labels.items()}
-    # The last makes it a data set, so all others come first.
+    texts = {name: "".join(f"{label}\n" for label in names) for name, names in labels.items()}
+    # dataset_info.json makes the folder a data set, so it is written last.
     texts |= {TFDS_FEATURES: json.dumps(features, indent=1), TFDS_INFO: json.dumps(info, indent=1)}
     for file_name, text in texts.items():
         write_whole(folder + file_name, text.encode())
     return [folder + file_name for file_name in texts]
 
 
-def _split(folder: str, name: str, files: Sequence[DescribedFile]) -> dict[str, object]:
+def _split_entry(folder: str, name: str, files: Sequence[DescribedFile]) -> dict[str, object]:
+    """Returns a split's entry for `dataset_info.json`, with a template that fits its shards."""
     if not re.fullmatch(r"[\w-]+", name) or name == "all":
         raise DataError(f'{folder}: TensorFlow Datasets has no split "{name}". Rename its folder.')
     paths = [file.path[len(folder) :] for file in files]

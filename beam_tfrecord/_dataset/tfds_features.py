@@ -32,7 +32,8 @@ _CLASSES = {
     "text": "text_feature.Text",
     "classLabel": "class_label_feature.ClassLabel",
 }
-# A column keeps its own feature here, so that an image is one again when it is written back.
+# The metadata key under which a column keeps its feature's JSON, so that an image is still an image
+# when it is written back.
 _KEY = b"tensorflow_datasets"
 _LABEL_BYTES = 64 << 20
 
@@ -42,7 +43,10 @@ def _labels_file(names: Sequence[str]) -> str:
 
 
 def features_in(folder: str) -> pa.Schema | None:
-    """Returns the schema that a folder's features give, or None if one of them is unknown here."""
+    """Returns the schema that a folder's `features.json` gives.
+
+    It returns None if the file is missing or broken, or has a kind of feature that we do not know.
+    """
     if not storage.is_file(folder + TFDS_FEATURES):
         return None
     try:
@@ -50,7 +54,7 @@ def features_in(folder: str) -> pa.Schema | None:
         columns = [_FeatureType.of(name, features[name]) for name in sorted(features)]
         options = {
             "uint64": "bits",
-            "shapes": {path: own for column in columns for path, own in column.shapes.items()},
+            "shapes": {path: shape for column in columns for path, shape in column.shapes.items()},
             "cast": {path: RAW for column in columns for path in column.raw},
         }
         schema = pa.schema([column.as_field(folder) for column in columns])
@@ -90,19 +94,25 @@ class _FeatureType:
             for path, name in self.labels.items()
             if storage.is_file(folder + name)
         }
-        names = {path: list(filter(None, map(str.strip, own))) for path, own in names.items()}
+        names = {path: list(filter(None, map(str.strip, lines))) for path, lines in names.items()}
         column = pa.field(self.name, self.type, metadata={_KEY: json.dumps(self.feature)})
         return with_class_names(column, names)
 
     def _type(self, feature: _Feature, names: list[str], steps: list[int]) -> pa.DataType:
-        """`steps` has the length of each sequence around the feature."""
+        """Returns a feature's Arrow type, and records the options that its parts need.
+
+        `names` are the keys that lead to the feature. `steps` has the length of each sequence
+        around it.
+        """
         [(kind, facts)] = (item for item in feature.items() if isinstance(item[1], dict))
         path = "/".join(names)
         if facts.get("optional"):
             self.optional.append(path)
         if kind == "featuresDict":
             children = sorted(facts["features"].items())
-            return pa.struct((key, self._type(own, [*names, key], steps)) for key, own in children)
+            return pa.struct(
+                (key, self._type(child, [*names, key], steps)) for key, child in children
+            )
         if kind == "sequence":
             return self._type(facts["feature"], names, [*steps, int(facts.get("length", _ANY))])
         if kind == "translation":
@@ -139,7 +149,7 @@ class _FeatureType:
     def _nested(
         self, item: pa.DataType, path: str, steps: list[int], shape: Sequence[int] = ()
     ) -> pa.DataType:
-        """Returns the type whose records are those of a tensor inside sequences."""
+        """Returns the Arrow type for a tensor of this shape, in sequences of lengths `steps`."""
         sizes = [*steps, *shape]
         if len(steps) < 2 and _ANY not in sizes:
             self.shapes.update({path: sizes} if len(sizes) > 1 else {})
@@ -150,22 +160,25 @@ class _FeatureType:
                 item = pa.fixed_shape_tensor(item, inner)
             elif depth > 1:  # Otherwise a flat list holds its values.
                 raise ValueError("its row lengths count tensors")
-        return reduce(lambda own, _: pa.list_(own), range(depth), item)
+        return reduce(lambda inner_type, _: pa.list_(inner_type), range(depth), item)
 
 
 def features_of(described: pa.Schema) -> tuple[_Feature, _Labels]:
-    """Returns `features.json`, and the files of class names. Raises DataError for what has none."""
+    """Returns the contents of `features.json` for a schema, and of the files of class names.
+
+    Raises DataError for a column that TensorFlow Datasets cannot express.
+    """
     schema, encoding = schema_of_records(described), Encoding.of(described)
-    features: dict[str, Any] = {}
+    features: dict[str, _Feature] = {}
     labels: _Labels = {}
     by_column: dict[str, list[Leaf]] = {}
     for leaf in described_leaves(described):
         by_column.setdefault(leaf.paths[0], []).append(leaf)
     for column in schema:
         leaves, names = by_column.get(column.name, []), class_names(column)
-        original = _original(column, leaves)
+        original = _original_feature(column, leaves)
         for leaf in leaves:
-            _check(schema, leaf, encoding)
+            _check_expressible(schema, leaf, encoding)
             keys = _keys(leaf)
             if classes := names.get(leaf.paths[-1]) if leaf.kind is Kind.INT64 else None:
                 if any(name != name.strip() or not name or "\n" in name for name in classes):
@@ -176,48 +189,52 @@ def features_of(described: pa.Schema) -> tuple[_Feature, _Labels]:
                     )
                 labels[_labels_file(keys)] = classes
             if original is None:
-                parent = reduce(_child, keys[:-1], features)
+                parent = reduce(_children_of, keys[:-1], features)
                 parent[keys[-1]] = _leaf_feature(schema, leaf, encoding, len(classes or ()))
         features.update({} if original is None else {column.name: original})
     return _feature("featuresDict", features=features), labels
 
 
-def _feature(kind: str, **facts: Any) -> _Feature:
+def _feature(kind: str, **facts: object) -> _Feature:
     return {"pythonClassName": _PACKAGE + _CLASSES[kind], kind: facts}
 
 
-def _child(features: dict[str, Any], key: str) -> dict[str, Any]:
-    own = features.setdefault(key, _feature("featuresDict", features={}))
-    if "featuresDict" not in own:
+def _children_of(features: dict[str, _Feature], key: str) -> dict[str, _Feature]:
+    """Returns the features inside the dict feature `key`, which is added if it is missing."""
+    parent = features.setdefault(key, _feature("featuresDict", features={}))
+    if "featuresDict" not in parent:
         raise DataError(
             f'column "{key}" is a struct, and another feature has its name.\nRename one (--rename).'
         )
-    children: dict[str, Any] = own["featuresDict"]["features"]
+    children: dict[str, _Feature] = parent["featuresDict"]["features"]
     return children
 
 
 def _keys(leaf: Leaf) -> list[str]:
-    """Returns the keys that lead to a feature: a struct's stay nested unless they were renamed."""
+    """Returns the keys that lead to a leaf's feature.
+
+    The fields of a struct stay nested, unless they were renamed.
+    """
     if leaf.name != leaf.paths[-1]:
         return [leaf.name]
     parents = ("", *(f"{path}/" for path in leaf.paths))
     return [path[len(parent) :] for path, parent in zip(leaf.paths, parents, strict=False)]
 
 
-def _original(column: pa.Field, leaves: Sequence[Leaf]) -> _Feature | None:
-    """Returns the feature that a column came from, if its records are still as that says."""
+def _original_feature(column: pa.Field, leaves: Sequence[Leaf]) -> _Feature | None:
+    """Returns the feature that a column was read from, if it still describes the records."""
     try:
-        was = _FeatureType.of(column.name, json.loads((column.metadata or {})[_KEY]))
+        original = _FeatureType.of(column.name, json.loads((column.metadata or {})[_KEY]))
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
-    is_same = was.type == column.type and all(
+    is_same = original.type == column.type and all(
         leaf.name == leaf.paths[-1]
-        and leaf.is_raw == (leaf.name in was.raw)
+        and leaf.is_raw == (leaf.name in original.raw)
         and (leaf.is_raw or leaf.kind is natural_kind(leaf.type))
-        and list(leaf.shape or ()) == was.shapes.get(leaf.name, [])
+        and list(leaf.shape or ()) == original.shapes.get(leaf.name, [])
         for leaf in leaves
     )
-    return was.feature if is_same else None
+    return original.feature if is_same else None
 
 
 def _inexpressible(leaf: Leaf, cause: str, way_out: str) -> DataError:
@@ -227,7 +244,8 @@ def _inexpressible(leaf: Leaf, cause: str, way_out: str) -> DataError:
     )
 
 
-def _check(schema: pa.Schema, leaf: Leaf, encoding: Encoding) -> None:
+def _check_expressible(schema: pa.Schema, leaf: Leaf, encoding: Encoding) -> None:
+    """Raises DataError if TensorFlow Datasets cannot express a leaf."""
     shape, is_nullable = fixed_shape(schema, leaf)
     if leaf.is_sequence:
         raise _inexpressible(leaf, "it is a feature list", "Write it from a table as a plain list")
@@ -274,7 +292,7 @@ def _tensor(dtype: str, shape: Sequence[int], encoding: str = "none") -> _Featur
 
 
 def _stored_dtype(leaf: Leaf) -> str:
-    """Returns a number's own type if it was not cast, and otherwise its feature's."""
+    """Returns a leaf's dtype: a number's own type if it was not cast, or else its feature's."""
     types = pa.types
     is_number = any(
         test(leaf.type) for test in (types.is_integer, types.is_floating, types.is_boolean)

@@ -31,7 +31,7 @@ class Destination:
     A key is the path of a folder below the root: a split's, then a partition's, or neither.
     """
 
-    names: ShardNames  # those of shards that lie in the root itself
+    names: ShardNames  # the names of the shards that lie in the root itself
     compression: Compression
     token: str  # sets this job's temporary files apart from any other job's
     max_records: int | None = None
@@ -46,7 +46,7 @@ class Destination:
     parquet_schema: pa.Schema | None = None  # With this, the shards are Parquet files of rows.
 
     def with_token(self, token: str) -> "Destination":
-        """Returns the destination of another run."""
+        """Returns this destination for another run, which has this token."""
         # In Beam's templates, U stands for a number that no other run has.
         fields = {**self.names.fields, "U": str(int(token, 16))}
         return replace(self, token=token, names=replace(self.names, fields=fields))
@@ -76,7 +76,10 @@ class Destination:
 
     @property
     def takes_pieces(self) -> bool:
-        """Whether a shard can be joined from compressed pieces, which it could not cut."""
+        """Whether shards can be joined from pieces that are compressed already.
+
+        A piece cannot be cut, so a limit on the size of shards or of blocks rules that out.
+        """
         return not (self.max_bytes or self.compression.block_bytes)
 
     @property
@@ -112,7 +115,7 @@ class Destination:
 
 
 def data_set_names(path: str) -> ShardNames:
-    """Returns names that have the shard number before the codec suffix."""
+    """Returns the shard names for an output path. The number goes before the codec suffix."""
     if not path:
         raise OptionError("The output path is empty.")
     folder, name = storage.split(storage.as_path(path))
@@ -120,7 +123,10 @@ def data_set_names(path: str) -> ShardNames:
 
 
 def beam_names(template: str | None, prefix: str, suffix: str) -> ShardNames:
-    """Puts the shard template between prefix and suffix, unless the prefix is `name@N.ext`."""
+    """Returns shard names as Beam makes them, from a prefix, a template and a suffix.
+
+    A prefix of the form `name@N.ext` gives the template and the count itself.
+    """
     prefix = storage.as_path(prefix)
     if (names := ShardNames.from_spec(prefix)) is None:
         return ShardNames(prefix, suffix, DEFAULT_TEMPLATE if template is None else template)
@@ -130,7 +136,7 @@ def beam_names(template: str | None, prefix: str, suffix: str) -> ShardNames:
 
 
 def partition_columns(options: DataSetOptions) -> tuple[str, ...]:
-    """Returns `partition_by`, checked."""
+    """Checks the option `partition_by`, and returns its columns."""
     names = name_list(options["partition_by"] or ())
     if len(set(names)) < len(names) or not all(isinstance(name, str) and name for name in names):
         raise OptionError(f"partition_by must name each of its columns once, not {list(names)}.")

@@ -25,9 +25,10 @@ from .manifest import Manifest, read_manifest
 
 _LOG = logging.getLogger("beam_tfrecord")
 
-# Returns a run's manifest, without files. It is given the earlier manifest if files of that stay.
+# Returns a run's manifest, without files. Its argument is the earlier manifest if any of the files
+# in that manifest stay, and otherwise None.
 Describe: TypeAlias = Callable[[Manifest | None], Manifest]
-_NONE = Manifest("", pa.schema([]), {}, (), {}, (), ())  # stands in for a missing manifest
+_NO_MANIFEST = Manifest("", pa.schema([]), {}, (), {}, (), ())  # stands in for a missing manifest
 
 
 class OutputExists(FileError, FileExistsError):
@@ -35,7 +36,7 @@ class OutputExists(FileError, FileExistsError):
 
 
 class ShardFolders(NamedTuple):
-    """What a shard's folders say of it."""
+    """The split and the partition that a shard's folders put it in."""
 
     split: str
     partition: tuple[tuple[str, str | None], ...]
@@ -44,8 +45,8 @@ class ShardFolders(NamedTuple):
 class Rerun(NamedTuple):
     """What a run does with the files of earlier ones."""
 
-    replaced: list[str]  # the shards that go, whether or not a new one takes the name
-    mended: list[UnfinishedSet]  # the sets whose markers go
+    replaced: list[str]  # the old shards that go, whether or not a new shard takes the name
+    mended: list[UnfinishedSet]  # the unfinished sets that it replaces, and whose markers go
     manifest: Manifest | None  # the run's own, which so far lists only the files that stay
 
 
@@ -68,12 +69,12 @@ class EarlierRuns:
         old_splits = (self.manifest.splits or [""]) if self.manifest else ()
         self._splits = {*destination.splits, *old_splits}
         self._own_names = list(map(destination.names_of, destination.expected_keys))
-        self.place = cache(self._place)
+        self._folders_of = cache(self._parse_folders)
         self.sizes: dict[str, int] = {}
-        self._list({*self._splits, ""} if destination.set_name else self._splits)
+        self._list_files({*self._splits, ""} if destination.set_name else self._splits)
         self.unfinished = self._unfinished_sets()
-        self._marked = {own for marked in self.unfinished for own in marked.with_others()}
-        self._listed = {self._root + file.path for file in (self.manifest or _NONE).files}
+        self._marked = {shards for marked in self.unfinished for shards in marked.with_others()}
+        self._listed = {self._root + file.path for file in (self.manifest or _NO_MANIFEST).files}
         self.shards = sorted(filter(self._is_replaceable, self.sizes))
         if (names := destination.names).template and "N" not in names.template:
             # Without a count in it, the template also fits `x-20260101`. So only numbers that
@@ -90,9 +91,9 @@ class EarlierRuns:
                 raise
             return None
 
-    def _list(self, splits: Iterable[str]) -> None:
-        """Adds to `sizes` the files in these splits' folders that may be of this name."""
-        destination, places = self._destination, []
+    def _list_files(self, splits: Iterable[str]) -> None:
+        """Adds to `sizes` the files in these splits' folders that may have the output's name."""
+        destination, prefixes = self._destination, []
         for split in splits:
             folder, names = destination.folder(split), destination.names_of(split)
             if not names.template:
@@ -102,20 +103,20 @@ class EarlierRuns:
                 continue
             if destination.set_name is None:
                 start = names.common_start
-                places.append((start, "/" in names.name(0, 0)[len(start) :]))
+                prefixes.append((start, "/" in names.name(0, 0)[len(start) :]))
                 folder = storage.split(start)[0]
             else:  # `x@2.tfrecord` and `x.tfrecord@2` are one name, and share only its start.
-                places.append((folder + destination.set_name.partition(".")[0], False))
-                places += [(folder + key, True) for key in self._partition_keys(folder)]
-            places.append((folder + MARKER_PREFIX, False))
+                prefixes.append((folder + destination.set_name.partition(".")[0], False))
+                prefixes += [(folder + key, True) for key in self._partition_keys(folder)]
+            prefixes.append((folder + MARKER_PREFIX, False))
         listings = storage.map_files(
-            lambda place: list(storage.list_files(*place)), places, self._root
+            lambda prefix: list(storage.list_files(*prefix)), prefixes, self._root
         )
         self.sizes.update(file for files in listings for file in files)
 
     def _partition_keys(self, folder: str) -> set[str]:
         """Returns what the partitions' folders in a split's folder may start with."""
-        columns = (self._destination.partition_by, (self.manifest or _NONE).partition_by)
+        columns = (self._destination.partition_by, (self.manifest or _NO_MANIFEST).partition_by)
         keys = {f"{escape_key(names[0])}=" for names in columns if names}
         if not storage.is_remote(folder):  # A disk can also show partitions without a manifest.
             with suppress(OSError):
@@ -124,76 +125,86 @@ class EarlierRuns:
         return keys
 
     def _unfinished_sets(self) -> list[UnfinishedSet]:
-        def marked() -> list[UnfinishedSet]:
+        """Returns the marked sets of the output's name. It lists more splits if it must."""
+
+        def read_markers() -> list[UnfinishedSet]:
             paths = [path for path in self.sizes if f"/{MARKER_PREFIX}" in f"/{path}"]
             return list(filter(None, storage.map_files(read_marker, paths, self._root)))
 
-        found = marked()
+        found = read_markers()
         # A marker in the root may stand for the shards of splits, and so lead to their folders.
-        pointers = [own for top in found if top.folder == self._root for own in top.with_others()]
-        paths = filter(self._is_namesake, (own.path("0") for own in pointers))
-        if others := {self._place(storage.split(path)[0]).split for path in paths} - {""}:
+        pointers = [
+            shards
+            for marked in found
+            if marked.folder == self._root
+            for shards in marked.with_others()
+        ]
+        paths = filter(self._is_namesake, (shards.path("0") for shards in pointers))
+        if others := {self._parse_folders(storage.split(path)[0]).split for path in paths} - {""}:
             unlisted, self._splits = others - self._splits, self._splits | others
-            self._list(unlisted)
-            found = marked()
+            self._list_files(unlisted)
+            found = read_markers()
         covers_codecs = self.manifest or self._destination.has_manifest or others
         return [
-            own
-            for own in found
-            if self.has_own_name(own.path(self._destination.names.first_number))
-            or (covers_codecs and self._is_namesake(own.path("0")))
+            shards
+            for shards in found
+            if self.has_own_name(shards.path(self._destination.names.first_number))
+            or (covers_codecs and self._is_namesake(shards.path("0")))
         ]
 
-    def _place(self, folder: str) -> ShardFolders:
+    def _parse_folders(self, folder: str) -> ShardFolders:
         names = folder[len(self._root) :].split("/")[:-1]
         has_split = bool(names) and (names[0] in self._splits or not is_pair(names[0]))
         return ShardFolders(
             names[0] if has_split else "", tuple(values_of(names[has_split:]).items())
         )
 
-    def _place_of(self, path: str) -> ShardFolders:
-        return self.place(storage.split(path)[0])
+    def _shard_folders(self, path: str) -> ShardFolders:
+        return self._folders_of(storage.split(path)[0])
 
     def has_own_name(self, path: str) -> bool:
         """Returns whether a path has the run's own name, codec and folder, with any count."""
         return any(names.holds(path) for names in self._own_names)
 
     def _is_namesake(self, path: str) -> bool:
-        """Returns whether a path is that of a shard of this name, with any codec and count."""
+        """Returns whether a path is a shard of the output's name, with any codec and count."""
         name, folders = self._destination.set_name, path[len(self._root) :].split("/")[:-1]
         if name is None or set_name(path) != name or ".." in folders:
             return False
-        return all(map(is_pair, folders[1:] if self._place_of(path).split else folders))
+        return all(map(is_pair, folders[1:] if self._shard_folders(path).split else folders))
 
     def _fits_partitions(self, path: str) -> bool:
-        keys = tuple(key for key, _ in self._place_of(path).partition)
+        keys = tuple(key for key, _ in self._shard_folders(path).partition)
         return keys == self._destination.partition_by
 
     def _is_marked(self, path: str) -> bool:
         return bool(self._marked) and not self._marked.isdisjoint(UnfinishedSet.of_shards([path]))
 
     def _is_replaceable(self, path: str) -> bool:
+        """Returns whether the run replaces a file, provided that it owns the file's folders."""
         if self.has_own_name(path):
             return True
         if not self._is_namesake(path):
             return False
-        # A manifest speaks for all the shards of its name in its folders.
-        is_covered = self._destination.has_manifest and self._place_of(path).split in self._splits
+        # A run that writes a manifest replaces all shards of its name in its splits, of any codec.
+        is_covered = (
+            self._destination.has_manifest and self._shard_folders(path).split in self._splits
+        )
         is_claimed = is_covered or path in self._listed
         return (is_claimed and self._fits_partitions(path)) or self._is_marked(path)
 
     def rerun(self, keys: Collection[str], describe: Describe | None) -> Rerun:
-        """Returns what a run does that writes to these keys, or raises an error if it must not.
+        """Returns what a run that writes to these keys replaces. Refuses a run that does not fit.
 
         Before any work, a run with partitions has no keys yet. It is then checked against all the
         partitions that might stay.
         """
         self._refuse_other_layouts()
-        destination, old = self._destination, self.manifest or _NONE
-        marked = [own.path("0") for own in self.unfinished]
+        destination, old = self._destination, self.manifest or _NO_MANIFEST
+        marked = [shards.path("0") for shards in self.unfinished]
         owned = self._owned({*self.shards, *self._listed, *marked}, keys, describe)
         replaced = [path for path in self.shards if path in owned]
-        mended = [own for own in self.unfinished if own.path("0") in owned]
+        mended = [shards for shards in self.unfinished if shards.path("0") in owned]
         if describe is None:
             return Rerun(replaced, mended, None)
         # A partition or a split whose shards have all been deleted by hand is forgotten.
@@ -208,35 +219,41 @@ class EarlierRuns:
         return Rerun(replaced, mended, manifest)
 
     def _unit(self, path: str) -> ShardFolders:
-        """Returns the least that a run replaces along with this shard."""
-        place = self._place_of(path)
-        return place._replace(split="") if self._destination.owns_other_splits else place
+        """Returns the smallest part of the data set that a run replaces along with this shard."""
+        folders = self._shard_folders(path)
+        return folders._replace(split="") if self._destination.owns_other_splits else folders
 
     def _owned(self, paths: set[str], keys: Collection[str], describe: Describe | None) -> set[str]:
-        """Returns those of the paths that lie in the run's own splits and partitions."""
+        """Returns the paths that lie in the splits and partitions which the run replaces."""
         destination = self._destination
         if not destination.owns_other_splits:
-            paths = {path for path in paths if self._place_of(path).split in destination.splits}
+            paths = {
+                path for path in paths if self._shard_folders(path).split in destination.splits
+            }
         if not destination.partition_by:
             return paths
         fitting = set(filter(self._fits_partitions, paths))
-        partitions = {self.place(destination.folder(key)).partition for key in keys}
-        candidates = list({self._place_of(path).partition for path in fitting} - partitions)
+        partitions = {self._folders_of(destination.folder(key)).partition for key in keys}
+        candidates = list({self._shard_folders(path).partition for path in fitting} - partitions)
         if destination.replace_where and describe and candidates:
-            # A run with no rows may not know the partition columns' types. The earlier one does.
-            schemas = (describe(None).schema, (self.manifest or _NONE).schema)
-            known = (own for own in schemas if {*destination.partition_by} <= {*own.names})
+            # A run with no rows may not know the partition columns' types. The earlier run does.
+            schemas = (describe(None).schema, (self.manifest or _NO_MANIFEST).schema)
+            known = (schema for schema in schemas if {*destination.partition_by} <= {*schema.names})
             if (schema := next(known, None)) is not None:
                 chosen = destination.replace_where(schema, list(map(dict, candidates)))
-                partitions.update(own for own, flag in zip(candidates, chosen, strict=True) if flag)
-        unowned = {path for path in fitting if self._place_of(path).partition not in partitions}
+                partitions.update(
+                    partition for partition, flag in zip(candidates, chosen, strict=True) if flag
+                )
+        unowned = {
+            path for path in fitting if self._shard_folders(path).partition not in partitions
+        }
         return paths - unowned
 
     def _refuse_other_layouts(self) -> None:
-        """Refuses shards of this name that would stay beside the run's, partitioned otherwise."""
+        """Refuses old shards of this name that would stay, but have other partitions or splits."""
         destination, replaceable = self._destination, set(self.shards)
         for path in filter(self._is_namesake, sorted(self.sizes)):
-            split, partition = self._place_of(path)
+            split, partition = self._shard_folders(path)
             if not self._fits_partitions(path) and path not in replaceable:
                 columns = [key for key, _ in partition] or "nothing"
                 cause = f"they are partitioned by {columns}"
@@ -246,6 +263,7 @@ class EarlierRuns:
                 raise misfit(path, "they are in no split", "write no splits")
 
     def _warn_of_losses(self, forgotten: int, staying: set[str], manifest: Manifest) -> None:
+        """Warns of the files that the new manifest forgets, and of shards that stay unlisted."""
         if forgotten:
             _LOG.warning(
                 "%s no longer lists %d files, as their partitions have been deleted.",
@@ -259,7 +277,7 @@ class EarlierRuns:
             )
 
     def refuse_replacing(self, paths: Iterable[str]) -> None:
-        """Raises an error for the first of an earlier run's shards, if those must be kept."""
+        """Raises OutputExists for the first of these old shards, unless they may be replaced."""
         if not self._destination.may_replace and (path := next(iter(paths), None)):
             raise OutputExists(
                 f"{path} is there from an earlier run.\n"
@@ -267,9 +285,9 @@ class EarlierRuns:
             )
 
     def among(self, inputs: Iterable[str], shards: Iterable[str]) -> list[str]:
-        """Returns the inputs that are one of these shards, by any spelling or link."""
-        real = set(map(_real, shards))
-        return [path for path in inputs if real and _real(path) in real]
+        """Returns the inputs that are also among `shards`, under any spelling or link."""
+        real = set(map(_real_path, shards))
+        return [path for path in inputs if real and _real_path(path) in real]
 
     def keys_of(self, inputs: Sequence[str]) -> tuple[str, ...]:
         """Returns the keys of the earlier shards that are among these files."""
@@ -279,16 +297,16 @@ class EarlierRuns:
     def refuse_own_input(self, patterns: Patterns, files: Sequence[str], rerun: Rerun) -> None:
         """Refuses an output that a later run of this job would read, unless it replaces the input.
 
-        `files` are those that the job reads, and `patterns` what they were matched by.
+        `files` are the job's input files, and `patterns` are the patterns that matched them.
         """
-        own = self.among(files, rerun.replaced)
-        if files and len(own) == len(files):
+        replaced_inputs = self.among(files, rerun.replaced)
+        if files and len(replaced_inputs) == len(files):
             if unread := sorted({*rerun.replaced} - {*self.among(rerun.replaced, files)}):
                 raise OptionError(
                     f"{unread[0]} would be deleted unread, as the output replaces the set that the "
                     "input is a part of.\nRead the whole set, or write under another name."
                 )
-        elif path := next(iter(own), None) or self._matched_by(patterns, files):
+        elif path := next(iter(replaced_inputs), None) or self._matched_by(patterns, files):
             raise OptionError(
                 f"{path} is an output of this job, and its input takes that in too, so a rerun "
                 "would read it.\nWrite to a folder outside the input."
@@ -296,17 +314,19 @@ class EarlierRuns:
 
     def _matched_by(self, patterns: Patterns, files: Sequence[str]) -> str | None:
         """Returns the path of a new shard that the patterns would match, if there is one."""
-        destination, root = self._destination, _real(self._root or ".") + "/"
+        destination, root = self._destination, _real_path(self._root or ".") + "/"
         folders = [f"{escape_key(name)}=0" for name in destination.partition_by]
         keys = {"/".join(filter(None, [split, *folders])) for split in destination.splits}
         if folders:  # The run may also write to the very partitions that it reads.
-            read = {_real(folder or ".") for folder in {storage.split(path)[0] for path in files}}
+            read = {
+                _real_path(folder or ".") for folder in {storage.split(path)[0] for path in files}
+            }
             below = (folder[len(root) :] for folder in read if folder.startswith(root))
             keys.update(key for key in below if self._fits_partitions(destination.folder(key)))
-        reaches = reach_of(patterns, resolve=_real)
+        reaches = reach_of(patterns, resolve=_real_path)
         count = destination.names.count or 1
         paths = (destination.names_of(key).name(0, count) for key in sorted(keys))
-        matched = next((path for path in paths if reaches(_real(path))), None)
+        matched = next((path for path in paths if reaches(_real_path(path))), None)
         return destination.names.unsharded if matched and folders else matched
 
     def warn_of_namesakes(self) -> None:
@@ -323,13 +343,14 @@ class EarlierRuns:
 
 
 def misfit(path: str, cause: str, options: str) -> DataError:
+    """Returns the error for a run that does not fit the files of earlier runs."""
     return DataError(
         f"{path}: this run does not fit the files of earlier ones: {cause}.\n"
         f"Match them ({options}), or write everything to a new folder."
     )
 
 
-def _real(path: str) -> str:
+def _real_path(path: str) -> str:
     """Returns one spelling for all the paths of a file."""
     if not storage.is_remote(path):
         return os.path.realpath(path)

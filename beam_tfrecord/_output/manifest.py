@@ -22,13 +22,16 @@ from beam_tfrecord._json_values import from_json, to_json
 
 FORMAT, VERSION = "beam-tfrecord manifest", 1
 MAX_MANIFEST_BYTES = 1 << 30
+# The most JSON values that a manifest may have: for each listed file, and for all else.
 _VALUES_PER_FILE, _VALUES_BESIDE_FILES = 32, 2_000_000
 # The name of a manifest that lists files of several names, or whose names have no numbers.
 ANY_NAME = ""
 
 
 class ListedFile(NamedTuple):
-    path: str  # from the manifest's folder on
+    """A manifest's entry for one shard."""
+
+    path: str  # relative to the manifest's folder
     records: int
     size: int
     crc32: int
@@ -36,12 +39,14 @@ class ListedFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
+    """A manifest's contents, and its path."""
+
     path: str
     schema: pa.Schema
-    mapping: Mapping[str, Any]
+    mapping: Mapping[str, object]
     sequence_columns: Sequence[str]
     complete_features: Mapping[str, int | None]
-    splits: Sequence[str]  # their folders
+    splits: Sequence[str]  # the names of the splits' folders
     partition_by: Sequence[str]
     files: Sequence[ListedFile] = ()
 
@@ -51,11 +56,11 @@ class Manifest:
 
     @property
     def name(self) -> str:
-        """That of its shards, without their numbers and codec."""
+        """The name of its shards, without their numbers and codec."""
         return storage.split(self.path)[1][1 : -len(MANIFEST_SUFFIX)]
 
     def has_place_for(self, path: str) -> bool:
-        """Returns whether a path, from the root on, is in a folder where its shards may lie."""
+        """Returns whether a path, relative to the root, is in a folder where its shards may lie."""
         *folders, _ = path.split("/")
         if folders and folders[0] in self.splits:
             del folders[0]
@@ -100,8 +105,8 @@ def manifest_path(root: str, name: str) -> str:
     return f"{root}_{name}{MANIFEST_SUFFIX}"
 
 
-def _checksum(facts: Mapping[str, Any]) -> int:
-    """It does not depend on spacing, which an editor or Git may change."""
+def _checksum(facts: Mapping[str, object]) -> int:
+    """Returns the CRC-32 of the contents. It ignores spacing, which an editor or Git may change."""
     return zlib.crc32(json.dumps(facts, sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -110,13 +115,16 @@ def _is_count(value: object) -> bool:
 
 
 def lock_path(root: str, name: str) -> str:
-    """Returns the lock that is held to change the shards of this name, or their manifest."""
+    """Returns the path of the lock that guards the shards of this name, and their manifest."""
     digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:16]
     return Staging.beside(root, f"lock-{digest}").folder[:-1]
 
 
-def _parsed(text: bytes) -> Any:
-    """Refuses other JSON before parsing it, which could take thirty times its size."""
+def _parse_json(text: bytes) -> Any:
+    """Parses a manifest's JSON, but first refuses a text with too many values to be a manifest.
+
+    Parsing such a text could take thirty times its size in memory.
+    """
     values = sum(map(text.count, (b",", b"[", b"{")))
     if values > _VALUES_BESIDE_FILES + _VALUES_PER_FILE * text.count(b'"crc32"'):
         raise ValueError("it is in another format")
@@ -125,7 +133,7 @@ def _parsed(text: bytes) -> Any:
 
 def read_manifest(path: str) -> Manifest:
     try:
-        facts = _parsed(storage.read_start(path, MAX_MANIFEST_BYTES))
+        facts = _parse_json(storage.read_start(path, MAX_MANIFEST_BYTES))
         if facts["format"] != FORMAT:
             raise ValueError("it is in another format")
         if facts["version"] > VERSION:

@@ -37,15 +37,17 @@ from .manifest import ListedFile, Manifest
 from .shards import Shard, empty_shard
 
 _LOG = logging.getLogger("beam_tfrecord")
-# This file in the staging folder tells a retry that shards under final names may be its own.
+# This file in the staging folder tells a retry that shards under final names may be this job's.
 # It lists the moves, for whoever must finish them by hand.
 RENAMING = "renaming"
-# Files in a remote staging folder whose names start so list the moves that a try has made.
+# The prefix of the files, in a remote staging folder, that list the moves which a try has made.
 _MOVE_LOG = "moved-"
 _UNFINISHED = 'The output is unfinished. Run the job again, with if_exists="replace" (--overwrite).'
 
 
 class PublishedFile(NamedTuple):
+    """A staged shard, and its final path."""
+
     path: str
     shard: Shard
 
@@ -56,18 +58,19 @@ def publish(
     describe: Describe | None = None,
     compare: Callable[[Manifest, Manifest], None] | None = None,
 ) -> list[PublishedFile]:
-    """Publishes staged shards and any empty ones that are due, and returns all the files.
+    """Publishes staged shards, adds any empty shards that a set needs, and returns all files.
 
-    It may run again after it failed, or at the same time. After it succeeded, it changes nothing.
-    If records have been added or replaced, `compare` is shown the old manifest and the new.
+    It is safe to call again after a failure, or twice at once. After a success, another call
+    changes nothing. If the old manifest and the new shards both have records, `compare` is called
+    with the old manifest and the new.
     """
     if destination.skip_if_empty and not any(shard.records for shard in shards):
         destination.discard_staging()
         return []
     with locked(destination.lock_path) as confirm_lock:
-        files = numbered(destination, shards)
+        files = number_shards(destination, shards)
         publication = _Publication(destination, files, describe)
-        with advising(_UNFINISHED) if publication.markers else nullcontext():
+        with advising(_UNFINISHED) if publication.marked_sets else nullcontext():
             for step in publication.steps():
                 confirm_lock()
                 step()
@@ -79,20 +82,22 @@ def publish(
     return files
 
 
-def numbered(destination: Destination, shards: Iterable[Shard]) -> list[PublishedFile]:
-    """Returns the shards with their final names, after writing those that got no records."""
+def number_shards(destination: Destination, shards: Iterable[Shard]) -> list[PublishedFile]:
+    """Gives each shard its final path. It first stages an empty shard for any that is missing."""
     by_key: dict[str, list[Shard]] = {key: [] for key in destination.expected_keys}
     for shard in sorted(shards):
         by_key.setdefault(shard.key, []).append(shard)
 
     def of_key(key: str) -> list[PublishedFile]:
-        own, names = _with_empty_shards(key, by_key[key], destination), destination.names_of(key)
-        return [PublishedFile(names.name(n, len(own)), shard) for n, shard in enumerate(own)]
+        full_set = _with_empty_shards(key, by_key[key], destination)
+        names, count = destination.names_of(key), len(full_set)
+        return [PublishedFile(names.name(n, count), shard) for n, shard in enumerate(full_set)]
 
     return [file for files in storage.map_files(of_key, by_key, destination.root) for file in files]
 
 
 def _with_empty_shards(key: str, written: list[Shard], destination: Destination) -> list[Shard]:
+    """Returns a key's shards in order, with an empty shard for each number that has none."""
     count = destination.names.count
     if destination.skip_if_empty and not any(shard.records for shard in written):
         return []
@@ -108,7 +113,7 @@ def _with_empty_shards(key: str, written: list[Shard], destination: Destination)
 
 
 class _Publication:
-    """The changes that publish some files. Making it checks them all, and changes nothing."""
+    """The changes that publish some files. The constructor checks them all, and makes none."""
 
     def __init__(
         self, destination: Destination, files: list[PublishedFile], describe: Describe | None
@@ -128,21 +133,21 @@ class _Publication:
         folders = [staging.folder for staging in destination.stagings]
         staged = dict(file for folder in folders for file in storage.list_files(folder))
         self._moves = self._moves_left(staged, sets)
-        # The last goes first, so that a kill leaves no gap in the numbers.
         written = set(paths)
+        # The last old shard is deleted first, so that a kill leaves no gap in the numbers.
         self._stale = [path for path in reversed(self._rerun.replaced) if path not in written]
         self._has_begun = self._staging.folder + RENAMING in staged
         if not self._has_begun:
             overwritten = (move.target for move in self._moves if move.target in earlier.sizes)
             earlier.refuse_replacing([*overwritten, *self._stale])
         self._outdated = self._outdated_manifests()
-        self.markers = self._markers(list(sets.values()))
+        self.marked_sets = self._sets_to_mark(list(sets.values()))
 
     def _moves_left(self, staged: dict[str, int], sets: dict[str, UnfinishedSet]) -> list[Move]:
         """Returns the renames that no earlier try has made. Raises an error if a shard is lost."""
         # If a marker is no longer this job's, another job may have replaced what a try moved.
         token, logged = self._destination.token, _logged_moves(self._staging.folder, staged)
-        untouched = {own for own in self._earlier.unfinished if own.job == token}
+        untouched = {shards for shards in self._earlier.unfinished if shards.job == token}
 
         def move_for(file: PublishedFile) -> Move | None:
             path, shard = file
@@ -150,7 +155,7 @@ class _Publication:
             is_staged = staged.get(shard.path) == shard.size
             if fits and move in logged and sets[shard.key] in untouched:
                 return None
-            # The size cannot tell a shard from an earlier run's, so the last resort is to read it.
+            # An earlier run's shard may have the same size, so the last resort is to read the file.
             # Empty shards are always compared, because every try stages them anew.
             if fits and not (is_staged and shard.records) and stored_crc(path) == shard.crc:
                 return None
@@ -165,34 +170,41 @@ class _Publication:
 
     def _outdated_manifests(self) -> list[str]:
         """Returns the manifests of other jobs that list shards which this one replaces."""
-        own, found = storage.absolute(self._destination.manifest_path), []
-        one_of_each = {storage.split(path)[0]: path for path in self._rerun.replaced}
-        with suppress(DataError, FileError):  # A broken one stays, and its readers will report it.
-            found = [] if self._earlier.manifest else manifests_of(list(one_of_each.values()))
-        outdated = [manifest.path for manifest in found if manifest.path != own]
-        # TensorFlow Datasets trusts the counts in it, and would drop any further records.
+        own_path, found = storage.absolute(self._destination.manifest_path), []
+        one_per_folder = {storage.split(path)[0]: path for path in self._rerun.replaced}
+        with suppress(DataError, FileError):  # A broken manifest stays, and readers report it.
+            found = [] if self._earlier.manifest else manifests_of(list(one_per_folder.values()))
+        outdated = [manifest.path for manifest in found if manifest.path != own_path]
+        # Our dataset_info.json is outdated too. TensorFlow Datasets trusts the counts in it, and
+        # would drop any further records.
         roots = (
-            {self._destination.root, *(manifest.root for manifest in found)} if one_of_each else ()
+            {self._destination.root, *(manifest.root for manifest in found)}
+            if one_per_folder
+            else ()
         )
         infos = {storage.absolute(root + TFDS_INFO) for root in roots}
         return outdated + sorted(filter(is_our_tfds_info, infos))
 
-    def _markers(self, new: list[UnfinishedSet]) -> list[UnfinishedSet]:
+    def _sets_to_mark(self, new: list[UnfinishedSet]) -> list[UnfinishedSet]:
         """Returns the sets to mark as unfinished."""
         destination, changes = self._destination, len(self._moves) + len(self._stale)
         has_more = destination.has_manifest or self._earlier.has_manifest_file or self._rerun.mended
-        if changes == 0 or (changes == 1 and not has_more):  # One step happens or does not.
+        if changes == 0 or (changes == 1 and not has_more):  # A single change is atomic.
             return []
         # A rerun finds old shards of its own names by itself, and any others by their markers.
         others = [path for path in self._stale if not self._earlier.has_own_name(path)]
         sets = [*new, *UnfinishedSet.of_shards(others if new else self._stale)]
         root = destination.root
-        below = [own for own in dict.fromkeys([*sets, *self._rerun.mended]) if own.folder != root]
-        if below and not destination.partition_by:  # Partitions have a manifest for this.
+        below = [
+            shards
+            for shards in dict.fromkeys([*sets, *self._rerun.mended])
+            if shards.folder != root
+        ]
+        if below and not destination.partition_by:  # With partitions, the manifest does this.
             # One more marker, in the root, leads a rerun with other splits to these folders.
-            listed = tuple((own.texts[0][len(root) :], *own.texts[1:]) for own in below)
+            listed = tuple((shards.texts[0][len(root) :], *shards.texts[1:]) for shards in below)
             sets.append(replace(below[0], folder=root, others=listed))
-        return [replace(own, job=destination.token) for own in sets]
+        return [replace(shards, job=destination.token) for shards in sets]
 
     def steps(self) -> list[Callable[[], None]]:
         changes = [self._mark, self._cut_manifests, self._rename, self._delete_stale]
@@ -203,32 +215,37 @@ class _Publication:
         ]
 
     def _mark(self) -> None:
+        """Makes the folders, syncs the new shards if old shards will go, and writes the markers."""
         destination, root = self._destination, self._destination.root
         with storage.reporting(destination.names.unsharded, "write it"):
-            storage.map_files(storage.make_folder, self._folders(), root)
+            storage.map_files(storage.make_folder, self._target_folders(), root)
         if self._rerun.replaced:
             storage.sync(move.source for move in self._moves)
-        if (self.markers or not destination.may_replace) and not self._has_begun:
+        if (self.marked_sets or not destination.may_replace) and not self._has_begun:
             storage.write(self._staging.folder + RENAMING, json.dumps(self._moves).encode())
 
-        def write(own: UnfinishedSet) -> None:
+        def write(shards: UnfinishedSet) -> None:
             # A marker that is there already must stay readable, since its set may be mixed.
-            writer = write_whole if own.marker in self._earlier.sizes else storage.write
-            writer(own.marker, own.content)
+            writer = write_whole if shards.marker in self._earlier.sizes else storage.write
+            writer(shards.marker, shards.content)
 
-        # Those in the root come first, so that a rerun can find every other.
+        # The root's markers are written first, because they lead a rerun to the others.
         for in_root in (True, False):
-            markers = [own for own in self.markers if (own.folder == root) == in_root]
-            storage.map_files(write, markers, root)
+            group = [shards for shards in self.marked_sets if (shards.folder == root) == in_root]
+            storage.map_files(write, group, root)
         if self._rerun.replaced:
-            storage.sync(own.marker for own in self.markers)
-            storage.sync({own.folder for own in self.markers})
+            storage.sync(shards.marker for shards in self.marked_sets)
+            storage.sync({shards.folder for shards in self.marked_sets})
 
-    def _folders(self) -> set[str]:
+    def _target_folders(self) -> set[str]:
         return {storage.split(move.target)[0] for move in self._moves}
 
     def _cut_manifests(self) -> None:
-        """Leaves no manifest that lists a changing shard. Ours keeps its folders, for a rerun."""
+        """Removes or cuts down every manifest that lists a shard which will change.
+
+        The output's own manifest keeps its splits and partition columns, so that a rerun finds
+        those folders.
+        """
         _remove_manifests(self._outdated)
         manifest, old = self._rerun.manifest, self._earlier.manifest
         if manifest and (old or manifest.partition_by):
@@ -237,7 +254,7 @@ class _Publication:
             replace(old, files=()).write()
 
     def _rename(self) -> None:
-        # Indexes go first, so that one is never seen with another shard's bytes.
+        # Old indexes are deleted first, so that no reader uses an old index with a new shard.
         changing = {*self._rerun.replaced, *(move.target for move in self._moves)}
         names = (
             name for path in changing & self._earlier.sizes.keys() for name in index_names(path)
@@ -246,10 +263,10 @@ class _Publication:
         sources, targets = [old for old, _ in self._moves], [new for _, new in self._moves]
         storage.rename(sources, targets, self._log_moves)
         if self._rerun.replaced:
-            storage.sync(self._folders())
+            storage.sync(self._target_folders())
 
     def _log_moves(self, moves: list[Move]) -> None:
-        """Records finished moves. Without the record a retry is slower, but as safe."""
+        """Logs the finished moves. Without the log a retry is slower, but just as safe."""
         with suppress(FileError):
             storage.write(self._staging.new_path(_MOVE_LOG), json.dumps(moves).encode())
 
@@ -260,8 +277,8 @@ class _Publication:
         destination, manifest = self._destination, self._rerun.manifest
         # Once the manifest has forgotten a folder, no rerun would look for a marker there.
         kept = {destination.root, *(storage.split(file.path)[0] for file in self._files)}
-        sets = [*self.markers, *self._rerun.mended]
-        storage.delete(sorted({own.marker for own in sets if own.folder not in kept}))
+        sets = [*self.marked_sets, *self._rerun.mended]
+        storage.delete(sorted({shards.marker for shards in sets if shards.folder not in kept}))
         if manifest is None:
             _remove_manifests([destination.manifest_path] * self._earlier.has_manifest_file)
             return
@@ -275,13 +292,15 @@ class _Publication:
         _with_splits(manifest, [name for name in manifest.splits if name in used]).write()
 
     def _unmark(self) -> None:
-        root, sets = self._destination.root, [*self.markers, *self._rerun.mended]
-        # Those in the root go last, so that a rerun can find every other.
+        root, sets = self._destination.root, [*self.marked_sets, *self._rerun.mended]
+        # The root's markers are deleted last, because they lead a rerun to the others.
         for in_root in (False, True):
-            storage.delete(sorted({own.marker for own in sets if (own.folder == root) == in_root}))
+            storage.delete(
+                sorted({shards.marker for shards in sets if (shards.folder == root) == in_root})
+            )
         if not storage.is_remote(root):
             for folder in reversed(
-                folders_up_to(root, [*self._stale, *(own.marker for own in sets)])[1:]
+                folders_up_to(root, [*self._stale, *(shards.marker for shards in sets)])[1:]
             ):
                 storage.delete_if_empty(folder)
 
@@ -297,7 +316,7 @@ def _remove_manifests(paths: list[str]) -> None:
 
 
 def _logged_moves(folder: str, staged: dict[str, int]) -> set[Move]:
-    """Returns the moves that earlier tries made. A log that cannot be read tells nothing."""
+    """Returns the moves that earlier tries logged. A log that cannot be read is ignored."""
     moves: set[Move] = set()
     for path, size in staged.items():
         if path.startswith(folder + _MOVE_LOG):
@@ -308,6 +327,7 @@ def _logged_moves(folder: str, staged: dict[str, int]) -> set[Move]:
 
 
 def stored_crc(path: str) -> int:
+    """Reads a file, and returns the CRC-32 of its bytes as they are stored."""
     crc = 0
     with storage.open_for_reading(path) as file, storage.reporting(path, "read it"):
         for chunk in storage.read_through(file):

@@ -23,12 +23,13 @@ from .destination import Destination
 _ROW_GROUP_BYTES = 64 << 20
 _ARRAY_OVERHEAD_BYTES = 200
 _CLOSING_AT_ONCE = 16
-_SMALL_SHARD_BYTES = 8 << 20  # A larger one holds too much memory for many to close at once.
+# Larger shards hold too much memory for many of them to be closing at once.
+_SMALL_SHARD_BYTES = 8 << 20
 _LOG = logging.getLogger("beam_tfrecord")
 
 
 class ParquetShard(ChecksummedFile):
-    """An open file that gathers rows into row groups, and writes those on a thread of its own."""
+    """An open Parquet shard. It gathers rows into row groups, which a thread of its own writes."""
 
     def __init__(self, path: str, label: str, schema: pa.Schema) -> None:
         super().__init__(path, label)
@@ -50,7 +51,7 @@ class ParquetShard(ChecksummedFile):
             self._write_group()
 
     def _write_group(self) -> None:
-        """Waits for the last row group, and starts on the next if there is one."""
+        """Waits until the previous row group is written, and starts to write any gathered rows."""
         if self._writing:
             self._writing.result()
         if self._group:
@@ -59,20 +60,20 @@ class ParquetShard(ChecksummedFile):
 
     def close(self) -> None:
         self._write_group()
-        self._write_group()
+        self._write_group()  # The second call waits for the last row group.
         self._thread.shutdown()
         self._writer.close()
         super().close()
 
     def abandon(self) -> None:
         self._thread.shutdown()
-        with suppress(Exception):  # Or pyarrow would close it later, and print its error.
+        with suppress(Exception):  # Otherwise pyarrow would close it later, and print its error.
             self._writer.close()
         super().abandon()
 
 
 class Shard(NamedTuple):
-    """A whole file in the staging folder."""
+    """A finished file in the staging folder."""
 
     key: str
     position: int  # orders a key's files; with a fixed shard count, it is the shard's number
@@ -84,6 +85,8 @@ class Shard(NamedTuple):
 
 
 class _OpenShard(NamedTuple):
+    """A file in the staging folder that is still being written. Its fields are as in `Shard`."""
+
     key: str
     position: int
     sequel: int
@@ -107,13 +110,16 @@ def empty_shard(destination: Destination, key: str, position: int) -> Shard:
 
 
 class ShardWriter:
-    """Keeps a file open for each key, and starts the next at a new position or a size limit."""
+    """Writes shards, with one open file for each key.
+
+    It starts a key's next file when the position changes, or a size limit is reached.
+    """
 
     def __init__(self, destination: Destination, count: Count) -> None:
         self._destination, self._count = destination, count
         self._open: dict[str, _OpenShard] = {}
         self._finished: list[Shard] = []
-        # On a store closing a file takes a request, and the next files do not wait for that.
+        # On a store, closing a file takes a request, so files are closed on other threads.
         self._closing: deque[tuple[_OpenShard, Future[Shard]]] = deque()
         self._most_closing = _CLOSING_AT_ONCE if storage.is_remote(destination.root) else 0
         self._closers = ThreadPoolExecutor(_CLOSING_AT_ONCE, "close")
@@ -158,17 +164,17 @@ class ShardWriter:
         if self._most_closing:
             self._closing.append((shard, self._closers.submit(shard.close)))
         else:
-            self._note(shard, shard.close())
+            self._record_closed(shard, shard.close())
         del self._open[key]
         self._wait_for_closing(self._most_closing if size < _SMALL_SHARD_BYTES else 1)
 
     def _wait_for_closing(self, most_left: int) -> None:
         while len(self._closing) > most_left:
             shard, closing = self._closing[0]
-            self._note(shard, closing.result())
+            self._record_closed(shard, closing.result())
             self._closing.popleft()
 
-    def _note(self, shard: _OpenShard, closed: Shard) -> None:
+    def _record_closed(self, shard: _OpenShard, closed: Shard) -> None:
         self._finished.append(closed)
         self._count("bytes_before_compression", shard.file.framed_bytes)
         self._count("bytes_after_compression", shard.file.size)

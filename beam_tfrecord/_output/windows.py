@@ -21,18 +21,20 @@ from beam_tfrecord._tfrecord.ranges import FileRange
 from beam_tfrecord._tfrecord.reader import Reader, without_damage
 
 from .destination import Destination
-from .publication import numbered
+from .publication import number_shards
 from .shards import Shard
 
 _MODULUS = 2**32 - 1  # the largest that the hashing kernel takes
 
 
 def publish_window(destination: Destination, shards: Iterable[Shard]) -> list[str]:
-    """Renames the shards, with `-1`, `-2`, ... after their numbers if other records have the name.
+    """Renames a window's shards to their final paths, and returns those paths.
+
+    If other records have those names already, `-1`, `-2`, ... is added after the shards' numbers.
 
     Readers follow a stream's folder as it grows, so nothing there is marked as unfinished.
     """
-    staged = [file.shard.path for file in numbered(destination, shards)]
+    staged = [file.shard.path for file in number_shards(destination, shards)]
     reader = Reader(destination.compression.codec)
     with locked(destination.lock_path):
         for collisions in count():
@@ -43,11 +45,12 @@ def publish_window(destination: Destination, shards: Iterable[Shard]) -> list[st
                 break
             try:
                 theirs, ours = _hashes(existing, reader), _hashes(staged, reader)
-            except DataError:  # It is no file of this job's.
+            except DataError:  # An unreadable file cannot be this job's.
                 continue
             if np.array_equal(theirs, ours):
                 return existing
-            # Only a set that lacks some shards can be that of a try which died while it renamed.
+            # An incomplete set that has only our records was left by a try that died while it
+            # renamed. Such a set is overwritten.
             if "N" in names.template and {*existing} < {*paths} and np.isin(theirs, ours).all():
                 break
         for folder in {storage.split(path)[0] for path in paths}:
@@ -58,6 +61,7 @@ def publish_window(destination: Destination, shards: Iterable[Shard]) -> list[st
 
 
 def _with_suffix(names: ShardNames, number: int) -> ShardNames:
+    """Returns the names with `-NUMBER` inserted before their suffix."""
     if names.suffix:
         return replace(names, suffix=f"-{number}{names.suffix}")
     start, codec = split_codec_suffix(names.template or names.prefix)
@@ -66,6 +70,7 @@ def _with_suffix(names: ShardNames, number: int) -> ShardNames:
 
 
 def _existing(names: ShardNames) -> list[str]:
+    """Returns the paths of the files that have these names already."""
     if not names.template:  # A whole name needs no listing of its folder, which grows.
         return [names.unsharded] if storage.find_file(names.unsharded) else []
     start = names.common_start
