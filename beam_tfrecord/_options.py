@@ -70,14 +70,21 @@ def part_of(declaration: type[_Options], options: Mapping[str, object]) -> _Opti
     return cast(_Options, {name: value for name, value in options.items() if name in names})
 
 
-def refuse_idle(declaration: type, options: Mapping[str, object], case: str) -> None:
-    """Raises an error if an option of this declaration was given, because `case` ignores it."""
+def refuse_idle(
+    declaration: type, options: Mapping[str, object], case: str, use_of: Callable[[str], str]
+) -> None:
+    """Raises an error if an option of this declaration was given, because `case` ignores it.
+
+    `use_of` takes an option's name, and returns the case in which it would have an effect.
+    """
     for name, default in defaults_of(declaration).items():
         value = options.get(name)
         if value is not None and (default is None or value != default):
             flag = flags_of(declaration).get(name)
             spelt = f"{name} ({flag.names[0]})" if flag else name
-            raise OptionError(f"{spelt} has no effect on {case}. Leave it out.")
+            raise OptionError(
+                f"{spelt} has no effect on {case}. It is for {use_of(name)}, so leave it out."
+            )
 
 
 def lists_options(

@@ -6,12 +6,10 @@ import os
 import re
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._options import check_count, suggest
 
-from . import CODECS, NONE, SNAPPY
+from . import CODECS, NONE
 from .codec import Codec, Compressor, Write
 
 # How much of a file's start is read to detect its format.
@@ -28,21 +26,8 @@ _BY_NAME = {
     **{suffix[1:]: codec for suffix, codec in _BY_SUFFIX.items()},
     **{name: codec for codec in CODECS.values() for name in (codec.name, *codec.aliases)},
 }
-_FOREIGN_MAGICS = {
-    b"PAR1": "a Parquet file",
-    b"ARROW1": "an Arrow IPC file",
-    b"Obj\x01": "an Avro file",
-    b"ORC": "an ORC file",
-    b"SEQ\x06": "a Hadoop sequence file",
-    b"PK\x03\x04": "a zip archive",
-    b"\x93NUMPY": "a NumPy file",
-    b"\x89PNG": "a PNG image",
-    b"\xff\xd8\xff": "a JPEG image",
-    b"\x04\x22\x4d\x18": "LZ4, a codec that this library lacks",
-    b"\x89LZO": "LZO, a codec that this library lacks",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
-_FOREIGN_SUFFIXES = {".lz4": "LZ4", ".lzo": "LZO", ".lzo_deflate": "LZO", ".br": "Brotli"}
+# The codecs that this library lacks.
+FOREIGN_SUFFIXES = {".lz4": "LZ4", ".lzo": "LZO", ".lzo_deflate": "LZO", ".br": "Brotli"}
 # The suffixes of other formats. An output may not have one, as tools would pick the wrong reader.
 _OTHER_FORMATS = {
     *(".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".orc", ".avro"),
@@ -86,23 +71,23 @@ def with_codec_suffix(path: str | os.PathLike[str], codec: str) -> str:
     suffix = wanted.suffixes[0] if wanted.suffixes else ""
     if current is None:
         return path + suffix
-    start, end = _suffix_bounds(path)
+    start, end = suffix_bounds(path)
     return path if current is wanted else path[:start] + suffix + path[end:]
 
 
-def _suffix_bounds(path: str) -> tuple[int, int]:
+def suffix_bounds(path: str) -> tuple[int, int]:
     """Returns where a path's last suffix starts and ends. A shard count or number may follow it."""
     match = _SUFFIX.search(path)
     return match.span("suffix") if match and match["suffix"] else (len(path), len(path))
 
 
 def _codec_of_suffix(path: str) -> Codec | None:
-    return _BY_SUFFIX.get(path[slice(*_suffix_bounds(path))].lower())
+    return _BY_SUFFIX.get(path[slice(*suffix_bounds(path))].lower())
 
 
 def split_codec_suffix(path: str) -> tuple[str, str]:
     """Splits a path into the rest and its codec suffix. The suffix is "" if the path has none."""
-    start, end = _suffix_bounds(path)
+    start, end = suffix_bounds(path)
     return (
         (path[:start], path[start:]) if _codec_of_suffix(path) and end == len(path) else (path, "")
     )
@@ -165,7 +150,7 @@ class Compression:
         if (
             not asked
             and codec is NONE
-            and _is_misleading(suffix := path[slice(*_suffix_bounds(path))])
+            and _is_misleading(suffix := path[slice(*suffix_bounds(path))])
         ):
             _LOG.warning("%s: %s names no codec, so this is uncompressed TFRecord.", path, suffix)
         check_count("compression_threads", threads)
@@ -196,9 +181,9 @@ def _checked_block_bytes(path: str, codec: Codec, size: int | None) -> int | Non
 
 
 def _refuse_other_formats(path: str) -> None:
-    name = path[: _suffix_bounds(path)[0]] if _codec_of_suffix(path) else path
+    name = path[: suffix_bounds(path)[0]] if _codec_of_suffix(path) else path
     suffix = os.path.splitext(re.sub(f"{_SHARDS}$", "", name))[1]
-    if suffix.lower() in _OTHER_FORMATS or suffix.lower() in _FOREIGN_SUFFIXES:
+    if suffix.lower() in _OTHER_FORMATS or suffix.lower() in FOREIGN_SUFFIXES:
         raise OptionError(
             f"{path}: {suffix} names another format or codec, but the file would be TFRecord.\n"
             "End the name in .tfrecord, or in a codec's suffix, as in .tfrecord.gz."
@@ -207,7 +192,7 @@ def _refuse_other_formats(path: str) -> None:
 
 def _is_misleading(suffix: str) -> bool:
     """Returns whether a suffix suggests a codec that we lack, another format, or a typo."""
-    known = [*_BY_SUFFIX, *_FOREIGN_SUFFIXES, ".parquet", ".csv", ".json", ".avro"]
+    known = [*_BY_SUFFIX, *FOREIGN_SUFFIXES, ".parquet", ".csv", ".json", ".avro"]
     return bool(difflib.get_close_matches(suffix.lower(), known, cutoff=0.85))
 
 
@@ -240,36 +225,3 @@ def codec_for_reading(
     if warn and not asked and by_suffix and by_suffix is not by_bytes:
         _LOG.warning("%s: the name says %s, but the bytes are %s.", path, by_suffix.name, looks)
     return by_bytes
-
-
-def foreign_format(path: str, head: bytes) -> str | None:
-    """Describes a file that is recognizably in a format that we do not read, or returns None."""
-    for magic, description in _FOREIGN_MAGICS.items():
-        if head.startswith(magic):
-            return description
-    suffix = path[slice(*_suffix_bounds(path))].lower()
-    if name := "Hadoop's LZ4" if _is_hadoop_lz4(head) else _FOREIGN_SUFFIXES.get(suffix):
-        return f"{name}, a codec that this library lacks"
-    text = head.decode(
-        "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "ignore"
-    )
-    is_text = len(text) > len(head) / 4 and "".join(text.split()).isprintable()
-    return "a text file" if is_text and len(head) > 1 else None
-
-
-def _is_hadoop_lz4(head: bytes) -> bool:
-    """Returns whether a file starts like TFRecord data in Hadoop's LZ4 format.
-
-    That is Hadoop's block header, then an LZ4 sequence whose literals are the start of the first
-    record's length.
-    """
-    total, size = int.from_bytes(head[:4], "big"), int.from_bytes(head[4:8], "big")
-    if not 0 < size <= total + total // 255 + 16 or total > 1 << 26:
-        return False
-    if len(head) < 8 + size:  # The block is not all here, so judge by its first literal count.
-        return len(head) > 8 and 1 <= head[8] >> 4 <= 8 and not SNAPPY.starts_like(head)
-    try:
-        pa.decompress(head[8 : 8 + size], total, "lz4_raw")
-    except (pa.ArrowException, OSError):
-        return False
-    return True

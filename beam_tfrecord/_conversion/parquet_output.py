@@ -46,7 +46,7 @@ _PARQUET_OPTIONS = {
 def parquet_job(path: str, options: ConvertOptions) -> Job:
     """Returns a job that writes one Parquet file or, for `x@4.parquet`, four even files."""
     idle = {name: value for name, value in options.items() if name not in _PARQUET_OPTIONS}
-    refuse_idle(ConvertOptions, idle, "Parquet output")
+    refuse_idle(ConvertOptions, idle, "Parquet output", lambda name: "TFRecord output")
     check_replaceable(path)
     # A link is followed, so that its target is replaced and the link stays.
     target = os.path.realpath(path) if os.path.islink(path) else path

@@ -84,7 +84,7 @@ class WatchingReader(Reader):
 
     def _checked(self, unframer: Unframer, part: FileRange) -> Iterator[Records | Damage]:
         for item in super()._checked(unframer, part):
-            self.facts.is_other_format = unframer.is_other_format
+            self.facts.is_other_format = unframer.lookalike is not None
             yield item
 
     def _decompress(self, codec: Codec, head: bytes, source: ByteStream) -> Iterator[Bytes]:

@@ -16,8 +16,8 @@ from beam_tfrecord._files import storage
 from beam_tfrecord._files.flaws import READ_ANYWAY, Incomplete
 from beam_tfrecord._files.stores.downloads import RemoteFile
 
+from .file_access import CUT, ArrowInput, Window, opened_for_arrow
 from .file_versions import Version
-from .prefetch import CUT, ArrowInput, Window, opened_for_arrow
 from .table_file import (
     SECTION_BYTES,
     ScannedFile,

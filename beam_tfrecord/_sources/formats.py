@@ -16,9 +16,9 @@ from beam_tfrecord._codecs.choice import (
     HEAD_BYTES,
     codec_for_path,
     codec_of_bytes,
-    foreign_format,
     split_codec_suffix,
 )
+from beam_tfrecord._codecs.lookalikes import TEXT, lookalike_of
 from beam_tfrecord._errors import DataError, FileError, OptionError
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.patterns import Match, Patterns, paths_of
@@ -70,7 +70,7 @@ def refuse_empty_data_set(files: Sequence[Match]) -> None:
         if name == "state.json" and _listed_files(folder) == set():
             raise DataError(
                 f"{folder or './'}: this Hugging Face data set has no rows, and so no Arrow file.\n"
-                "Check the path, or leave it out."
+                "Narrow the pattern to leave it out."
             )
 
 
@@ -200,6 +200,11 @@ def _format_by_name(path: str) -> TableFormat | None:
     return next((item for item in TABLE_FORMATS.values() if item.matches_suffix(path)), None)
 
 
+def _formats_taking(option: str) -> str:
+    names = dict.fromkeys(item.name for item in TABLE_FORMATS.values() if option in item.options)
+    return " or ".join([*names, *["TFRecord"] * (option in defaults_of(DamageOptions))]) + " input"
+
+
 class TableFinder:
     """Finds the table that some patterns name. Its constructor checks the `ReadOptions`."""
 
@@ -272,7 +277,7 @@ class TableFinder:
         path = files[0].path
         head = storage.read_start(path, HEAD_BYTES)
         found = table_format_of(path, head)
-        if found is None and foreign_format(path, head) == "a text file":
+        if found is None and lookalike_of(path, head) == TEXT:
             raise DataError(
                 f"{path}: it looks like a text file, and its name does not say which kind.\n"
                 "Pass its format (format, --format): csv, tsv or jsonl."
@@ -291,4 +296,4 @@ class TableFinder:
         idle = {
             name: value for name, value in self._options.items() if name not in ("format", *taken)
         }
-        refuse_idle(ReadOptions, idle, f"{format_name} input")
+        refuse_idle(ReadOptions, idle, f"{format_name} input", _formats_taking)

@@ -16,8 +16,8 @@ from beam_tfrecord._errors import DataError, Error, first_line
 from beam_tfrecord._files import storage
 
 from .calendars import is_julian
+from .file_access import opened_for_arrow
 from .file_versions import Version
-from .prefetch import opened_for_arrow
 from .table_file import ScannedFile, ScannedSection, TableFile, add_rows, not_of_format
 
 MAGIC = b"ORC"

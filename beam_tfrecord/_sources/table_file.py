@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tfrecord._codecs.choice import foreign_format
+from beam_tfrecord._codecs.lookalikes import READ_APART, WRITE_AGAIN, Lookalike, lookalike_of
 from beam_tfrecord._counters import tally
 from beam_tfrecord._files.patterns import Match
 
@@ -229,5 +229,7 @@ class ScannedFile(KnownFile):
 
 def not_of_format(described: str, path: str, head: bytes) -> str:
     """Returns the reason to refuse a file whose first bytes are not those of its format."""
-    looks = foreign_format(path, head) or ("something else" if head else "an empty file")
-    return f"this is not {described}: it looks like {looks}. Check the path."
+    unknown = (
+        Lookalike("something else", READ_APART) if head else Lookalike("an empty file", WRITE_AGAIN)
+    )
+    return (lookalike_of(path, head) or unknown).in_place_of(described)

@@ -113,8 +113,10 @@ class Reader:
         if self.skip_damaged:
             return
         way_out = "Restore the file, or skip its damage (skip_damaged, on_damage, --skip-damaged)."
-        if unframer.lacks_first_header:
-            way_out = "Check the path, or decompress or convert the file first."
+        if unframer.lookalike:
+            way_out = unframer.lookalike.advice
+        elif unframer.lacks_first_header:
+            way_out = "If it is no TFRecord file, narrow the pattern. If it is one, restore it."
         elif part.indexed:
             way_out = "If `beam-tfrecord verify` finds the file whole, delete its index."
         raise DamageError(f"{damage}.\n{way_out}", damage)

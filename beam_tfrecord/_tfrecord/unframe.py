@@ -6,8 +6,9 @@ from enum import Enum, auto
 from beam_tfrecord._arrow.arrays import allocate, from_byte_strings
 from beam_tfrecord._arrow.records import FRAMING_BYTES, Records
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
-from beam_tfrecord._codecs.choice import HEAD_BYTES, foreign_format
+from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._codecs.codec import END_OF_MEMBER, CutStreamError, StreamError
+from beam_tfrecord._codecs.lookalikes import Lookalike, lookalike_of
 from beam_tfrecord._codecs.plain import HEADER_BYTES
 from beam_tfrecord._errors import Damage
 from beam_tfrecord._kernels import framing
@@ -50,7 +51,7 @@ class Unframer:
         self.fault = FramingFault.OTHER  # the kind of the latest damage
         self.checked_bytes = part.first_offset  # the codec's checksums were right up to here
         self.lacks_first_header = False  # if so, this may be no TFRecord file at all
-        self.is_other_format = False  # the file is recognizably in another format
+        self.lookalike: Lookalike | None = None  # if the file is recognizably in another format
         self.batch_bytes = batch_bytes
         self._path, self._limit = part.path, max_record_bytes
         self._stored_head = stored_head  # before decompression
@@ -131,12 +132,13 @@ class Unframer:
         """Returns a reason if this is the start of a file in another known format, or else None."""
         if self._stream.position or self._claimed_size(data) is not None:
             return None
-        looks = foreign_format(self._path, self._stored_head)
+        looks = lookalike_of(self._path, self._stored_head)
         if looks is None and self.stream_error is None:
-            looks = foreign_format("", bytes(data[:HEAD_BYTES]))
-        if looks:
-            self.lacks_first_header = self.is_other_format = True
-        return looks and f"this is not a TFRecord file: it looks like {looks}"
+            looks = lookalike_of("", bytes(data[:HEAD_BYTES]))
+        if looks is None:
+            return None
+        self.lacks_first_header, self.lookalike = True, looks
+        return f"this is not a TFRecord file: it looks like {looks.description}"
 
     def _explain(self, stop: int, size: int | None, data: memoryview) -> str:
         if stop == framing.Stop.BAD_PAYLOAD:

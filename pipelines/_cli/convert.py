@@ -96,7 +96,10 @@ def run(arguments: Namespace) -> None:
     options = given_options(arguments)
     if is_to_parquet(output):
         if arguments.preview:
-            raise OptionError("--preview has no effect on Parquet output. Leave it out.")
+            raise OptionError(
+                "--preview has no effect on Parquet output.\n"
+                "To see the columns, run `beam-tfrecord inspect INPUT`."
+            )
         if on_beam and not on_beam.is_local:
             raise OptionError("Parquet output is written on this machine. Leave --runner out.")
         on_beam = None

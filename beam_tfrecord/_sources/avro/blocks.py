@@ -13,8 +13,8 @@ from beam_tfrecord._arrow.sizes import batch_bytes, estimated_bytes
 from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._errors import DataError, Error, FileError, first_line
 from beam_tfrecord._files import storage
+from beam_tfrecord._sources.file_access import Window
 from beam_tfrecord._sources.file_versions import Version
-from beam_tfrecord._sources.prefetch import Window
 from beam_tfrecord._sources.table_file import (
     SECTION_BYTES,
     ScannedFile,
@@ -51,7 +51,7 @@ class AvroFile(ScannedFile):
         header = _header({**self.metadata, _SCHEMA: json.dumps(plain).encode()}, self.sync)
         # The decoder takes only a whole file, by its path, so the section is copied to a new file.
         with tempfile.NamedTemporaryFile(suffix=".avro") as copy:
-            with storage.open_for_reading(path) as file, storage.reporting(path, "copy a part"):
+            with storage.open_for_reading(path) as file, storage.reporting(path, "copy some of it"):
                 copy.write(header)
                 copy.write(storage.read_range(file, section.start, section.end - section.start))
                 copy.flush()

@@ -37,6 +37,10 @@ MAX_CONDITION_CHARACTERS = 100_000
 
 _T = TypeVar("_T")
 _EXAMPLE = "Write it as in Python: day >= '2026-03-05' and `unit price` is not None."
+_LIMITS = (
+    "A condition only compares a column, or len(column), with values or with another column. For "
+    "anything more, filter in a step of your own, between ReadTableBatches and WriteDataset."
+)
 # A string, a name in backticks, a name that Python would normalize, a comment, or one of pandas'
 # operators. A string's closing quote is optional. Otherwise each quote inside an unclosed string
 # would start a new search to the end of the text.
@@ -68,6 +72,10 @@ _HINTS = {
     r"(?i)\bbetween\b": "Write a range as 1 <= x <= 9.",
     "[\u2018\u2019\u201c\u201d]": "Use plain quotes.",
 }
+
+
+class _Unsupported(ValueError):
+    """The text is valid Python, but more than a condition can do."""
 
 
 class Comparison(NamedTuple):
@@ -204,9 +212,8 @@ class _ExpressionBuilder:
             code = re.sub(r"""'[^']*'|"[^"]*"|`[^`]*`""", "x", self._text)
             hints = [hint for pattern, hint in _HINTS.items() if re.search(pattern, code)]
             cause = str(getattr(error, "msg", error)).split(". ")[0].rstrip(".")
-            raise OptionError(
-                f"{subject} cannot be understood: {cause}.\n{' '.join(hints) or _EXAMPLE}"
-            ) from None
+            advice = " ".join(hints) or (_LIMITS if isinstance(error, _Unsupported) else _EXAMPLE)
+            raise OptionError(f"{subject} cannot be understood: {cause}.\n{advice}") from None
 
     def _build(self, node: ast.expr, negated: bool) -> pc.Expression:
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
@@ -242,11 +249,11 @@ class _ExpressionBuilder:
         if self._operand(left) is None and self._operand(right) is not None and op in _OPERATORS:
             left, right, op = right, left, _MIRRORED.get(op, op)
         if (path := self._operand(left)) is None:
-            raise SyntaxError(f"{self._shown(left)} is not a column's name")
+            raise _Unsupported(f"{self._shown(left)} is not a column's name")
         other = self._operand(right) if op in _OPERATORS else None
         value = None if other else self._literal(right)
         if isinstance(value, list | None) and not other and op in _MIRRORED:
-            raise SyntaxError(f"{self._shown(right)} has no order")
+            raise _Unsupported(f"{self._shown(right)} has no order")
         if self._schema is None:
             self.used.update(dict.fromkeys(filter(None, [path, other])))
             return None
@@ -306,7 +313,7 @@ class _ExpressionBuilder:
                 return node.value if sign is None else sign * node.value
             if sign is None and isinstance(node.value, str | bytes | None):
                 return node.value
-        raise SyntaxError(f"{self._shown(node)} is not a number, or text in quotes")
+        raise _Unsupported(f"{self._shown(node)} is not a number, or text in quotes")
 
     def _shown(self, node: ast.expr) -> str:
         """Returns a node's text for an error message, with the user's names restored."""

@@ -10,7 +10,8 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from beam_tfrecord._codecs import NONE
-from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_of_bytes, foreign_format
+from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_of_bytes
+from beam_tfrecord._codecs.lookalikes import READ_APART, SAVE_AS_PARQUET, Lookalike, lookalike_of
 from beam_tfrecord._errors import first_line
 from beam_tfrecord._files import storage
 
@@ -85,10 +86,13 @@ def explain(path: str, file: BinaryIO, size: int, error: Exception) -> str:
     if MAGIC.startswith(head[:4]):
         return "the Parquet file has no footer, so it is cut. Write or copy it again."
     if codec := codec_of_bytes(head):
-        looks = "a TFRecord file" if codec is NONE else f"a TFRecord or other file in {codec.name}"
+        what = "a TFRecord file" if codec is NONE else f"a TFRecord or other file in {codec.name}"
+        looks = Lookalike(what, READ_APART)
     else:
-        looks = foreign_format(path, head) or "neither Parquet nor TFRecord"
-    return f"this is not a Parquet file: it looks like {looks}. Check the path."
+        looks = lookalike_of(path, head) or Lookalike(
+            "neither Parquet nor TFRecord", SAVE_AS_PARQUET
+        )
+    return looks.in_place_of("a Parquet file")
 
 
 def _advice(tail: bytes) -> str:

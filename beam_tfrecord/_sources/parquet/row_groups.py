@@ -20,9 +20,9 @@ from beam_tfrecord._errors import DataError, Error
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.stores.downloads import RemoteFile
 from beam_tfrecord._sources.calendars import SparkCalendar
+from beam_tfrecord._sources.file_access import ArrowInput, for_arrow
 from beam_tfrecord._sources.file_versions import changed_error, current_size
 from beam_tfrecord._sources.filters.row_filter import known_values
-from beam_tfrecord._sources.prefetch import ArrowInput, for_arrow
 from beam_tfrecord._sources.table_file import SectionSize
 
 from . import column_types

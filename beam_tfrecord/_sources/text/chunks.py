@@ -12,8 +12,9 @@ import numpy as np
 from beam_tfrecord._arrow.arrays import Indices
 from beam_tfrecord._codecs import CODECS, NONE, SNAPPY, ZLIB
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
-from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_path, codec_of_bytes, foreign_format
+from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_for_path, codec_of_bytes
 from beam_tfrecord._codecs.codec import Codec, StreamError
+from beam_tfrecord._codecs.lookalikes import LFS_POINTER, TEXT, lookalike_of
 from beam_tfrecord._errors import DataError
 from beam_tfrecord._files import storage
 from beam_tfrecord._sources.table_file import SECTION_BYTES, ScannedSection
@@ -55,10 +56,10 @@ class TextFile:
     @classmethod
     def of(cls, path: str, encoding: str = UTF8) -> "TextFile":
         head = storage.read_start(path, HEAD_BYTES)
-        codec, foreign = codec_of_text(path, head), foreign_format(path, head) or "a text file"
+        codec, looks = codec_of_text(path, head), lookalike_of(path, head) or TEXT
         # Text may start with another format's magic, as a CSV header "ORCID" starts with "ORC".
-        if codec is NONE and foreign != "a text file" and (b"\0" in head or "LFS" in foreign):
-            raise DataError(f"{path}: this is not text: it looks like {foreign}. Convert it first.")
+        if codec is NONE and looks != TEXT and (b"\0" in head or looks == LFS_POINTER):
+            raise DataError(f"{path}: {looks.in_place_of('text')}")
         return cls(path, codec.name, encoding)
 
     @property

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tfrecord._arrow.arrays import convert_or_locate, record_batch
+from beam_tfrecord._codecs.lookalikes import WRITE_AGAIN
 from beam_tfrecord._errors import BadValue, DataError, OptionError, RowError
 from beam_tfrecord._files.patterns import Match
 from beam_tfrecord._sources.table_file import (
@@ -128,7 +129,7 @@ def _openers(
     headers = dict.fromkeys(item.columns for item in scanned)
     names, path = dict.fromkeys(chain(*headers)), scanned[0].first_pass.file.path
     if not names:
-        raise DataError(f"{path}: it is empty, and has not even a header. Check the path.")
+        raise DataError(f"{path}: it is empty, and has not even a header. {WRITE_AGAIN}")
     if convention.is_tidy:
         _refuse_false_headers([item for item in scanned if item.columns])
     options.check_schema(names, path)

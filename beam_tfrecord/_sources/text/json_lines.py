@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import Indices, allocate, convert_or_locate, record_batch
 from beam_tfrecord._arrow.casts import cast_exported, cast_nested
+from beam_tfrecord._codecs.lookalikes import WRITE_AGAIN
 from beam_tfrecord._errors import BadValue, DataError, RowError, first_line
 from beam_tfrecord._example.leaves import MAX_NESTING
 from beam_tfrecord._files.patterns import Match
@@ -176,7 +177,7 @@ def _openers(
     on_bad_lines([line for first_pass, _ in scanned for line in first_pass.bad_lines])
     if not survey and not len(options.schema):
         path = scanned[0][0].file.path
-        raise DataError(f"{path}: it has no keys, and so no columns. Check the path.")
+        raise DataError(f"{path}: it has no keys, and so no columns. {WRITE_AGAIN}")
     plan = Planner(survey, request.casts).plan(options.schema)
     # Every object gets a cell for every key, so the more keys, the fewer objects fit in a chunk.
     objects = _CHUNK_CELLS // max(1, len(survey))

@@ -32,7 +32,7 @@ def read(content, name="x.csv", **options):
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    monkeypatch.setattr(chunks.Text.chunks, "__defaults__", (32,))
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 32)
     monkeypatch.setattr(chunks, "SECTION_BYTES", 200)
 
 
