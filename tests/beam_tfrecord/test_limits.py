@@ -23,7 +23,7 @@ CAPPED = """
 import functools, resource, sys
 import numpy as np, pyarrow as pa, pyarrow.parquet
 import beam_tfrecord as bt
-from beam_tfrecord._files.matching import match_files
+from beam_tfrecord._files.patterns import match_files
 from beam_tfrecord._rows.inference import infer_schema
 from beam_tfrecord._rows.values import Values
 from beam_tfrecord._sources.formats import PARQUET
