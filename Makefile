@@ -9,6 +9,8 @@ KERNELS = $(wildcard beam_tfrecord/_kernels/*.pyx beam_tfrecord/_kernels/*.pxd b
 AS_INSTALLED = build/as-installed
 # Compiled now, as pip would: where Python may not cache bytecode, importing Beam takes 10 s.
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+# For the same reason: hundreds of tests start a process, which would each compile the source.
+COMPILE = -m compileall -q beam_tfrecord transforms pipelines
 PYTEST_FLAGS ?= --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # `python -m pytest` would let the checkout shadow the installed package.
 RUN_PYTEST = -c 'import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())'
@@ -20,6 +22,7 @@ demo: $(VENV)/built
 	$(BIN)/python examples/demo.py out/demo
 
 test: $(VENV)/tools build/bqemulator/built
+	$(BIN)/python $(COMPILE)
 	$(BIN)/pytest $(PYTEST_FLAGS)
 	@echo "The tests of packaging, TFX, PyTorch and real runners were left out. CONTRIBUTING.md says how to run them."
 
@@ -29,6 +32,7 @@ test-packaging: $(VENV)/tools
 
 # Where TFX is installed, with this project and requirements/test.txt. tools/tfx-venv makes one.
 test-tfx:
+	$(TFX_PYTHON) $(COMPILE)
 	$(TFX_PYTHON) $(RUN_PYTEST) $(PYTEST_FLAGS) --tfx -m "not system" $(TESTS)
 
 test-torch: .venv-torch/built

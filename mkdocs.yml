@@ -5,23 +5,24 @@ theme: readthedocs
 
 nav:
   - Overview: index.md
+  - Guide: guide.md
   - Recipes: recipes.md
-  - Transforms: transforms.md
   - Inputs: inputs.md
   - BigQuery: bigquery.md
+  - Writing a data set: writing.md
   - Reading a data set: reading.md
   - Type mapping: mapping.md
-  - Files: files.md
-  - Partitions and the manifest: manifest.md
+  - Transforms: transforms.md
   - Codecs: codecs.md
   - Command line: cli.md
+  - Training: training.md
   - TFX: tfx.md
   - Runners: runners.md
   - Object stores: object-stores.md
-  - Training: training.md
   - API reference: api.md
   - Benchmarks: benchmarks.md
   - Architecture: architecture.md
+  - File formats: formats.md
 
 validation:
   omitted_files: warn

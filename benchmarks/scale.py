@@ -22,7 +22,14 @@ from measuring import (
     run_command,
 )
 
-SMALL = 2_000_000
+# Each is 0.3 to 0.5 GB of Examples, in one row group.
+MEMORY_ROWS = {
+    "ints": 1_000_000,
+    "clicks": 500_000,
+    "events": 1_000_000,
+    "wide": 4_000,
+    "blobs": 4_000,
+}
 GROUP_ROWS = 1_000_000
 LARGE_ROWS = 32_000_000  # 10 GB of Examples
 SHUFFLED_ROWS = (1_600_000, 16_000_000)  # 0.5 and 5 GB of Examples
@@ -79,22 +86,21 @@ def shuffle() -> Table:
 
 
 def memory() -> Table:
-    sizes = (SMALL, 10 * SMALL)
-    table = Table(["command", *(f"{rows:,} rows" for rows in sizes), "memory grows", "time grows"])
-    files = [_ints_file(rows) for rows in sizes]
-    for label, words in {
-        "convert to x.zst": lambda file: ["convert", file, fresh(f"{file}-out") + "/x.zst"],
-        "convert to x@8.zst": lambda file: ["convert", file, fresh(f"{file}-out") + "/x@8.zst"],
-        "verify": lambda file: ["verify", f"{file}-out"],
-    }.items():
-        small, large = (run_command(words(file)) for file in files)
-        cells = [f"{megabytes(peak)}, {seconds:.1f} s" for seconds, peak in (small, large)]
-        table.add(
-            f"`{label}`",
-            *cells,
-            f"**{large[1] / small[1] - 1:+.0%}**",
-            f"{large[0] / small[0]:.1f} times",
-        )
+    """Measures the peak of `convert`, in order and shuffled, on a table and on ten of it."""
+    table = Table(["input", "rows", "in order", "ten times the rows", "shuffled", "ten times"])
+    for name, rows in MEMORY_ROWS.items():
+        group = pa.Table.from_batches([getattr(inputs, name)(rows)])
+        for copies in (1, 10):
+            with pq.ParquetWriter(f"{copies}.parquet", group.schema) as writer:
+                for _ in range(copies):
+                    writer.write_table(group)
+        peaks = [
+            run_command(["convert", f"{copies}.parquet", fresh("out") + "/x.gz", *flags])[1]
+            for flags in ([], ["--shuffle"])
+            for copies in (1, 10)
+        ]
+        assert count_records("out") == 10 * rows
+        table.add(name, f"{rows:,}", *map(megabytes, peaks))
     return table
 
 

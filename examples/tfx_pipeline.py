@@ -1,11 +1,11 @@
-"""Parquet through ExampleGen, StatisticsGen and SchemaGen: tfx_pipeline.py PARQUET_FOLDER ROOT."""
+"""A table through ExampleGen, StatisticsGen and SchemaGen: tfx_pipeline.py FOLDER ROOT."""
 
 import os
 import sys
 
 from tfx import v1 as tfx
 
-from beam_tfrecord.pipelines.example_gen import ParquetExampleGen
+from beam_tfrecord.pipelines.example_gen import TableExampleGen
 
 LOCAL_BEAM = [
     # DirectRunner would try to download Prism.
@@ -15,13 +15,13 @@ LOCAL_BEAM = [
 ]
 
 
-def build(parquet_folder: str, root: str) -> tfx.dsl.Pipeline:
-    example_gen = ParquetExampleGen(input_base=parquet_folder)
+def build(input_folder: str, root: str) -> tfx.dsl.Pipeline:
+    example_gen = TableExampleGen(input_base=input_folder)
     statistics_gen = tfx.components.StatisticsGen(examples=example_gen.outputs["examples"])
     schema_gen = tfx.components.SchemaGen(statistics=statistics_gen.outputs["statistics"])
     metadata = tfx.orchestration.metadata.sqlite_metadata_connection_config(f"{root}/metadata.db")
     return tfx.dsl.Pipeline(
-        pipeline_name="parquet",
+        pipeline_name="table",
         pipeline_root=root,
         components=[example_gen, statistics_gen, schema_gen],
         metadata_connection_config=metadata,

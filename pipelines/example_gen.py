@@ -8,11 +8,12 @@ from tfx.proto import example_gen_pb2, range_config_pb2
 from typing_extensions import Unpack
 
 from beam_tfrecord._errors import OptionError
+from beam_tfrecord._example.mapping import FALLBACKS
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
 
 from ._example_gen.driver import LakeDriver, TableDriver
 from ._example_gen.executors import CsvExecutor, Executor, TableExecutor, artifact_job
-from ._example_gen.inputs import ExampleGenInput
+from ._example_gen.inputs import STOCK_NULLS, ExampleGenInput
 from ._example_gen.options import (
     DEFAULTS,
     CsvExampleGenOptions,
@@ -24,6 +25,8 @@ from ._example_gen.options import (
 )
 
 __all__ = ["CsvExampleGen", "Executor", "ParquetExampleGen", "TableExampleGen"]
+
+_PARQUET_DEFAULTS = {**FALLBACKS, **STOCK_NULLS, "partitions": False}
 
 
 class TableExampleGen(FileBasedExampleGen):
@@ -96,13 +99,14 @@ class ParquetExampleGen(TableExampleGen):
       input_config: Input splits and their patterns, as for `FileBasedExampleGen`.
       output_config: Output splits, as for `FileBasedExampleGen`. Default: train and eval, 2 to 1.
       range_config: Which span to read, as for `FileBasedExampleGen`.
-      **options: As for `TableExampleGen`. By default folders are columns only in a lake.
+      **options: As for `TableExampleGen`. A lake's folders are columns unless you pass
+        `partitions=False`, and other folders only with `partitions=True`.
     """
 
     EXECUTOR_SPEC = BeamExecutorSpec(Executor)
     DRIVER_CLASS = LakeDriver
 
-    @lists_options(defaults_of(ExampleGenOptions) | DEFAULTS | {"partitions": None})
+    @lists_options(defaults_of(ExampleGenOptions) | DEFAULTS | _PARQUET_DEFAULTS)
     def __init__(
         self,
         input_base: str | os.PathLike[str] | None = None,

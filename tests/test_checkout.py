@@ -1,9 +1,11 @@
 """Importing the package from a checkout, built or not."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -32,3 +34,13 @@ def test_a_built_checkout_works_as_the_current_folder():
     shutil.copy(ROOT / "setup.py", ".")
     code = "from importlib.util import find_spec; print(find_spec('beam_tfrecord.setup'))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None\n"
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        name
+        for folder in ("beam_tfrecord", "transforms", "pipelines")
+        for path in (ROOT / folder).rglob("*.py")
+        for name in re.findall(r"^class _?(\w+)", path.read_text(), re.MULTILINE)
+    )
+    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []

@@ -17,8 +17,8 @@ LEFT_OUT = {
     "beam_tfrecord.torchdata": [None, "--tfx"],
     "beam_tfrecord.pipelines.example_gen": [None, "--torch"],
 }
-MODULES = ["beam_tfrecord", *LEFT_OUT]
-COMMANDS = ["convert", "head", "count", "inspect", "verify", "index"]
+MODULES = ["beam_tfrecord", "beam_tfrecord.pipelines.flex_template", *LEFT_OUT]
+COMMANDS = ["convert", "head", "count", "inspect", "verify", "index", "manifest"]
 
 
 def parameters(function):

@@ -1,7 +1,7 @@
 """Writes and reads the table inside our gzip files, which lets a reader split them.
 
 An empty stored block of deflate is five bytes, and readers ignore five bits of the first. A run of
-such blocks carries the table, so the file stays one member. docs/codecs.md has the layout.
+such blocks carries the table, so the file stays one member. docs/formats.md has the layout.
 
     | header | block | block | ... | entries | footer | last block | CRC, size |
 """

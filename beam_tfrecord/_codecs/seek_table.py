@@ -1,6 +1,6 @@
 """Writes and reads the trailer of our zstd files, which lets a reader split them.
 
-The trailer is two skippable frames, whose layout is in docs/codecs.md. The second is the table of
+The trailer is two skippable frames, whose layout is in docs/formats.md. The second is the table of
 the standard seekable format. The first adds what splitting needs: the promise that each frame holds
 whole records, their counts, and a CRC over both frames.
 """

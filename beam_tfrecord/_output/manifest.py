@@ -1,6 +1,6 @@
 """The manifest: one JSON file that lists an output's shards, and says what their records hold.
 
-docs/manifest.md describes the format.
+docs/formats.md describes the format.
 """
 
 import base64

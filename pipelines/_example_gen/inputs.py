@@ -15,12 +15,16 @@ from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._dataset.finder import FoundTable
 from beam_tfrecord._example.leaves import Leaf
 from beam_tfrecord._files.patterns import Patterns
+from beam_tfrecord._options import with_defaults
 from beam_tfrecord._sources.formats import PARQUET, PARQUET_AS_STORED
 from beam_tfrecord._sources.shares import Unopened
 from beam_tfrecord.transforms._beam.metrics import count
 
 from .payloads import Payload, keeping_to
 from .stock_splits import StockRoute
+
+# TFX writes nulls and empty lists as features of no kind.
+STOCK_NULLS = {"nulls": "empty", "empty_lists": "null"}
 
 
 class ExampleGenInput(FileInput):
@@ -72,11 +76,11 @@ def _for_artifact(
 
 
 def _with_stock_nulls(options: ConvertOptions) -> ConvertOptions:
-    """Returns the options with TFX's defaults: nulls and empty lists are features of no kind."""
+    """Returns the options with `STOCK_NULLS` as defaults, unless they make SequenceExamples."""
     if options["sequence_columns"]:  # TensorFlow cannot give such a context feature a default.
         return options
-    nulls, empty_lists = options["nulls"] or "empty", options["empty_lists"] or "null"
-    return {**options, "nulls": nulls, "empty_lists": empty_lists}
+    given = {name: value for name, value in options.items() if value is not None}
+    return with_defaults(ConvertOptions, {**STOCK_NULLS, **given})
 
 
 class _StockTableInput(TableInput):

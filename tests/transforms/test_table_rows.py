@@ -1,0 +1,74 @@
+"""`ReadTableRows`, and Beam YAML's ways to name our transforms."""
+
+import datetime
+
+import apache_beam as beam
+import pyarrow as pa
+import pytest
+from apache_beam.options.value_provider import RuntimeValueProvider
+
+import beam_tfrecord as bt
+from helpers import collect, parquet, pipeline, save
+
+
+def test_rows_have_the_merged_schema_and_the_folders_columns():
+    day = datetime.date(2026, 3, 5)
+    parquet("in/k=1/x.parquet", {"id": pa.array([1], pa.int8()), "day": [day], "tags": [["a"]]})
+    parquet("in/k=2/x.parquet", {"id": [2, 3], "user": [{"age": 7}, None]})
+    rows = collect(lambda root: root | bt.ReadTableRows("in", filters="id < 3") | beam.Map(repr))
+    assert sorted(row.partition("(")[2].replace("np.int64", "") for row in rows)[0] == (
+        "id=1, day='2026-03-05', tags=['a'], user=None, k=1)"
+    )
+    ages = collect(
+        lambda root: (
+            root
+            | bt.ReadTableRows("in", ["user"])
+            | beam.Map(lambda row: row.user and row.user.age)
+        )
+    )
+    assert sorted(ages, key=str) == [7, None, None]
+
+
+def test_bad_lines_are_set_aside():
+    save("x.csv", b"id,v\n1,2\n3\n")
+    reading = bt.ReadTableRows("x.csv").with_exception_handling()
+    assert collect(lambda root: (root | reading).good | beam.Map(tuple)) == [(1, 2)]
+
+
+def test_a_schema_that_is_not_known_or_has_changed_is_refused():
+    with pytest.raises(bt.OptionError, match="no ValueProvider"):
+        pipeline() | bt.ReadTableRows(RuntimeValueProvider("input", str, None))
+    root = pipeline()
+    root | bt.ReadTableRows(parquet("x.parquet", {"id": [1]}))
+    parquet("x.parquet", {"id": ["text"]})
+    with pytest.raises(bt.DataError, match="other columns or types than the input had"):
+        root.run()
+
+
+PROVIDER = "[{type: python, config: {}, transforms: {Convert: beam_tfrecord.TableToTFRecord}}]"
+BY_CONSTRUCTOR = """
+  type: chain
+  transforms:
+    - type: PyTransform
+      config: {constructor: beam_tfrecord.ReadTableBatches, kwargs: {pattern: x.parquet}}
+    - type: PyTransform
+      config: {constructor: beam_tfrecord.WriteDataset, kwargs: {output: o/x.gz}}
+"""
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "definition",
+    [
+        f"pipeline: {BY_CONSTRUCTOR}",
+        "pipeline: {transforms: [{type: Convert, config: {pattern: x.parquet, output: o/x.gz}}]}\n"
+        f"providers: {PROVIDER}",
+    ],
+)
+def test_yaml_names_our_transforms(definition):
+    from apache_beam.yaml.yaml_transform import expand_pipeline
+
+    parquet("x.parquet", {"id": [1, 2]})
+    with pipeline() as root:
+        expand_pipeline(root, definition)
+    assert bt.describe("o").to_table()["id"].to_pylist() == [1, 2]
