@@ -28,7 +28,7 @@ from ._beam.runners import distribute, turn_for
 
 
 @dataclass(frozen=True)
-class _Request:
+class _ReadRequest:
     """What to read from BigQuery, as the user has asked for it."""
 
     service: Service
@@ -98,7 +98,9 @@ class ReadBigQueryBatches(beam.PTransform):
             raise OptionError(f"columns must name at least one column, not {columns!r}.")
         table_name = None if table is None else TableName.of(table)
         service = Service(project, endpoint)
-        self._request = _Request(service, table_name, query, names, row_restriction, temp_dataset)
+        self._request = _ReadRequest(
+            service, table_name, query, names, row_restriction, temp_dataset
+        )
 
     def display_data(self) -> dict[str, str]:
         return {"table": str(self._request.table or "a query's result")}
@@ -124,7 +126,7 @@ class ReadBigQueryBatches(beam.PTransform):
 
 
 @no_annotations
-def _plan(_: bytes, request: _Request) -> list[_SessionStream]:
+def _plan(_: bytes, request: _ReadRequest) -> list[_SessionStream]:
     table, result = request.table, None
     if table is None:
         result = QueryResult.of(request.service, str(request.query), request.temp_dataset)

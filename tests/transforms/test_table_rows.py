@@ -47,11 +47,13 @@ def test_a_schema_that_is_not_known_or_has_changed_is_refused():
 
 PROVIDER = "[{type: python, config: {}, transforms: {Convert: beam_tfrecord.TableToTFRecord}}]"
 BY_CONSTRUCTOR = """
-  type: chain
   transforms:
     - type: PyTransform
+      name: Read
+      input: {}
       config: {constructor: beam_tfrecord.ReadTableBatches, kwargs: {pattern: x.parquet}}
     - type: PyTransform
+      input: Read
       config: {constructor: beam_tfrecord.WriteDataset, kwargs: {output: o/x.gz}}
 """
 

@@ -62,7 +62,7 @@ def columns_of(schema: _Schema) -> tuple[_Schema, dict[str, Translation]]:
     """
     if not (isinstance(schema, dict) and schema.get("type") == "record"):
         schema = {"type": "record", "name": "", "fields": [{"name": "value", "type": schema}]}
-    translator = _Translator()
+    translator = _TypeTranslator()
     columns = translator.fields(schema, "", [])
     return translator.record(columns).plain, columns
 
@@ -71,7 +71,7 @@ def plain_name(number: int) -> str:
     return f"f{number}"
 
 
-class _Translator:
+class _TypeTranslator:
     """Translates the types of one schema, and remembers the named types that it has met."""
 
     def __init__(self) -> None:
