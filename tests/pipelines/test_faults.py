@@ -288,8 +288,8 @@ def test_a_full_disk_in_a_shuffle(flags, earlier):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20 << 20, 20 << 20))
 
-    words = [*large_enough_to_spill(), *flags]
-    result = command(*words, preexec_fn=small_disk)
+    words = large_enough_to_spill()
+    result = command(*words, *flags, preexec_fn=small_disk)
     assert result.returncode == 1
     assert re.fullmatch(
         r"beam-tfrecord: o/\.beam-tfrecord-shuffle-.*: cannot write it: File too large\.\n"

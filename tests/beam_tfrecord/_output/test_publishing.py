@@ -1,7 +1,6 @@
 """Publishing that is killed at any step, or overlaps with another job or with itself."""
 
 import itertools
-import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from beam_tfrecord._files import locks, storage
 from beam_tfrecord.pipelines._cli import main
 from conversions import ids, inputs_and_job, on_threads
 from helpers import parquet, tree
+from kills import die_holding, killed_at
 
 AB, CD = {"a": "id < 12", "b": "True"}, {"c": "id < 12", "d": "True"}
 DAYS = {"partition_by": "day"}
@@ -47,28 +47,6 @@ def staged(pattern, output="o/x", **options):
     return receipts, job
 
 
-def killed_at(step, work):
-    """Does the work in a process that dies before its nth change to a file. Says whether it did."""
-    if (child := os.fork()) == 0:
-        steps = itertools.count()
-
-        def dying(real):
-            return lambda *given, **how: os._exit(9) if next(steps) == step else real(*given, **how)
-
-        try:
-            for name in ("replace", "remove", "unlink", "rmdir", "mkdir", "fsync"):
-                setattr(os, name, dying(getattr(os, name)))
-            create = dying(storage.create)
-            storage.create = lambda path: dying(lambda file: file)(create(path))  # Or it is empty.
-            work()
-        except BaseException:
-            os._exit(1)
-        os._exit(0)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, 9)
-    return code == 9
-
-
 def whole_rows():
     """Returns the output's rows if it passes for whole, after checking any manifest."""
     if main(["verify", "o"]) != 0:
@@ -81,7 +59,6 @@ def assert_tidy():
     assert [name for name in tree("o") if "_UNFINISHED" in name or "-lock-" in name] == []
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("mend", ["a rerun", "a retry"])
 @pytest.mark.parametrize(("first", "second", "kept"), RERUNS.values(), ids=RERUNS)
 def test_after_a_kill_at_any_step_the_output_is_whole_or_fails_verify(first, second, kept, mend):
@@ -90,7 +67,7 @@ def test_after_a_kill_at_any_step_the_output_is_whole_or_fails_verify(first, sec
         shutil.rmtree("o", ignore_errors=True)
         on_threads("old.parquet", "o/x", **first)
         before, attempt = whole_rows(), staged("new.parquet", **second)
-        if not killed_at(step, lambda attempt=attempt: publish_job(*attempt)):
+        if not killed_at(step, publish_job, *attempt):
             break
         outcomes.add(str(whole_rows()))
         if mend == "a retry":
@@ -102,7 +79,6 @@ def test_after_a_kill_at_any_step_the_output_is_whole_or_fails_verify(first, sec
     assert outcomes == set(map(str, [before, None, kept + NEW]))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("manifest", [None, True])
 @pytest.mark.parametrize("splits", [None, CD])
 def test_a_rerun_with_other_splits_removes_what_a_killed_job_left(splits, manifest):
@@ -110,7 +86,7 @@ def test_a_rerun_with_other_splits_removes_what_a_killed_job_left(splits, manife
     for step in itertools.count():
         shutil.rmtree("o", ignore_errors=True)
         attempt = staged("new.parquet", splits=AB, manifest=manifest)
-        if not killed_at(step, lambda attempt=attempt: publish_job(*attempt)):
+        if not killed_at(step, publish_job, *attempt):
             break
         if whole_rows() is None:
             on_threads("old.parquet", "o/x", splits=splits)
@@ -133,6 +109,7 @@ def lock(request, monkeypatch):
     monkeypatch.setattr(locks, "CLAIM_SECONDS", 1.5)
     if request.param == "claims":
         monkeypatch.setattr(locks, "_locked_file", lambda path: None)
+    return request.param
 
 
 @pytest.mark.parametrize(("first", "second", "kept"), RERUNS.values(), ids=RERUNS)
@@ -146,12 +123,11 @@ def test_two_attempts_of_one_job_may_overlap(first, second, kept, lock):
         assert_tidy()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_an_attempt_after_the_one_that_succeeded_can_be_killed_without_harm():
     attempt = staged("new.parquet", num_shards=9, splits=AB, manifest=True)
     publish_job(*attempt)
     for step in itertools.takewhile(
-        lambda step: killed_at(step, lambda: publish_job(*attempt)), itertools.count(0, 3)
+        lambda step: killed_at(step, publish_job, *attempt), itertools.count(0, 3)
     ):
         assert whole_rows() == NEW, step
 
@@ -182,13 +158,12 @@ def test_of_jobs_that_write_the_same_shards_one_wins_whole(counts, if_exists, lo
         assert whole_rows() in (OLD, NEW)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_retry_does_not_mix_its_shards_with_those_of_a_job_that_came_between():
     parquet("other.parquet", {"id": [20, 21, 22, 23], "day": [2, 2, 3, 3]})
     for step in itertools.count():
         shutil.rmtree("o", ignore_errors=True)
         attempt = staged("new.parquet", num_shards=2)
-        if not killed_at(step, lambda attempt=attempt: publish_job(*attempt)):
+        if not killed_at(step, publish_job, *attempt):
             break
         on_threads("other.parquet", "o/x@2")
         with suppress(bt.FileError):
@@ -196,15 +171,9 @@ def test_a_retry_does_not_mix_its_shards_with_those_of_a_job_that_came_between()
         assert whole_rows() in (NEW, [20, 21, 22, 23])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_killed_job_never_blocks_the_next(lock):
     _, job = inputs_and_job("new.parquet", "o/x")
-
-    def die_holding_the_lock():
-        with locks.locked(job.destination.lock_path):
-            os._exit(9)
-
-    assert killed_at(-1, die_holding_the_lock) and "-lock-" in tree("o")[0]
+    assert killed_at(-1, die_holding, job.destination.lock_path, lock) and "-lock-" in tree("o")[0]
     assert ids(on_threads("new.parquet", "o/x")) == NEW and len(tree("o")) == 1
 
 
