@@ -8,7 +8,7 @@ from beam_tfrecord._files import locks, storage
 
 # Forking the tests' own process, which holds TensorFlow, would take far longer than the work.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["beam_tfrecord", "pytest"])
+_PROCESSES.set_forkserver_preload(["beam_tfrecord", "pandas", "pyarrow.dataset", "pytest"])
 
 
 def killed_at(step, work, *arguments):

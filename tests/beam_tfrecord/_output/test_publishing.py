@@ -47,6 +47,11 @@ def staged(pattern, output="o/x", **options):
     return receipts, job
 
 
+def copy(folder, to):
+    shutil.rmtree(to, ignore_errors=True)
+    shutil.copytree(folder, to)
+
+
 def whole_rows():
     """Returns the output's rows if it passes for whole, after checking any manifest."""
     if main(["verify", "o"]) != 0:
@@ -59,21 +64,22 @@ def assert_tidy():
     assert [name for name in tree("o") if "_UNFINISHED" in name or "-lock-" in name] == []
 
 
-@pytest.mark.parametrize("mend", ["a rerun", "a retry"])
 @pytest.mark.parametrize(("first", "second", "kept"), RERUNS.values(), ids=RERUNS)
-def test_after_a_kill_at_any_step_the_output_is_whole_or_fails_verify(first, second, kept, mend):
-    outcomes = set()
+def test_after_a_kill_at_any_step_the_output_is_whole_or_fails_verify(first, second, kept):
+    on_threads("old.parquet", "o/x", **first)
+    before, attempt, outcomes = whole_rows(), staged("new.parquet", **second), set()
+    copy("o", "staged")
     for step in itertools.count():
-        shutil.rmtree("o", ignore_errors=True)
-        on_threads("old.parquet", "o/x", **first)
-        before, attempt = whole_rows(), staged("new.parquet", **second)
+        copy("staged", "o")
         if not killed_at(step, publish_job, *attempt):
             break
         outcomes.add(str(whole_rows()))
-        if mend == "a retry":
-            publish_job(*attempt)
-        else:
-            on_threads("new.parquet", "o/x", **second)
+        copy("o", "killed")
+        publish_job(*attempt)  # A retry mends it.
+        assert whole_rows() == kept + NEW, step
+        assert_tidy()
+        copy("killed", "o")
+        on_threads("new.parquet", "o/x", **second)  # And so does a rerun.
         assert whole_rows() == kept + NEW, step
         assert_tidy()
     assert outcomes == set(map(str, [before, None, kept + NEW]))
