@@ -25,7 +25,7 @@ from beam_tfrecord._conversion.file_input import FileInput, Structure
 from beam_tfrecord._conversion.job import Sorting
 from beam_tfrecord._conversion.options import ConvertOptions
 from beam_tfrecord._conversion.plans import checked_inputs, plan_first, plan_gathering
-from beam_tfrecord._conversion.receipts import Receipt, Whole, publish_job
+from beam_tfrecord._conversion.receipts import Receipt, RunTotals, publish_job
 from beam_tfrecord._conversion.runs import RUN, Handle, RunFormat
 from beam_tfrecord._files import stores
 from beam_tfrecord._files.staging import new_token
@@ -168,7 +168,7 @@ class _Simulation:
                 return task.signed(Receipt())
             keys = [f"label={number}" for number in range(-(-COUNTRIES // job.planners))]
             handle = self._handle(keys, 1, task.size // COUNTRIES)
-            return task.signed(Receipt(handle.records, [handle], share_of=Whole(0, task.size)))
+            return task.signed(Receipt(handle.records, [handle], share_of=RunTotals(0, task.size)))
 
         def of_bucket(_) -> Receipt:
             handle = self._handle([""], self._total // DATAFLOW_BUCKETS // bucket, bucket)

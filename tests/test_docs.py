@@ -108,6 +108,9 @@ def test_the_example_format_gets_merging_filters_and_folder_columns(monkeypatch)
         {"id": [3], "day": [0]},
         {"id": [4], "day": [1], "new": [b"x"]},
     ]
+    for content in b"PK\3\4 and then cut", b"", b"PAR1":
+        with pytest.raises(bt.DataError, match=r"^in/day=1/y\.npz: "):
+            on_threads(save("in/day=1/y.npz", content) and "in", "p/x")
 
 
 def test_the_api_reference_has_every_public_name():

@@ -14,7 +14,7 @@ READ_APART = (
 SAVE_AS_PARQUET = "Narrow the pattern to leave it out, or save its data as Parquet."
 WRITE_AGAIN = "Write it again, or remove it."
 _OWN_STEP = "Narrow the pattern to leave it out, or read it in a step before WriteDataset."
-_UNPACK = "Unpack it first."
+UNPACK = "Unpack it first."
 
 
 class Lookalike(NamedTuple):
@@ -27,7 +27,7 @@ class Lookalike(NamedTuple):
 
 
 def _lacking(codec: str) -> Lookalike:
-    return Lookalike(f"{codec}, a codec that this library lacks", _UNPACK)
+    return Lookalike(f"{codec}, a codec that this library lacks", UNPACK)
 
 
 TEXT = Lookalike("a text file", READ_APART)
@@ -38,7 +38,7 @@ _BY_MAGIC = {
     b"Obj\x01": Lookalike("an Avro file", READ_APART),
     b"ORC": Lookalike("an ORC file", READ_APART),
     b"SEQ\x06": Lookalike("a Hadoop sequence file", SAVE_AS_PARQUET),
-    b"PK\x03\x04": Lookalike("a zip archive", _UNPACK),
+    b"PK\x03\x04": Lookalike("a zip archive", UNPACK),
     b"\x93NUMPY": Lookalike("a NumPy file", SAVE_AS_PARQUET),
     b"\x89PNG": Lookalike("a PNG image", _OWN_STEP),
     b"\xff\xd8\xff": Lookalike("a JPEG image", _OWN_STEP),

@@ -104,7 +104,8 @@ class Conversion:
             job, files = parquet_job(path, options), FileInput(options)
             return cls(patterns, files, files.find(patterns), Structure(), job, True)
         names = data_set_names(os.path.join(path, "") if os.path.isdir(path) else path)
-        Structure().job(names, before_matching(options))  # It checks the options.
+        # A throwaway job, so that a bad option fails before any file is listed.
+        Structure().job(names, before_matching(options))
         files = FileInput(options, describes)
         found = files.find(patterns)
         structure = files.structure(found, names.prefix)

@@ -89,11 +89,11 @@ class FileInput:
     ) -> None:
         self._options, self._describes, self._splits = options, describes, splits
         self._makes_splits = splits is not None or options["splits"] is not None
-        table = TableInput(before_matching(options))
-        self.mapping, self.rows = table.route.mapping, table.reader
+        table_input = TableInput(before_matching(options))
+        self.mapping, self.table_reader = table_input.route.mapping, table_input.reader
         self._find = InputFinder(
             part_of(ReadOptions, options),
-            self.rows,
+            self.table_reader,
             options["input_split"],
             options["allow_incomplete"],
             _INPUT_SPLIT,
@@ -107,7 +107,9 @@ class FileInput:
 
     def must_count_rows(self, job: Job) -> bool:
         """Returns whether a survey must count the rows that are kept, to plan even shards."""
-        return job.needs_exact_rows and (self.rows.condition is not None or bool(self.rows.sample))
+        return job.needs_exact_rows and (
+            self.table_reader.condition is not None or bool(self.table_reader.sample)
+        )
 
     def kept_splits(self, found: FileSet) -> tuple[str, ...]:
         """Returns the names of the input's splits that become splits of the output."""
@@ -153,11 +155,11 @@ class FileInput:
         With `guesses`, records that nothing describes are taken to be like the first, and any that
         is not raises WrongGuess.
         """
-        table = self._table_input(found, structure)
+        table_input = self._table_input(found, structure)
         if isinstance(found, FoundTable):
-            whole = table.open(found.table, paths_of(patterns))
+            whole = table_input.open(found.table, paths_of(patterns))
         else:
-            whole = self._open_records(found, table, structure, guesses)
+            whole = self._open_records(found, table_input, structure, guesses)
             whole = replace(whole, patterns=paths_of(patterns))
         split_of, sections = found.file_set.split_of, whole.source.sections
         route = whole.route
@@ -186,11 +188,12 @@ class FileInput:
             if isinstance(found, Dataset) and not found.has_any_feature([key])
         ]
         options["exclude"] = (*self.mapping.exclude, *in_path)
-        table = self.new_table_input(found, options)
-        table.reader = replace(table.reader, sample=self.rows.sample)  # Its seed has been drawn.
+        table_input = self.new_table_input(found, options)
+        # The first reader has drawn the sample's seed.
+        table_input.reader = replace(table_input.reader, sample=self.table_reader.sample)
         if isinstance(found, Dataset):
-            table.reader = for_records(table.reader)
-        return table
+            table_input.reader = for_records(table_input.reader)
+        return table_input
 
     def find_as_planned(
         self, patterns: Patterns, planned: Structure, output: str
@@ -205,45 +208,53 @@ class FileInput:
         self, found: FoundTable | Dataset, structure: Structure, patterns: Patterns
     ) -> Unopened[list[Input]]:
         """Returns the input in a form that workers can open side by side."""
-        table = self._table_input(found, structure)
-        is_copied = isinstance(found, Dataset) and _can_copy(found, table.route)
-        names = () if is_copied else names_to_describe(table.reader, table.route.mapping)
+        table_input = self._table_input(found, structure)
+        is_copied = isinstance(found, Dataset) and _can_copy(found, table_input.route)
+        names = (
+            () if is_copied else names_to_describe(table_input.reader, table_input.route.mapping)
+        )
         opening = partial(self.open, structure=structure, patterns=paths_of(patterns))
-        return unopened(found, table.reader, names).then(opening)
+        return unopened(found, table_input.reader, names).then(opening)
 
     def _open_records(
-        self, data: Dataset, table: TableInput, structure: Structure, guesses: bool
+        self, data: Dataset, table_input: TableInput, structure: Structure, guesses: bool
     ) -> Input:
-        if _can_copy(data, table.route):
-            opened = self._open_for_copying(data, table, guesses)
+        if _can_copy(data, table_input.route):
+            opened = self._open_for_copying(data, table_input, guesses)
         else:
             description = data.description(
-                names_to_describe(table.reader, table.route.mapping), guesses
+                names_to_describe(table_input.reader, table_input.route.mapping), guesses
             )
             with blaming_guess(description):
-                opened = table.open(data.table(description, table.route.mapping.cast))
-        rows = table.reader
-        is_changed = rows.condition is not None or rows.sample or self._options["partition_types"]
+                opened = table_input.open(data.table(description, table_input.route.mapping.cast))
+        table_reader = table_input.reader
+        is_changed = (
+            table_reader.condition is not None
+            or table_reader.sample
+            or self._options["partition_types"]
+        )
         is_kept = bool(structure.partition_by) and not (is_changed or self._options["splits"])
         return replace(opened, keeps_partitions=is_kept)
 
-    def _open_for_copying(self, data: Dataset, table: TableInput, guesses: bool) -> Input:
+    def _open_for_copying(self, data: Dataset, table_input: TableInput, guesses: bool) -> Input:
         """Opens the records as they are, with only the columns that decide where each goes."""
-        route, has_manifest = (
-            table.route,
-            bool(self._options["manifest"] or table.route.partition_by),
-        )
+        route = table_input.route
+        has_manifest = bool(self._options["manifest"] or route.partition_by)
         tests = list(route.splits.conditions.values())
         tested = columns_tested_by(tests)
-        rows = replace(table.reader, columns=(), excluded=(), needed=tested)
+        table_reader = replace(table_input.reader, columns=(), excluded=(), needed=tested)
         whole = self._whole_description(data, has_manifest)
-        description = whole or data.description(rows.named_columns, guesses)
-        rows = replace(rows, columns=[RECORD], needed=[*route.partition_by, *tested])
+        description = whole or data.description(table_reader.named_columns, guesses)
+        table_reader = replace(
+            table_reader, columns=[RECORD], needed=[*route.partition_by, *tested]
+        )
         with blaming_guess(description):
-            for condition in (rows.condition, *route.conditions):
+            for condition in (table_reader.condition, *route.conditions):
                 if condition is not None:
                     filtered_columns(condition, as_rows(description.schema))
-            source = rows.open(data.table(description, with_records=True), lambda schemas: None)
+            source = table_reader.open(
+                data.table(description, with_records=True), lambda schemas: None
+            )
         for name in route.partition_by:
             check_partition_type(source.schema.field(name))
         schema = None
@@ -276,14 +287,14 @@ def before_matching(options: ConvertOptions) -> ConvertOptions:
     return options if options["partition_by"] else {**options, "replace_where": None}
 
 
-def for_records(rows: TableReader) -> TableReader:
+def for_records(table_reader: TableReader) -> TableReader:
     """Returns the reader without its options for folders, which a `Dataset` has applied already."""
-    return replace(rows, partitions=True, partition_types={})
+    return replace(table_reader, partitions=True, partition_types={})
 
 
-def names_to_describe(rows: TableReader, mapping: ColumnMapping) -> list[str] | None:
+def names_to_describe(table_reader: TableReader, mapping: ColumnMapping) -> list[str] | None:
     """Returns the columns that are read and those that options name, or None for all."""
-    names = rows.named_columns
+    names = table_reader.named_columns
     return None if names is None else [*names, *(name for _, name in mapping.named_columns())]
 
 

@@ -182,7 +182,7 @@ class TableInput:
         return self.with_split_key(route, schema, leaves), description
 
     def as_encoded(self, schema: pa.Schema) -> pa.Schema:
-        """Returns a schema as the route sees it."""
+        """Returns the schema as it is. A subclass changes it here as its route would."""
         return schema
 
     def with_split_key(

@@ -88,7 +88,7 @@ class ParquetRoute:
 
 def open_for_parquet(files: FileInput, data: Dataset, guesses: bool) -> tuple[Input, pa.Schema]:
     """Returns the input, and the schema of the rows that it gives."""
-    mapping, rows = files.mapping, for_records(files.rows)
+    mapping, rows = files.mapping, for_records(files.table_reader)
     has_splits = bool(files.kept_splits(data.file_set))
     description = data.description(names_to_describe(rows, mapping), guesses)
     if has_splits and SPLIT_COLUMN in description.schema.names:

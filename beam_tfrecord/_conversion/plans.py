@@ -127,8 +127,8 @@ def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
         planner, planners = 0, 1
         if ordered and ordered[0].share_of:
             planner, planners = ordered[0].share_of.planner, job.planners
-        wholes = [receipt.whole for receipt in ordered]
-        job = job.sized_for(sum(whole.size for whole in wholes))
+        totals = [receipt.run_totals for receipt in ordered]
+        job = job.sized_for(sum(total.size for total in totals))
         if handles:
             sorting = handles[0].sorting
             is_shuffle = sorting is Sorting.SCATTERED
@@ -140,7 +140,7 @@ def plan_gathering(receipts: Iterable[Receipt], job: Job) -> list[Task]:
             for task_groups in _group_into_tasks(groups, job):
                 runs = np.concatenate([group.runs for group in task_groups])
                 work.append(GatherRuns(task_groups, paths_for(runs, paths), sorting))
-        tasks = _make_tasks(work, ordered, job, sum(whole.checksum for whole in wholes))
+        tasks = _make_tasks(work, ordered, job, sum(total.checksum for total in totals))
         return [replace(task, planner=planner, planners=planners) for task in tasks]
 
 

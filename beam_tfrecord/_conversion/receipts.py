@@ -27,7 +27,7 @@ from .summary import Summary
 _LOG = logging.getLogger("beam_tfrecord")
 
 
-class Whole(NamedTuple):
+class RunTotals(NamedTuple):
     """What every planner must know of all a receipt's runs, though it gets only some of them."""
 
     checksum: int  # the same for every receipt of the same runs
@@ -50,7 +50,7 @@ class Receipt:
     # Which worker planned its task, and how many shared the planning of the round.
     planner: int = 0
     planners: int = 1
-    share_of: Whole | None = None  # set if this is only one planner's share of a receipt
+    share_of: RunTotals | None = None  # set if this is only one planner's share of a receipt
 
     def with_routing(self, routing: Routing) -> "Receipt":
         """Returns the receipt after one more batch's rows have been taken in."""
@@ -58,11 +58,11 @@ class Receipt:
         return replace(self, rows_read=rows, summary=Summary.total([self.summary, routing.summary]))
 
     @property
-    def whole(self) -> Whole:
+    def run_totals(self) -> RunTotals:
         size = sum(int(handle.runs["size"].sum()) for handle in self.handles)
-        return self.share_of or Whole(plan_checksum(self.handles), size)
+        return self.share_of or RunTotals(plan_checksum(self.handles), size)
 
-    def shares(self, planners: int) -> list["Receipt"]:
+    def for_planners(self, planners: int) -> list["Receipt"]:
         """Divides the receipt among the planners, each of which gets the runs of some keys.
 
         Every planner gets a share, even if it is empty, so that each can check that no task was
@@ -76,14 +76,14 @@ class Receipt:
             of_keys = np.array([zlib.crc32(name) % planners for name in names])
             for planner in np.unique(of_keys).tolist():
                 by_planner[planner].append(handle.with_keys(of_keys == planner))
-        whole = self.whole
+        run_totals = self.run_totals
         first, *others = (
             replace(
                 self,
                 rows_read=sum(handle.records for handle in handles),
                 files=handles,
                 summary=Summary(),
-                share_of=whole._replace(planner=planner),
+                share_of=run_totals._replace(planner=planner),
             )
             for planner, handles in enumerate(by_planner)
         )

@@ -132,12 +132,12 @@ class Handle:
 class RunWriter:
     """Writes one file of runs, in bounded memory however many keys come.
 
-    With `scatter`, records go to a shuffle's random buckets. With `shares`, each bucket is a shard,
-    which takes that many consecutive positions. With neither, all records go to bucket 0.
+    With `scatter`, records go to a shuffle's random buckets. With `tasks_per_shard`, each bucket is
+    a shard, which takes that many consecutive positions. With neither, all records go to bucket 0.
     """
 
-    def __init__(self, job: Job, scatter: Scatter | None = None, shares: int = 0) -> None:
-        self._job, self._scatter, self._shares = job, scatter, shares
+    def __init__(self, job: Job, scatter: Scatter | None = None, tasks_per_shard: int = 0) -> None:
+        self._job, self._scatter, self._tasks_per_shard = job, scatter, tasks_per_shard
         destination, sizes = job.destination, job.sizes
         self._folder = job.spill_folder if scatter else destination.stagings[0]
         self._label = self._folder.folder if scatter else destination.names.unsharded
@@ -157,7 +157,9 @@ class RunWriter:
         if not len(records):
             return
         check_record_sizes(records, self._label)
-        self._held.append((keys, position // self._shares if self._shares else 0, records))
+        self._held.append(
+            (keys, position // self._tasks_per_shard if self._tasks_per_shard else 0, records)
+        )
         self._held_bytes += framed_bytes(records) + _SORTING_BYTES * len(records)
         self._held_bytes += 0 if isinstance(keys, str) else keys.nbytes
         # Holding more makes the runs longer, which only many keys or buckets need.
@@ -274,7 +276,7 @@ class RunWriter:
             self._file.write(lists)
             self._file.close()
         self._file = None
-        sorting = Sorting.BY_SHARD if self._shares else Sorting.IN_ORDER
+        sorting = Sorting.BY_SHARD if self._tasks_per_shard else Sorting.IN_ORDER
         sorting = Sorting.SCATTERED if self._scatter else sorting
         return [Handle(self._path, list(self._keys), runs, sorting, self._buckets)]
 

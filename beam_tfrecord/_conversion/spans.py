@@ -26,7 +26,7 @@ class Span:
     shard_rows: tuple[int, ...] | None = None
     # How many tasks write each shard. If it is above 1, the fields above count those tasks' shares,
     # not whole shards.
-    shares: int = 1
+    tasks_per_shard: int = 1
 
 
 def spans_by_size(sections: Sequence[Section], size: int) -> list[Span]:
@@ -82,11 +82,16 @@ def spans_within_shards(
 ) -> list[Span]:
     """Returns what `spans_by_shard` does, but divides a very large shard among several tasks."""
     shard_size = sum(section.size for section in sections) // max(1, len(shard_rows))
-    shares = min([shard_size // max([size, *(section.size for section in sections)]), *shard_rows])
-    if shares < 2:
+    tasks_per_shard = min(
+        [shard_size // max([size, *(section.size for section in sections)]), *shard_rows]
+    )
+    if tasks_per_shard < 2:
         return spans_by_shard(sections, shard_rows, size)
-    share_rows = [count for rows in shard_rows for count in even_counts(rows, shares)]
-    return [replace(span, shares=shares) for span in spans_by_shard(sections, share_rows, size)]
+    share_rows = [count for rows in shard_rows for count in even_counts(rows, tasks_per_shard)]
+    return [
+        replace(span, tasks_per_shard=tasks_per_shard)
+        for span in spans_by_shard(sections, share_rows, size)
+    ]
 
 
 class _Rows(Protocol):

@@ -28,11 +28,11 @@ from .summary import Summary
 class RoutedWriter:
     """Writes routings to shards or runs, for a planned task or for a runner's bundle.
 
-    `input_bytes` is the estimated size of the job's whole input, if it is known. `shares` is as in
-    `Span`.
+    `input_bytes` is the estimated size of the job's whole input, if it is known. `tasks_per_shard`
+    is as in `Span`.
     """
 
-    def __init__(self, job: Job, input_bytes: int | None = None, shares: int = 1) -> None:
+    def __init__(self, job: Job, input_bytes: int | None = None, tasks_per_shard: int = 1) -> None:
         self._job, self._receipt = job, Receipt()
         self._writer: RunWriter | ShardWriter
         if job.sorting is Sorting.SCATTERED:
@@ -42,8 +42,8 @@ class RoutedWriter:
             # and a large partition is scattered by the task that reads it.
             buckets = 1 if job.destination.partition_by else buckets
             self._writer = RunWriter(job, Scatterer(job.seed, buckets))
-        elif job.sorting or shares > 1:
-            self._writer = RunWriter(job, shares=0 if job.sorting else shares)
+        elif job.sorting or tasks_per_shard > 1:
+            self._writer = RunWriter(job, tasks_per_shard=0 if job.sorting else tasks_per_shard)
         else:
             self._writer = ShardWriter(job.limited_destination, job.count)
 
@@ -81,7 +81,7 @@ class ConvertRows:
     input_bytes: int = 0  # for a shuffle, an estimate for the whole input
 
     def run(self, job: Job) -> Receipt:
-        writer = RoutedWriter(job, self.input_bytes, self.span.shares)
+        writer = RoutedWriter(job, self.input_bytes, self.span.tasks_per_shard)
         with abandoning(writer), closing(self.routings(job)) as routings:
             for position, routing in routings:
                 writer.write(position, routing)
@@ -135,8 +135,12 @@ class GatherRuns:
                 # A thread pays only for a large group, and there may be thousands of small ones.
                 if group.runs["size"].sum() > BATCH_BYTES:
                     batches = read_ahead(batches)
-                shares = group.span.shares
-                writer = RunWriter(job, shares=shares) if shares > 1 else shards
+                tasks_per_shard = group.span.tasks_per_shard
+                writer = (
+                    RunWriter(job, tasks_per_shard=tasks_per_shard)
+                    if tasks_per_shard > 1
+                    else shards
+                )
                 with closing(batches), abandoning(writer):
                     for position, batch in batches:
                         writer.write(group.key, position, batch)

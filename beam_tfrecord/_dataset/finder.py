@@ -114,9 +114,9 @@ def is_slow_to_open(found: FoundTable | Dataset) -> bool:
     return not found.table.has_footers
 
 
-def unopened_table(table: Table, rows: TableReader) -> Unopened[Table]:
+def unopened_table(table: Table, table_reader: TableReader) -> Unopened[Table]:
     """Returns a table as an `Unopened`, so that workers can share the work of opening it."""
-    return Unopened(partial(_with_findings, table), partial(rows.shares, table))
+    return Unopened(partial(_with_findings, table), partial(table_reader.shares, table))
 
 
 def _with_findings(table: Table, findings: Sequence[object] | None) -> Table:
@@ -124,15 +124,17 @@ def _with_findings(table: Table, findings: Sequence[object] | None) -> Table:
 
 
 def unopened(
-    found: FoundTable | Dataset, rows: TableReader, names: Collection[str] | None
+    found: FoundTable | Dataset, table_reader: TableReader, names: Collection[str] | None
 ) -> Unopened[FoundTable | Dataset]:
     """Returns an input as an `Unopened`, so that workers can share the work of opening it.
 
-    For a table, they read what `rows` needs. For records, they survey the features in `names`.
+    For a table, they read what `table_reader` needs. For records, they survey the `names`.
     """
     if isinstance(found, Dataset):
         return Unopened(partial(found.with_surveys, names), partial(found.survey_shares, names))
-    return unopened_table(found.table, rows).then(partial(FoundTable, file_set=found.file_set))
+    return unopened_table(found.table, table_reader).then(
+        partial(FoundTable, file_set=found.file_set)
+    )
 
 
 class InputFinder:
@@ -144,14 +146,14 @@ class InputFinder:
     def __init__(
         self,
         options: ReadOptions,
-        rows: TableReader,
+        table_reader: TableReader,
         split: str | None,
         allow_incomplete: bool,
         split_option: str = "split",
         parquet: TableFormat = PARQUET,
     ) -> None:
         self._tables = TableFinder(options, allow_incomplete, parquet)
-        self._reader, self._rows = damage_reader(options), rows
+        self._reader, self._table_reader = damage_reader(options), table_reader
         self._split, self._split_option = split, split_option
         self._allow_incomplete = allow_incomplete
 
@@ -164,25 +166,27 @@ class InputFinder:
     def __call__(self, patterns: Patterns, split: str | None = None) -> FoundTable | Dataset:
         """Returns the files that the options select. `split` applies if the options name none."""
         split = split if self._split is None else self._split
-        rows = self._rows
-        folders = FolderChoice(rows.partitions, rows.partition_types)
+        table_reader = self._table_reader
+        folders = FolderChoice(table_reader.partitions, table_reader.partition_types)
         if isinstance(patterns, Dataset) and self._tables.is_tfrecord([]):
             data = patterns.reopened(self._reader, folders)
-            return data.select(split, rows.condition, self._split_option)
+            return data.select(split, table_reader.condition, self._split_option)
         if table := self._tables.logged_table(patterns):
             FileSet(table.files).chosen(split, self._split_option)
             return FoundTable(table, FileSet(table.files))
         matched = match(patterns, allow_gaps=self._allow_incomplete)
         if self._tables.is_tfrecord(matched.files):
             data = unchecked(matched, self._reader, self._allow_incomplete, folders)
-            return data.select(split, rows.condition, self._split_option).whole()
+            return data.select(split, table_reader.condition, self._split_option).whole()
         if not matched.files:
             raise no_data_files(matched.patterns[0])
         found = FileSet.of(matched, matched.flaws, {}).chosen(split, self._split_option)
         flaws = found.flaws
-        if flaws and rows.condition is not None and rows.partitions:
-            keys = pa.schema(folder_types(matched.files, None, rows.partition_types).items())
-            flaws = with_possible_partitions(found, rows.condition, keys, keys).flaws
+        if flaws and table_reader.condition is not None and table_reader.partitions:
+            keys = pa.schema(
+                folder_types(matched.files, None, table_reader.partition_types).items()
+            )
+            flaws = with_possible_partitions(found, table_reader.condition, keys, keys).flaws
         refuse_flaws(flaws, self._allow_incomplete)
         table = self._tables.table_of(found.files)
         return FoundTable(table, replace(found, files=table.files))

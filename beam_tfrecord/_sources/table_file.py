@@ -69,7 +69,7 @@ class TableFile(Protocol):
         """
 
 
-# Opens one file. It must pickle. Inside the block, errors become ours and name the file.
+# Opens one file. It must pickle. It must turn errors in its block into ours, naming the file.
 FileOpener: TypeAlias = Callable[[], AbstractContextManager[TableFile]]
 IsWanted: TypeAlias = Callable[[str], bool]  # tells whether a job may read the column of this name
 
@@ -203,7 +203,10 @@ class ScannedFile(KnownFile):
     scanned_sections: Sequence[ScannedSection]
 
     def read(self, section: ScannedSection, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
-        """Yields the rows of one section, with those of the `columns` that the file has."""
+        """Yields exactly the rows of one section, with those of the `columns` that the file has.
+
+        If it has none of them, the batches must still have the right lengths.
+        """
         raise NotImplementedError
 
     @property

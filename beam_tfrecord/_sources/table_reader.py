@@ -235,8 +235,8 @@ class TableReader:
         caches the schemas seen so far.
         """
         opener, folders = file
-        with opener() as table:
-            schema, fingerprint = table.schema, table.fingerprint
+        with opener() as opened:
+            schema, fingerprint = opened.schema, opened.fingerprint
             if schema is not logged:
                 schema = with_features_in_fields(schema)
             # Files may have columns for bookkeeping, which are not the table's.
@@ -257,11 +257,11 @@ class TableReader:
             shared = shared_schemas.get(key) or shared_schemas.setdefault(
                 key, self._shared_schema(key, schema, added)
             )
-            sections = table.sections(shared.selected)
+            sections = opened.sections(shared.selected)
             possible: Collection[int] = range(len(sections))
             if shared.pruning and sections:
-                possible = table.possible_sections(*shared.pruning, constants)
-            opener = table.open if isinstance(table, KnownFile) else opener
+                possible = opened.possible_sections(*shared.pruning, constants)
+            opener = opened.open if isinstance(opened, KnownFile) else opener
         kept = tuple(
             (number, rows or 0, size + shared.row_overhead * (rows or 0))
             for number, (rows, size) in enumerate(sections)

@@ -39,10 +39,10 @@ class DataFile:
     @contextmanager
     def open(self) -> Iterator[TableFile]:
         """Opens the file again, and raises an error if it has changed since planning."""
-        with self.opener() as table:
-            if table.fingerprint != self.fingerprint:
+        with self.opener() as opened:
+            if opened.fingerprint != self.fingerprint:
                 raise changed_error(self.path)
-            yield table
+            yield opened
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,10 +99,10 @@ class TableSource:
     ) -> list[TableSection]:
         """Returns one file's sections, each with the number of its rows that are kept."""
         file = sections[0].file
-        with file.open() as table:
-            starts = offsets_of(np.array([section.rows for section in table.sections(())]))
+        with file.open() as opened:
+            starts = offsets_of(np.array([section.rows for section in opened.sections(())]))
             counts = np.zeros(len(starts), np.int64)
-            for origin, batch in self._read_stored(table, sections, ()):
+            for origin, batch in self._read_stored(opened, sections, ()):
                 raise_if_stopped()
                 assert origin.kept is not None
                 row = origin.first_row
@@ -140,9 +140,9 @@ class TableSource:
         self, schema: pa.Schema, sections: list[TableSection]
     ) -> Generator[Batch, None, None]:
         file = sections[0].file
-        with file.open() as table:
-            for origin, stored in self._read_stored(table, sections, self.selected):
-                rows = conform(stored, schema, file.constants, table.schema.metadata)
+        with file.open() as opened:
+            for origin, stored in self._read_stored(opened, sections, self.selected):
+                rows = conform(stored, schema, file.constants, opened.schema.metadata)
                 if origin.kept is not None:
                     rows = take_rows(rows, np.flatnonzero(origin.kept))
                 yield from self._limit_size(Batch(rows, origin, file.absent_columns, schema))
@@ -155,14 +155,14 @@ class TableSource:
         return bounded_batches(batch)
 
     def _read_stored(
-        self, table: TableFile, sections: Sequence[TableSection], columns: Sequence[str]
+        self, opened: TableFile, sections: Sequence[TableSection], columns: Sequence[str]
     ) -> Iterator[tuple[Origin, pa.RecordBatch]]:
         """Yields the unfiltered batches of one file's sections. Each origin marks the kept rows."""
         # If the format does not number its rows, counting starts at an offset that depends on the
         # first section. Otherwise every task would sample the same positions.
         file, row = sections[0].file, sections[0].number << 40
         numbers = [section.number for section in sections]
-        for first_row, stored in table.batches(numbers, {*columns, *self.tested}):
+        for first_row, stored in opened.batches(numbers, {*columns, *self.tested}):
             row = row if first_row == UNKNOWN_ROW else first_row
             kept = None if self.condition is None else self._passing_rows(stored, file)
             if self.sample is not None:

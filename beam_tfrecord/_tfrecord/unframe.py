@@ -8,7 +8,7 @@ from beam_tfrecord._arrow.records import FRAMING_BYTES, Records
 from beam_tfrecord._codecs.byte_stream import Bytes, ByteStream
 from beam_tfrecord._codecs.choice import HEAD_BYTES
 from beam_tfrecord._codecs.codec import END_OF_MEMBER, CutStreamError, StreamError
-from beam_tfrecord._codecs.lookalikes import Lookalike, lookalike_of
+from beam_tfrecord._codecs.lookalikes import TEXT, UNPACK, Lookalike, lookalike_of
 from beam_tfrecord._codecs.plain import HEADER_BYTES
 from beam_tfrecord._errors import Damage
 from beam_tfrecord._kernels import framing
@@ -135,6 +135,8 @@ class Unframer:
         looks = lookalike_of(self._path, self._stored_head)
         if looks is None and self.stream_error is None:
             looks = lookalike_of("", bytes(data[:HEAD_BYTES]))
+            if looks and looks != TEXT:  # Of the compressed tables, only text is read.
+                looks = looks._replace(advice=UNPACK)
         if looks is None:
             return None
         self.lacks_first_header, self.lookalike = True, looks

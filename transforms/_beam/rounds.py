@@ -216,7 +216,7 @@ def _run(task: Task, job: Deferred[Job]) -> KeyedReceipt:
 
 @no_annotations
 def _deal(receipt: KeyedReceipt, planners: int) -> Iterable[KeyedReceipt]:
-    return enumerate(receipt[1].shares(planners))
+    return enumerate(receipt[1].for_planners(planners))
 
 
 @no_annotations

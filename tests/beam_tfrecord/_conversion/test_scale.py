@@ -73,7 +73,8 @@ def test_a_task_carries_only_the_paths_of_its_own_runs():
 
 def planned_apart(receipts, job):
     shares = zip(
-        *(pickle.loads(pickle.dumps(own.shares(job.planners))) for own in receipts), strict=True
+        *(pickle.loads(pickle.dumps(own.for_planners(job.planners))) for own in receipts),
+        strict=True,
     )
     return [[task.run(job) for task in plan_gathering(own, job)] for own in shares]
 
@@ -106,7 +107,7 @@ def test_shared_planning_still_notices_a_loss(fault, message, monkeypatch):
         if fault == "a row is lost":
             receipts[1] = replace(receipts[1], rows_read=receipts[1].rows_read + 1)
         if fault == "a share is lost":
-            plan_gathering([own.shares(job.planners)[5] for own in receipts[1:]], job)
+            plan_gathering([own.for_planners(job.planners)[5] for own in receipts[1:]], job)
         by_planner = planned_apart(receipts, job)
         if fault == "a planner is lost":
             del by_planner[-1]

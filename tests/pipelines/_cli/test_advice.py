@@ -3,6 +3,7 @@
 import ast
 import datetime
 import decimal
+import gzip
 import json
 import os
 import re
@@ -16,6 +17,7 @@ import pytest
 import beam_tfrecord as bt
 from beam_tfrecord._conversion import runs
 from beam_tfrecord._files import storage
+from beam_tfrecord._sources.formats import TABLE_FORMATS
 from beam_tfrecord.pipelines._cli.entry import parse
 from helpers import ROOT, flip, frame, parquet, save
 
@@ -364,6 +366,7 @@ def test_a_manifest_on_both_sides_lets_copied_partitions_join_described_ones(cli
     [
         (files(x_csv=""), GO, "not even a header. Write it again, or remove it."),
         (files(x_jsonl="{}"), GO, "no columns. Write it again, or remove it."),
+        (files(x_parquet_gz=gzip.compress(b"PAR1" + bytes(40))), GO, "file.\nUnpack it first."),
         (files(x_zip=b"PK\3\4\0"), GO, "a zip archive.\nUnpack it first."),
         (files(x_parquet="version https://git-lfs.github.com"), GO, "with `git lfs pull`."),
         (both(table(), files(y_csv="id\n1\n")), GO, "a text file.\nNarrow the pattern"),
@@ -393,3 +396,14 @@ def test_every_flag_that_a_message_names_has_a_case_here():
                     named |= flags_in(" ".join(re.findall(r"[(,] ?--\S+", node.value)))
     with open(__file__) as file:
         assert len(named & ours) > 25 and named & ours <= flags_in(file.read())
+
+
+@pytest.mark.parametrize("name", TABLE_FORMATS)
+def test_each_table_format_is_known_to_the_errors_of_other_readers_and_writers(cli, name):
+    table_format = TABLE_FORMATS[name]
+    assert name in parse(["convert"]).parser.format_help()
+    for suffix in table_format.suffixes:
+        with pytest.raises(bt.OptionError):
+            bt.TFRecordWriter(f"x{suffix}")
+    head = next(iter(table_format.magics), b"some text ") * 9
+    assert "which find its format" in cli("count", save("x", head))[2]
