@@ -44,9 +44,12 @@ class Rounding:
         """Raises DataError if a column has only whole numbers, and any of them loses digits."""
         for path in sorted(self.rounded.keys() - self.fractional):
             value = self.rounded[path]
+            loss = f"{value} would become {np.float32(value):.0f}"
+            if abs(value) >= LARGEST_EXACT_FLOAT:  # A decimal, whose last digits are not known.
+                loss = f"those near {value:.3g} would keep seven digits"
             raise DataError(
-                f'column "{path}" holds only whole numbers, and as a float feature {value} would '
-                f"become {np.float32(value):.0f}, so different ones may become equal.\n"
+                f'column "{path}" holds only whole numbers, and as a float feature {loss}, so '
+                "different ones may become equal.\n"
                 f'To keep them, pass cast={{"{path}": "int64"}} (--cast {path}=int64). '
                 f'To accept the loss, cast it to "float".'
             )
@@ -77,9 +80,10 @@ def rounding_of(
             return Rounding(fractional=frozenset([path]))
     if is_small(narrow):
         return _NOTHING
-    lost = _rounded_whole_numbers(
-        wide, narrow, valid, np.inf if is_decimal else LARGEST_EXACT_FLOAT
-    )
+    lost = _rounded_whole_numbers(wide, narrow, valid, LARGEST_EXACT_FLOAT)
+    if is_decimal and not len(lost):  # A larger one may have lost digits on its way to float64.
+        is_huge = np.abs(wide) >= LARGEST_EXACT_FLOAT
+        lost = np.compress(is_huge if valid is None else is_huge & valid, wide)
     return Rounding(rounded={path: int(np.rint(lost[0]))}) if len(lost) else _NOTHING
 
 

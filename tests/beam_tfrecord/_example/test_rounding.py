@@ -64,3 +64,15 @@ def test_nan_in_a_required_column_of_pandas_is_a_null():
     noted = pa.Table.from_pandas(pd.DataFrame({"id": [0.5]})).schema.metadata
     rows = pa.table({"id": [0.5, float("nan")]}, schema.with_metadata(noted))
     assert values(bt.read_records(on_threads(parquet("x.parquet", rows), "o/x"))) == [0.5, None]
+
+
+@pytest.mark.parametrize("start", [2**53, 2**60, 1234567890123456789])
+def test_decimal_ids_beyond_float64_are_refused(start):
+    ids = pa.array([Decimal(start), Decimal(start + 1), None], pa.decimal128(38, 9))
+    with pytest.raises(bt.DataError, match=r"those near \S+e\+1\d would keep seven digits"):
+        bt.encode_examples(pa.table({"id": ids}))
+    assert values(bt.encode_examples(pa.table({"id": ids}), cast={"id": "int64"}).to_pylist()) == [
+        start,
+        start + 1,
+        None,
+    ]
