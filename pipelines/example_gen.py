@@ -7,6 +7,7 @@ from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
 from tfx.proto import example_gen_pb2, range_config_pb2
 from typing_extensions import Unpack
 
+from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._errors import OptionError
 from beam_tfrecord._example.mapping import FALLBACKS
 from beam_tfrecord._options import defaults_of, lists_options, with_defaults
@@ -22,6 +23,7 @@ from ._example_gen.options import (
     TableExampleGenOptions,
     conversion_options,
     pack,
+    refuse_conditions,
 )
 
 __all__ = ["CsvExampleGen", "Executor", "ParquetExampleGen", "TableExampleGen"]
@@ -48,8 +50,8 @@ class TableExampleGen(FileBasedExampleGen):
       range_config: Which span to read, as for `FileBasedExampleGen`.
       output_data_format: The payload format of TFRecord input. By default its records show it.
       **options: As for `TableToTFRecord`, with TFX's conventions as defaults: `shuffle=True` and,
-        where a table becomes tf.Examples, `nulls="empty"` and `empty_lists="null"`. The codec must
-        be gzip.
+        where a table becomes tf.Examples, `nulls="empty"` and `empty_lists="null"`. Only a lake's
+        folders are columns, unless you pass `partitions`. The codec must be gzip.
     """
 
     EXECUTOR_SPEC = BeamExecutorSpec(TableExecutor)
@@ -71,16 +73,17 @@ class TableExampleGen(FileBasedExampleGen):
         checked = conversion_options(options)
         ExampleGenInput(checked)
         artifact_job(checked, ["Split"])
-        has_splits = output_config is not None or len(getattr(input_config, "splits", ())) > 1
-        if checked["splits"] and has_splits:
-            raise OptionError("Splits by condition take one input split, and no output_config.")
+        if output_config is not None or len(getattr(input_config, "splits", ())) > 1:
+            refuse_conditions(options)
+        if isinstance(input_base, list | tuple | Dataset):
+            raise OptionError('TFX stores input_base as text. Give a folder, or "a.csv,b.csv".')
         if checked["sequence_columns"] and not output_data_format:
             output_data_format = example_gen_pb2.FORMAT_TF_SEQUENCE_EXAMPLE
         super().__init__(
             input_base=os.fspath(input_base) if isinstance(input_base, os.PathLike) else input_base,
             input_config=input_config,
             output_config=output_config,
-            custom_config=pack(Settings(options, not (has_splits or checked["splits"]))),
+            custom_config=pack(Settings(options, output_config is None and not checked["splits"])),
             range_config=range_config,
             output_data_format=output_data_format or 0,  # TFX takes no None, and 0 means unset.
         )
@@ -99,8 +102,7 @@ class ParquetExampleGen(TableExampleGen):
       input_config: Input splits and their patterns, as for `FileBasedExampleGen`.
       output_config: Output splits, as for `FileBasedExampleGen`. Default: train and eval, 2 to 1.
       range_config: Which span to read, as for `FileBasedExampleGen`.
-      **options: As for `TableExampleGen`. A lake's folders are columns unless you pass
-        `partitions=False`, and other folders only with `partitions=True`.
+      **options: As for `TableExampleGen`.
     """
 
     EXECUTOR_SPEC = BeamExecutorSpec(Executor)

@@ -18,7 +18,7 @@ from beam_tfrecord._dataset.finder import FoundTable, InputFinder, unopened
 from beam_tfrecord._errors import DataError, OptionError
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._files.patterns import Patterns
-from beam_tfrecord._options import defaults_of, lists_options, with_defaults
+from beam_tfrecord._options import defaults_of, lists_options, suggest, with_defaults
 from beam_tfrecord._read_ahead import read_ahead
 from beam_tfrecord._sources.filters.row_filter import Filters, as_filter
 from beam_tfrecord._sources.filters.sample import Sample
@@ -212,7 +212,26 @@ class ReadTableRows(ReadTableBatches):
       ```python
       rows = pipeline | ReadTableRows("rides/", ["fare"], "fare > 0")
       ```
+
+    Args:
+      pattern: As for `ReadTableBatches`.
+      columns: The columns to read. By default all are read.
+      filters: Which rows to keep, as for `ReadTableBatches`.
+      rename: The field's name, for each column whose own is no Python identifier.
+      **options: The others of `ReadTableBatches`.
     """
+
+    def __init__(
+        self,
+        pattern: PathOrProvider | Sequence[PathOrProvider],
+        columns: Sequence[str] | None = None,
+        filters: Filters = None,
+        *,
+        rename: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(pattern, columns, filters, **options)
+        self._rename = ColumnMapping.of({"rename": rename}).rename
 
     def expand(self, begin: beam.pvalue.PBegin) -> SeveralOutputs:
         if not self._pattern.is_known:
@@ -220,9 +239,13 @@ class ReadTableRows(ReadTableBatches):
         outputs = super().expand(begin)
         found = self._finder(self.pattern_in(begin.pipeline).get())
         schema = _opened(found, self._reader, self._mapping, lambda bad_lines: None).batch_schema
+        for name in self._rename.keys() - set(schema.names):
+            raise OptionError(
+                f'rename names "{name}", which is not read. {suggest(name, schema.names)}'
+            )
         if isinstance(outputs, GoodAndBad):
-            return outputs._replace(good=as_rows(outputs.good, schema))
-        return as_rows(outputs, schema)
+            return outputs._replace(good=as_rows(outputs.good, schema, self._rename))
+        return as_rows(outputs, schema, self._rename)
 
 
 def _find(

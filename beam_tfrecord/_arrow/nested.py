@@ -38,7 +38,9 @@ def is_plain_list(data_type: pa.DataType) -> bool:
 
 
 def offsets_and_items(array: pa.Array) -> tuple[Indices, pa.Array]:
-    """Returns the offsets, from 0, of plain lists or maps, and the items in them."""
+    """Returns the offsets, from 0, of any lists or maps, and the items in them."""
+    if compat.is_list_view(array.type):
+        return offsets_of(numbers(array.value_lengths().fill_null(0))), array.flatten()
     if pa.types.is_fixed_size_list(array.type):
         present = validity(array)
         counts = np.ones(len(array), np.int64) if present is None else present

@@ -71,8 +71,8 @@ def summary_of(inputs: Sequence[Input]) -> Summary:
         )
     except DataError as error:
         raise DataError(
-            f"One manifest cannot describe all the inputs: {error}.\n"
-            "Give them one type (cast), or write no manifest."
+            f"The input splits differ in their features: {error}.\n"
+            "Give them one type (cast or, for text, schema)."
         ) from None
 
 

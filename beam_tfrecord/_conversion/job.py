@@ -12,7 +12,7 @@ from enum import Enum, auto
 
 from beam_tfrecord._counters import Count, count_nothing
 from beam_tfrecord._errors import OptionError
-from beam_tfrecord._example.splitter import check_split_names
+from beam_tfrecord._example.splitter import Splitter, check_split_names
 from beam_tfrecord._files import storage
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.staging import Staging, new_token
@@ -88,6 +88,7 @@ class Job:
     # machine they need not: a task's threads use the cores, and joining would copy the output.
     shares_shards: bool = False
     known: Summary = field(default_factory=Summary)  # what a sink's schema says of its records
+    splitter: Splitter | None = None  # what divides the rows, if weights do
     supervisor: Supervisor = field(default_factory=Supervisor)
     counter: Count = count_nothing  # the runner's
 
@@ -228,6 +229,7 @@ def new_job(
         secrets.randbits(64) if seed is None else int(seed),
         None if folder is None else storage.as_path(folder).rstrip("/") + "/",
         reads_input,
+        splitter=splits.splitter,
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from beam_tfrecord._dataset.evidence import changed_features
 from beam_tfrecord._errors import Error
+from beam_tfrecord._example.splitter import Splitter
 from beam_tfrecord._output.catalog import shown
 from beam_tfrecord._output.earlier_runs import Describe
 from beam_tfrecord._output.manifest import Manifest
@@ -25,6 +26,7 @@ from .runs import Handle, plan_checksum
 from .summary import Summary
 
 _LOG = logging.getLogger("beam_tfrecord")
+_SURELY_SOME_ROWS = 20  # A split that should get so many gets none once in 500 million jobs.
 
 
 class RunTotals(NamedTuple):
@@ -162,6 +164,8 @@ def publish_job(receipts: Iterable[Receipt], job: Job) -> Published:
             job.spill_folder.discard()
         job.count("files_written", len(files))
         _warn_of_left_out(summary.left_out)
+        if job.splitter:
+            _warn_of_empty_splits(job.splitter, shards)
         return Published(files, summary)
 
 
@@ -173,6 +177,21 @@ def _warn_of_changed_features(old: Manifest, new: Manifest) -> None:
             shown(new.path),
             "; ".join(changes[:10]) + f"; and {len(changes) - 10} more" * (len(changes) > 10),
         )
+
+
+def _warn_of_empty_splits(splitter: Splitter, shards: Sequence[Shard]) -> None:
+    """Warns of each split that is empty, though by chance it would not be."""
+    total = sum(shard.records for shard in shards)
+    filled = {shard.key.split("/")[0] for shard in shards if shard.records}
+    for name, weight in zip(splitter.names, splitter.weights, strict=True):
+        if name not in filled and total * weight >= _SURELY_SOME_ROWS * sum(splitter.weights):
+            _LOG.warning(
+                'The split "%s" got none of %s rows. Either few rows or keys differ, or the input '
+                "was split by the same hash. In that case, name its split with input_split "
+                "(--input-split), or use weights of another sum.",
+                name,
+                f"{total:,}",
+            )
 
 
 def _warn_of_left_out(rows: int) -> None:

@@ -25,6 +25,7 @@ from beam_tfrecord._example.rounding import Rounding
 from beam_tfrecord._example.splitter import Splitter, check_split_names, key_bytes
 from beam_tfrecord._example.vectors import within_bounds
 from beam_tfrecord._files.folder_columns import folder_value
+from beam_tfrecord._files.splits import ALL
 from beam_tfrecord._output.destination import ONLY_OUTPUT, partition_columns
 from beam_tfrecord._read_ahead import map_ahead
 from beam_tfrecord._sources.filters.conditions import Condition
@@ -79,7 +80,8 @@ class Splits:
         check_split_names(splits)
         weights = {name: rule for name, rule in splits.items() if not _is_condition(rule)}
         if len(weights) == len(splits):
-            return cls(Splitter.of(weights, key))  # type: ignore[arg-type]
+            splitter = Splitter.of(weights, key)  # type: ignore[arg-type]
+            return cls(replace(splitter, divides_a_split=divides_a_split(options)))
         if weights or key is not None:
             raise OptionError(
                 "Splits by condition (--split-where) take no weights (--split) and no split_key. "
@@ -90,6 +92,11 @@ class Splits:
     @property
     def names(self) -> tuple[str, ...]:
         return self.splitter.names if self.splitter else tuple(self.conditions) or (self.only,)
+
+
+def divides_a_split(options: Mapping[str, object]) -> bool:
+    """Returns whether a conversion reads only one split of its input."""
+    return options.get("input_split") not in (None, ALL)
 
 
 def _is_condition(rule: object) -> bool:

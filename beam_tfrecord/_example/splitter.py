@@ -17,6 +17,8 @@ from .features import Kind, Level
 from .leaves import Leaf
 
 MAX_BUCKETS = 2**32 - 1
+# A hash's remainder by this says nothing of its remainder by any sum of weights.
+_LARGE_PRIME = 2**32 - 5
 
 _IS_FLOAT = "it is a float, whose rounding could move a row.\nChoose an int64 or bytes feature."
 
@@ -31,6 +33,8 @@ class Splitter:
     names: tuple[str, ...]
     weights: tuple[int, ...]
     key: tuple[str, ...] = ()
+    # Whether the records are those of one split, whose hashes may share a remainder already.
+    divides_a_split: bool = False
 
     @classmethod
     def of(cls, splits: Mapping[str, int], key: str | Sequence[str] | None) -> "Splitter":
@@ -76,8 +80,9 @@ class Splitter:
         if keys is None:
             keys = key_bytes(records, self.key) if self.key else records
         ends = np.cumsum(self.weights)
-        buckets = hashing.buckets(*byte_strings(keys), int(ends[-1]), allocate)
-        return np.searchsorted(ends, np.frombuffer(buckets, np.int64), side="right")
+        modulus = _LARGE_PRIME if self.divides_a_split else int(ends[-1])
+        buckets = np.frombuffer(hashing.buckets(*byte_strings(keys), modulus, allocate), np.int64)
+        return np.searchsorted(ends, buckets % int(ends[-1]), side="right")
 
 
 def check_split_names(splits: object) -> None:

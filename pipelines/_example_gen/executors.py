@@ -19,12 +19,13 @@ from beam_tfrecord._conversion.inputs import Input
 from beam_tfrecord._conversion.job import Job, new_job
 from beam_tfrecord._conversion.local_jobs import launched
 from beam_tfrecord._conversion.options import ConvertOptions
-from beam_tfrecord._conversion.routes import Splits
+from beam_tfrecord._conversion.routes import Splits, divides_a_split
 from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._dataset.finder import FoundTable, is_slow_to_open
 from beam_tfrecord._errors import Error, OptionError
 from beam_tfrecord._example.splitter import Splitter, check_split_names
 from beam_tfrecord._files import storage
+from beam_tfrecord._files.folder_columns import is_pair
 from beam_tfrecord._files.patterns import match_files
 from beam_tfrecord._files.shard_names import ShardNames
 from beam_tfrecord._files.splits import FileSet
@@ -45,8 +46,8 @@ from .driver import (
     stock_patterns,
     table_patterns,
 )
-from .inputs import ExampleGenInput, count_for_tfx
-from .options import Settings, conversion_options, unpack
+from .inputs import ExampleGenInput, Likeness, count_for_tfx
+from .options import Settings, conversion_options, refuse_conditions, unpack
 from .payloads import Payload, payload_of, widest
 from .stock_csv import stock_csv_table, unopened_csv
 
@@ -58,12 +59,14 @@ class _InputSplit(NamedTuple):
     options: ConvertOptions
     # Its pattern, if that enters folders, and so might take in the artifact on a later run.
     deep_patterns: tuple[str, ...] = ()
+    is_compared: bool = False  # whether its features must agree with the other input splits'
 
 
 class TableExecutor(BaseBeamExecutor):
     """The executor of `TableExampleGen`. The others match and read files as TFX does."""
 
     _LABEL = "TableToExamples"
+    _LIKENESS = Likeness.SPLITS
 
     def Do(
         self,
@@ -76,7 +79,11 @@ class TableExecutor(BaseBeamExecutor):
         stated_payload = _stated_payload(exec_properties.get(specs.OUTPUT_DATA_FORMAT_KEY))
         file_format = _file_format(exec_properties.get(specs.OUTPUT_FILE_FORMAT_KEY))
         settings = unpack(exec_properties.get(specs.CUSTOM_CONFIG_KEY))
-        is_drop_in, settings = settings is None, settings or Settings({})
+        likeness = Likeness.DROP_IN if settings is None else self._LIKENESS
+        settings = settings or Settings({})
+        if len(input_config(exec_properties).splits) > 1:
+            refuse_conditions(settings.options)
+            settings = settings._replace(keeps_splits=False)
         options = conversion_options(settings.options)
         pipeline = self._make_beam_pipeline()
         check_runner(pipeline.runner, pipeline.options)
@@ -101,9 +108,10 @@ class TableExecutor(BaseBeamExecutor):
         job = artifact_job(options, uris, all(table.knows_rows for table in tables))
         folders = job.destination.splits
         divisions = [None] if kept else _divisions(options, outputs.split_config, folders)
+        job = replace(job, splitter=divisions[0].splitter if divisions[0] else None)
         kept_folders = dict(zip(kept, folders, strict=False))
         unopened = [
-            self._unopened(item, splits, payload, kept_folders, is_drop_in)
+            self._unopened(item, splits, payload, kept_folders, likeness)
             for item, splits in zip(inputs, divisions, strict=True)
         ]
         patterns = table_patterns(exec_properties)
@@ -124,18 +132,24 @@ class TableExecutor(BaseBeamExecutor):
         self, properties: Properties, settings: Settings, pipeline: beam.Pipeline
     ) -> list[_InputSplit]:
         """Finds each input split's files."""
-        options = conversion_options(settings.options)
-        # Given any splits, it refuses an input whose own splits those would mix.
-        files = ExampleGenInput(options, None if settings.keeps_splits else Splits())
+        given, patterns = settings.options, table_patterns(properties)
         project = pipeline.options.view_as(GoogleCloudOptions).project
-        inputs = []
-        for pattern, stock in zip(
-            table_patterns(properties), stock_patterns(properties), strict=True
-        ):
-            found = files.find(paid_by(pattern, project))
+
+        def find(options: ConvertOptions) -> list[FoundTable | Dataset]:
+            # Given any splits, it refuses an input whose own splits those would mix.
+            files = ExampleGenInput(options, None if settings.keeps_splits else Splits())
+            return [files.find(paid_by(pattern, project)) for pattern in patterns]
+
+        matched = find(options := conversion_options(given))
+        is_unstated = given.get("partitions") is None and not options["partition_types"]
+        if is_unstated and all(map(_has_only_span_folders, matched)):
+            matched = find(options := conversion_options({**given, "partitions": False}))
+        for found, stock in zip(matched, stock_patterns(properties), strict=True):
             refuse_blind_cache(stock, found.file_set.files, properties)
-            inputs.append(_InputSplit(found, options, (pattern,)))
-        return inputs
+        return [
+            _InputSplit(found, options, (pattern,), len(patterns) > 1)
+            for found, pattern in zip(matched, patterns, strict=True)
+        ]
 
     def _unopened(
         self,
@@ -143,10 +157,10 @@ class TableExecutor(BaseBeamExecutor):
         splits: Splits | None,
         payload: Payload,
         kept_folders: dict[str, str],
-        is_drop_in: bool,
+        likeness: Likeness,
     ) -> Unopened[list[Input]]:
         """Returns what opens an input split on the workers. With no `splits` it keeps its own."""
-        files = ExampleGenInput(item.options, splits, rounds_ids=is_drop_in)
+        files = ExampleGenInput(item.options, splits, likeness, item.is_compared)
         return files.unopened_as(payload, item.found, kept_folders, item.deep_patterns)
 
     def _run(
@@ -172,21 +186,22 @@ class Executor(TableExecutor):
     """Replaces TFX's Parquet executor in `FileBasedExampleGen(custom_executor_spec=...)`."""
 
     _LABEL = "ParquetToExamples"
+    _LIKENESS = Likeness.FEATURES
 
     def _match(
         self, properties: Properties, settings: Settings, pipeline: beam.Pipeline
     ) -> list[_InputSplit]:
-        given, inputs = settings.options, []
-        for pattern in stock_patterns(properties):
-            files, is_lake = stock_files(pattern, bool(given.get("allow_incomplete")))
+        given, patterns = settings.options, stock_patterns(properties)
+        matched = [stock_files(own, bool(given.get("allow_incomplete"))) for own in patterns]
+        for pattern, (files, is_lake) in zip(patterns, matched, strict=True):
             refuse_blind_cache(pattern, files if is_lake else (), properties)
-            # TFX takes no columns from folders, but it cannot read a lake at all.
-            partitions = is_lake if given.get("partitions") is None else given["partitions"]
-            found = FoundTable(PARQUET_AS_STORED.table(files), FileSet(files))
-            inputs.append(
-                _InputSplit(found, conversion_options({**given, "partitions": partitions}))
-            )
-        return inputs
+        if given.get("partitions") is None:  # TFX takes no columns from folders, and reads no lake.
+            given = {**given, "partitions": any(is_lake for _, is_lake in matched)}
+        options = conversion_options(given)
+        return [
+            _InputSplit(FoundTable(PARQUET_AS_STORED.table(files), FileSet(files)), options)
+            for files, _ in matched
+        ]
 
 
 class CsvExecutor(TableExecutor):
@@ -213,7 +228,7 @@ class CsvExecutor(TableExecutor):
         splits: Splits | None,
         payload: Payload,
         kept_folders: dict[str, str],
-        is_drop_in: bool,
+        likeness: Likeness,
     ) -> Unopened[list[Input]]:
         assert isinstance(item.found, FoundTable) and splits is not None
         return unopened_csv(item.found.table, splits)
@@ -227,6 +242,18 @@ def artifact_job(options: ConvertOptions, split_uris: list[str], knows_rows: boo
         [uri[len(root) :] for uri in split_uris],
     )
     return new_job(names, options, folders=folders, knows_rows=knows_rows)
+
+
+def _has_only_span_folders(found: FoundTable | Dataset) -> bool:
+    """Returns whether an input's pattern spells out all its `key=value` folders, as for a span.
+
+    Those give no columns in TFX, and their types could differ from one span to the next.
+    """
+    if isinstance(found, FoundTable) and found.table.has_log:
+        return False
+    files = found.file_set.files
+    below = (name for file in files for name in file.path[len(file.root) :].split("/")[:-1])
+    return bool(files) and not any(map(is_pair, below))
 
 
 def _own_splits(item: _InputSplit) -> tuple[str, ...]:
@@ -246,7 +273,8 @@ def _divisions(
     if not config.splits:
         return [Splits(only=folder) for folder in folders]
     key = (config.partition_feature_name,) if config.HasField("partition_feature_name") else ()
-    return [Splits(Splitter(folders, tuple(split.hash_buckets for split in config.splits), key))]
+    weights = tuple(split.hash_buckets for split in config.splits)
+    return [Splits(Splitter(folders, weights, key, divides_a_split(options)))]
 
 
 def _stated_payload(number: int | None) -> Payload | None:
@@ -259,15 +287,15 @@ def _stated_payload(number: int | None) -> Payload | None:
 
 
 def _payload(inputs: list[_InputSplit], stated: Payload | None) -> Payload:
-    """Returns the artifact's payload format. Only for TFRecord input may the user choose it."""
+    """Returns the artifact's payload format. A stated one must be able to hold the records."""
     payloads = []
-    for found, options, _ in inputs:
+    for found, options, *_ in inputs:
         if options["sequence_columns"]:
             payloads.append(Payload.SEQUENCE_EXAMPLE)
         elif isinstance(found, Dataset):
             payloads.append(stated or payload_of(found))
-        else:
-            payloads.append(Payload.EXAMPLE)
+        else:  # A table's columns may carry the option for feature lists.
+            payloads.append(stated if stated is Payload.SEQUENCE_EXAMPLE else Payload.EXAMPLE)
     payload = widest(payloads)
     if stated not in (None, payload):
         raise _misread_error(stated.value)

@@ -82,6 +82,12 @@ def conversion_options(given: Mapping[str, object]) -> ConvertOptions:
     return options
 
 
+def refuse_conditions(given: Mapping[str, object]) -> None:
+    """Refuses splits by condition. It is called where TFX's own configuration gives the splits."""
+    if given.get("splits"):
+        raise OptionError("Splits by condition take one input split, and no output_config.")
+
+
 def pack(settings: Settings) -> example_gen_pb2.CustomConfig:
     """Stores the settings as JSON in a string. A protobuf Struct would make floats of integers."""
     options = conversion_options(settings.options)

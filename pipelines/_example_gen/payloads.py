@@ -1,5 +1,6 @@
 """An artifact's payload format, which tells later components how to parse its records."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -12,6 +13,8 @@ from beam_tfrecord._dataset.dataset import Dataset
 from beam_tfrecord._errors import OptionError, RowError
 from beam_tfrecord._example.decode import first_other_message, parse
 from beam_tfrecord._example.field_metadata import Encoding
+
+from .stock_splits import RecordHashRoute, RowHashRoute
 
 
 class Payload(Enum):
@@ -38,26 +41,28 @@ def payload_of(data: Dataset) -> Payload:
     return Payload.PROTO
 
 
-def keeping_to(payload: Payload, route: TableRoute) -> TableRoute:
-    """Returns a route that fails on any record which is not of this format."""
-    if isinstance(route, CopyRoute):
-        return route if payload is Payload.PROTO else _CheckedCopy(**vars(route), payload=payload)
+def keeping_to(payload: Payload, route: TableRoute, folder_columns: Collection[str]) -> TableRoute:
+    """Returns a route that hashes records as this format, and fails on any of another."""
     if payload is Payload.EXAMPLE and route.mapping.sequence_columns:
         raise OptionError(
             "The records are tf.SequenceExamples, and later components would lose their feature "
             f"lists.\nPass output_data_format={Payload.SEQUENCE_EXAMPLE.value}."
         )
-    return route
+    if payload is Payload.PROTO or isinstance(route, RowHashRoute):
+        return route
+    has_lists = payload is Payload.SEQUENCE_EXAMPLE
+    if isinstance(route, CopyRoute):
+        return _CheckedCopy(**vars(route), has_feature_lists=has_lists)
+    unhashed = frozenset(route.mapping.rename.get(name, name) for name in folder_columns)
+    return RecordHashRoute(**vars(route), has_feature_lists=has_lists, unhashed=unhashed)
 
 
 @dataclass(frozen=True)
-class _CheckedCopy(CopyRoute):
-    payload: Payload = Payload.EXAMPLE
-
+class _CheckedCopy(RecordHashRoute, CopyRoute):
     def records_of(self, batch: Batch) -> tuple[Records, Summary]:
         records, summary = super().records_of(batch)
         with batch.locating_errors():
-            _check(self.payload, records)
+            _check(Payload.SEQUENCE_EXAMPLE if self.has_feature_lists else Payload.EXAMPLE, records)
         return records, summary
 
 

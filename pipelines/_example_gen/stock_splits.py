@@ -1,4 +1,4 @@
-"""Sends each row of a table to the split that TFX's own Parquet executor would choose."""
+"""Sends each row to the split that TFX's own executors would choose."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,16 +8,21 @@ import pyarrow as pa
 
 from beam_tfrecord._arrow.arrays import both, byte_strings, from_numbers, numbers
 from beam_tfrecord._arrow.origin import Batch
-from beam_tfrecord._arrow.records import Records, as_records
+from beam_tfrecord._arrow.records import Records, as_records, join
 from beam_tfrecord._conversion.routes import Routing, TableRoute
-from beam_tfrecord._example.decode import parse
+from beam_tfrecord._example.decode import (
+    KindConflict,
+    TooManyRecords,
+    in_slices,
+    parse,
+    parse_present,
+)
 from beam_tfrecord._example.encode import encode, serialize
-from beam_tfrecord._example.features import Feature, Kind, Level
+from beam_tfrecord._example.features import Feature, Kind, Level, absent_feature
 from beam_tfrecord._example.flatten import fill_nulls, leaf_items, merged_offsets
 from beam_tfrecord._example.leaves import Leaf, leaves_of
 from beam_tfrecord._example.mapping import ColumnMapping
 from beam_tfrecord._example.messages import sequence_example_class
-from beam_tfrecord._example.splitter import key_bytes
 from beam_tfrecord._example.values import to_values
 
 # No value may fail here: the user's options may leave its column out, or cast it.
@@ -25,12 +30,55 @@ _LENIENT = ColumnMapping.of({"uint64": "bits"})
 
 
 @dataclass(frozen=True)
-class StockRoute(TableRoute):
-    """Encodes rows as the user asks, and sends each where TFX's own Parquet executor would.
+class RecordHashRoute(TableRoute):
+    """Hashes a record as `ImportExampleGen` does: parsed, and then serialized in one fixed way.
+
+    Equal Examples may have different bytes, and would otherwise land in different splits.
+    """
+
+    has_feature_lists: bool = False
+    unhashed: frozenset[str] = frozenset()  # the features that come from folders' names
+
+    def hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
+        if key:
+            return super().hashed_bytes(batch, records, key)
+        return join(list(in_slices(records, self._canonical)))
+
+    def _canonical(self, records: Records) -> Records:
+        try:
+            found = parse_present(records, None, sequences=True, sliced=True)
+        except KindConflict:  # A decoded feature has one kind, so these records must go apart.
+            if len(records) == 1:
+                raise
+            raise TooManyRecords from None
+        names = sorted(name for name, is_list in found if not (is_list or name in self.unhashed))
+        features = [found[name, False] for name in protobuf_order(tuple(names))]
+        if self.has_feature_lists:  # A record's bytes must not depend on its neighbours' lists.
+            features.append(absent_feature("", True, Kind.INT64, len(records)))
+        features += [found[name, is_list] for name, is_list in sorted(found) if is_list]
+        return serialize(list(map(_with_offsets, features)), len(records))
+
+
+def _with_offsets(feature: Feature) -> Feature:
+    """Returns the feature with explicit offsets, which the encoder needs if it has no kind."""
+    return replace(feature, cells=replace(feature.cells, offsets=feature.cells.explicit_offsets()))
+
+
+@dataclass(frozen=True)
+class RowHashRoute(TableRoute):
+    """Encodes rows as the user asks, and hashes each as TFX's own Parquet executor does.
 
     That executor hashes an Example in which every falsy value is a feature of no kind, serialized
     in the installed protobuf's key order. Only the hash key copies those bytes.
     """
+
+    def hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
+        return super().hashed_bytes(batch, records, key) if key else stock_examples(batch)
+
+
+@dataclass(frozen=True)
+class StockRoute(RowHashRoute):
+    """Also treats pandas' index and the partition feature as TFX's own Parquet executor does."""
 
     def __call__(self, batch: Batch) -> Routing:
         # The stock executor knows nothing of pandas, and writes its index as any other column.
@@ -39,16 +87,14 @@ class StockRoute(TableRoute):
         return super().__call__(replace(batch, data=batch.data.replace_schema_metadata(metadata)))
 
     def hashed_bytes(self, batch: Batch, records: Records, key: tuple[str, ...]) -> Records:
-        if not key:
-            return stock_examples(batch)
-        if key[0] in batch.data.schema.names:
+        if key and key[0] in batch.data.schema.names:
             # The stock executor sees the column as it is in the file, whatever our options do.
             raw = replace(self.mapping, columns=key, exclude=(), separator="/")
-            raw = replace(raw, rename={}, cast={}, shapes={}, fill_nulls={}, sequence_columns=())
+            raw = replace(raw, rename={}, cast={}, shapes={}, fill_nulls={})
             leaves = leaves_of(batch.data.schema, raw)
             if all(leaf.kind is not Kind.FLOAT for leaf in leaves):
                 records = encode(batch.data, raw, leaves)
-        return key_bytes(records, key)
+        return super().hashed_bytes(batch, records, key)
 
 
 def stock_examples(batch: Batch) -> Records:

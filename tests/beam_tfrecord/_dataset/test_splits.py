@@ -172,3 +172,15 @@ def test_a_usual_word_that_all_names_share_is_no_split(start):
         "test": [2],
         "train": [1],
     }
+
+
+def test_a_split_that_is_split_again_fills_every_new_one_or_warns(caplog):
+    weights = {"train": 4, "eval": 1}
+    first = bt.convert(parquet("x.parquet", {"id": range(2000)}), "o/x", splits=weights)
+    again = bt.convert("o", "p/x", splits=weights, input_split="train")
+    assert again.num_records == first.splits["train"].num_records and not caplog.records
+    assert 0.16 < again.splits["eval"].num_records / again.num_records < 0.24
+    bt.convert("o/train", "q/x", splits=weights)
+    assert 'The split "eval" got none' in caplog.text and "--input-split" in caplog.text
+    advised = bt.convert("o/train", "r/x", splits=weights, input_split="train")
+    assert advised.splits["eval"].num_records == again.splits["eval"].num_records

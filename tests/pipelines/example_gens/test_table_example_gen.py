@@ -5,10 +5,12 @@ import json
 import os
 from collections import Counter
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.feather
 import pyarrow.orc
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 import tensorflow_data_validation as tfdv
@@ -33,6 +35,13 @@ def run(*arguments, folder="o", **options):
     """Gives the artifact that the executor writes."""
     component = TableExampleGen(*arguments, **options)
     return do(component.EXECUTOR_SPEC.executor_class, component, folder)[0]
+
+
+def by_key(name):
+    config = example_gen_pb2.Output()
+    config.CopyFrom(HALVES)
+    config.split_config.partition_feature_name = name
+    return config
 
 
 def ids(folder):
@@ -77,14 +86,75 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_table_gives_the_same_records_and_splits_in_every_format(name):
+def test_a_table_gives_the_same_records_in_every_format(name):
     parquet("reference/x.parquet", ROWS), os.mkdir("in"), WRITERS[name](f"in/{name}")
-    reference = ParquetExampleGen("reference", shuffle=False)
+    reference = ParquetExampleGen("reference")
     expected, _ = do(reference.EXECUTOR_SPEC.executor_class, reference, "expected")
-    artifact = run("in", shuffle=False)
-    assert splits("o") == splits("expected") and len(splits("o")["eval"]) > 5
+    artifact = run("in")
+    assert sorted(bt.read_records("o")) == sorted(bt.read_records("expected"))
     artifact.uri = expected.uri
-    assert artifact.mlmd_artifact == expected.mlmd_artifact
+    assert artifact.mlmd_artifact == expected.mlmd_artifact and 5 < len(ids("o")["eval"]) < 35
+    if name == "x.parquet":
+        assert ids("o") == ids("expected")
+
+
+def test_equal_rows_share_a_split_whatever_their_files_columns_and_folders():
+    save("in/day=1/x.csv", b"id,x\n" + b"".join(b"%d,\n" % n for n in range(60)))
+    save("in/day=2/x.csv", b"id\n" + b"".join(b"%d\n" % n for n in range(60)))
+    run("in")
+    assert set(ids("o")["train"]).isdisjoint(ids("o")["eval"]) and len(all_ids("o")) == 120
+    assert splits("o")["eval"][0].keys() >= {"id", "day"}
+
+
+def test_records_land_where_import_example_gen_puts_them_in_whatever_order_their_keys_are():
+    names = ["id", "cat", "cat_1", "Z"]
+    with bt.TFRecordWriter("in/x.gz") as writer:
+        for order in names, names[::-1]:
+            for n in range(60):
+                values = {"id": [n], "cat": [b"x" if n % 2 else 1], "cat_1": [0.5], "Z": [0]}
+                single = (bt.encode_examples(pa.table({name: values[name]})) for name in order)
+                writer.write(b"".join(record[0].as_py() for record in single))
+    stock = tfx.components.ImportExampleGen
+    do(stock.EXECUTOR_SPEC.executor_class, stock("in"), "theirs")
+    run("in")
+    assert ids("o") == ids("theirs") and set(ids("o")["train"]).isdisjoint(ids("o")["eval"])
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "x.arrow"])
+def test_pandas_unnamed_index_is_no_feature_and_a_structs_part_may_be_the_key(name):
+    frame = pd.DataFrame({"id": range(60), "user": [{"k": n % 5} for n in range(60)]})
+    table = pa.Table.from_pandas(frame.sample(frac=1, random_state=0))
+    os.mkdir("in")
+    (pq.write_table if name == "x.parquet" else pyarrow.feather.write_feather)(table, f"in/{name}")
+    run("in")
+    assert splits("o")["train"][0].keys() == {"id", "user/k"}
+    run("in", output_config=by_key("user/k"), columns=["id"], folder="p")
+    assert sum(len({n % 5 for n in numbers}) for numbers in ids("p").values()) == 5
+
+
+@pytest.mark.parametrize("spell", [dict, example_gen_pb2.Input])
+def test_input_splits_must_agree_and_have_no_splits_of_their_own(spell):
+    save("in/a/x.csv", b"id,v\n1,1.5\n"), save("in/b/x.csv", b"id,v\n2,2\n")
+    inputs = spell(splits=[{"name": name, "pattern": f"{name}/*"} for name in "ab"])
+    with pytest.raises(bt.DataError, match="input splits differ in their features"):
+        run("in", inputs)
+    run("in", inputs, schema="v:FLOAT")
+    assert splits("o")["b"][0]["v"][1] == [2.0]
+    save("in/b/train.csv", b"id\n3\n"), save("in/b/test.csv", b"id\n4\n")
+    with pytest.raises(bt.OptionError, match="would be mixed"):
+        run("in", inputs, folder="p")
+
+
+def test_a_spans_folders_are_no_columns_unless_an_input_is_a_lake():
+    parquet("in/a/day=1/x.parquet", {"id": [1]}), parquet("in/b/day=2/x.parquet", {"id": [2]})
+    span = example_gen_pb2.Input(splits=[{"name": "all", "pattern": "b/day=2/*"}])
+    run("in", span)
+    assert bt.describe("o").schema.names == ["id"]
+    both = [{"name": "train", "pattern": "a/*"}, {"name": "eval", "pattern": "b/day=2/*"}]
+    for kind in TableExampleGen, ParquetExampleGen:
+        component = kind("in", example_gen_pb2.Input(splits=both))
+        do(component.EXECUTOR_SPEC.executor_class, component, kind.__name__)
+        assert splits(kind.__name__)["eval"][0].keys() == {"id", "day"}
 
 
 def test_text_options_reach_statistics():
@@ -109,10 +179,7 @@ def test_text_options_reach_statistics():
 def test_a_column_that_is_left_out_may_be_broken_and_may_be_the_partition_feature():
     rows = [{"id": n, "user": n % 5, "mess": n if n % 2 else "x"} for n in range(60)]
     save("in/x.jsonl", "\n".join(map(json.dumps, rows)).encode())
-    by_user = example_gen_pb2.Output()
-    by_user.CopyFrom(HALVES)
-    by_user.split_config.partition_feature_name = "user"
-    run("in", output_config=by_user, columns=["id"])
+    run("in", output_config=by_key("user"), columns=["id"])
     users = [{n % 5 for n in numbers} for numbers in ids("o").values()]
     assert sorted(map(len, users)) in ([1, 4], [2, 3]) and set(splits("o")["eval"][0]) == {"id"}
     run("in", folder="hashed", exclude=["mess"], sample=0.5, seed=1)
@@ -143,9 +210,6 @@ def test_records_of_any_codec_are_copied(suffix, manifest):
         '["train", "eval"]',
         example_gen_pb2.FORMAT_TF_EXAMPLE,
     )
-    weights = {"train": 2, "eval": 1}
-    bt.convert("in", "same/x.gz", splits=weights)
-    assert sorted(bt.read_records("o/Split-eval")) == sorted(bt.read_records("same/eval"))
 
 
 def test_a_data_set_keeps_its_splits_and_its_partitions_become_features():
@@ -161,6 +225,13 @@ def test_a_data_set_keeps_its_splits_and_its_partitions_become_features():
     assert {row["id"][1][0]: row["city"][1][0].decode() for row in rows} == dict(
         zip(*data.to_table(["id", "city"], split="test").to_pydict().values(), strict=True)
     )
+
+
+def test_one_split_of_an_artifact_is_divided_afresh():
+    run(parquet("x.parquet", {"id": range(300)}), folder="first", output_config=HALVES)
+    run("first", folder="second", output_config=HALVES, input_split="train")
+    run("second", folder="kept")
+    assert ids("kept") == ids("second") and min(map(len, ids("second").values())) > 40
 
 
 def test_an_inputs_splits_are_dealt_anew_only_on_request():
@@ -255,8 +326,10 @@ def test_bigquery_reaches_statistics_with_its_span_and_is_never_cached():
     assert restrictions == {"(id >= 0\n) AND (day = '19700102'\n)"}
 
 
-def test_an_artifact_inside_the_input_is_refused():
+def test_a_list_of_files_and_an_artifact_inside_the_input_are_refused():
     parquet("in/x.parquet", ROWS)
+    with pytest.raises(bt.OptionError, match="input_base as text"):
+        TableExampleGen(["in/x.parquet"])
     with pytest.raises(bt.Error, match="its input takes that in too"):
         run("in", folder="in/root")
 
