@@ -22,14 +22,9 @@ from measuring import (
     run_command,
 )
 
-# Each is 0.3 to 0.5 GB of Examples, in one row group.
-MEMORY_ROWS = {
-    "ints": 1_000_000,
-    "clicks": 500_000,
-    "events": 1_000_000,
-    "wide": 4_000,
-    "blobs": 4_000,
-}
+# The rows of a row group, which is 160 to 250 MB of Examples.
+MEMORY_ROWS = {"ints": 500_000, "clicks": 250_000, "events": 500_000, "wide": 2_000, "blobs": 2_000}
+MEMORY_GROUPS = (5, 20)  # Both keep every core busy.
 GROUP_ROWS = 1_000_000
 LARGE_ROWS = 32_000_000  # 10 GB of Examples
 SHUFFLED_ROWS = (1_600_000, 16_000_000)  # 0.5 and 5 GB of Examples
@@ -86,21 +81,21 @@ def shuffle() -> Table:
 
 
 def memory() -> Table:
-    """Measures the peak of `convert`, in order and shuffled, on a table and on ten of it."""
-    table = Table(["input", "rows", "in order", "ten times the rows", "shuffled", "ten times"])
+    """Measures the peak of `convert`, in order and shuffled, on two sizes of each table."""
+    table = Table(["input", "rows", "in order", "4 times the rows", "shuffled", "4 times"])
     for name, rows in MEMORY_ROWS.items():
         group = pa.Table.from_batches([getattr(inputs, name)(rows)])
-        for copies in (1, 10):
+        for copies in MEMORY_GROUPS:
             with pq.ParquetWriter(f"{copies}.parquet", group.schema) as writer:
                 for _ in range(copies):
                     writer.write_table(group)
         peaks = [
             run_command(["convert", f"{copies}.parquet", fresh("out") + "/x.gz", *flags])[1]
             for flags in ([], ["--shuffle"])
-            for copies in (1, 10)
+            for copies in MEMORY_GROUPS
         ]
-        assert count_records("out") == 10 * rows
-        table.add(name, f"{rows:,}", *map(megabytes, peaks))
+        assert count_records("out") == MEMORY_GROUPS[-1] * rows
+        table.add(name, f"{MEMORY_GROUPS[0] * rows:,}", *map(megabytes, peaks))
     return table
 
 
