@@ -4,7 +4,9 @@ import os
 import re
 import runpy
 import shlex
+import sys
 from dataclasses import replace
+from types import ModuleType
 
 import pyarrow as pa
 import pytest
@@ -62,7 +64,9 @@ def run_command(line, monkeypatch):
 
 
 def test_the_examples_run(page_with_examples, as_a_user, monkeypatch):
-    names = {}
+    # A real module, as a script has, since older Beams pickle a function's globals by its name.
+    monkeypatch.setitem(sys.modules, "page", page := ModuleType("page"))
+    names = vars(page)
     for language, code in BLOCK.findall(page_with_examples.read_text()):
         if language == "python":
             exec(code, names)

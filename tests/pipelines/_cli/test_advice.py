@@ -19,7 +19,7 @@ from beam_tfrecord._conversion import runs
 from beam_tfrecord._files import storage
 from beam_tfrecord._sources.formats import TABLE_FORMATS
 from beam_tfrecord.pipelines._cli.entry import parse
-from helpers import ROOT, flip, frame, parquet, save
+from helpers import ROOT, flip, frame, needs_arrow, parquet, save
 
 NOON = datetime.datetime(2026, 3, 5, 12)
 GO = "convert in o/x.gz"
@@ -266,6 +266,11 @@ CASES = {
     "a preview of Parquet": (shards(), "convert in o.parquet --preview", "!--preview"),
     "one index for two": (shards(), "index in --output=x.idx", "!--output=x.idx"),
 }
+MARKS = {
+    "a huge decimal": needs_arrow(11),
+    "a Delta partition": pytest.mark.system,
+    "no Delta partitions": pytest.mark.system,
+}
 # For TensorFlow Datasets the advice is to convert again, with these flags.
 TFDS_CASES = {
     "a missing scalar": ({"v": [1, None]}, {}, "--fill-nulls v=0", "--exclude v"),
@@ -303,9 +308,7 @@ def following(command, advice):
 @pytest.mark.parametrize(
     ("make", "command", "advice"),
     [
-        pytest.param(
-            make, command, way, id=f"{name}: {way}", marks=[pytest.mark.system] * (make is delta)
-        )
+        pytest.param(make, command, way, id=f"{name}: {way}", marks=MARKS.get(name, []))
         for name, (make, command, *ways) in CASES.items()
         for way in ways
     ],
