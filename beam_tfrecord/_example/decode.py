@@ -294,6 +294,19 @@ class TooManyRecords(Exception):
     """
 
 
+def parse_slice(records: Records, wanted: list[Wanted] | None) -> dict[Key, Feature]:
+    """Does as `parse_present` inside `in_slices`, for records in which a feature's kind may vary.
+
+    A decoded feature has one kind, so records that differ in that are parsed apart.
+    """
+    try:
+        return parse_present(records, wanted, sequences=True, sliced=True)
+    except KindConflict:
+        if len(records) == 1:
+            raise
+        raise TooManyRecords from None
+
+
 def in_slices(records: Records, work: Callable[[Records], _T], row_cells: int = 1) -> Iterator[_T]:
     """Yields the result of `work` on each slice of the records, in order.
 

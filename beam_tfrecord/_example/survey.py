@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,11 @@ from beam_tfrecord._arrow.casts import cast_bytes
 from beam_tfrecord._arrow.records import Records
 from beam_tfrecord._errors import RowError
 
-from .decode import KindConflict, TooManyRecords, first_other_message, in_slices, parse_present
+from .decode import (
+    first_other_message,
+    in_slices,
+    parse_slice,
+)
 from .features import Feature, Key, Kind, Level, Wanted
 
 MOST_LISTED_VALUES = 10
@@ -160,7 +165,9 @@ class FeatureSurvey:
         """Surveys a batch from the file `path`. Raises RowError if a record is no Example."""
         if error := first_other_message(records):
             raise error
-        for found in in_slices(records, self._parse, len(self.wanted or ())):
+        for found in in_slices(
+            records, partial(parse_slice, wanted=self.wanted), len(self.wanted or ())
+        ):
             for key, feature in found.items():
                 if self.wanted is None or feature.first_row() is not None:
                     if key not in self.features:
@@ -181,13 +188,3 @@ class FeatureSurvey:
             return None
         reason = f"there are over {MAX_SURVEYED_FEATURES:,} different feature names."
         return RowError(reason, 0, unit="record").moved(0, path)
-
-    def _parse(self, records: Records) -> dict[Key, Feature]:
-        try:
-            return parse_present(records, self.wanted, sequences=True, sliced=True)
-        except KindConflict:
-            # A survey lists all of a feature's kinds, but a decoded column has only one. So
-            # `in_slices` halves the records until each slice has one kind.
-            if len(records) == 1:
-                raise
-            raise TooManyRecords from None

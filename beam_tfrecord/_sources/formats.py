@@ -260,7 +260,12 @@ class TableFinder:
                 )
             self._refuse_options("BigQuery")
             return bigquery_table(paths[0])
-        if self._name in (None, DELTA) and len(paths) == 1 and paths[0] and log_files(paths[0]):
+        if (
+            self._name in (None, DELTA)
+            and len(paths) == 1
+            and paths[0]
+            and any(log_files(paths[0]))
+        ):
             self._refuse_options("Delta")
             return delta_table(paths[0], cast(Scan, self._parquet.scan(self._settings)))
         if self._name == DELTA:

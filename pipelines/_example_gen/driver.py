@@ -48,7 +48,7 @@ def table_patterns(properties: Properties) -> list[str]:
         path: str = os.path.join(base, pattern)
         # `span-1/*` is how TFX's users name a folder, which may be a Delta table.
         folder = path.removesuffix(f"/{_EVERYTHING}")
-        return folder if log_files(folder) else path
+        return folder if any(log_files(folder)) else path
 
     return [joined(split.pattern) for split in input_config(properties).splits]
 
@@ -110,8 +110,8 @@ class TableDriver(driver.FileBasedDriver):
     def _watched_paths(self, properties: Properties) -> list[str]:
         paths: list[str] = []
         for pattern in table_patterns(properties):
-            if log := log_files(pattern):
-                paths += sorted(file.path for file in log)
+            if log := sorted(file.path for file in log_files(pattern)):
+                paths += log
             else:
                 matched = match(pattern, allow_gaps=True)  # The executor decides about gaps.
                 paths += [*(file.path for file in matched.files), *sorted(matched.manifests)]

@@ -57,8 +57,8 @@ class _InputSplit(NamedTuple):
 
     found: FoundTable | Dataset
     options: ConvertOptions
-    # Its pattern, if that enters folders, and so might take in the artifact on a later run.
-    deep_patterns: tuple[str, ...] = ()
+    pattern: str
+    is_deep: bool = False  # whether the pattern enters folders, and so might take in the artifact
     is_compared: bool = False  # whether its features must agree with the other input splits'
 
 
@@ -114,7 +114,7 @@ class TableExecutor(BaseBeamExecutor):
             self._unopened(item, splits, payload, kept_folders, likeness)
             for item, splits in zip(inputs, divisions, strict=True)
         ]
-        patterns = table_patterns(exec_properties)
+        patterns = [item.pattern for item in inputs]
         for extra in {None, *(table.extra for table in tables)}:
             bring_packages(pipeline, patterns, extra)
         surveys = len(tables) < len(inputs) or ExampleGenInput(options).must_count_rows(job)
@@ -142,12 +142,16 @@ class TableExecutor(BaseBeamExecutor):
 
         matched = find(options := conversion_options(given))
         is_unstated = given.get("partitions") is None and not options["partition_types"]
-        if is_unstated and all(map(_has_only_span_folders, matched)):
+        if (
+            is_unstated
+            and any(map(_has_pairs, matched))
+            and all(map(_has_only_span_folders, matched))
+        ):
             matched = find(options := conversion_options({**given, "partitions": False}))
         for found, stock in zip(matched, stock_patterns(properties), strict=True):
             refuse_blind_cache(stock, found.file_set.files, properties)
         return [
-            _InputSplit(found, options, (pattern,), len(patterns) > 1)
+            _InputSplit(found, options, pattern, is_deep=True, is_compared=len(patterns) > 1)
             for found, pattern in zip(matched, patterns, strict=True)
         ]
 
@@ -161,7 +165,9 @@ class TableExecutor(BaseBeamExecutor):
     ) -> Unopened[list[Input]]:
         """Returns what opens an input split on the workers. With no `splits` it keeps its own."""
         files = ExampleGenInput(item.options, splits, likeness, item.is_compared)
-        return files.unopened_as(payload, item.found, kept_folders, item.deep_patterns)
+        return files.unopened_as(
+            payload, item.found, kept_folders, [item.pattern] if item.is_deep else []
+        )
 
     def _run(
         self, pipeline: beam.Pipeline, job: Job, convert: Callable[[GraphJob], Convert]
@@ -199,8 +205,10 @@ class Executor(TableExecutor):
             given = {**given, "partitions": any(is_lake for _, is_lake in matched)}
         options = conversion_options(given)
         return [
-            _InputSplit(FoundTable(PARQUET_AS_STORED.table(files), FileSet(files)), options)
-            for files, _ in matched
+            _InputSplit(
+                FoundTable(PARQUET_AS_STORED.table(files), FileSet(files)), options, pattern
+            )
+            for pattern, (files, _) in zip(patterns, matched, strict=True)
         ]
 
 
@@ -213,14 +221,14 @@ class CsvExecutor(TableExecutor):
         self, properties: Properties, settings: Settings, pipeline: beam.Pipeline
     ) -> list[_InputSplit]:
         options = conversion_options(settings.options)
-        matched = [
-            match_files(pattern, allow_incomplete=options["allow_incomplete"], descend=False)
-            for pattern in stock_patterns(properties)
-        ]
-        return [
-            _InputSplit(FoundTable(stock_csv_table(files), FileSet(files)), options)
-            for files in matched
-        ]
+        inputs = []
+        for pattern in stock_patterns(properties):
+            files = match_files(
+                pattern, allow_incomplete=options["allow_incomplete"], descend=False
+            )
+            found = FoundTable(stock_csv_table(files), FileSet(files))
+            inputs.append(_InputSplit(found, options, pattern))
+        return inputs
 
     def _unopened(
         self,
@@ -237,11 +245,15 @@ class CsvExecutor(TableExecutor):
 def artifact_job(options: ConvertOptions, split_uris: list[str], knows_rows: bool = True) -> Job:
     """Returns a job that names its files as the stock executor does, in each split's folder."""
     root = storage.split(split_uris[0])[0]
-    names, folders = (
-        ShardNames(f"{root}data_tfrecord", ".gz"),
-        [uri[len(root) :] for uri in split_uris],
-    )
+    names = ShardNames(f"{root}data_tfrecord", ".gz")
+    folders = [uri[len(root) :] for uri in split_uris]
     return new_job(names, options, folders=folders, knows_rows=knows_rows)
+
+
+def _has_pairs(found: FoundTable | Dataset) -> bool:
+    """Returns whether a file is in a `key=value` folder. Only then does `partitions` count."""
+    folders = {storage.split(file.path)[0] for file in found.file_set.files}
+    return any(is_pair(name) for folder in folders for name in storage.absolute(folder).split("/"))
 
 
 def _has_only_span_folders(found: FoundTable | Dataset) -> bool:

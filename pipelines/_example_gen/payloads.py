@@ -1,7 +1,6 @@
 """An artifact's payload format, which tells later components how to parse its records."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 
@@ -35,8 +34,7 @@ def payload_of(data: Dataset) -> Payload:
         return Payload.SEQUENCE_EXAMPLE
     first = data.first_records()
     for payload in Payload.EXAMPLE, Payload.SEQUENCE_EXAMPLE:
-        with suppress(RowError):
-            _check(payload, first)
+        if _first_misfit(payload, first) is None:
             return payload
     return Payload.PROTO
 
@@ -66,18 +64,23 @@ class _CheckedCopy(RecordHashRoute, CopyRoute):
         return records, summary
 
 
-def _check(payload: Payload, records: Records) -> None:
-    fitting = Payload.PROTO
+def _first_misfit(payload: Payload, records: Records) -> RowError | None:
+    """Returns the error of a record that is not of this format, if any is."""
+    if other := first_other_message(records):
+        return other
     try:
-        if error := first_other_message(records):
-            raise error
-        parse(records, [], sequences=True)
-        fitting = Payload.SEQUENCE_EXAMPLE
-        if payload is Payload.EXAMPLE:
-            parse(records, [], sequences=False)
+        parse(records, [], sequences=payload is Payload.SEQUENCE_EXAMPLE)
     except RowError as error:
+        return error
+    return None
+
+
+def _check(payload: Payload, records: Records) -> None:
+    if misfit := _first_misfit(payload, records):
+        other = _first_misfit(Payload.SEQUENCE_EXAMPLE, records)
+        fitting = Payload.PROTO if other else Payload.SEQUENCE_EXAMPLE
         reason = (
             f"later components would misread it as {payload.value}.\n"
             f"Pass output_data_format={fitting.value}."
         )
-        raise RowError(reason, error.row, unit="record") from None
+        raise RowError(reason, (other or misfit).row, unit="record")

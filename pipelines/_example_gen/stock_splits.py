@@ -11,11 +11,9 @@ from beam_tfrecord._arrow.origin import Batch
 from beam_tfrecord._arrow.records import Records, as_records, join
 from beam_tfrecord._conversion.routes import Routing, TableRoute
 from beam_tfrecord._example.decode import (
-    KindConflict,
-    TooManyRecords,
     in_slices,
     parse,
-    parse_present,
+    parse_slice,
 )
 from beam_tfrecord._example.encode import encode, serialize
 from beam_tfrecord._example.features import Feature, Kind, Level, absent_feature
@@ -45,12 +43,7 @@ class RecordHashRoute(TableRoute):
         return join(list(in_slices(records, self._canonical)))
 
     def _canonical(self, records: Records) -> Records:
-        try:
-            found = parse_present(records, None, sequences=True, sliced=True)
-        except KindConflict:  # A decoded feature has one kind, so these records must go apart.
-            if len(records) == 1:
-                raise
-            raise TooManyRecords from None
+        found = parse_slice(records, None)
         names = sorted(name for name, is_list in found if not (is_list or name in self.unhashed))
         features = [found[name, False] for name in protobuf_order(tuple(names))]
         if self.has_feature_lists:  # A record's bytes must not depend on its neighbours' lists.

@@ -44,11 +44,10 @@ _EXPORT = "Export it to plain Parquet."
 _ESCAPED_BYTES = re.compile(rb"(\\u00[0-9A-Fa-f]{2})+")
 
 
-def log_files(path: str) -> list[storage.File]:
-    """Returns the files of the log in this folder. There are none unless it is a Delta table."""
+def log_files(path: str) -> Iterator[storage.File]:
+    """Yields the files of the log in this folder. There are none unless it is a Delta table."""
     with suppress(FileError):  # The user may have no right to list it.
-        return list(storage.list_files(f"{path.rstrip('/')}/{_LOG_FOLDER}", recursive=False))
-    return []
+        yield from storage.list_files(f"{path.rstrip('/')}/{_LOG_FOLDER}", recursive=False)
 
 
 def delta_table(path: str, scan: Scan) -> Table:

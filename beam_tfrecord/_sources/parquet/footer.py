@@ -11,7 +11,13 @@ import pyarrow as pa
 
 from beam_tfrecord._codecs import NONE
 from beam_tfrecord._codecs.choice import HEAD_BYTES, codec_of_bytes
-from beam_tfrecord._codecs.lookalikes import READ_APART, SAVE_AS_PARQUET, Lookalike, lookalike_of
+from beam_tfrecord._codecs.lookalikes import (
+    READ_APART,
+    SAVE_AS_PARQUET,
+    WRITE_AGAIN,
+    Lookalike,
+    lookalike_of,
+)
 from beam_tfrecord._errors import first_line
 from beam_tfrecord._files import storage
 
@@ -78,7 +84,7 @@ def explain(path: str, file: BinaryIO, size: int, error: Exception) -> str:
     with storage.reporting(path, "read it"):
         head, tail = storage.read_range(file, 0, min(size, HEAD_BYTES)), read_tail(file, size)
     if not head:
-        return "it is empty, and so not a Parquet file. Write it again, or remove it."
+        return f"it is empty, and so not a Parquet file. {WRITE_AGAIN}"
     if head.startswith(_ENCRYPTED_MAGIC):
         return ENCRYPTED
     if tail.endswith(MAGIC) and size > _TRAILER_BYTES:
